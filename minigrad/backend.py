@@ -1,0 +1,160 @@
+"""Everything that differs between NumPy (the "cpu" device) and CuPy (the "gpu" device).
+
+The rest of the library calls plain `np.*` functions, which NumPy forwards to CuPy when it is given
+CuPy arrays. What is left for this module is making arrays, moving them, and the few jobs that
+the two libraries do differently.
+"""
+
+import functools
+import importlib
+import math
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, TypeAlias
+
+import numpy as np
+
+Array: TypeAlias = Any  # a NumPy or a CuPy array
+Shape: TypeAlias = int | tuple[int, ...]
+
+_INSTALL = 'pip install "cupy-cuda12x[ctk]" (or "cupy-cuda13x[ctk]" for a CUDA 13 driver)'
+_default_device = "cpu"
+
+
+class DeviceError(RuntimeError):
+    """The GPU cannot be used, or one operation was given arrays on different devices."""
+
+
+def set_device(device: str) -> None:
+    """Make new tensors, layers and models on `device`, "cpu" or "gpu". There is no fallback."""
+    global _default_device
+    if device == "gpu":
+        _require_card()
+    array_module(device)
+    _default_device = device
+
+
+def get_device() -> str:
+    """The device on which new tensors are made."""
+    return _default_device
+
+
+def array_module(device: str | None = None) -> Any:
+    """`numpy` or `cupy`, for making arrays on `device` (by default, the one set by the switch)."""
+    device = device or _default_device
+    if device == "cpu":
+        return np
+    if device == "gpu":
+        return sys.modules.get("cupy") or _require_card()
+    raise ValueError(f'unknown device {device!r}: use "cpu" or "gpu"')
+
+
+def _require_card() -> Any:
+    try:
+        cupy = importlib.import_module("cupy")
+    except ImportError as error:
+        if error.name == "cupy":
+            raise DeviceError(f"the GPU needs CuPy, which is not installed: {_INSTALL}") from None
+        reason = " ".join(str(error).split())[:200]
+        raise DeviceError(f"CuPy is installed but does not load ({reason}): {_INSTALL}") from None
+    try:
+        cards = cupy.cuda.runtime.getDeviceCount()
+    except RuntimeError as error:
+        if "cudaErrorNoDevice" not in str(error):
+            raise DeviceError(
+                f"CuPy found no usable NVIDIA driver ({str(error).splitlines()[0]}): "
+                "install or update the driver"
+            ) from None
+        cards = 0
+    if not cards:
+        raise DeviceError(
+            "CuPy and the driver are installed, but there is no CUDA card: "
+            "check nvidia-smi and CUDA_VISIBLE_DEVICES, or use the CPU"
+        )
+    return cupy
+
+
+def device_of(array: Array) -> str:
+    """Where `array` lives. Numbers and lists count as "cpu"."""
+    cupy = sys.modules.get("cupy")
+    return "gpu" if cupy is not None and isinstance(array, cupy.ndarray) else "cpu"
+
+
+def is_array(value: object) -> bool:
+    return isinstance(value, np.ndarray) or device_of(value) == "gpu"
+
+
+def asarray(value: Any, device: str | None = None, dtype: Any = None) -> Array:
+    """`value` as an array on `device`, copied only if it has to move or change type."""
+    module = array_module(device)
+    if module is np and device_of(value) == "gpu":
+        value = value.get()
+    return module.asarray(value, dtype=dtype)
+
+
+def surely_finite(array: Array) -> bool:
+    """Whether every entry is known to be finite. A GPU is not asked: that would stall it."""
+    return device_of(array) == "cpu" and bool(np.isfinite(array).all())
+
+
+def surely_equal(a: Array, b: Array) -> bool:
+    """Whether two arrays are known to be the same. A GPU is not asked."""
+    on_host = device_of(a) == device_of(b) == "cpu"
+    return on_host and a.dtype == b.dtype and np.array_equal(a, b)
+
+
+def as_strided(array: Array, shape: tuple[int, ...], strides: tuple[int, ...]) -> Array:
+    """A view with the given strides, in bytes. (CuPy's `sliding_window_view` transfers data.)"""
+    return array_module(device_of(array)).lib.stride_tricks.as_strided(array, shape, strides)
+
+
+_BLOCK = 32768  # entries: a handful of such float32 blocks fit in a core's L2 cache
+
+
+def in_one_pass(update: Callable[..., None]) -> Callable[..., None]:
+    """Decorate an in-place elementwise update so that it goes through memory once.
+
+    `update` takes arrays of one shape, then numbers, and uses arithmetic operators only. On the
+    GPU it becomes one kernel; on the CPU it runs block by block, so its temporaries stay in cache.
+    """
+    kernel = functools.cache(lambda cupy: cupy.fuse(update))
+
+    @functools.wraps(update)
+    def run(*args: Any) -> None:
+        if device_of(args[0]) == "gpu":
+            kernel(array_module("gpu"))(*args)
+            return
+        arrays = [a for a in args if isinstance(a, np.ndarray)]
+        if args[0].size <= _BLOCK or not all(a.flags.c_contiguous for a in arrays):
+            update(*args)
+            return
+        flat, numbers = [a.reshape(-1) for a in arrays], args[len(arrays) :]
+        for start in range(0, args[0].size, _BLOCK):
+            update(*[a[start : start + _BLOCK] for a in flat], *numbers)
+
+    return run
+
+
+_allowance: ContextVar[float] = ContextVar("allowance", default=math.inf)
+
+
+@contextmanager
+def allocation_limit(entries: int) -> Iterator[None]:
+    """Let `reserve` grant only so many entries in all. Loading a file runs under such a limit."""
+    token = _allowance.set(entries)
+    try:
+        yield
+    finally:
+        _allowance.reset(token)
+
+
+def reserve(shape: Shape) -> tuple[int, ...]:
+    """Announce a new array, before it is allocated. Returns the shape as a tuple."""
+    sizes = (int(shape),) if isinstance(shape, int | np.integer) else tuple(shape)
+    if (left := _allowance.get()) != math.inf:
+        if (left := left - max(math.prod(sizes), 1)) < 0:
+            raise MemoryError(f"an array of shape {sizes} is more than the stored data can fill")
+        _allowance.set(left)
+    return sizes
