@@ -1,0 +1,23 @@
+"""Data sets, readers for a user's own files, and the input checks that all models share.
+
+Everything here returns NumPy arrays on the host.
+"""
+
+from minigrad.data.checks import check_labels, check_rows
+from minigrad.data.images import cifar10, digits, fashion_mnist, mnist
+from minigrad.data.music import piano_rolls, write_midi
+from minigrad.data.tables import read_array
+from minigrad.data.whitening import Whitening
+
+__all__ = [
+    "Whitening",
+    "check_labels",
+    "check_rows",
+    "cifar10",
+    "digits",
+    "fashion_mnist",
+    "mnist",
+    "piano_rolls",
+    "read_array",
+    "write_midi",
+]

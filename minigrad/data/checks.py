@@ -1,0 +1,100 @@
+"""The input checks that every model runs before it starts work."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from minigrad import backend
+
+
+def check_rows(
+    values: Any, width: int | None = None, *, unit_interval: bool = False, name: str = "data"
+) -> NDArray[Any]:
+    """`values` as a 2-D NumPy array of finite floats, or a ValueError that names the fault.
+
+    A float array comes back uncopied; booleans and integers become float32. `width` is the number
+    of columns required, and `unit_interval` also requires every value to lie in [0, 1]. Messages
+    call the input `name` and count rows and columns from 0.
+    """
+    rows = as_numbers(values, name)
+    if rows.size == 0:
+        raise ValueError(f"{name} is empty (shape {rows.shape})")
+    if rows.ndim != 2:
+        fix = "x.reshape(len(x), -1)" if rows.ndim > 2 else "x.reshape(1, -1) for a single row"
+        raise ValueError(
+            f"{name} must have 2 axes (rows, columns), but its shape is {rows.shape}: use {fix}"
+        )
+    if width is not None and rows.shape[1] != width:
+        raise ValueError(
+            f"{name} has the wrong width: {rows.shape[1]} columns, where {width} are expected"
+        )
+    if rows.dtype.kind != "f":
+        rows = rows.astype(np.float32)
+    low, high = rows.min(), rows.max()  # a NaN shows in both, and no temporary array is needed
+    if not (np.isfinite(low) and np.isfinite(high)):
+        raise ValueError(f"{name} holds {_first(rows, ~np.isfinite(rows))}: values must be finite")
+    if unit_interval and (low < 0 or high > 1):
+        fix = "divide 8-bit pixels by 255" if low >= 0 and high <= 255 else "rescale them"
+        raise ValueError(
+            f"{name} must lie in [0, 1], but its values run from {low!s} to {high!s} "
+            f"({_first(rows, (rows < 0) | (rows > 1))}): {fix}"
+        )
+    return rows
+
+
+def check_labels(
+    labels: Any, n_rows: int, n_classes: int, *, allow_unlabelled: bool = False
+) -> NDArray[np.int64]:
+    """`labels` as an int64 vector with one class from 0 to `n_classes` − 1 for each row.
+
+    With `allow_unlabelled`, −1 marks a row that has no label, as in scikit-learn.
+    """
+    values = as_numbers(labels, "labels")
+    if values.ndim != 1:
+        raise ValueError(
+            f"labels must be a vector of class numbers, but their shape is {values.shape}: "
+            "use labels.ravel() for a column, or labels.argmax(axis=1) for one-hot rows"
+        )
+    if len(values) != n_rows:
+        raise ValueError(f"there are {len(values)} labels for {n_rows} rows")
+    valid = np.isin(values, np.arange(-1 if allow_unlabelled else 0, n_classes))
+    if not valid.all():
+        row = int(np.argmin(valid))
+        raise ValueError(
+            f"the label of row {row} is {values[row]!s}, but labels are whole numbers from 0 to "
+            f"{n_classes - 1}" + (", or -1 for an unlabelled row" if allow_unlabelled else "")
+        )
+    return values.astype(np.int64, copy=False)
+
+
+def as_numbers(values: Any, name: str) -> NDArray[Any]:
+    """`values` as a host array of real numbers, of any shape."""
+    if hasattr(values, "toarray"):
+        raise ValueError(f"{name} is a sparse matrix: make it dense with .toarray()")
+    if np.ma.isMaskedArray(values) and values.mask.any():
+        raise ValueError(f"{name} has masked entries: fill them in or drop their rows")
+    try:
+        array: NDArray[Any] = backend.asarray(values, "cpu")
+    except ValueError as error:
+        raise ValueError(f"{name} is ragged: its rows must all have the same length") from error
+    if array.dtype == object:  # such as a data frame with both boolean and float columns
+        for value in array.flat:
+            if not isinstance(value, int | float | np.integer | np.floating | np.bool):
+                raise ValueError(f"{name} must hold real numbers, but it holds {value!r:.40}")
+        return array.astype(np.float64)
+    if array.dtype.kind not in "biuf":
+        kind = "text" if array.dtype.kind in "SUT" else array.dtype.name
+        raise ValueError(f"{name} must hold real numbers, but it holds {kind}")
+    return array
+
+
+def flatten(items: NDArray[Any]) -> NDArray[Any]:
+    """One row per item of a stack, such as of images. Other shapes are left for `check_rows`."""
+    return items.reshape(len(items), -1) if items.ndim > 2 and items.size else items
+
+
+def _first(rows: NDArray[Any], faulty: NDArray[np.bool]) -> str:
+    row, column = np.unravel_index(np.argmax(faulty), faulty.shape)
+    value = "NaN" if np.isnan(rows[row, column]) else str(rows[row, column])
+    return f"{value} in row {row}, column {column}"
