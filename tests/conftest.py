@@ -1,0 +1,73 @@
+"""Settings and device fixtures for all tests."""
+
+import functools
+import os
+import sys
+
+# Before NumPy loads: the matrices here are small, and idle BLAS threads spin on other tests' cores.
+os.environ.update(OPENBLAS_NUM_THREADS="1", OMP_NUM_THREADS="1", MKL_NUM_THREADS="1")
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import minigrad as mg
+from minigrad import backend
+from tests import fake_cupy
+
+settings.register_profile(
+    "quick",
+    max_examples=25,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def fresh_state():
+    """Every test starts on the CPU, from seed 0."""
+    backend.set_device("cpu")
+    if hasattr(mg, "seed"):
+        mg.seed(0)
+    yield
+    backend.set_device("cpu")
+
+
+@functools.cache
+def why_no_card():
+    try:
+        backend.set_device("gpu")
+    except backend.DeviceError as error:
+        return str(error)
+    return None
+
+
+def switch_to(kind, monkeypatch):
+    if kind == "double":
+        monkeypatch.setitem(sys.modules, "cupy", fake_cupy)
+    elif kind == "cupy" and (reason := why_no_card()):
+        pytest.skip(reason)
+    backend.set_device("cpu" if kind == "cpu" else "gpu")
+    return backend.get_device()
+
+
+@pytest.fixture(params=["cpu", "double", "cupy"])
+def device(request, monkeypatch):
+    """Runs a test on the CPU, on the CuPy double and on a real card. Gives "cpu" or "gpu"."""
+    return switch_to(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["double", "cupy"])
+def gpu(request, monkeypatch):
+    """Runs a test on the CuPy double and on a real card. Gives "gpu"."""
+    return switch_to(request.param, monkeypatch)
+
+
+@pytest.fixture
+def transfers(monkeypatch):
+    """Runs a test on the CuPy double. Gives its counts: `.to_host`, `.to_device`, `.reset()`."""
+    switch_to("double", monkeypatch)
+    fake_cupy.transfers.reset()
+    return fake_cupy.transfers
