@@ -43,7 +43,7 @@ def read_array(
     try:
         return _read_table(text.splitlines(), header, decimal)
     except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
+        raise ValueError(f"{path} (read as UTF-8): {error}") from None
 
 
 def _read_npy(path: Path) -> NDArray[np.float32]:
@@ -75,9 +75,10 @@ def _read_table(lines: list[str], header: bool | None, decimal: str | None) -> N
         separator == "," and re.fullmatch(r"-?\d+,\d+", ",".join(first))
     )
     if names and len(names) != width and not is_title:
+        hint = "; decimal commas need semicolons or quotes" if width > len(names) else ""
         raise ValueError(
             f"line {start} has {width} values ({separator.join(first)!r:.40}) under a header that "
-            f"names {len(names)}; numbers with decimal commas need semicolons or quotes"
+            f"names {len(names)}{hint}"
         )
     skip = int(len(names) > 1 and not names[0])  # pandas and R leave the index column unnamed
     mark = decimal or _decimal_mark(body(), separator)
@@ -129,7 +130,7 @@ def _header(rows: Iterator[Row], header: bool | None) -> tuple[list[str], int]:
             )
         else:
             return names, line
-    raise ValueError("it is empty, or has no rows of numbers when read as UTF-8 text")
+    raise ValueError("it is empty, or has no rows of numbers")
 
 
 def _counts_up(cells: list[str]) -> bool:
