@@ -1,0 +1,135 @@
+"""What the examples share: their flags, their data and their output folder."""
+
+import argparse
+import json
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import minigrad as mg
+from minigrad import data, optim
+from minigrad.backend import Array
+
+# Flags that may differ between a run and its resumption.
+_FREE_FLAGS = {"resume", "out", "epochs", "device", "data_dir"}
+
+
+def flags(description: str | None) -> argparse.ArgumentParser:
+    """A parser with the shared flags. An example adds its own."""
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add("--device", choices=["cpu", "gpu"], default="cpu")
+    add("--seed", type=int, default=0)
+    add("--out", type=Path, metavar="DIR", help="output folder (default: runs/<example>)")
+    add("--epochs", type=positive, help="default: depends on the data and on --paper")
+    add("--data", metavar="NAME|PATH", help="a data set (digits, mnist, fashion) or your own file")
+    add("--data-dir", type=Path, metavar="DIR", help="folder with the data set; else downloaded")
+    add("--resume", action="store_true", help="continue from the checkpoint in --out")
+    add("--paper", action="store_true", help="use the published set-up")
+    return parser
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be at least 1, got {text}")
+    return int(text)
+
+
+class Images(NamedTuple):
+    """Rows in [0, 1]. A user's own file has no labels."""
+
+    name: str
+    train: Array
+    train_labels: Array
+    test: Array
+    test_labels: Array
+
+
+class Run:
+    """One run of an example: its flags, as `args`, and its output folder, as `out`."""
+
+    def __init__(self, args: argparse.Namespace, name: str):
+        mg.set_device(args.device)
+        mg.seed(args.seed)
+        self.args, self.out = args, Path(args.out or Path("runs") / name)
+        self._started = False
+        if args.resume and (self.out / "flags.json").exists():
+            before = json.loads((self.out / "flags.json").read_text())
+            for flag, value in self._flags().items():
+                if before.get(flag) != value:
+                    raise ValueError(
+                        f"cannot resume: the run in {self.out} had --{flag.replace('_', '-')} "
+                        f"{before.get(flag)}, not {value}"
+                    )
+
+    def _flags(self) -> dict[str, str]:
+        return {k: str(v) for k, v in vars(self.args).items() if k not in _FREE_FLAGS}
+
+    def path(self, name: str) -> Path:
+        """A file in the output folder. Nothing there changes until the first one is asked for."""
+        if not self._started:
+            self._started = True
+            self.out.mkdir(parents=True, exist_ok=True)
+            if not self.args.resume:  # a later --resume must not pick up another run's phases
+                for stale in self.out.glob("*.checkpoint*.npz"):
+                    stale.unlink()
+            (self.out / "flags.json").write_text(json.dumps(self._flags(), indent=2))
+        return self.out / name
+
+    def training(self, name: str = "model") -> optim.TrainOptions:
+        """Arguments for `fit` or `train`: a progress bar, and a checkpoint under that name."""
+        checkpoint = self.path(f"{name}.checkpoint.npz")
+        return {"checkpoint": checkpoint, "resume": self.args.resume, "progress": True}
+
+    def images(self, labelled: bool = False) -> Images:
+        """The data that the flags choose: the small digits, or MNIST with --paper or --data-dir."""
+        args = self.args
+        name = args.data or ("mnist" if args.paper or args.data_dir else "digits")
+        if name in ("mnist", "fashion", "fashion-mnist"):
+            read = data.mnist if name == "mnist" else data.fashion_mnist
+            return Images(name, *read("train", args.data_dir), *read("test", args.data_dir))
+        if name == "digits":
+            rows, labels = data.digits()
+        elif not Path(name).exists():
+            raise ValueError(f"--data {name} is not a file, nor one of digits, mnist and fashion")
+        elif labelled:  # the last column is the class
+            table = data.read_array(name)
+            rows = data.check_rows(table[:, :-1], unit_interval=True, name=name)
+            labels = data.check_labels(table[:, -1], len(rows), len(rows), allow_unlabelled=True)
+        else:
+            rows = data.check_rows(data.read_array(name), unit_interval=True, name=name)
+            labels = np.full(len(rows), -1)
+        if len(rows) < 2:
+            raise ValueError(f"{name} has one row, but training and testing need one each")
+        # The same fifth is held out whatever the seed, so that runs can be compared.
+        test, train = np.split(np.random.default_rng(0).permutation(len(rows)), [-(-len(rows) // 5)])
+        return Images(name, rows[train], labels[train], rows[test], labels[test])
+
+    def report(self, **metrics: Any) -> None:
+        """Print the metrics and write them to metrics.json."""
+        values = {k: v.item() if hasattr(v, "item") else v for k, v in metrics.items()}
+        self.path("metrics.json").write_text(json.dumps(values, indent=2) + "\n")
+        width = max(map(len, values))
+        for key, value in values.items():
+            print(f"{key:<{width}}  {value:.5g}" if isinstance(value, float) else f"{key:<{width}}  {value}")
+        print(f"Wrote {self.out} ({time.process_time():.0f} s of CPU time)")
+
+
+def launch(parser: argparse.ArgumentParser, experiment: Callable[[Run], None]) -> None:
+    """Run an experiment. A problem that the user can fix ends in one line, not a traceback."""
+    args = parser.parse_args()
+    try:
+        experiment(Run(args, Path(parser.prog).stem))
+    except (mg.DeviceError, ValueError, OSError, FloatingPointError) as error:
+        sys.exit(f"error: {error}")
+    except ModuleNotFoundError as error:
+        sys.exit(f"error: {error}: pip install {str(error.name).split('.')[0]}")
+    except KeyboardInterrupt:
+        print("\nInterrupted. Add --resume to continue from the last epoch.", file=sys.stderr)
+        sys.exit(130)

@@ -1,0 +1,90 @@
+"""The pictures that several examples draw."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from minigrad.backend import Array
+
+
+@contextmanager
+def figure(
+    path: Path, rows: int = 1, columns: int = 1, size: tuple[float, float] = (6, 4), title: str = ""
+) -> Iterator[Any]:
+    """Yields matplotlib axes, and writes the PNG afterwards. Text is never read as mathematics."""
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    with matplotlib.rc_context({"text.parse_math": False, "axes.formatter.use_mathtext": False}):
+        canvas = Figure(figsize=size, layout="constrained")
+        if title:
+            canvas.suptitle(title)
+        yield canvas.subplots(rows, columns)
+        canvas.savefig(path, dpi=100)
+
+
+def log_scale(axes: Any, which: str = "y") -> None:
+    """Make the "x", "y" or "xy" axes logarithmic, with tick labels in plain text."""
+    from matplotlib.ticker import LogFormatter
+
+    for name in which:
+        getattr(axes, f"set_{name}scale")("log")
+        getattr(axes, f"{name}axis").set_major_formatter("{x:g}")
+        getattr(axes, f"{name}axis").set_minor_formatter(LogFormatter(minor_thresholds=(1, 0.4)))
+
+
+def show_tiles(
+    axes: Any,
+    images: Array,
+    title: str = "",
+    columns: int = 10,
+    shape: tuple[int, int] | None = None,
+    signed: bool = False,
+) -> None:
+    """Draw rows as a grid of images: grey levels in [0, 1], or `signed` weights, each rescaled.
+
+    Without `shape`, a row is folded into a square, padded if it has to be.
+    """
+    images = np.asarray(images, float).reshape(len(images), -1)
+    if signed:
+        images = images / np.maximum(np.abs(images).max(axis=1, keepdims=True), 1e-12)
+    side = math.ceil(math.sqrt(images.shape[1]))
+    height, width = shape or (math.ceil(images.shape[1] / side), side)
+    columns = min(columns, len(images))
+    rows = math.ceil(len(images) / columns)
+    cells = np.full((rows * columns, height * width), np.nan)
+    cells[: len(images), : images.shape[1]] = images
+    cells = cells.reshape(rows, columns, height, width)
+    cells = np.pad(cells, [(0, 0), (0, 0), (0, 1), (0, 1)], constant_values=np.nan)
+    grid = cells.swapaxes(1, 2).reshape(rows * (height + 1), columns * (width + 1))[:-1, :-1]
+    colours = "RdBu_r" if signed else "gray"
+    axes.imshow(grid, cmap=colours, vmin=-1 if signed else 0, vmax=1, interpolation="nearest")
+    axes.set(title=title, xticks=[], yticks=[])
+
+
+def save_tiles(path: Path, images: Array, title: str, **options: Any) -> None:
+    """`show_tiles` as a picture of its own."""
+    with figure(path, size=(6, 6)) as axes:
+        show_tiles(axes, images, title, **options)
+
+
+def save_curves(
+    path: Path,
+    curves: Mapping[str, Sequence[float]],
+    ylabel: str,
+    title: str = "Learning curve",
+    baselines: Mapping[str, float] | None = None,
+) -> None:
+    """Values against the epoch, with a dashed line for each baseline."""
+    with figure(path) as axes:
+        for label, values in curves.items():
+            axes.plot(range(1, len(values) + 1), values, marker=".", label=label)
+        for label, level in (baselines or {}).items():
+            axes.axhline(level, color="gray", linestyle="--", label=label)
+        axes.set(xlabel="epoch", ylabel=ylabel, title=title)
+        axes.xaxis.get_major_locator().set_params(integer=True)
+        axes.legend()

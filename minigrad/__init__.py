@@ -1,0 +1,58 @@
+"""minigrad: reverse-mode automatic differentiation on NumPy or CuPy. Start at `engine.py`."""
+
+import os as _os
+
+# In a source checkout, optim/ and models/ lie beside this package instead of inside it.
+if not _os.path.isdir(_os.path.join(__path__[0], "optim")):
+    __path__.append(_os.path.dirname(__path__[0]))
+
+from minigrad import ops as ops
+from minigrad import random
+from minigrad.backend import DeviceError, get_device, set_device
+from minigrad.creation import full, ones, zeros
+from minigrad.dispatch import implements
+from minigrad.engine import Tensor, gradients, no_grad, primitive, raw, tensor
+from minigrad.fusion import fused
+from minigrad.ops.special import log_softmax, logsumexp, relu, sigmoid, softmax, softplus
+from minigrad.random import seed
+from minigrad.saveable import Saveable
+from minigrad.storage import load, save
+
+# isort: split
+# These are built on the names above. Importing them lets `load` find every built-in class.
+from minigrad import data, models, nn, optim, stochastic
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "DeviceError",
+    "Saveable",
+    "Tensor",
+    "data",
+    "full",
+    "fused",
+    "get_device",
+    "gradients",
+    "implements",
+    "load",
+    "log_softmax",
+    "logsumexp",
+    "models",
+    "nn",
+    "no_grad",
+    "ones",
+    "optim",
+    "primitive",
+    "random",
+    "raw",
+    "relu",
+    "save",
+    "seed",
+    "set_device",
+    "sigmoid",
+    "softmax",
+    "softplus",
+    "stochastic",
+    "tensor",
+    "zeros",
+]

@@ -1,0 +1,104 @@
+"""Modules that hold other modules or parameters. Members are attributes, named as in PyTorch."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Self
+
+from minigrad.backend import Array
+from minigrad.nn.module import Module, Parameter
+
+
+class _Container(Module):
+    _holds: type = Module
+
+    def _add(self, key: str, member: Any) -> None:
+        if not isinstance(member, self._holds):
+            raise TypeError(
+                f"{type(self).__name__} holds {self._holds.__name__}s, not {type(member).__name__}"
+            )
+        setattr(self, key, member)
+
+    def _members(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if isinstance(value, self._holds)}
+
+    def _arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        if type(self).__module__ != __name__:  # a subclass with a constructor of its own
+            return super()._arguments()
+        return (), {}  # the members are saved as state
+
+    def __len__(self) -> int:
+        return len(self._members())
+
+
+class ModuleList(_Container):
+    """A list of modules."""
+
+    def __init__(self, modules: Iterable[Any] = ()):
+        self.extend(modules)
+
+    def append(self, member: Any) -> Self:
+        self._add(str(len(self)), member)
+        return self
+
+    def extend(self, members: Iterable[Any]) -> Self:
+        for member in members:
+            self.append(member)
+        return self
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._members().values())
+
+    def __getitem__(self, index: int | slice) -> Any:
+        return list(self)[index]
+
+    def __setitem__(self, index: int, member: Any) -> None:
+        self._add(list(self._members())[index], member)
+
+
+class ParameterList(ModuleList):
+    """A list of parameters."""
+
+    _holds = Parameter
+
+
+class Sequential(ModuleList):
+    """Modules applied one after another. A slice of it is a `Sequential` with the same layers."""
+
+    def __init__(self, *modules: Module):
+        super().__init__(modules)
+
+    def __getitem__(self, index: int | slice) -> Any:
+        chosen = super().__getitem__(index)
+        return Sequential(*chosen) if isinstance(index, slice) else chosen
+
+    def forward(self, x: Any) -> Array:
+        for module in self:
+            x = module(x)
+        return x
+
+
+class ModuleDict(_Container):
+    """Modules by name."""
+
+    def __init__(self, modules: Mapping[str, Module] | None = None):
+        for key, module in (modules or {}).items():
+            self[key] = module
+
+    def __setitem__(self, key: str, module: Module) -> None:
+        if not key or key.startswith("_") or "." in key or hasattr(type(self), key):
+            raise ValueError(f"{key!r} cannot name a module: it is empty, dotted or reserved")
+        self._add(key, module)
+
+    def __getitem__(self, key: str) -> Any:
+        return self._members()[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._members())
+
+    def keys(self) -> Iterable[str]:
+        return self._members().keys()
+
+    def values(self) -> Iterable[Any]:
+        return self._members().values()
+
+    def items(self) -> Iterable[tuple[str, Any]]:
+        return self._members().items()

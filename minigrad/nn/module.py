@@ -1,0 +1,168 @@
+"""`Module`, the base of layers and models, and `Parameter`, the tensors that they learn."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
+
+import numpy as np
+
+from minigrad import backend
+from minigrad.backend import Array
+from minigrad.engine import Tensor, raw, tensor
+from minigrad.saveable import Saveable
+
+
+class Parameter(Tensor):
+    """A tensor that a module learns. It shares memory with a tensor, and copies anything else."""
+
+    __slots__ = ()
+
+    def __init__(self, data: Any, requires_grad: bool = True):
+        super().__init__(data.data if isinstance(data, Tensor) else tensor(data).data)
+        self.requires_grad = requires_grad
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Parameter, (self.detach(), self.requires_grad)
+
+
+class Module(Saveable):
+    """A function with parameters. Subclass it, set attributes in `__init__`, and write `forward`.
+
+    Attributes are found by their type: a `Parameter` is learned, any other tensor is a buffer
+    (state that is saved and moved but not learned), and a `Module` is a child.
+    """
+
+    training: bool = True
+
+    def forward(self, *args: Any, **kwargs: Any) -> Array:
+        raise NotImplementedError(f"{type(self).__name__} has no forward method")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Array:
+        return self.forward(*args, **kwargs)
+
+    def named_children(self) -> Iterator[tuple[str, "Module"]]:
+        for name, value in vars(self).items():
+            if isinstance(value, Module):
+                yield name, value
+
+    def children(self) -> Iterator["Module"]:
+        return (child for _, child in self.named_children())
+
+    def named_modules(self, prefix: str = "") -> Iterator[tuple[str, "Module"]]:
+        """This module and all below it, by dotted path."""
+        yield prefix, self
+        for name, child in self.named_children():
+            yield from child.named_modules(f"{prefix}.{name}" if prefix else name)
+
+    def modules(self) -> Iterator["Module"]:
+        return (module for _, module in self.named_modules())
+
+    def _named_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """Parameters and buffers by dotted path. A tied one comes once under each of its names."""
+        for path, module in self.named_modules():
+            for name, value in vars(module).items():
+                if name.startswith("_") and not isinstance(value, Parameter):
+                    continue
+                if isinstance(value, Tensor):
+                    yield f"{path}.{name}" if path else name, value
+                elif isinstance(value, list | tuple | dict):
+                    items = value.values() if isinstance(value, dict) else value
+                    if any(isinstance(item, Module | Parameter) for item in items):
+                        raise TypeError(
+                            f"{type(module).__name__}.{name} keeps layers or parameters in a plain "
+                            f"{type(value).__name__}, where they would not be trained: use "
+                            "nn.ModuleList, nn.ModuleDict or nn.ParameterList"
+                        )
+
+    def named_parameters(self) -> Iterator[tuple[str, Parameter]]:
+        """Each parameter once, even if it is tied, in the order in which they were set."""
+        seen = set()
+        for name, value in self._named_tensors():
+            if isinstance(value, Parameter) and id(value) not in seen:
+                seen.add(id(value))
+                yield name, value
+
+    def parameters(self) -> Iterator[Parameter]:
+        return (parameter for _, parameter in self.named_parameters())
+
+    def register_buffer(self, name: str, value: Any) -> None:
+        """PyTorch's spelling of `self.name = tensor`."""
+        setattr(self, name, value if value is None or isinstance(value, Tensor) else tensor(value))
+
+    def state_dict(self) -> dict[str, Array]:
+        """NumPy copies of all parameters and buffers, under PyTorch's keys."""
+        return {name: value.numpy() for name, value in self._named_tensors()}
+
+    def load_state_dict(self, arrays: Mapping[str, Any], strict: bool = True) -> None:
+        """Copy `arrays` into the parameters and buffers. If one does not fit, none is changed."""
+        own = dict(self._named_tensors())
+        missing, unexpected = sorted(set(own) - set(arrays)), sorted(set(arrays) - set(own))
+        if strict and (missing or unexpected):
+            raise ValueError(f"state dict does not fit: missing {missing}, unexpected {unexpected}")
+        new = {
+            name: backend.asarray(raw(arrays[name]), value.device, value.dtype)
+            for name, value in own.items()
+            if name in arrays
+        }
+        for name, array in new.items():
+            if array.shape != own[name].shape:
+                raise ValueError(f"{name} has shape {own[name].shape}, but got {array.shape}")
+        for name, array in new.items():
+            own[name].edit()[...] = array
+
+    def train(self, mode: bool = True) -> Self:
+        """Switch noise and batch statistics on, in this module and all below it."""
+        for module in self.modules():
+            module.training = mode
+        return self
+
+    def eval(self) -> Self:
+        return self.train(False)
+
+    def zero_grad(self) -> None:
+        for parameter in self.parameters():
+            parameter.grad = None
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Freeze or unfreeze every parameter."""
+        for parameter in self.parameters():
+            parameter.requires_grad = requires_grad
+        return self
+
+    def to(self, device: Any = None, dtype: Any = None) -> Self:
+        """Move parameters and buffers to "cpu" or "gpu", or change their float type, in place."""
+        if device is not None and not isinstance(device, str):
+            device, dtype = None, device
+        for _, value in self._named_tensors():
+            new_dtype = dtype if value.dtype.kind == "f" else None
+            value.data = backend.asarray(value.data, device or value.device, new_dtype)
+            value.grad = None
+        return self
+
+    def _first_float_tensor(self) -> Tensor | None:
+        for value in vars(self).values():
+            if isinstance(value, Module):
+                value = value._first_float_tensor()
+            if isinstance(value, Tensor) and value.dtype.kind == "f":
+                return value
+        return None
+
+    def as_input(self, x: Any) -> Array:
+        """A plain array or list as a tensor of this module's dtype, on its device.
+
+        A tensor is left as it is, apart from one of integers or booleans, which become floats.
+        """
+        if isinstance(x, Tensor) and x.dtype.kind == "f":
+            return x
+        like = self._first_float_tensor()
+        if like is not None:
+            return tensor(x, like.dtype, like.device)
+        keeps_type = backend.is_array(x) and x.dtype.kind == "f"
+        return tensor(x, None if keeps_type else np.float32)
+
+    def __repr__(self) -> str:
+        args, kwargs = self._arguments()
+        shown = [repr(arg) for arg in args if not isinstance(arg, Module)]
+        shown += [f"{key}={value!r}" for key, value in kwargs.items() if np.isscalar(value)]
+        lines = [f"({name}): {child!r}".replace("\n", "\n  ") for name, child in self.named_children()]
+        body = "".join(f"\n  {line}" for line in lines) + ("\n" if lines else "")
+        return f"{type(self).__name__}({', '.join(shown)}{body})"

@@ -1,0 +1,100 @@
+"""What neural networks need and NumPy lacks. All are exact in the tails and never overflow."""
+
+from typing import Any
+
+import numpy as np
+
+from minigrad import backend
+from minigrad.backend import Array
+from minigrad.engine import primitive
+from minigrad.ops.operands import with_axes_kept
+
+
+def _floats(a: Any) -> Array:
+    a = backend.asarray(a, backend.device_of(a))
+    return a if a.dtype.kind == "f" else a.astype(np.float64)
+
+
+@primitive(elementwise=True)
+def sigmoid(a: Array) -> Array:
+    """σ(a) = 1 / (1 + e⁻ᵃ)."""
+    a = _floats(a)
+    out = np.negative(a, out=np.empty_like(a))
+    with np.errstate(over="ignore"):  # e⁻ᵃ = ∞ gives the right answer, 0
+        np.exp(out, out=out)
+    out += 1
+    return np.divide(1, out, out=out)
+
+
+sigmoid.vjp(lambda g, out, a: g * out * (1 - out))
+
+
+@primitive(elementwise=True)
+def softplus(a: Array) -> Array:
+    """log(1 + eᵃ), computed as max(a, 0) + log(1 + e^−|a|)."""
+    a = _floats(a)
+    out = np.abs(a, out=np.empty_like(a))
+    np.log1p(np.exp(np.negative(out, out=out), out=out), out=out)
+    out += np.maximum(a, 0)
+    return out
+
+
+softplus.vjp(lambda g, out, a: g * sigmoid(a))
+
+
+@primitive(elementwise=True)
+def relu(a: Array) -> Array:
+    """max(a, 0), with derivative 0 at 0."""
+    return np.maximum(a, 0)
+
+
+relu.vjp(lambda g, out, a: g * (a > 0))
+
+
+def _shift(a: Array, axis: Any) -> Array:
+    """The largest entry along `axis`, or 0 where that is infinite: subtract it before `exp`."""
+    top = a.max(axis=axis, keepdims=True)
+    return np.where(np.isfinite(top), top, 0)
+
+
+@primitive
+def softmax(a: Array, axis: Any = -1) -> Array:
+    """eᵃ / Σ eᵃ along `axis`. A row that is all −∞ gives zeros."""
+    a = _floats(a)
+    weights = np.exp(a - _shift(a, axis))
+    total = weights.sum(axis=axis, keepdims=True)
+    return weights / (total + (total == 0))
+
+
+@softmax.vjp
+def _(g: Array, out: Array, a: Array, axis: Any = -1) -> Array:
+    return out * (g - (g * out).sum(axis=axis, keepdims=True))
+
+
+@primitive
+def logsumexp(a: Array, axis: Any = None, keepdims: bool = False) -> Array:
+    """log Σ eᵃ along `axis`. A row that is all −∞ gives −∞, with gradient 0."""
+    a = _floats(a)
+    shift = _shift(a, axis) if a.size else 0
+    with np.errstate(divide="ignore", over="ignore"):
+        out = np.log(np.exp(a - shift).sum(axis=axis, keepdims=True)) + shift
+    return out if keepdims else out.squeeze(axis)
+
+
+@logsumexp.vjp
+def _(g: Array, out: Array, a: Array, axis: Any = None, keepdims: bool = False) -> Array:
+    return with_axes_kept(g, a.shape, axis) * softmax(a, axis) if a.size else None
+
+
+@primitive
+def log_softmax(a: Array, axis: Any = -1) -> Array:
+    """a − log Σ eᵃ along `axis`."""
+    a = _floats(a)
+    a = a - _shift(a, axis)  # first, so that large logits do not swallow the small logarithm
+    total = np.exp(a).sum(axis=axis, keepdims=True)
+    return a - np.log(total + (total == 0))
+
+
+@log_softmax.vjp
+def _(g: Array, out: Array, a: Array, axis: Any = -1) -> Array:
+    return g - np.exp(out) * g.sum(axis=axis, keepdims=True)

@@ -1,0 +1,1 @@
+"""Stochastic units and their gradient estimators."""

@@ -1,0 +1,3 @@
+"""Denoising models."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Energy models."""
+
+__all__: list[str] = []

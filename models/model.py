@@ -1,0 +1,55 @@
+"""What every model shares: its own random numbers, checked input, and its training history."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import minigrad as mg
+from minigrad import backend, data, nn, optim
+from minigrad.backend import Array
+
+
+class Model(nn.Module):
+    """Base class of the models. All of them use the same verbs:
+
+    `fit(data, epochs=, batch_size=, lr=, ...)` trains and returns the model, and `history` then
+    has a dict for each epoch. `loss(batch)` is the differentiable objective, for a loop of your
+    own. `log_likelihood`, `transform`, `sample` and `predict` return NumPy arrays.
+    """
+
+    def __init__(self, seed: int | None):
+        self.rng = mg.random.Generator(seed)
+        self.history: optim.History = []
+
+    @property
+    def device(self) -> str:
+        return next(self.parameters()).device
+
+    @property
+    def dtype(self) -> Any:
+        return next(self.parameters()).dtype
+
+    def _rows(self, values: Any, width: int | None, unit_interval: bool = False) -> Array:
+        """A user's rows, checked, as a raw array of the model's dtype on its device."""
+        values = mg.raw(values)
+        if backend.device_of(values) == "gpu":
+            values = backend.asarray(values, "cpu")
+        rows = data.check_rows(values, width, unit_interval=unit_interval)
+        return backend.asarray(rows, self.device, self.dtype)
+
+    def _train(
+        self, loss: Callable[..., Array], optimizer: optim.Optimizer, batches: Any, **options: Any
+    ) -> None:
+        """Run the shared loop on the model's own random numbers."""
+        with self.rng:
+            self.history = optim.train(self, loss, optimizer, batches, **options)
+
+    def _report(self, compute: Callable[..., Array], *arrays: Array, rows: int = 1000) -> Array:
+        """`compute` on so many rows at a time, with no graph, as one NumPy array."""
+        with self.rng, mg.no_grad():
+            parts = [
+                compute(*[array[start : start + rows] for array in arrays])
+                for start in range(0, len(arrays[0]), rows)
+            ]
+        return np.concatenate([backend.asarray(mg.raw(part), "cpu") for part in parts])

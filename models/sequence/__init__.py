@@ -1,0 +1,3 @@
+"""Sequence models."""
+
+__all__: list[str] = []

@@ -1,0 +1,205 @@
+"""The one training loop that every model and example uses."""
+
+import math
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypedDict
+
+import numpy as np
+
+import minigrad as mg
+from minigrad import Tensor, backend, nn
+from minigrad.backend import Array
+from minigrad.optim.optimizer import Optimizer
+from minigrad.optim.schedules import Schedule
+from minigrad.saveable import restore, snapshot
+
+History = list[dict[str, float]]
+Batches = Sequence[Sequence[Any]]
+
+
+class TrainOptions(TypedDict, total=False):
+    """The arguments of `train` that every model's `fit` passes on."""
+
+    evaluate: Callable[[], Mapping[str, float]] | None
+    stop: Callable[[History], bool] | None
+    checkpoint: str | os.PathLike[str] | None
+    resume: bool
+    progress: bool
+
+
+def train(
+    model: nn.Module,
+    loss: Callable[..., Array],
+    optimizer: Optimizer,
+    data: Sequence[Any] | Callable[[], Batches],
+    *,
+    epochs: int,
+    batch_size: int = 100,
+    schedule: Schedule | None = None,
+    before_step: Callable[[], object] | None = None,
+    after_step: Callable[[], object] | None = None,
+    evaluate: Callable[[], Mapping[str, float]] | None = None,
+    stop: Callable[[History], bool] | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    resume: bool = False,
+    progress: bool = False,
+    keep: Mapping[str, mg.Saveable] | None = None,
+) -> History:
+    """Minimise `loss(*batch)`. Returns a dict for each epoch: `epoch`, `loss` and any metrics.
+
+    data:        a tuple of arrays with one row per example. They move to the model's device once,
+                 and are shuffled each epoch. Or a function that returns one epoch's batches.
+    schedule:    the learning-rate factor, given the fraction of training done.
+    before_step: called when the gradients are ready: the place to clip or transform them.
+    after_step:  called after each update: the place for constraints.
+    evaluate:    returns metrics after each epoch. It runs in eval mode and with random numbers of
+                 its own, so it does not change the course of training.
+    stop:        ends training when it returns True for the history so far.
+    checkpoint:  a file that is rewritten after each epoch. With `resume`, training continues from
+                 it if it exists, and on the CPU ends bit for bit where an unbroken run would.
+    progress:    show a progress bar (needs tqdm).
+    keep:        more objects whose state belongs in the checkpoint.
+
+    Random numbers come from the current generator. Losses stay on the device until an epoch ends.
+    If one is not finite, FloatingPointError names the step, and the checkpoint is left as it was.
+    """
+    if epochs < 0 or batch_size < 1:
+        raise ValueError(f"need epochs ≥ 0 and batch_size ≥ 1, got {epochs} and {batch_size}")
+    if resume and checkpoint is None:
+        raise ValueError("resume=True needs the path of a checkpoint")
+    rng, first = mg.random.current(), next(optimizer.parameters())
+    batches = data if callable(data) else _Shuffler(data, batch_size, first)
+    objects = {"model": model, "optimizer": optimizer, "rng": rng, **(keep or {})}
+    setup = {"model": type(model).__name__, "batch_size": batch_size}
+    setup["rows"] = None if callable(data) else len(data[0])
+
+    history: History = []
+    if resume and checkpoint is not None and Path(checkpoint).exists():
+        history = _resume(checkpoint, objects, setup, first.device, epochs)
+
+    with _progress_bar(progress, len(history), epochs) as report:
+        while len(history) < epochs and not (stop and history and stop(history)):
+            epoch, losses = len(history), []
+            model.train()
+            steps = batches()
+            for step, batch in enumerate(steps):
+                if schedule is not None:
+                    optimizer.lr_scale = schedule((epoch + step / len(steps)) / epochs)
+                optimizer.zero_grad()
+                value = loss(*batch)
+                value.backward()
+                if before_step is not None:
+                    before_step()
+                optimizer.step()
+                if after_step is not None:
+                    after_step()
+                losses.append(value.data)
+                report(1 / len(steps), history)
+
+            record = {"epoch": epoch + 1, "loss": _mean_loss(losses, optimizer, epoch)}
+            if evaluate is not None:
+                record |= _evaluate(evaluate, model, rng)
+            history.append(record)
+            report(0, history)
+            if checkpoint is not None:
+                mg.save({"setup": setup, "history": history} | snapshot(objects), checkpoint)
+    return history
+
+
+class _Shuffler:
+    """The rows of some arrays as batches, in a new order each time that it is called."""
+
+    def __init__(self, arrays: Sequence[Any], batch_size: int, like: Tensor):
+        if not isinstance(arrays, tuple | list):
+            raise TypeError("data must be a tuple of arrays, such as (images,) or (images, labels)")
+        arrays = [backend.asarray(mg.raw(array), like.device) for array in arrays]
+        lengths = [len(array) for array in arrays]
+        if len(set(lengths)) != 1 or not lengths[0]:
+            raise ValueError(f"the arrays need the same, positive number of rows, got {lengths}")
+        self.arrays = [a.astype(like.dtype, copy=False) if a.dtype.kind == "f" else a for a in arrays]
+        self.batch_size, self.device, self.order = batch_size, like.device, np.arange(lengths[0])
+
+    def __call__(self) -> Any:
+        self.order = mg.random.current().permutation(len(self.order), self.device)
+        return self
+
+    def __len__(self) -> int:
+        return math.ceil(len(self.order) / self.batch_size)
+
+    def __iter__(self) -> Iterator[list[Tensor]]:
+        for start in range(0, len(self.order), self.batch_size):
+            rows = self.order[start : start + self.batch_size]
+            yield [Tensor(array[rows]) for array in self.arrays]
+
+
+def _mean_loss(losses: list[Array], optimizer: Optimizer, epoch: int) -> float:
+    """An epoch's mean loss, read from the device once, or an error if training diverged."""
+    if not losses:
+        raise ValueError("the data gave no batches")
+    weights_finite = np.stack([np.isfinite(p.data).all() for p in optimizer.parameters()]).all()
+    values = np.stack([*(value.reshape(()) for value in losses), weights_finite.astype("float32")])
+    values, finite = np.split(backend.asarray(values, "cpu"), [-1])
+    if not (finite and np.isfinite(values).all()):
+        step = min([*np.flatnonzero(~np.isfinite(values)) + 1, len(values)])
+        raise FloatingPointError(
+            f"training diverged at step {step} of epoch {epoch + 1}: the loss or the weights are "
+            "not finite. Lower the learning rate; a checkpoint still holds the last good epoch"
+        )
+    return float(values.mean(dtype=np.float64))
+
+
+def _evaluate(
+    evaluate: Callable[[], Mapping[str, float]], model: nn.Module, rng: mg.random.Generator
+) -> dict[str, float]:
+    state = rng.state
+    rng.state = mg.random.Generator().state
+    model.eval()
+    try:
+        with mg.no_grad():
+            return {name: float(value) for name, value in evaluate().items()}
+    finally:
+        model.train()
+        rng.state = state
+
+
+def _resume(
+    path: str | os.PathLike[str], objects: dict[str, Any], setup: Any, device: str, epochs: int
+) -> History:
+    saved = mg.load(path, device)
+    if not isinstance(saved, dict) or not {"setup", "history", *objects} <= set(saved):
+        raise ValueError(f"cannot resume from {path}: it is not a checkpoint of this training")
+    if saved["setup"] != setup:
+        raise ValueError(f"cannot resume from {path}: it was made with {saved['setup']}, not {setup}")
+    history: History = saved["history"]
+    if len(history) > epochs:
+        raise ValueError(f"cannot resume from {path}: it has {len(history)} epochs, over {epochs}")
+    try:
+        restore(objects, {name: saved[name] for name in objects})
+    except ValueError as error:
+        raise ValueError(f"cannot resume from {path}: {error}") from None
+    return history
+
+
+@contextmanager
+def _progress_bar(shown: bool, done: int, epochs: int) -> Iterator[Callable[..., None]]:
+    """Yields `report(fraction of an epoch, history)`."""
+    if not shown:
+        yield lambda amount, history: None
+        return
+    from tqdm import tqdm
+
+    layout = "{l_bar}{bar}| epoch {n:.1f}/{total} [{elapsed}<{remaining}{postfix}]"
+    with tqdm(total=epochs, initial=done, bar_format=layout, mininterval=0.5) as bar:
+
+        def report(amount: float, history: History) -> None:
+            if amount:
+                bar.update(min(amount, epochs - bar.n))
+            else:
+                bar.n = len(history)
+                metrics = {name: value for name, value in history[-1].items() if name != "epoch"}
+                bar.set_postfix(metrics, refresh=False)
+
+        yield report
