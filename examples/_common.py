@@ -108,7 +108,9 @@ class Run:
         if len(rows) < 2:
             raise ValueError(f"{name} has one row, but training and testing need one each")
         # The same fifth is held out whatever the seed, so that runs can be compared.
-        test, train = np.split(np.random.default_rng(0).permutation(len(rows)), [-(-len(rows) // 5)])
+        test, train = np.split(
+            np.random.default_rng(0).permutation(len(rows)), [-(-len(rows) // 5)]
+        )
         return Images(name, rows[train], labels[train], rows[test], labels[test])
 
     def report(self, **metrics: Any) -> None:
@@ -117,7 +119,11 @@ class Run:
         self.path("metrics.json").write_text(json.dumps(values, indent=2) + "\n")
         width = max(map(len, values))
         for key, value in values.items():
-            print(f"{key:<{width}}  {value:.5g}" if isinstance(value, float) else f"{key:<{width}}  {value}")
+            print(
+                f"{key:<{width}}  {value:.5g}"
+                if isinstance(value, float)
+                else f"{key:<{width}}  {value}"
+            )
         print(f"Wrote {self.out} ({time.process_time():.0f} s of CPU time)")
 
 

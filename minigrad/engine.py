@@ -343,7 +343,7 @@ def _propagate(
                 if not wanted:
                     continue
 
-            op, args, out = node.op, node.args, node.out
+            op, args = node.op, node.args
             safety.check_saved_values(node)
             is_masked = node in masked
             results = _apply_rules(node, g, wanted, create_graph, is_masked)

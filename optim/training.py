@@ -119,7 +119,9 @@ class _Shuffler:
         lengths = [len(array) for array in arrays]
         if len(set(lengths)) != 1 or not lengths[0]:
             raise ValueError(f"the arrays need the same, positive number of rows, got {lengths}")
-        self.arrays = [a.astype(like.dtype, copy=False) if a.dtype.kind == "f" else a for a in arrays]
+        self.arrays = [
+            a.astype(like.dtype, copy=False) if a.dtype.kind == "f" else a for a in arrays
+        ]
         self.batch_size, self.device, self.order = batch_size, like.device, np.arange(lengths[0])
 
     def __call__(self) -> Any:
@@ -172,7 +174,9 @@ def _resume(
     if not isinstance(saved, dict) or not {"setup", "history", *objects} <= set(saved):
         raise ValueError(f"cannot resume from {path}: it is not a checkpoint of this training")
     if saved["setup"] != setup:
-        raise ValueError(f"cannot resume from {path}: it was made with {saved['setup']}, not {setup}")
+        raise ValueError(
+            f"cannot resume from {path}: it was made with {saved['setup']}, not {setup}"
+        )
     history: History = saved["history"]
     if len(history) > epochs:
         raise ValueError(f"cannot resume from {path}: it has {len(history)} epochs, over {epochs}")

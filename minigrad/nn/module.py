@@ -163,6 +163,8 @@ class Module(Saveable):
         args, kwargs = self._arguments()
         shown = [repr(arg) for arg in args if not isinstance(arg, Module)]
         shown += [f"{key}={value!r}" for key, value in kwargs.items() if np.isscalar(value)]
-        lines = [f"({name}): {child!r}".replace("\n", "\n  ") for name, child in self.named_children()]
+        lines = [
+            f"({name}): {child!r}".replace("\n", "\n  ") for name, child in self.named_children()
+        ]
         body = "".join(f"\n  {line}" for line in lines) + ("\n" if lines else "")
         return f"{type(self).__name__}({', '.join(shown)}{body})"

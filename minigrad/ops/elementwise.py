@@ -92,7 +92,9 @@ def where(condition: Any, *branches: Any) -> Array:
 
 
 @implements(np.clip)
-def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Array:
+def clip(
+    a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None
+) -> Array:
     """Entries on a bound keep their whole gradient, as in PyTorch."""
     a, low, high = operands(a, min if a_min is None else a_min, max if a_max is None else a_max)
     if low is not None:
