@@ -1,0 +1,72 @@
+"""Corruption processes C(x̃ | x), shared by the DAE, the GSN, the Ladder network and Tagger.
+
+Each is called as `corrupt(x, rng)` on an array or a tensor, and treats every entry independently.
+The result is on the device of `x`, and gradients pass through to `x` where it survives.
+"""
+
+import math
+
+import numpy as np
+
+import minigrad as mg
+from minigrad import backend
+from minigrad.backend import Array
+from minigrad.random import Generator
+
+
+class Corruption(mg.Saveable):
+    """Base class. For a process of your own, subclass it and write `__call__`."""
+
+    def __call__(self, x: Array, rng: Generator) -> Array:
+        raise NotImplementedError(f"{type(self).__name__} has no __call__ method")
+
+
+class GaussianCorruption(Corruption):
+    """x̃ = x + std·ε, with ε standard normal."""
+
+    def __init__(self, std: float):
+        if not 0 <= std < math.inf:
+            raise ValueError(f"the noise's standard deviation must be 0 or more, got {std}")
+        self.std = float(std)
+
+    def __call__(self, x: Array, rng: Generator) -> Array:
+        if not self.std:
+            return x
+        dtype = np.float64 if x.dtype == np.float64 else np.float32
+        noise = rng.normal(x.shape, dtype, backend.device_of(mg.raw(x)))
+        noise *= self.std
+        return x + noise
+
+
+class MaskingCorruption(Corruption):
+    """Each entry becomes 0 with that probability. Unlike dropout, the rest are not rescaled."""
+
+    def __init__(self, probability: float):
+        self.probability = _checked(probability)
+
+    def __call__(self, x: Array, rng: Generator) -> Array:
+        return x * (_uniform(x, rng) >= self.probability)
+
+
+class SaltAndPepperCorruption(Corruption):
+    """Each entry is replaced by a fair coin, 0 or 1, with that probability.
+
+    A bit therefore flips half as often: to flip with probability b, give 2b.
+    """
+
+    def __init__(self, probability: float):
+        self.probability = _checked(probability)
+
+    def __call__(self, x: Array, rng: Generator) -> Array:
+        u = _uniform(x, rng)  # one draw decides both whether an entry is replaced, and by what
+        return x * (u >= self.probability) + (u < self.probability / 2)
+
+
+def _checked(probability: float) -> float:
+    if not 0 <= probability <= 1:
+        raise ValueError(f"the probability of corruption must lie in [0, 1], got {probability}")
+    return float(probability)
+
+
+def _uniform(x: Array, rng: Generator) -> Array:
+    return rng.uniform(x.shape, np.float32, backend.device_of(mg.raw(x)))

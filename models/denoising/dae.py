@@ -1,0 +1,58 @@
+"""The denoising autoencoder (Berglund 2017, §2.4; Bengio's GSN talk, 2013)."""
+
+from typing import Any
+
+import numpy as np
+
+import minigrad as mg
+from minigrad.backend import Array
+from minigrad.models.denoising.chain import DenoisingChain
+from minigrad.models.denoising.corruption import Corruption, GaussianCorruption
+
+
+class DAE(DenoisingChain):
+    """h = σ(x̃ Wᵀ + c) and a = h W + b: one hidden layer, with tied weights.
+
+    corruption: by default salt-and-pepper 0.4, or Gaussian noise of 0.5 for a Gaussian output.
+    output:     "bernoulli" for rows in [0, 1], or "gaussian" for standardised real numbers.
+    walkback:   the number of steps of the chain that `loss` trains on.
+    """
+
+    def __init__(
+        self,
+        n_visible: int,
+        n_hidden: int,
+        *,
+        corruption: Corruption | None = None,
+        output: str = "bernoulli",
+        walkback: int = 1,
+        seed: int | None = None,
+        device: str | None = None,
+        dtype: Any = np.float32,
+    ):
+        super().__init__(n_visible, corruption, output, walkback, seed, device, dtype)
+        self.encoder = self._layer(n_visible, n_hidden)
+
+    def _encode(self, x: Array) -> Array:
+        return mg.sigmoid(self.encoder(x))
+
+    def _denoise(self, corrupted: Array, hidden: None) -> tuple[Array, None]:
+        return self._encode(corrupted) @ self.encoder.weight + self.visible_bias, None
+
+    def transform(self, x: Any) -> Array:
+        """The hidden layer for uncorrupted rows: (rows, n_hidden)."""
+        return self._report(self._encode, self._visible(x))
+
+    def score_estimate(self, x: Any) -> Array:
+        """(r(x) − x) / σ², an estimate of ∂ log p(x) / ∂x: (rows, n_visible).
+
+        For the best r this is exactly the score of the data smoothed by the corruption, which
+        must be Gaussian with standard deviation σ. It nears the data's own score as σ → 0.
+        """
+        noise = self.corruption
+        if not (isinstance(noise, GaussianCorruption) and noise.std) or self.walkback > 1:
+            raise ValueError("the score estimate needs Gaussian corruption and walkback=1")
+        return self._report(
+            lambda part: (self._mean(self._denoise(part, None)[0]) - part) / noise.std**2,
+            self._rows(x, self.n_visible),
+        )
