@@ -14,10 +14,12 @@ import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from heapq import heappop, heappush
 from operator import attrgetter
 from typing import Any, Self, cast
 
 import numpy as np
+from numpy import ndarray
 
 from minigrad import backend, safety
 from minigrad.backend import Array
@@ -59,7 +61,8 @@ class Node:
     __slots__ = ("args", "kwargs", "op", "out", "parents", "time")
 
     def __init__(self, op: Any, args: Any, kwargs: Any, out: Array, parents: dict[int, "Node"]):
-        self.op, self.args, self.kwargs, self.out, self.parents = op, args, kwargs, out, parents
+        self.op, self.args, self.kwargs = op, args, kwargs
+        self.out, self.parents = out, parents
         self.time = next(clock)
 
 
@@ -241,7 +244,7 @@ class Primitive:
         if not has_tensor:
             return out
 
-        if type(out) is not np.ndarray:
+        if type(out) is not ndarray:
             out = safety.as_result(self.name, out)
         watch = observer.get()
         op = self if watch is None else watch(self, values, out)
@@ -297,14 +300,14 @@ def ancestors(node: Node, since: int = 0) -> list[Node]:
     return sorted(seen, key=attrgetter("time"))
 
 
-def _between(root: Node, targets: Collection[Node]) -> list[Node]:
-    """The nodes on a path from a target to `root`, oldest first. Other gradients are not needed."""
-    useful: dict[Node, None] = {}
+def _between(root: Node, targets: Collection[Node]) -> set[Node]:
+    """The nodes on a path from a target to `root`. The gradients of others are not needed."""
+    useful: set[Node] = set()
     for node in ancestors(root, since=min((target.time for target in targets), default=0)):
         freed = node.args is None  # its parents are forgotten, so visit it and report that
-        if freed or node in targets or any(p in useful for p in node.parents.values()):
-            useful[node] = None
-    return list(useful)
+        if freed or node in targets or not useful.isdisjoint(node.parents.values()):
+            useful.add(node)
+    return useful
 
 
 def _propagate(
@@ -313,57 +316,63 @@ def _propagate(
     """The gradients of `output` at the `targets`, or at every leaf if that is None."""
     root = output.node
     assert root is not None
-    order = ancestors(root) if targets is None else _between(root, targets)
-    useful = None if targets is None else set(order)
+    useful = None if targets is None else _between(root, targets)
     retain = create_graph if retain is None else retain
+    if useful is not None and root not in useful:
+        return {}
 
-    pending = {root: _seed(output, seed, create_graph)}  # each node's gradient so far
+    # A value is newer than its inputs, so going back in time meets all its uses before it.
+    queue = [(-root.time, root)]
+    pending = {root: _seed(output, seed, create_graph)}  # each queued node's gradient so far
     patches: dict[Node, list[Patch]] = {}
     owned: set[Node] = set()  # nodes whose pending array nothing else can see
     masked: set[Node] = set()  # nodes behind an op that ignores some entries
     found: dict[Node, Tensor] = {}
 
     with recording(create_graph):
-        # A value is newer than its inputs, so going back in time meets all its uses before it.
-        while order:
-            node = order.pop()
-            g = pending.pop(node, None)
+        while queue:
+            node = heappop(queue)[1]
+            g, op, args, wanted = pending.pop(node), node.op, node.args, node.parents
             if node in patches:
                 pieces = patches.pop(node)
                 g = pieces[0].assemble(pieces) if g is None else pieces[0].assemble(pieces) + g
                 owned.add(node)
-            if g is None:
-                continue
-
-            wanted = node.parents
             if useful is not None:
                 wanted = {at: parent for at, parent in wanted.items() if parent in useful}
             if type(node) is Leaf if targets is None else node in targets:
                 found[node] = _as_gradient(g, node in owned and not wanted)
                 if not wanted:
                     continue
+            if args is None or node.time < safety.last_write:
+                safety.check_saved_values(node)
 
-            op, args = node.op, node.args
-            safety.check_saved_values(node)
-            is_masked = node in masked
-            results = _apply_rules(node, g, wanted, create_graph, is_masked)
-            for position, parent in wanted.items():
-                grad, value = results[position], args[position]
+            # The chain rule: from the gradient of this node's result to those of its arguments.
+            if create_graph or node in masked:
+                results = _careful_pullback(node, g, wanted, create_graph, node in masked)
+            else:
+                results = op.pullback(g, node.out, wanted, args, node.kwargs)
+            if op.selects or node in masked:
+                masked.update(wanted.values())
+
+            for position in wanted:
+                grad, value, parent = results[position], args[position], wanted[position]
                 if grad is None:
                     continue
-                if is_masked or op.selects:
-                    masked.add(parent)
-                if type(grad) is not np.ndarray or create_graph:
+                if parent not in pending:
+                    pending[parent] = None
+                    heappush(queue, (-parent.time, parent))
+                if create_graph or type(grad) is not ndarray:
                     if isinstance(grad, Patch):
                         patches.setdefault(parent, []).append(grad)
                         continue
                     grad = _as_kind(grad, value, create_graph)
                 if grad.shape != value.shape:
                     grad = _unbroadcast(grad, value.shape, op.name)
-                if grad.dtype != value.dtype:
-                    grad = grad.astype(value.dtype)
+                if grad.dtype is not value.dtype:
+                    grad = grad.astype(value.dtype, copy=False)
 
-                if parent not in pending:
+                # A value that is used twice gets the sum of both gradients.
+                if pending[parent] is None:
                     pending[parent] = grad
                     if type(parent) is Leaf and safety.is_new(grad, g, node, results):
                         owned.add(parent)
@@ -379,7 +388,7 @@ def _propagate(
     return found
 
 
-def _apply_rules(node: Node, g: Array, wanted: Any, create_graph: bool, masked: bool) -> Any:
+def _careful_pullback(node: Node, g: Array, wanted: Any, create_graph: bool, masked: bool) -> Any:
     """Call a node's rules: on raw arrays, or on tensors put back in their place in the graph."""
     op, args, out = node.op, node.args, node.out
     if create_graph:

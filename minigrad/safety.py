@@ -23,7 +23,7 @@ clock = itertools.count(1)  # ticks once for each node and each write
 # id of a block of memory -> time of the last write into it. Python reuses the ids of dead arrays,
 # which keeps this small, and an old entry is harmless: it is older than any node of the new array.
 _written: dict[int, int] = {}
-_last_write = 0
+last_write = 0
 _copies: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
 _WORTH_SHARING = 512  # entries
 
@@ -36,8 +36,8 @@ def _memory_id(array: Array) -> int:
 
 
 def note_write(array: Array) -> None:
-    global _last_write
-    _written[_memory_id(array)] = _last_write = next(clock)
+    global last_write
+    _written[_memory_id(array)] = last_write = next(clock)
 
 
 def check_saved_values(node: "Node") -> None:
@@ -47,7 +47,7 @@ def check_saved_values(node: "Node") -> None:
             "this graph was freed by an earlier backward pass: pass retain_graph=True to that "
             "pass, or .detach() values that are carried from one step to the next"
         )
-    if _last_write > node.time:
+    if last_write > node.time:
         for value in (node.out, *node.args):
             if backend.is_array(value) and _written.get(_memory_id(value), 0) > node.time:
                 raise RuntimeError(

@@ -1,0 +1,71 @@
+"""A short cut through `Primitive` for NumPy's ufuncs, which are most of the ops in any graph.
+
+On small arrays the bookkeeping costs more than the arithmetic. These subclasses do what
+`Primitive` does, without its loops, for the usual call: tracked host arrays and Python numbers.
+Any other call takes the general path, which is also their test oracle. You can skip this file.
+"""
+
+from typing import Any
+
+from numpy import ndarray
+
+from minigrad.backend import Array
+from minigrad.engine import Node, Primitive, Rule, Tensor, is_recording, observer
+
+_NO_KEYWORDS: dict[str, Any] = {}
+
+
+class Unary(Primitive):
+    def __init__(self, ufunc: Any, rule: Rule, selects: bool = False):
+        super().__init__(ufunc, elementwise=True, selects=selects)
+        self.rules[0] = rule
+
+    def call(self, a: Any) -> Array:
+        x = a.data
+        if type(x) is ndarray and x.ndim and a.node and is_recording.get() and not observer.get():
+            out = self.forward(x)
+            return Tensor(out, Node(self, (x,), _NO_KEYWORDS, out, {0: a.node}))
+        return self(a)
+
+    def pullback(self, g: Array, out: Array, wanted: Any, args: Any, kwargs: Any) -> Any:
+        return (self.rules[0](g, out, args[0]),)
+
+
+class Binary(Primitive):
+    def __init__(self, ufunc: Any, first: Rule, second: Rule, selects: bool = False):
+        super().__init__(ufunc, elementwise=True, selects=selects)
+        self.rules.update({0: first, 1: second})
+
+    def call(self, a: Any, b: Any) -> Array:
+        parents = {}
+        x, y = a, b
+        if type(a) is not float and type(a) is not int:
+            if not isinstance(a, Tensor) or type(x := a.data) is not ndarray:
+                return self(a, b)
+            if a.node:
+                parents[0] = a.node
+        if type(b) is not float and type(b) is not int:
+            if not isinstance(b, Tensor) or type(y := b.data) is not ndarray:
+                return self(a, b)
+            if b.node:
+                parents[1] = b.node
+        if not parents or not is_recording.get() or observer.get():
+            return self(a, b)
+        out = self.forward(x, y)
+        if type(out) is not ndarray:  # NumPy gives a scalar for 0-d arrays
+            out = out[...]
+        return Tensor(out, Node(self, (x, y), _NO_KEYWORDS, out, parents))
+
+    def pullback(self, g: Array, out: Array, wanted: Any, args: Any, kwargs: Any) -> Any:
+        a, b = args
+        return (
+            self.rules[0](g, out, a, b) if 0 in wanted else None,
+            self.rules[1](g, out, a, b) if 1 in wanted else None,
+        )
+
+
+def from_ufunc(ufunc: Any, *rules: Rule, selects: bool = False) -> Unary | Binary:
+    """The op for a ufunc of one or two arguments, given a rule for each."""
+    if len(rules) == 1:
+        return Unary(ufunc, rules[0], selects)
+    return Binary(ufunc, rules[0], rules[1], selects)
