@@ -9,6 +9,7 @@ if not _os.path.isdir(_os.path.join(__path__[0], "optim")):
 from minigrad import ops as ops
 from minigrad import random
 from minigrad.backend import DeviceError, get_device, set_device
+from minigrad.checking import gradcheck
 from minigrad.creation import full, ones, zeros
 from minigrad.dispatch import implements
 from minigrad.engine import Tensor, gradients, no_grad, primitive, raw, tensor
@@ -17,6 +18,7 @@ from minigrad.ops.special import log_softmax, logsumexp, relu, sigmoid, softmax,
 from minigrad.random import seed
 from minigrad.saveable import Saveable
 from minigrad.storage import load, save
+from minigrad.transforms import grad, hessian, hvp, jacobian, jvp, value_and_grad, vjp
 
 # isort: split
 # These are built on the names above. Importing them lets `load` find every built-in class.
@@ -32,8 +34,14 @@ __all__ = [
     "full",
     "fused",
     "get_device",
+    "grad",
+    "gradcheck",
     "gradients",
+    "hessian",
+    "hvp",
     "implements",
+    "jacobian",
+    "jvp",
     "load",
     "log_softmax",
     "logsumexp",
@@ -54,5 +62,7 @@ __all__ = [
     "softplus",
     "stochastic",
     "tensor",
+    "value_and_grad",
+    "vjp",
     "zeros",
 ]

@@ -49,12 +49,13 @@ index.vjp(lambda g, out, a, where: IndexPatch(a.shape, where, g))
 @primitive
 def scatter(shape: tuple[int, ...], places: list[tuple[Any, ...]], *pieces: Array) -> Array:
     """Zeros of `shape`, with each piece added at its place."""
-    total = backend.array_module(backend.device_of(pieces[0])).zeros(shape, pieces[0].dtype)
+    module = backend.array_module(backend.device_of(pieces[0]))
+    total = module.zeros(shape, pieces[0].dtype)
     for where, piece in zip(places, pieces, strict=True):
         if all(isinstance(part, _BASIC) for part in where):
             total[where] += piece
         else:  # `+=` would count a repeated index only once
-            np.add.at(total, where, piece)
+            module.add.at(total, where, piece)
     return total
 
 

@@ -1,0 +1,104 @@
+"""`gradcheck`: hold the derivatives of a function to finite differences."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from minigrad import backend
+from minigrad.backend import Array
+from minigrad.engine import Tensor, ancestors, raw
+from minigrad.random import Generator, Replay
+from minigrad.transforms import vjp
+from minigrad.trees import leaves, with_leaves
+
+Flat = Callable[[list[Array]], list[Array]]  # a function from a list of arrays to another
+
+
+def gradcheck(
+    f: Callable[..., Any],
+    *args: Any,
+    order: int = 2,
+    step: float = 1e-6,
+    rtol: float = 1e-5,
+    atol: float = 1e-7,
+) -> bool:
+    """Check the derivatives of `f(*args)` up to `order`. Returns True or raises AssertionError.
+
+    Every float in `args` is checked, in float64; integers and the rest are passed as they are.
+    For random vectors u and v, uᵀJv by the backward pass must agree with the central difference
+    uᵀ(f(x + step·v) − f(x − step·v)) / (2·step). The next order checks the backward pass itself in
+    the same way, which covers forward mode too. Noise from `minigrad.random` is held fixed.
+    """
+    if order < 1:
+        raise ValueError(f"order must be at least 1, got {order}")
+    given = leaves(args)
+    owners = [position for position, arg in enumerate(args) for _ in leaves(arg)]
+    checked = [i for i, leaf in enumerate(given) if _is_float(raw(leaf))]
+    if not checked:
+        raise ValueError("gradcheck needs an argument of floats: integers are held constant")
+    originals = {leaf.node for leaf in given if isinstance(leaf, Tensor)}
+    replay = Replay()
+
+    def flat(xs: list[Array]) -> list[Array]:
+        new = dict(zip(checked, xs, strict=True))
+        with replay:
+            ys = leaves(f(*with_leaves(args, [new.get(i, old) for i, old in enumerate(given)])))
+        for y in ys:
+            if isinstance(y, Tensor) and y.node is not None:
+                if y.dtype != np.float64:
+                    raise ValueError(f"gradcheck needs float64, but the function gave {y.dtype}")
+                if originals.intersection(ancestors(y.node)):
+                    raise ValueError(
+                        "gradcheck varies copies of its arguments, but the function uses one of "
+                        "the original tensors: compute from the function's own arguments"
+                    )
+        if not ys:
+            raise ValueError("the function given to gradcheck returned nothing")
+        return ys
+
+    function: Flat = flat
+    xs = [_float64(raw(given[i])) for i in checked]
+    names = [f"argument {owners[i]}" for i in checked]
+    rng = Generator(0)
+    for level in range(1, order + 1):
+        ys, pullback = vjp(function, xs)
+        us = [rng.normal_like(y) for y in ys]
+        for i, gradient in enumerate(pullback(us)):
+            v = rng.normal_like(xs[i])
+            above, below = (
+                vjp(function, [*xs[:i], xs[i] + shift * v, *xs[i + 1 :]])[0]
+                for shift in (step, -step)
+            )
+            exact = _inner([gradient], [v])
+            estimate = (_inner(us, above) - _inner(us, below)) / (2 * step)
+            rounding = 1e-15 / step * _inner(list(map(abs, us)), list(map(abs, ys)))
+            if not abs(exact - estimate) <= atol + rtol * abs(estimate) + rounding < np.inf:
+                raise AssertionError(
+                    f"the derivative of order {level} for {names[i]} (shape {xs[i].shape}) is "
+                    f"{exact:.8g} along a random direction, but finite differences give "
+                    f"{estimate:.8g}. Either a rule is wrong or the function is not smooth here"
+                )
+        function = _backward_pass(function, len(xs))
+        xs, names = xs + us, names + ["the incoming gradient"] * len(us)
+    return True
+
+
+def _backward_pass(function: Flat, n_inputs: int) -> Flat:
+    """(x, u) ↦ uᵀJ(x), as a function of one list."""
+    return lambda both: vjp(function, both[:n_inputs])[1](both[n_inputs:])
+
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value, float | np.floating) or (
+        backend.is_array(value) and value.dtype.kind == "f"
+    )
+
+
+def _float64(value: Any) -> Array:
+    device = backend.device_of(value) if backend.is_array(value) else None
+    return backend.asarray(value, device, np.float64)
+
+
+def _inner(first: list[Array], second: list[Array]) -> float:
+    return sum(float((a * b).sum()) for a, b in zip(first, second, strict=True))

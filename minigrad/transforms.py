@@ -1,0 +1,288 @@
+"""Functions that turn a function into its derivative: `grad`, `jacobian`, `jvp` and the rest.
+
+Arguments and results may be trees: lists, tuples and dicts of arrays. Arrays in give arrays out,
+and tensors in give tensors out. All of them nest, since a derivative gets a graph of its own
+whenever something outside could ask for its derivative in turn.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from minigrad import backend
+from minigrad.backend import Array
+from minigrad.engine import (
+    Leaf,
+    Tensor,
+    ancestors,
+    gradients,
+    inside_transform,
+    is_recording,
+    primitive,
+    raw,
+    recording,
+    tensor,
+)
+from minigrad.safety import clock
+from minigrad.trees import leaves, map_leaves, with_leaves
+
+Function = Callable[..., Any]
+Argnums = int | Sequence[int]
+
+
+def is_tracked(value: Any) -> bool:
+    """Whether a computation on `value` would be recorded."""
+    return isinstance(value, Tensor) and value.requires_grad and is_recording.get()
+
+
+def _as_floats(value: Any, role: str) -> Tensor:
+    """A copy of an array or number as an untracked tensor. Integers become float64."""
+    value = raw(value)
+    if not (backend.is_array(value) or isinstance(value, int | float | np.number | np.bool)):
+        raise TypeError(
+            f"{role} must be an array or a number, or a list, tuple or dict of them, "
+            f"not {type(value).__name__}"
+        )
+    result = tensor(value, device=backend.device_of(value) if backend.is_array(value) else None)
+    return result if result.dtype.kind == "f" else Tensor(result.data.astype(float))
+
+
+def _variable(value: Any) -> Array:
+    """`value` under a node of its own, which no closure and no enclosing transform has seen."""
+    if is_tracked(value):
+        return value.copy()
+    variable = _as_floats(value, "a differentiated argument")
+    variable.requires_grad = True
+    return variable
+
+
+def _output(value: Any) -> Tensor:
+    if isinstance(value, Tensor) and value.requires_grad:
+        return value
+    return _as_floats(value, "the result of a differentiated function")
+
+
+def _direction(like: Tensor, value: Any) -> Array:
+    """A tangent or cotangent, as a tensor that matches `like`."""
+    if not is_tracked(value):
+        value = tensor(raw(value), like.dtype, like.device)
+    if value.shape != like.shape:
+        raise ValueError(f"the vector has shape {value.shape}, but must have shape {like.shape}")
+    return value
+
+
+@primitive
+def _start(cotangents: list[Any], *outputs: Array) -> Array:
+    """A root above several outputs, which hands each its cotangent, so one pass serves all."""
+    return np.zeros(())
+
+
+@_start.vjps
+def _(g: Array, out: Array, wanted: Any, cotangents: list[Any], *outputs: Array) -> Any:
+    return {at: cotangents[at - 1].copy() for at in wanted}
+
+
+def pull_back(
+    outputs: Sequence[Any], cotangents: Sequence[Any], inputs: Sequence[Tensor], create_graph: bool
+) -> list[Tensor]:
+    """Σᵢ cotangentᵢ · ∂outputᵢ/∂input, for each input. The graph is kept."""
+    with recording(True):
+        root = _start(list(cotangents), *outputs)
+    return gradients(Tensor(root) if not outputs else root, inputs, None, True, create_graph)
+
+
+class _Trace:
+    """One recorded call of `f(x)`, and the form in which results go back to the caller."""
+
+    def __init__(self, f: Function, x: Any, has_aux: bool = False, others: Any = ()):
+        began = next(clock)
+        self.x = map_leaves(_variable, x)
+        self.inputs: list[Tensor] = leaves(self.x)
+        token = inside_transform.set(True)
+        try:
+            with recording(True):
+                # The function gets containers of its own, which it is free to change.
+                result = f(with_leaves(x, self.inputs))
+        finally:
+            inside_transform.reset(token)
+
+        if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+            raise TypeError("with has_aux=True the function must return a pair (result, aux)")
+        result, self.aux = result if has_aux else (result, None)
+        if result is None:
+            raise TypeError("the function to differentiate returned None")
+        self.y = map_leaves(_output, result)
+        self.outputs: list[Tensor] = leaves(self.y)
+
+        self.has_aux = has_aux
+        self.gives_tensors = any(isinstance(leaf, Tensor) for leaf in leaves(x))
+        could_be_differentiated = (
+            self.gives_tensors or inside_transform.get() or any(map(is_tracked, leaves(others)))
+        )
+        self.linked = could_be_differentiated and self._reaches_outside(began)
+
+    def _reaches_outside(self, began: int) -> bool:
+        """Whether a result depends on a tracked value other than the variables made here."""
+        results = [value for value in self.outputs + leaves(self.aux) if is_tracked(value)]
+        if not results:
+            return False
+        own = {variable.node for variable in self.inputs}
+        for node in ancestors(_start([], *results).node, since=began):
+            if isinstance(node, Leaf) and node not in own and node.tensor() is not None:
+                return True
+            if any(parent.time < began for parent in node.parents.values()):
+                return True
+        return False
+
+    def needs_graph(self, vector: Any = None) -> bool:
+        return is_recording.get() and (self.linked or any(map(is_tracked, leaves(vector))))
+
+    def export(self, tree: Any, vector: Any = None) -> Any:
+        """Results as tracked tensors, plain tensors or arrays: the least that loses nothing."""
+        if self.needs_graph(vector):
+            return tree
+        as_tensors = self.gives_tensors or any(isinstance(v, Tensor) for v in leaves(vector))
+
+        def plain(value: Any) -> Any:
+            if not isinstance(value, Tensor):
+                return value
+            if as_tensors:
+                return value.detach()
+            array = value.data.copy() if value.requires_grad else value.data
+            return array[()] if array.ndim == 0 else array
+
+        return map_leaves(plain, tree)
+
+    def with_aux(self, *results: Any) -> Any:
+        if self.has_aux:
+            return *results, self.export(self.aux)
+        return results if len(results) > 1 else results[0]
+
+
+def _trace_call(f: Function, argnums: Argnums, has_aux: bool, args: Any, kwargs: Any) -> _Trace:
+    """Record `f(*args, **kwargs)` as a function of the arguments at `argnums`."""
+    single = isinstance(argnums, int)
+    positions = [argnums] if isinstance(argnums, int) else list(argnums)
+    if not all(-len(args) <= at < len(args) for at in positions):
+        raise TypeError(f"argnums={argnums}, but the call has {len(args)} positional arguments")
+    positions = [at % len(args) for at in positions]
+    if len(set(positions)) < len(positions):
+        raise ValueError(f"argnums={argnums} names an argument twice")
+
+    def of_chosen(x: Any) -> Any:
+        chosen = dict(zip(positions, [x] if single else x, strict=True))
+        return f(*[chosen.get(at, arg) for at, arg in enumerate(args)], **kwargs)
+
+    x = tuple(args[at] for at in positions)
+    return _Trace(of_chosen, x[0] if single else x, has_aux, (args, kwargs))
+
+
+def value_and_grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
+    """Like `grad`, but the new function returns `(f(x), gradient)`.
+
+    With `has_aux` it returns `((f(x), aux), gradient)`.
+    """
+
+    @functools.wraps(f, updated=())
+    def value_and_gradient(*args: Any, **kwargs: Any) -> Any:
+        trace = _trace_call(f, argnums, has_aux, args, kwargs)
+        if not isinstance(trace.y, Tensor):
+            raise TypeError(
+                f"grad needs a scalar, but the function returned a {type(trace.y).__name__}: "
+                "pass has_aux=True if it returns (loss, something else)"
+            )
+        if trace.y.size != 1:
+            raise ValueError(
+                f"grad needs a scalar, but the function returned shape {trace.y.shape}: "
+                "sum it, or use jacobian"
+            )
+        found = gradients(trace.y, trace.inputs, create_graph=trace.needs_graph())
+        return trace.with_aux(trace.export(trace.y)), trace.export(with_leaves(trace.x, found))
+
+    return value_and_gradient
+
+
+def grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
+    """The gradient of a scalar function, as a function of the same arguments.
+
+    `argnums` picks the argument, or a tuple of them. With `has_aux`, `f` returns `(scalar, aux)`
+    and the new function returns `(gradient, aux)`.
+
+    >>> float(grad(grad(lambda x: x**3))(2))
+    12.0
+    """
+    both = value_and_grad(f, argnums, has_aux)
+
+    @functools.wraps(f, updated=())
+    def gradient(*args: Any, **kwargs: Any) -> Any:
+        value, found = both(*args, **kwargs)
+        return (found, value[1]) if has_aux else found
+
+    return gradient
+
+
+def vjp(f: Function, x: Any, has_aux: bool = False) -> Any:
+    """Reverse mode: `(f(x), pullback)`, where `pullback(u)` is uᵀJ, in the form of `x`.
+
+    `u` has the form of `f(x)`. The pullback may be called many times. `has_aux` appends `aux`.
+    """
+    trace = _Trace(f, x, has_aux)
+
+    def pullback(u: Any) -> Any:
+        cotangents = leaves(map_leaves(_direction, trace.y, u))
+        found = pull_back(trace.outputs, cotangents, trace.inputs, trace.needs_graph(u))
+        return trace.export(with_leaves(trace.x, found), u)
+
+    return trace.with_aux(trace.export(trace.y), pullback)
+
+
+def jvp(f: Function, x: Any, v: Any, has_aux: bool = False) -> Any:
+    """Forward mode: `(f(x), Jv)`, where `v` has the form of `x`. `has_aux` appends `aux`.
+
+    The pullback u ↦ Jᵀu is linear, so its own pullback, at any u, is v ↦ Jv. Two reverse passes
+    therefore give forward mode with no second table of rules.
+    """
+    trace = _Trace(f, x, has_aux)
+    tangents = leaves(map_leaves(_direction, trace.x, v))
+    u = [_variable(np.ones_like(output.data)) for output in trace.outputs]
+    pulled = pull_back(trace.outputs, u, trace.inputs, create_graph=True)
+    pushed = pull_back(pulled, tangents, u, trace.needs_graph(v))
+    return trace.with_aux(trace.export(trace.y), trace.export(with_leaves(trace.y, pushed), v))
+
+
+def jacobian(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
+    """All first derivatives, of shape `f(x).shape + x.shape`, at one backward pass per output.
+
+    For trees, each leaf of the result of `f` is replaced by a tree in the form of `x`.
+    """
+
+    @functools.wraps(f, updated=())
+    def derivatives(*args: Any, **kwargs: Any) -> Any:
+        trace = _trace_call(f, argnums, has_aux, args, kwargs)
+
+        def blocks(y: Tensor) -> Any:
+            with recording(True):
+                entries = list(y.ravel())
+            rows = [gradients(e, trace.inputs, None, True, trace.needs_graph()) for e in entries]
+            stacks = [
+                np.stack([row[i] for row in rows]) if rows else x.detach()[None][:0]
+                for i, x in enumerate(trace.inputs)
+            ]
+            shaped = [s.reshape(y.shape + s.shape[1:]) for s in stacks]
+            return with_leaves(trace.x, shaped)
+
+        return trace.with_aux(trace.export(map_leaves(blocks, trace.y)))
+
+    return derivatives
+
+
+def hessian(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
+    """All second derivatives, of shape `f(x).shape + x.shape + x.shape`."""
+    return jacobian(jacobian(f, argnums, has_aux), argnums, has_aux)
+
+
+def hvp(f: Function, x: Any, v: Any) -> Any:
+    """Hv, the Hessian of the scalar `f` at `x` times `v`, without forming H (Pearlmutter, 1994)."""
+    return vjp(grad(f), x)[1](v)  # H is symmetric, so vᵀH will do
