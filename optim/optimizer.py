@@ -1,6 +1,6 @@
 """What all first-order optimisers share: parameter groups, per-parameter state, and the step."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -45,6 +45,12 @@ class Optimizer(mg.Saveable):
     def zero_grad(self) -> None:
         for parameter in self.parameters():
             parameter.grad = None
+
+    def backward(self, loss: Callable[[], Array]) -> Array:
+        """Call `loss`, fill in `.grad`, and return the value. Newton and T1-T2 do more here."""
+        value = loss()
+        value.backward()
+        return value
 
     def step(self) -> None:
         """Update every parameter that has a gradient."""

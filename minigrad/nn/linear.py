@@ -1,4 +1,4 @@
-"""The dense layer."""
+"""The dense layer, and its special case for one-hot inputs: the embedding."""
 
 import math
 from typing import Any
@@ -8,6 +8,7 @@ import numpy as np
 from minigrad import random
 from minigrad.backend import Array
 from minigrad.fusion import fused
+from minigrad.nn.labels import as_indices
 from minigrad.nn.module import Module, Parameter
 
 
@@ -35,6 +36,14 @@ def _(x: Array, weight: Array, bias: Array) -> Any:
     return out.reshape(*x.shape[:-1], len(weight)), backward
 
 
+def fan_in_uniform(
+    shape: tuple[int, ...], fan_in: int, dtype: Any, device: str | None
+) -> Parameter:
+    """A parameter that is uniform in ±1/√fan_in, which is how PyTorch's layers start."""
+    bound = 1 / math.sqrt(max(fan_in, 1))
+    return Parameter((2 * random.uniform(shape, dtype, device) - 1) * bound)
+
+
 class Linear(Module):
     """y = x Wᵀ + b (Berglund 2017, Eq. 2.14). W and b start uniform in ±1/√in_features."""
 
@@ -47,16 +56,43 @@ class Linear(Module):
         dtype: Any = np.float32,
     ):
         self.in_features, self.out_features = in_features, out_features
-        bound = 1 / math.sqrt(max(in_features, 1))
-
-        def draw(*shape: int) -> Parameter:
-            return Parameter((2 * random.uniform(shape, dtype, device) - 1) * bound)
-
-        self.weight = draw(out_features, in_features)
-        self.bias = draw(out_features) if bias else None
+        self.weight = fan_in_uniform((out_features, in_features), in_features, dtype, device)
+        self.bias = fan_in_uniform((out_features,), in_features, dtype, device) if bias else None
 
     def forward(self, x: Any) -> Array:
         x = self.as_input(x)
         if x.shape[-1:] != self.weight.shape[1:]:
             raise ValueError(f"Linear expects {self.weight.shape[1]} features, got shape {x.shape}")
         return affine(x, self.weight, self.bias)
+
+
+class Embedding(Module):
+    """A table of vectors: indices of shape (...) give rows of shape (..., embedding_dim).
+
+    Rows start standard normal. The row `padding_idx` starts at 0 and gets no gradient.
+    """
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        *,
+        device: str | None = None,
+        dtype: Any = np.float32,
+    ):
+        self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
+        self.weight = Parameter(random.normal((num_embeddings, embedding_dim), dtype, device))
+        self.padding_idx = padding_idx
+        if padding_idx is not None:
+            if not -num_embeddings <= padding_idx < num_embeddings:
+                raise ValueError(f"padding_idx {padding_idx} is not among {num_embeddings} rows")
+            self.padding_idx = padding_idx % num_embeddings
+            self.weight.edit()[padding_idx] = 0
+
+    def forward(self, indices: Any) -> Array:
+        indices = as_indices(indices, len(self.weight), self.weight.device, "embedding index")
+        rows = self.weight[indices]
+        if self.padding_idx is None:
+            return rows
+        return np.where((indices == self.padding_idx)[..., None], rows.detach(), rows)

@@ -1,0 +1,90 @@
+"""Class labels and other indices, and how they are checked without stalling a GPU.
+
+CuPy wraps an index that is out of range, so we have to check. Values on the host are checked at
+once. So are values on the GPU, at the price of a transfer, except inside `deferred_checks`.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+from minigrad import backend
+from minigrad.backend import Array
+from minigrad.engine import Tensor, raw
+
+_Range = tuple[str, float, float]  # what the values are, and their lowest and highest allowed
+_deferred: ContextVar[dict[_Range, tuple[Array, Array]] | None] = ContextVar(
+    "deferred", default=None
+)
+
+
+@contextmanager
+def deferred_checks() -> Iterator[None]:
+    """Check values that are on the GPU when the block ends, so that no step in it has to wait.
+
+    The device keeps their running extremes meanwhile. `optim.train` runs each epoch in such a
+    block, so a bad label raises its ValueError before that epoch is saved.
+    """
+    extremes: dict[_Range, tuple[Array, Array]] = {}
+    token = _deferred.set(extremes)
+    try:
+        yield
+    finally:
+        _deferred.reset(token)
+    for allowed, (smallest, largest) in extremes.items():
+        _require(allowed, smallest, largest)
+
+
+def check_range(values: Array, name: str, low: float, high: float) -> None:
+    """Raise a ValueError, now or when `deferred_checks` ends, if a value is outside [low, high]."""
+    if not values.size:
+        return
+    allowed, smallest, largest = (name, low, high), values.min(), values.max()
+    extremes = _deferred.get()
+    if extremes is None or backend.device_of(values) == "cpu":
+        _require(allowed, smallest, largest)
+    else:
+        before = extremes.get(allowed, (smallest, largest))
+        extremes[allowed] = np.minimum(before[0], smallest), np.maximum(before[1], largest)
+
+
+def _require(allowed: _Range, smallest: Array, largest: Array) -> None:
+    name, low, high = allowed
+    for value in (smallest.item(), largest.item()):
+        if value < low or value > high:
+            raise ValueError(f"{name} {value} is out of range: it must be from {low} to {high}")
+
+
+def as_indices(
+    values: Any, count: int, device: str, name: str = "label", ignored: int | None = None
+) -> Array:
+    """`values` as a raw int64 array on `device`. Each must be below `count`, or be `ignored`."""
+    values = raw(values)
+    values = backend.asarray(values, backend.device_of(values))
+    if values.dtype.kind not in "iub" and values.size:
+        raise TypeError(f"each {name} must be an integer, not {values.dtype}: use .astype(int)")
+    values = values.astype(np.int64, copy=False)
+    check_range(values if ignored is None else values * (values != ignored), name, 0, count - 1)
+    return backend.asarray(values, device)
+
+
+def indicators(indices: Array, count: int, dtype: Any) -> Array:
+    """Unchecked one-hot rows, raw. An index out of range gives a row of zeros."""
+    classes = backend.array_module(backend.device_of(indices)).arange(count)
+    return (indices[..., None] == classes).astype(dtype)
+
+
+def one_hot(labels: Any, num_classes: int = -1, dtype: Any = np.int64) -> Array:
+    """Labels of shape (...) as rows of shape (..., num_classes), with a 1 at the label.
+
+    A tensor gives a tensor, and anything else an array. By default there are as many classes as
+    the largest label needs.
+    """
+    device = backend.device_of(raw(labels))
+    if num_classes == -1:
+        num_classes = max(int(np.max(raw(labels))), 0) + 1
+    rows = indicators(as_indices(labels, num_classes, device), num_classes, dtype)
+    return Tensor(rows) if isinstance(labels, Tensor) else rows

@@ -1,0 +1,75 @@
+"""Layers that regularise by adding noise in training (Berglund 2017, §3.4)."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from minigrad import random
+from minigrad.backend import Array
+from minigrad.engine import Tensor, raw
+from minigrad.nn.module import Module
+
+
+def _noise_like(x: Array, draw: Callable[[Array], Array]) -> Array:
+    """`draw(x)`, laid out in memory as `x` is: arithmetic across two layouts is slow."""
+    values = raw(x)
+    order = sorted(range(values.ndim), key=lambda axis: -abs(values.strides[axis]))
+    noise = draw(values.transpose(order)).transpose([order.index(i) for i in range(len(order))])
+    return Tensor(noise) if isinstance(x, Tensor) else noise
+
+
+def _check_probability(p: float) -> float:
+    if not 0 <= p <= 1:
+        raise ValueError(f"the dropout probability must lie in [0, 1], got {p}")
+    return float(p)
+
+
+def _check_std(std: float | Tensor) -> float | Tensor:
+    if isinstance(std, Tensor):
+        return std
+    if not 0 <= std < np.inf:
+        raise ValueError(f"the noise's std must be finite and not negative, got {std}")
+    return float(std)
+
+
+def dropout(x: Array, p: float = 0.5, training: bool = True) -> Array:
+    """Zero each entry with probability p, and divide the rest by 1 − p to keep the mean."""
+    p = _check_probability(p)
+    if not training or p == 0:
+        return x
+
+    def draw(like: Array) -> Array:
+        mask = (random.current().uniform_like(like) >= p).astype(like.dtype)
+        mask *= 1 / (1 - p) if p < 1 else 0
+        return mask
+
+    return x * _noise_like(x, draw)
+
+
+def gaussian_noise(x: Array, std: float | Tensor, training: bool = True) -> Array:
+    """x + std·ε, with ε standard normal. A tracked `std` gets its gradient, so it can be tuned."""
+    std = _check_std(std)
+    if not training or (isinstance(std, float) and std == 0):
+        return x
+    return x + std * _noise_like(x, random.current().normal_like)
+
+
+class Dropout(Module):
+    """`dropout` in training, and nothing in eval mode (Srivastava et al. 2014)."""
+
+    def __init__(self, p: float = 0.5, inplace: bool = False):
+        self.p = _check_probability(p)
+
+    def forward(self, x: Any) -> Array:
+        return dropout(self.as_input(x), self.p, self.training)
+
+
+class GaussianNoise(Module):
+    """`gaussian_noise` in training, and nothing in eval mode."""
+
+    def __init__(self, std: float | Tensor):
+        self.std = _check_std(std)
+
+    def forward(self, x: Any) -> Array:
+        return gaussian_noise(self.as_input(x), self.std, self.training)

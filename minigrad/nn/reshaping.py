@@ -1,0 +1,53 @@
+"""Layers that leave the values as they are, for use in a `Sequential`."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from numpy.lib.array_utils import normalize_axis_index
+
+from minigrad import backend
+from minigrad.backend import Array
+from minigrad.engine import Tensor
+from minigrad.nn.module import Module
+
+
+def _as_array(x: Any) -> Array:
+    """A plain array stays plain, so that the next layer can still give it its dtype and device."""
+    return x if isinstance(x, Tensor) else backend.asarray(x, backend.device_of(x))
+
+
+class Identity(Module):
+    """Returns its input. It takes any arguments, so it can stand in for any layer."""
+
+    def __init__(self, *args: Any, **kwargs: Any):
+        pass
+
+    def forward(self, x: Any) -> Array:
+        return x
+
+
+class Flatten(Module):
+    """Merges the axes from `start_dim` to `end_dim`: by default, all but the batch."""
+
+    def __init__(self, start_dim: int = 1, end_dim: int = -1):
+        self.start_dim, self.end_dim = start_dim, end_dim
+
+    def forward(self, x: Any) -> Array:
+        x = _as_array(x)
+        start, end = (normalize_axis_index(d, x.ndim) for d in (self.start_dim, self.end_dim))
+        if start > end:
+            raise ValueError(f"start_dim {self.start_dim} comes after end_dim {self.end_dim}")
+        return x.reshape(*x.shape[:start], math.prod(x.shape[start : end + 1]), *x.shape[end + 1 :])
+
+
+class Unflatten(Module):
+    """Splits the axis `dim` into several: `Unflatten(1, (1, 28, 28))` makes images of rows."""
+
+    def __init__(self, dim: int, unflattened_size: Sequence[int]):
+        self.dim, self.unflattened_size = dim, tuple(unflattened_size)
+
+    def forward(self, x: Any) -> Array:
+        x = _as_array(x)
+        axis = normalize_axis_index(self.dim, x.ndim)
+        return x.reshape(*x.shape[:axis], *self.unflattened_size, *x.shape[axis + 1 :])

@@ -1,0 +1,81 @@
+"""Limits on gradients and on weights, and penalties on weights (Berglund 2017, §3.4).
+
+Each function takes one tensor or several. None reads a value back from the device.
+"""
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+
+from minigrad import Tensor
+from minigrad.backend import Array
+
+Tensors = Tensor | Iterable[Tensor]
+
+
+def _listed(tensors: Tensors) -> list[Tensor]:
+    listed = [tensors] if isinstance(tensors, Tensor) else list(tensors)
+    if not listed:
+        raise ValueError("got no parameters: a generator such as parameters() is empty once used")
+    return listed
+
+
+def _gradients(parameters: Tensors) -> list[Tensor]:
+    return [p.grad for p in _listed(parameters) if p.grad is not None and p.size]
+
+
+def _limit(name: str, value: float) -> float:
+    if not value >= 0:
+        raise ValueError(f"{name} must not be negative, got {value}")
+    return float(value)
+
+
+def clip_grad_norm_(parameters: Tensors, max_norm: float, norm_type: float = 2.0) -> Tensor:
+    """Shrink the gradients, as one vector, to a norm of at most `max_norm` (Pascanu et al. 2013).
+
+    Returns the norm that they had. It is summed in float64, where an exploded gradient still fits.
+    """
+    max_norm, order = _limit("max_norm", max_norm), float(norm_type)
+    grads = _gradients(parameters)
+    if not grads:
+        return Tensor(np.zeros(()))
+    norms = [np.linalg.norm(g.data.astype(np.float64).ravel(), order) for g in grads]
+    total = np.linalg.norm(np.stack(norms), order, keepdims=True).reshape(())
+    scale = np.minimum(max_norm / (total + 1e-6), 1)
+    for grad in grads:
+        values = grad.edit()
+        values *= scale.astype(values.dtype)
+    return Tensor(total)
+
+
+def clip_grad_value_(parameters: Tensors, clip_value: float) -> None:
+    """Limit each entry of the gradients to ±`clip_value`."""
+    limit = _limit("clip_value", clip_value)
+    for grad in _gradients(parameters):
+        np.clip(grad.data, -limit, limit, out=grad.edit())
+
+
+def max_norm_(weights: Tensors, max_norm: float, dim: int = 0) -> None:
+    """Project each unit's incoming weights onto a ball of radius `max_norm`. Call it after a step.
+
+    `dim` is the axis that counts the units: 0 for `Linear` and convolutions. Tensors with fewer
+    than two axes, such as biases, are left alone.
+    """
+    if not 0 < max_norm < math.inf:
+        raise ValueError(f"max_norm must be positive and finite, got {max_norm}")
+    for weight in _listed(weights):
+        if weight.ndim >= 2:
+            values = np.moveaxis(weight.edit(), dim, 0)
+            squares = np.square(values).sum(axis=tuple(range(1, values.ndim)), keepdims=True)
+            values *= max_norm / np.maximum(np.sqrt(squares), max_norm)
+
+
+def l1_penalty(weights: Tensors) -> Array:
+    """Σ |θ|, to be scaled and added to a loss. It pulls small and large weights equally."""
+    return sum(np.abs(weight).sum() for weight in _listed(weights))
+
+
+def l2_penalty(weights: Tensors) -> Array:
+    """Σ θ². Adding λ times this to a loss is the same as `weight_decay=2λ`."""
+    return sum(np.square(weight).sum() for weight in _listed(weights))
