@@ -22,6 +22,10 @@ Shape: TypeAlias = int | tuple[int, ...]
 _INSTALL = 'pip install "cupy-cuda12x[ctk]" (or "cupy-cuda13x[ctk]" for a CUDA 13 driver)'
 _default_device = "cpu"
 
+# glibc hands freed arrays back to the system until it has seen a larger one freed (mallopt(3)), and
+# a training step would then fault its temporaries in anew. This one's pages are never touched.
+np.empty(31 * 2**20, np.uint8)
+
 
 class DeviceError(RuntimeError):
     """The GPU cannot be used, or one operation was given arrays on different devices."""

@@ -128,6 +128,12 @@ class Generator(Saveable):
         """Ones with probability `p` and zeros otherwise, in the dtype of `p`."""
         return (self.uniform_like(p) < raw(p)).astype(p.dtype)
 
+    def categorical(self, p: Array) -> Array:
+        """One-hot rows in the dtype of `p`, drawn with its probabilities along the last axis."""
+        edges = np.cumsum(raw(p), axis=-1)
+        reached = self.uniform_like(edges[..., -1:]) * edges[..., -1:] <= edges
+        return (np.cumsum(reached, axis=-1) == 1).astype(p.dtype)
+
     def integers(self, high: int, shape: Shape, device: str | None = None) -> Array:
         """Integers from 0 to `high` − 1."""
         return self._source(device).integers(0, high, backend.reserve(shape))

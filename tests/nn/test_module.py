@@ -1,0 +1,72 @@
+import copy
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import minigrad as mg
+from minigrad import nn
+
+
+class Tied(nn.Module):
+    def __init__(self):
+        self.first, self.second = nn.Linear(2, 2), nn.Linear(2, 2, bias=False)
+        self.second.weight = self.first.weight
+        self.register_buffer("calls", np.zeros(1, int))
+
+
+def test_tied_weights_count_once_but_keep_both_keys():
+    assert [name for name, _ in Tied().named_parameters()] == ["first.weight", "first.bias"]
+    assert set(Tied().state_dict()) == {"calls", "first.weight", "first.bias", "second.weight"}
+    twin = copy.deepcopy(Tied())
+    assert twin.second.weight is twin.first.weight
+
+
+@pytest.mark.parametrize("x", [[[1, 0]], np.array([[True, False]]), np.array([[1.0, 0.0]])])
+def test_plain_input_takes_the_layers_dtype_and_device(x, device):
+    layer = nn.Linear(2, 3)
+    y = layer(x)
+    assert (y.dtype, y.device) == (np.float32, device)
+    assert_allclose(y.numpy()[0], layer.weight.numpy()[:, 0] + layer.bias.numpy(), rtol=1e-6)
+
+
+def test_wrong_width_is_named():
+    with pytest.raises(ValueError, match=r"2 features, got shape \(1, 3\)"):
+        nn.Linear(2, 3)([[1, 2, 3]])
+
+
+def test_a_state_dict_that_does_not_fit_changes_nothing():
+    layer = nn.Linear(2, 3)
+    before = layer.state_dict()
+    with pytest.raises(ValueError, match="bias has shape"):
+        layer.load_state_dict({"weight": np.zeros((3, 2)), "bias": np.zeros(1)})
+    with pytest.raises(ValueError, match=r"missing \['bias'\], unexpected \['b'\]"):
+        layer.load_state_dict({"weight": np.zeros((3, 2)), "b": np.zeros(3)})
+    assert_array_equal(layer.weight.numpy(), before["weight"])
+
+
+def test_to_moves_in_place_and_keeps_integer_buffers(gpu):
+    net = Tied()
+    weight = net.first.weight
+    net.to("cpu").to(np.float64)
+    assert (weight.device, weight.dtype, net.calls.dtype) == ("cpu", np.float64, int)
+
+
+def test_layers_in_a_plain_list_are_not_skipped_in_silence():
+    net = nn.Module()
+    net.layers = [nn.Linear(1, 1)]
+    with pytest.raises(TypeError, match="ModuleList"):
+        list(net.parameters())
+
+
+def test_containers():
+    a, b, c = nn.Linear(1, 2), nn.Linear(2, 3), nn.Linear(3, 1)
+    net = nn.Sequential(a, b).append(c).eval()
+    assert (len(net), net[-1], list(net[:2]), c.training) == (3, c, [a, b], False)
+    assert_array_equal(net([[1]]).numpy(), c(b(a([[1]]))).numpy())
+    assert list(nn.ModuleDict({"head": a}).state_dict()) == ["head.weight", "head.bias"]
+    assert list(nn.ParameterList([a.bias]).state_dict()) == ["0"]
+    with pytest.raises(TypeError, match="holds Modules"):
+        nn.Sequential(mg.relu)
+    with pytest.raises(ValueError, match="reserved"):
+        nn.ModuleDict({"train": a})
