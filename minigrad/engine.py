@@ -16,7 +16,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from heapq import heappop, heappush
 from operator import attrgetter
-from typing import Any, Self, cast
+from typing import Any, Self, cast, overload
 
 import numpy as np
 from numpy import ndarray
@@ -183,7 +183,7 @@ class Primitive:
         self.rules: dict[int, Rule] = {}
         self.joint_rule: Rule | None = None
 
-    def vjp(self, position: int | Rule = 0) -> Any:
+    def vjp(self, position: int | Rule = 0) -> Rule:
         """Register `rule(g, out, *args, **kwargs)`, the gradient for one argument.
 
         `g` is the gradient of the result `out`. Use `@op.vjp` for the first argument and
@@ -255,6 +255,10 @@ class Primitive:
         return Tensor(out, Node(op, values, kwargs, out, parents))
 
 
+@overload
+def primitive(forward: Rule) -> Primitive: ...
+@overload
+def primitive(*, elementwise: bool = ..., selects: bool = ...) -> Callable[[Rule], Primitive]: ...
 def primitive(
     forward: Rule | None = None, *, elementwise: bool = False, selects: bool = False
 ) -> Any:

@@ -39,7 +39,7 @@ class Saveable:
             return (), {}
         parameters = list(inspect.signature(type(self).__init__).parameters.values())[1:]
         if all(p.kind is p.POSITIONAL_OR_KEYWORD for p in parameters[: len(args)]):
-            args, kwargs = (), {p.name: a for p, a in zip(parameters, args, strict=False)} | kwargs
+            args, kwargs = (), dict(zip([p.name for p in parameters], args, strict=False)) | kwargs
         return args, {key: value for key, value in kwargs.items() if key != "device"}
 
     def _state(self) -> dict[str, Any]:
