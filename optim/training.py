@@ -1,18 +1,20 @@
 """The one training loop that every model and example uses."""
 
-import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, TypedDict
 
 import numpy as np
 
 import minigrad as mg
-from minigrad import Tensor, backend, nn
+from minigrad import backend, nn
 from minigrad.backend import Array
+from minigrad.optim.batches import Shuffler
 from minigrad.optim.optimizer import Optimizer
+from minigrad.optim.parallel import Ranks
 from minigrad.optim.schedules import Schedule
 from minigrad.saveable import restore, snapshot
 
@@ -28,6 +30,7 @@ class TrainOptions(TypedDict, total=False):
     checkpoint: str | os.PathLike[str] | None
     resume: bool
     progress: bool
+    comm: Any
 
 
 def train(
@@ -47,6 +50,7 @@ def train(
     resume: bool = False,
     progress: bool = False,
     keep: Mapping[str, mg.Saveable] | None = None,
+    comm: Any = None,
 ) -> History:
     """Minimise `loss(*batch)`. Returns a dict for each epoch: `epoch`, `loss` and any metrics.
 
@@ -57,11 +61,14 @@ def train(
     after_step:  called after each update: the place for constraints.
     evaluate:    returns metrics after each epoch. It runs in eval mode and with random numbers of
                  its own, so it does not change the course of training.
-    stop:        ends training when it returns True for the history so far.
+    stop:        ends training when it returns True for the history so far. It sees every
+                 epoch, and its state is in the checkpoint if it is `Saveable`.
     checkpoint:  a file that is rewritten after each epoch. With `resume`, training continues from
                  it if it exists, and on the CPU ends bit for bit where an unbroken run would.
     progress:    show a progress bar (needs tqdm).
     keep:        more objects whose state belongs in the checkpoint.
+    comm:        an mpi4py communicator, such as `MPI.COMM_WORLD`, whose ranks share out each batch
+                 and average their gradients. Only rank 0 reads and writes the checkpoint.
 
     Random numbers come from the current generator. Losses stay on the device until an epoch ends.
     If one is not finite, FloatingPointError names the step, and the checkpoint is left as it was.
@@ -70,71 +77,64 @@ def train(
         raise ValueError(f"need epochs ≥ 0 and batch_size ≥ 1, got {epochs} and {batch_size}")
     if resume and checkpoint is None:
         raise ValueError("resume=True needs the path of a checkpoint")
-    rng, first = mg.random.current(), next(optimizer.parameters())
-    batches = data if callable(data) else _Shuffler(data, batch_size, first)
+    rng, first, ranks = mg.random.current(), next(optimizer.parameters()), Ranks(comm)
     objects = {"model": model, "optimizer": optimizer, "rng": rng, **(keep or {})}
-    setup = {"model": type(model).__name__, "batch_size": batch_size}
-    setup["rows"] = None if callable(data) else len(data[0])
+    if isinstance(stop, mg.Saveable):
+        objects["stop"] = stop
 
-    history: History = []
-    if resume and checkpoint is not None and Path(checkpoint).exists():
-        history = _resume(checkpoint, objects, setup, first.device, epochs)
+    def finished() -> bool:
+        stopped = stop is not None and bool(history) and stop(history)
+        return bool(ranks.from_first(stopped or len(history) >= epochs))
 
-    with _progress_bar(progress, len(history), epochs) as report:
-        while len(history) < epochs and not (stop and history and stop(history)):
-            epoch, losses = len(history), []
-            model.train()
-            steps = batches()
-            for step, batch in enumerate(steps):
-                if schedule is not None:
-                    optimizer.lr_scale = schedule((epoch + step / len(steps)) / epochs)
-                optimizer.zero_grad()
-                value = loss(*batch)
-                value.backward()
-                if before_step is not None:
-                    before_step()
-                optimizer.step()
-                if after_step is not None:
-                    after_step()
-                losses.append(value.data)
-                report(1 / len(steps), history)
+    @nn.deferred_checks()
+    def run_epoch(epoch: int, report: Callable[..., None]) -> list[Array]:
+        model.train()
+        steps, losses = batches(), []
+        ranks.separate_noise(rng)
+        for step, whole_batch in enumerate(steps):
+            if schedule is not None:
+                optimizer.lr_scale = schedule((epoch + step / len(steps)) / epochs)
+            batch, weight = ranks.share(whole_batch)
+            optimizer.zero_grad()
+            value = optimizer.backward(partial(loss, *batch)).data
+            losses.append(ranks.average(optimizer, value, weight))
+            if before_step is not None:
+                before_step()
+            optimizer.step()
+            if after_step is not None:
+                after_step()
+            report(1 / len(steps), history)
+        return losses
 
-            record = {"epoch": epoch + 1, "loss": _mean_loss(losses, optimizer, epoch)}
-            if evaluate is not None:
-                record |= _evaluate(evaluate, model, rng)
-            history.append(record)
-            report(0, history)
-            if checkpoint is not None:
-                mg.save({"setup": setup, "history": history} | snapshot(objects), checkpoint)
+    with ranks.failing_together():
+        batches = data if callable(data) else Shuffler(data, batch_size, first)
+        setup = {
+            "model": type(model).__name__,
+            "optimizer": type(optimizer).__name__,
+            "batch_size": batch_size,
+            "rows": None if callable(data) else len(data[0]),
+        }
+        ranks.check(optimizer, setup)
+        checkpoint = checkpoint if ranks.is_first else None
+        history: History = []
+        if resume and checkpoint is not None and Path(checkpoint).exists():
+            history = _resume(checkpoint, objects, setup, first.device, epochs)
+        history = ranks.from_first(history)
+        ranks.synchronise(objects)
+
+        with _progress_bar(progress and ranks.is_first, len(history), epochs) as report:
+            while not finished():
+                epoch = len(history)
+                losses = run_epoch(epoch, report)
+                record = {"epoch": epoch + 1, "loss": _mean_loss(losses, optimizer, epoch)}
+                if evaluate is not None:
+                    record |= _evaluate(evaluate, model, rng)
+                history.append(ranks.from_first(record))
+                ranks.synchronise(objects)
+                report(0, history)
+                if checkpoint is not None:
+                    mg.save({"setup": setup, "history": history} | snapshot(objects), checkpoint)
     return history
-
-
-class _Shuffler:
-    """The rows of some arrays as batches, in a new order each time that it is called."""
-
-    def __init__(self, arrays: Sequence[Any], batch_size: int, like: Tensor):
-        if not isinstance(arrays, tuple | list):
-            raise TypeError("data must be a tuple of arrays, such as (images,) or (images, labels)")
-        arrays = [backend.asarray(mg.raw(array), like.device) for array in arrays]
-        lengths = [len(array) for array in arrays]
-        if len(set(lengths)) != 1 or not lengths[0]:
-            raise ValueError(f"the arrays need the same, positive number of rows, got {lengths}")
-        self.arrays = [
-            a.astype(like.dtype, copy=False) if a.dtype.kind == "f" else a for a in arrays
-        ]
-        self.batch_size, self.device, self.order = batch_size, like.device, np.arange(lengths[0])
-
-    def __call__(self) -> Any:
-        self.order = mg.random.current().permutation(len(self.order), self.device)
-        return self
-
-    def __len__(self) -> int:
-        return math.ceil(len(self.order) / self.batch_size)
-
-    def __iter__(self) -> Iterator[list[Tensor]]:
-        for start in range(0, len(self.order), self.batch_size):
-            rows = self.order[start : start + self.batch_size]
-            yield [Tensor(array[rows]) for array in self.arrays]
 
 
 def _mean_loss(losses: list[Array], optimizer: Optimizer, epoch: int) -> float:

@@ -1,0 +1,96 @@
+"""Data-parallel training over MPI: what `train` does differently when it is given a `comm`.
+
+Every rank holds the whole model and the whole data set, and cuts the same batches. It takes the
+gradient of its own share of each, and the weighted sum of those is the whole batch's gradient.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+import minigrad as mg
+from minigrad import Tensor, backend
+from minigrad.backend import Array
+from minigrad.optim.curvature import flatten, unflatten
+from minigrad.optim.optimizer import Optimizer
+from minigrad.optim.second_order import SecondOrder
+from minigrad.saveable import restore, snapshot
+
+
+class Ranks:
+    """The processes of an mpi4py communicator. With none, or only one, every method is a no-op."""
+
+    def __init__(self, comm: Any = None):
+        self.comm = comm if comm is not None and comm.size > 1 else None
+        self.is_first = self.comm is None or comm.rank == 0
+
+    def check(self, optimizer: Optimizer, setup: dict[str, Any]) -> None:
+        """Refuse work that cannot be shared out, or that the ranks disagree about."""
+        if self.comm is None:
+            return
+        if setup["rows"] is None:
+            raise ValueError("training over MPI needs data as a tuple of arrays, to share out rows")
+        if isinstance(optimizer, SecondOrder):
+            raise ValueError(f"{type(optimizer).__name__} does not run over MPI: use one process")
+        own = setup | {"shapes": [p.shape for p in optimizer.parameters()]}
+        if own != (first := self.from_first(own)):
+            raise ValueError(f"rank {self.comm.rank} is set up for {own}, but rank 0 for {first}")
+
+    def from_first(self, value: Any) -> Any:
+        """Rank 0's `value`."""
+        return value if self.comm is None else self.comm.bcast(value)
+
+    def synchronise(self, objects: dict[str, Any]) -> None:
+        """Give every rank the state of rank 0, so that its checkpoint speaks for all of them."""
+        if self.comm is not None:
+            state = self.from_first(snapshot(objects) if self.is_first else None)
+            if not self.is_first:
+                restore(objects, state)
+
+    def separate_noise(self, rng: mg.random.Generator) -> None:
+        """Branch off a stream for each rank. Rank 0 keeps the one that a lone process has."""
+        if not self.is_first:
+            rng.state = mg.random.Generator(rng.draw_seed() + self.comm.rank).state
+
+    def share(self, batch: Sequence[Any]) -> tuple[Sequence[Any], float]:
+        """This rank's rows of a batch, and the weight of their mean in the batch's mean."""
+        if self.comm is None:
+            return batch, 1.0
+        rank, size, rows = self.comm.rank, self.comm.size, len(batch[0])
+        if rows < 2 * size:  # batch norm needs two rows each, so all ranks take all rows
+            return batch, 1 / size
+        own = [array[rank::size] for array in batch]
+        return own, len(own[0]) / rows
+
+    def average(self, optimizer: Optimizer, loss: Array, weight: float) -> Array:
+        """Replace each `.grad` by its weighted sum over the ranks, and return that of `loss`."""
+        if self.comm is None:
+            return loss
+        from mpi4py import MPI
+
+        params = [p for p in optimizer.parameters() if p.requires_grad]
+        # One message carries everything. A branch of the model may have run on some ranks only.
+        used = np.array([p.grad is not None for p in params], np.float32)
+        parts = [np.zeros_like(p.data) if p.grad is None else p.grad.data for p in params]
+        parts = [backend.asarray(part, "cpu") for part in (used, loss, *parts)]
+        message = flatten(parts)
+        message *= weight
+        self.comm.Allreduce(MPI.IN_PLACE, message)
+        used, mean_loss, *grads = unflatten(message, parts)
+        for p, grad, was_used in zip(params, grads, used, strict=True):
+            p.grad = Tensor(backend.asarray(grad, p.device, p.dtype)) if was_used else None
+        return backend.asarray(mean_loss.copy(), params[0].device)
+
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """If this rank raises, end the whole job when it exits. The others would wait for ever."""
+        try:
+            yield
+        except BaseException as error:
+            if self.comm is not None:
+                from mpi4py.run import set_abort_status
+
+                set_abort_status(error)
+            raise

@@ -1,0 +1,125 @@
+"""Optimisers that use curvature: Newton's method and natural gradient (Berglund 2017, §3.3.1)."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+import minigrad as mg
+from minigrad import Tensor
+from minigrad.backend import Array
+from minigrad.optim import curvature
+from minigrad.optim.optimizer import Optimizer
+
+
+class SecondOrder(Optimizer):
+    """θ ← θ − lr·(C + λI)⁻¹ g, by conjugate gradients. A subclass supplies the curvature C.
+
+    The damping λ is never below `damping`. Each step is tried on its batch, with the same noise:
+    if the loss rises, the step is undone, and if it falls much less than C predicts, λ grows.
+    The solver stops after `iterations` products, or at a relative residual of `tolerance`.
+    """
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1.0,
+        damping: float = 0.1,
+        iterations: int = 10,
+        tolerance: float = 1e-4,
+    ):
+        if iterations < 1:
+            raise ValueError(f"iterations must be at least 1, got {iterations}")
+        super().__init__(params, lr=lr, damping=damping, iterations=iterations, tolerance=tolerance)
+        if len(self.param_groups) > 1:
+            raise ValueError(f"{type(self).__name__} solves for all parameters in one group")
+        self._pending: Any = None
+
+    def _loss(self, result: Any) -> Tensor:
+        """The loss, out of what the user's function returned."""
+        raise NotImplementedError
+
+    def _product(self, result: Any, params: list[Tensor]) -> curvature.Product:
+        raise NotImplementedError
+
+    def backward(self, loss: Callable[[], Any]) -> Array:
+        """Call `loss`, set `.grad`, and keep the graph for `step`, which calls `loss` once more."""
+        params = [p for p in self.parameters() if p.requires_grad]
+        with (same_noise := mg.random.Replay()):
+            result = loss()
+        value = self._loss(result)
+        if not value.requires_grad:
+            raise RuntimeError("the loss has no graph: it must be computed from the parameters")
+        for p, grad in zip(params, mg.gradients(value, params, retain_graph=True), strict=True):
+            p.grad = grad
+
+        def measure() -> Array:
+            with same_noise, mg.no_grad(), np.errstate(all="ignore"):
+                return self._loss(loss()).data.reshape(())
+
+        self._pending = params, self._product(result, params), value.data.reshape(()), measure
+        return value
+
+    def step(self) -> None:
+        if self._pending is None:
+            raise RuntimeError(
+                f"{type(self).__name__} needs the loss's graph: before step(), call "
+                "optimizer.backward(lambda: loss(...)) in place of loss(...).backward()"
+            )
+        (params, product, before, measure), self._pending = self._pending, None
+        settings, state = self.param_groups[0], self.state[0]
+        g = curvature.flatten(p.grad.data for p in params)
+        extra = self.buffer(state, "extra_damping", g[:1].reshape(()))
+        solution, _ = curvature.conjugate_gradients(
+            product, -g, settings["damping"] + extra, settings["iterations"], settings["tolerance"]
+        )
+        change = float(settings["lr"] * self.lr_scale) * solution
+        predicted = -(g @ change + change @ product(change) / 2)
+
+        starts = [p.data.copy() for p in params]
+        for p, part in zip(params, curvature.unflatten(change, params), strict=True):
+            p.edit()[...] += part
+        gain = before - measure()
+        for p, start in zip(params, starts, strict=True):
+            p.edit()[...] = np.where(gain >= 0, p.data, start)  # a NaN compares as false too
+
+        # Levenberg and Marquardt's rule. |g| / |solution| is the curvature that the step met, so
+        # adding as much again about halves the next step, whatever the scale of the problem.
+        squared_length = solution @ solution
+        met = np.sqrt(g @ g / (squared_length + (squared_length == 0)))
+        relaxed = np.where(gain > 0.75 * predicted, extra / 2, extra)
+        # A gain that rounding would hide says nothing, and must not raise λ without end.
+        unseen = np.abs(predicted) <= 8 * float(np.finfo(before.dtype).eps) * np.abs(before)
+        poor = ~(gain >= 0.25 * predicted) & ~unseen
+        extra[...] = np.where(poor, extra + np.maximum(met, extra), relaxed)
+
+
+class Newton(SecondOrder):
+    """Damped Newton's method, Hessian-free (Berglund 2017, Eq. 3.38). See `SecondOrder`."""
+
+    def _loss(self, result: Any) -> Tensor:
+        if not isinstance(result, Tensor):
+            raise TypeError(f"the loss function must return a tensor, not {type(result).__name__}")
+        return result
+
+    def _product(self, result: Any, params: list[Tensor]) -> curvature.Product:
+        return curvature.hessian_product(result, params)
+
+
+class NaturalGradient(SecondOrder):
+    """Natural gradient with the model's Fisher matrix (Berglund 2017, Eq. 3.42). See `SecondOrder`.
+
+    The loss function returns a pair: the loss, and the logits or means that it was computed from.
+    """
+
+    def _loss(self, result: Any) -> Tensor:
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[0], Tensor)):
+            raise TypeError(
+                "NaturalGradient needs the network's outputs too: "
+                "make the loss function return (loss, logits)"
+            )
+        return result[0]
+
+    def _product(self, result: Any, params: list[Tensor]) -> curvature.Product:
+        loss, outputs = result
+        return curvature.fisher_product(loss, outputs, params)

@@ -1,0 +1,94 @@
+"""T1-T2: tuning hyperparameters during a single run of training."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+import minigrad as mg
+from minigrad import Tensor, nn
+from minigrad.backend import Array
+from minigrad.optim.batches import Shuffler
+from minigrad.optim.hypergradients import mixed_derivative, split_roles
+from minigrad.optim.optimizer import Optimizer
+from minigrad.optim.second_order import SecondOrder
+
+
+class T1T2(Optimizer):
+    """Trains weights on one set, T1, and hyperparameters on another (Berglund 2017, Eq. 3.57).
+
+    It stands in for `optimizer`, which holds the weights of `model`. Once in `every` steps it also
+    gives `hyper_optimizer` the hypergradient of `t1t2_hypergradient`, and then keeps that
+    optimiser's tensors within `bounds`. A schedule applies to both optimisers.
+
+    `validation_loss(*batch)` is the loss with no penalty. It runs with `model` in eval mode, on
+    `batch_size` random rows of `validation_data`, the tuple of arrays that is T2.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        hyper_optimizer: Optimizer,
+        validation_loss: Callable[..., Array],
+        validation_data: Sequence[Any],
+        *,
+        every: int = 10,
+        batch_size: int = 100,
+        bounds: tuple[float, float] = (0.0, math.inf),
+    ):
+        if every < 1 or batch_size < 1:
+            raise ValueError(f"need every ≥ 1 and batch_size ≥ 1, got {every} and {batch_size}")
+        if isinstance(optimizer, SecondOrder) or isinstance(hyper_optimizer, SecondOrder):
+            raise TypeError("T1T2 takes first-order optimisers, such as SGD or Adam")
+        weights, hyper = split_roles(optimizer.parameters(), hyper_optimizer.parameters())
+        if not all(((bounds[0] <= h.data) & (h.data <= bounds[1])).all() for h in hyper):
+            raise ValueError(
+                f"a hyperparameter starts outside the bounds {bounds}: "
+                "for logarithms, pass bounds=(-math.inf, math.inf)"
+            )
+        super().__init__(weights + hyper)
+        self.optimizer, self.hyper_optimizer = optimizer, hyper_optimizer
+        self.every, self.bounds, self.steps = every, bounds, 0
+        self._model, self._validation_loss = model, validation_loss
+        self._validation = Shuffler(validation_data, batch_size, weights[0])
+        self._weights, self._hyper, self._ready = weights, hyper, False
+
+    def backward(self, loss: Callable[[], Array]) -> Array:
+        """Call `loss` and set the weights' `.grad`; on a tuning step, the hyperparameters' too."""
+        tuning = (self.steps + 1) % self.every == 0
+        value = loss()
+        # One gradient serves both the ordinary step and, through its graph, the hypergradient.
+        slopes = mg.gradients(value, self._weights, create_graph=tuning)
+        for weight, slope in zip(self._weights, slopes, strict=True):
+            weight.grad = slope.detach()
+        if tuning:
+            found = mixed_derivative(slopes, self._validation_gradient(), self._hyper)
+            for hyperparameter, grad in zip(self._hyper, found, strict=True):
+                hyperparameter.grad = grad
+        self._ready = True
+        return value
+
+    def _validation_gradient(self) -> list[Tensor]:
+        modes = [(module, module.training) for module in self._model.modules()]
+        self._model.eval()
+        try:
+            return mg.gradients(self._validation_loss(*self._validation.sample()), self._weights)
+        finally:
+            for module, mode in modes:
+                module.training = mode
+
+    def step(self) -> None:
+        if not self._ready:
+            raise RuntimeError(
+                "T1T2 needs the loss's graph: before step(), call "
+                "optimizer.backward(lambda: loss(...)) in place of loss(...).backward()"
+            )
+        self.steps, self._ready = self.steps + 1, False
+        self.optimizer.lr_scale = self.hyper_optimizer.lr_scale = self.lr_scale
+        self.optimizer.step()
+        if self.steps % self.every == 0:
+            self.hyper_optimizer.step()
+            for hyperparameter in self._hyper:
+                hyperparameter.edit()[...] = np.clip(hyperparameter.data, *self.bounds)
