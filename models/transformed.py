@@ -1,0 +1,194 @@
+"""A classifier whose nonlinearities are transformed so that SGD acts more like natural gradient."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, Self, Unpack
+
+import numpy as np
+
+import minigrad as mg
+from minigrad import Tensor, nn, optim
+from minigrad.backend import Array
+from minigrad.data import check_labels
+from minigrad.models.model import Model
+from minigrad.optim.schedules import Schedule
+
+
+class TransformedTanh(nn.Module):
+    """γ·(tanh a + α·a + β) (Berglund 2017, Eq. 3.43). α, β and γ get no gradient."""
+
+    def __init__(self, units: int, device: str | None = None, dtype: Any = np.float32):
+        self.alpha, self.beta = mg.zeros(units, dtype, device), mg.zeros(units, dtype, device)
+        self.gamma = mg.ones(units, dtype, device)
+
+    def forward(self, a: Array) -> Array:
+        return self.gamma * (np.tanh(a) + self.alpha * a + self.beta)
+
+
+class TransformedMLP(Model):
+    """A tanh network with shortcuts from every layer to every later one (Berglund 2017, §3.3.1).
+
+    `sizes` runs from the inputs to the classes. Layer m computes aₘ = bₘ + Σₖ Wₘₖ yₖ over all
+    k < m, and yₘ = γ(tanh aₘ + α·aₘ + β). `reparametrize` gives each unit zero mean output and
+    zero mean slope, which removes most of the correlation between the weights' gradients. The
+    shortcuts and biases take over what the units lose, so the outputs stay the same.
+
+    `rescale` also sets γ, to bring outputs and slopes toward unit size. `transformed=False` is the
+    plain MLP, with no shortcuts; from the same seed it starts as the same function.
+    """
+
+    def __init__(
+        self,
+        sizes: Sequence[int],
+        *,
+        transformed: bool = True,
+        rescale: bool = False,
+        input_noise: float = 0.0,
+        seed: int | None = None,
+        device: str | None = None,
+        dtype: Any = np.float32,
+    ):
+        if len(sizes) < 2 or min(sizes) < 1:
+            raise ValueError(f"sizes must be positive and run from inputs to classes, got {sizes}")
+        if not input_noise >= 0:
+            raise ValueError(f"input_noise must not be negative, got {input_noise}")
+        super().__init__(seed)
+        self.sizes, self.input_noise = [int(size) for size in sizes], input_noise
+        self.transformed, self.rescale = transformed, rescale
+        self.input_mean = mg.zeros(sizes[0], dtype, device)
+        self.units = nn.ModuleList(TransformedTanh(size, device, dtype) for size in sizes[1:-1])
+        self.layers = nn.ModuleList()  # layers[m − 1][n] enters layer m and skips n layers
+        with self.rng:
+            for n_in, n_out in itertools.pairwise(sizes):
+                adjacent = nn.Linear(n_in, n_out, device=device, dtype=dtype)
+                nn.init.xavier_uniform_(adjacent.weight)
+                nn.init.uniform_(adjacent.bias, -0.5, 0.5)
+                self.layers.append(nn.ModuleList([adjacent]))
+            for m, maps in enumerate(self.layers if transformed else []):
+                for n_in in reversed(sizes[:m]):
+                    maps.append(nn.Linear(n_in, sizes[m + 1], False, device, dtype))
+                    nn.init.zeros_(maps[-1].weight)
+
+    def _weight(self, m: int, k: int) -> Array:
+        """Wₘₖ, from layer k to layer m, as an array to change in place. Layer 0 is the input."""
+        return self.layers[m - 1][m - 1 - k].weight.edit()
+
+    def _bias(self, m: int) -> Array:
+        return self.layers[m - 1][0].bias.edit()
+
+    def _preactivations(self, x: Array) -> list[Array]:
+        """a₁, a₂ and so on. The last are the logits."""
+        outputs, sums = [x - self.input_mean if self.transformed else x], []
+        for maps, unit in itertools.zip_longest(self.layers, self.units):
+            first, *rest = (linear(y) for linear, y in zip(maps, outputs[::-1], strict=False))
+            sums.append(sum(rest, first))
+            if unit is not None:
+                outputs.append(unit(sums[-1]) if self.transformed else np.tanh(sums[-1]))
+        return sums
+
+    def forward(self, x: Any) -> Array:
+        """Logits, of shape (rows, classes), with no noise."""
+        return self._preactivations(self.as_input(x))[-1]
+
+    def loss(self, x: Any, labels: Any) -> Array:
+        """The mean cross-entropy, with Gaussian noise on the inputs in training mode."""
+        x = self.as_input(x)
+        if self.training and self.input_noise:
+            x = x + Tensor(self.input_noise * self.rng.normal_like(x))
+        return nn.cross_entropy(self(x), labels)
+
+    def reparametrize(self, rows: Any) -> None:
+        """Set the input's mean, α, β and perhaps γ from these rows. The outputs do not change."""
+        if not self.transformed:
+            raise ValueError("a plain MLP has no shortcuts to compensate with")
+        self._reparametrize(self._rows(rows, self.sizes[0]))
+
+    def _reparametrize(self, x: Array) -> None:
+        with mg.no_grad():
+            sums = [a.data for a in self._preactivations(Tensor(x))]
+        top, mean = len(self.sizes), x.mean(axis=0)
+        for m in range(1, top):
+            self._bias(m)[...] += self._weight(m, 0) @ (mean - self.input_mean.data)
+        self.input_mean.edit()[...] = mean
+
+        # No compensation changes any a, so one forward pass serves all the layers.
+        for layer, (unit, a) in enumerate(zip(self.units, sums, strict=False), start=1):
+            tanh = np.tanh(a)
+            slope = 1 - tanh * tanh
+            alpha = -slope.mean(axis=0)
+            curve = tanh + alpha * a
+            beta, gamma = -curve.mean(axis=0), unit.gamma.data
+            if self.rescale:
+                gamma = (curve.var(axis=0) * slope.var(axis=0) + 1e-4) ** -0.25
+
+            # The unit's output loses γ(Δα·a + Δβ). That is linear in the layers below, through a,
+            # so each later layer gets it back through its shortcuts to those and its bias.
+            lost_slope = unit.gamma.data * (unit.alpha.data - alpha)
+            lost_offset = unit.gamma.data * (unit.beta.data - beta)
+            lost_offset += lost_slope * self._bias(layer)
+            for m in range(layer + 1, top):
+                outgoing = self._weight(m, layer)
+                for k in range(layer):
+                    through = (outgoing * lost_slope) @ self._weight(layer, k)
+                    self._weight(m, k)[...] += through
+                self._bias(m)[...] += outgoing @ lost_offset
+                outgoing *= unit.gamma.data / gamma
+            unit.alpha.edit()[...], unit.beta.edit()[...] = alpha, beta
+            unit.gamma.edit()[...] = gamma
+
+    def fit(
+        self,
+        data: Any,
+        labels: Any,
+        *,
+        epochs: int = 20,
+        batch_size: int = 100,
+        lr: float = 0.1,
+        momentum: float = 0.9,
+        refresh: int = 100,
+        schedule: Schedule | None = None,
+        **options: Unpack[optim.TrainOptions],
+    ) -> Self:
+        """Train by SGD. A shortcut that skips n layers learns at lr / 2ⁿ.
+
+        The network is reparametrized, on up to 1,000 evenly spaced rows, before the first step and
+        then once in `refresh` steps.
+        """
+        if refresh < 1:
+            raise ValueError(f"refresh must be at least 1, got {refresh}")
+        x = self._rows(data, self.sizes[0])
+        y = check_labels(labels, len(x), self.sizes[-1])
+        sample = x[:: math.ceil(len(x) / 1000)].copy()
+        groups = [
+            {"params": linear.parameters(), "lr": lr / 2**skipped}
+            for maps in self.layers
+            for skipped, linear in enumerate(maps)
+        ]
+        self.steps = 0
+
+        def loss(*batch: Tensor) -> Array:
+            if self.transformed and self.steps % refresh == 0:
+                self._reparametrize(sample)
+            self.steps += 1
+            return self.loss(*batch)
+
+        optimizer = optim.SGD(groups, lr=lr, momentum=momentum)
+        self._train(
+            loss,
+            optimizer,
+            (x, y),
+            epochs=epochs,
+            batch_size=batch_size,
+            schedule=schedule,
+            **options,
+        )
+        return self
+
+    def predict_proba(self, data: Any) -> Array:
+        """The probability of each class, of shape (rows, classes)."""
+        return self._report(lambda x: mg.softmax(self(Tensor(x))), self._rows(data, self.sizes[0]))
+
+    def predict(self, data: Any) -> Array:
+        """The most probable class of each row."""
+        return self.predict_proba(data).argmax(axis=1)

@@ -1,0 +1,130 @@
+"""Gaussian-process regression, and the choice of a search's next trial (Berglund 2017, §3.5.1).
+
+The matrices are as small as the number of trials, so all of this is float64 on the CPU.
+"""
+
+import math
+
+import numpy as np
+
+import minigrad as mg
+from minigrad import Tensor
+from minigrad.backend import Array
+from minigrad.optim.first_order import Adam
+from minigrad.optim.ranges import Space
+
+_NOISE_FLOOR = 1e-6  # keeps the covariance invertible when two trials coincide
+
+
+def covariance(a: Array, b: Array, logs: Array) -> Array:
+    """The Matérn-5/2 kernel s²(1 + r + r²/3)e⁻ʳ between the rows of `a` and of `b`.
+
+    r is √5 times the distance, with each axis in units of its own length scale. `logs` holds the
+    logarithms of those scales, then of s², then of the noise variance.
+    """
+    stretch = math.sqrt(5) * np.exp(-logs[:-2])
+    a, b = a * stretch, b * stretch
+    squared = (a * a).sum(axis=1)[:, None] + (b * b).sum(axis=1) - 2 * a @ b.T
+    r = np.sqrt(np.abs(squared) + 1e-12)  # rounding may dip below 0, where √ has no slope
+    return (1 + r + squared / 3) * np.exp(logs[-2] - r)
+
+
+def _observed_covariance(x: Array, logs: Array) -> Array:
+    return covariance(x, x, logs) + (np.exp(logs[-1]) + _NOISE_FLOOR) * np.eye(len(x))
+
+
+def negative_log_likelihood(x: Array, y: Array, logs: Array) -> Array:
+    """−log p(y | x) = ½ yᵀK⁻¹y + ½ log det K, without its constant."""
+    k = _observed_covariance(x, logs)
+    return (y @ np.linalg.solve(k, y) + np.linalg.slogdet(k)[1]) / 2
+
+
+def fit_kernel(x: Array, y: Array, steps: int = 40) -> Array:
+    """The most probable `logs`, by Adam, for `x` in the unit cube and standardised `y`.
+
+    A broad normal prior on each logarithm keeps a fit to a handful of trials sensible.
+    """
+    centre = np.array([math.log(0.5)] * x.shape[1] + [0.0, math.log(1e-3)])
+    spread = np.array([1.0] * x.shape[1] + [1.5, 3.0])
+    logs = mg.tensor(centre, device="cpu", requires_grad=True)
+    optimizer = Adam([logs], lr=0.25, betas=(0.7, 0.9))
+    for step in range(steps):
+        optimizer.zero_grad()
+        prior = np.square((logs - centre) / spread).sum() / 2
+        (negative_log_likelihood(Tensor(x), Tensor(y), logs) + prior).backward()
+        optimizer.lr_scale = min(1, 2 * (1 - step / steps))
+        optimizer.step()
+    return logs.data
+
+
+class GaussianProcess:
+    """The posterior over functions, given values `y` at the rows of `x` and the kernel's `logs`."""
+
+    def __init__(self, x: Array, y: Array, logs: Array):
+        self.x, self.logs = x, logs
+        self.whiten = np.linalg.inv(np.linalg.cholesky(_observed_covariance(x, logs)))
+        self.whitened_y = self.whiten @ y
+
+    def predict(self, x: Array) -> tuple[Array, Array]:
+        """The mean and standard deviation of the function, without noise, at each row."""
+        links = covariance(x, self.x, self.logs) @ self.whiten.T
+        variance = np.exp(self.logs[-2]) - (links * links).sum(axis=1)
+        return links @ self.whitened_y, np.sqrt(np.maximum(variance, 1e-12))
+
+
+def expected_improvement(mean: Array, std: Array, best: float) -> Array:
+    """E max(best − f, 0) for a normal f: std·(zΦ(z) + φ(z)) with z = (best − mean)/std."""
+    z = (best - mean) / std
+    below = np.array([math.erfc(value) for value in (-z / math.sqrt(2)).tolist()]) / 2
+    return std * (z * below + np.exp(-z * z / 2) / math.sqrt(2 * math.pi))
+
+
+def _standardised(values: Array) -> Array:
+    """Values with mean 0 and variance 1. A failed trial, NaN, counts as the worst."""
+    values = np.where(np.isnan(values), np.nanmax(values), values)
+    # One diverged run must not flatten the rest, so the worse half grows only logarithmically.
+    middle = np.median(values)
+    scale = middle - values.min() or 1.0
+    excess = np.maximum(values - middle, 0)
+    values = (np.minimum(values, middle) - middle) / scale + np.log(excess + scale) - np.log(scale)
+    return (values - values.mean()) / (values.std() or 1.0)
+
+
+def propose(
+    space: Space, points: Array, values: Array, count: int, rng: mg.random.Generator
+) -> list[Array]:
+    """`count` points of the unit cube with high expected improvement on `values` at `points`."""
+    x, y = space.features(points), _standardised(values)
+    logs, proposals = fit_kernel(x, y), []
+    for _ in range(count):
+        process = GaussianProcess(x, y, logs)
+        proposals.append(_most_promising(process, space, points[np.argsort(values)[:5]], rng))
+        # The next proposal goes elsewhere if we pretend that this one came out as predicted.
+        new = space.features(proposals[-1][None])
+        x, y = np.vstack([x, new]), np.append(y, process.predict(new)[0])
+    return proposals
+
+
+def _most_promising(
+    process: GaussianProcess, space: Space, leaders: Array, rng: mg.random.Generator
+) -> Array:
+    """Maximise expected improvement: at random first, then ever closer to the best points found.
+
+    This takes no gradient, since integers and choices make the improvement a step function.
+    """
+    best = process.predict(process.x)[0].min()
+    tried = {row.tobytes() for row in process.x}
+
+    def scatter(centres: Array, radius: float) -> Array:
+        copies = np.repeat(centres, 40, axis=0)
+        return np.clip(copies + radius * rng.normal_like(copies), 0, 1)
+
+    candidates = rng.uniform((1000, len(space.axes)), np.float64, "cpu")
+    candidates = np.vstack([candidates, scatter(leaders, 0.05), scatter(leaders, 0.01)])
+    for radius in (0.1, 0.05, 0.02, 0.01, 0.003, 0.0):
+        features = space.features(candidates)
+        promise = expected_improvement(*process.predict(features), best)
+        promise[[row.tobytes() in tried for row in features]] = -1
+        leaders = candidates[np.argsort(-promise)[:5]]
+        candidates = np.vstack([leaders, scatter(leaders, radius)])
+    return leaders[0]

@@ -1,0 +1,118 @@
+"""What a search may try. Each setting is read off a number in [0, 1], whatever its kind."""
+
+import bisect
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from minigrad.backend import Array
+
+
+@dataclass(frozen=True)
+class Range:
+    """The numbers from `low` to `high`, both included.
+
+    With `log`, each factor of ten is equally likely. With `integer`, the values are whole.
+    """
+
+    low: float
+    high: float
+    log: bool = False
+    integer: bool = False
+
+    def __post_init__(self) -> None:
+        if not -math.inf < self.low < self.high < math.inf:
+            raise ValueError(f"a range needs finite low < high, got {self.low} and {self.high}")
+        if self.log and self.low <= 0:
+            raise ValueError(f"a log range must be positive, but it starts at {self.low}")
+        if self.integer and (self.low % 1 or self.high % 1):
+            raise ValueError(f"an integer range needs whole ends, got {self.low} and {self.high}")
+
+
+class _NumberAxis:
+    def __init__(self, bounds: Range):
+        self.bounds = bounds
+        margin = 0.5 * bounds.integer  # the ends get as wide a share as the integers between them
+        self.start = self._warp(bounds.low - margin)
+        self.width = self._warp(bounds.high + margin) - self.start
+
+    def _warp(self, values: Array) -> Array:
+        return np.log(values) if self.bounds.log else values
+
+    def _values(self, u: Array) -> Array:
+        warped = self.start + u * self.width
+        values = np.exp(warped) if self.bounds.log else warped
+        values = np.round(values) if self.bounds.integer else values
+        return np.clip(values, self.bounds.low, self.bounds.high)
+
+    def setting(self, u: float) -> Any:
+        kind = int if self.bounds.integer else float
+        return kind({0: self.bounds.low, 1: self.bounds.high}.get(u, self._values(u)))
+
+    def features(self, u: Array) -> Array:
+        return ((self._warp(self._values(u)) - self.start) / self.width)[:, None]
+
+    def grid(self, size: int) -> Array:
+        """Evenly spaced points from end to end, without those that round to the same integer."""
+        u = np.linspace(0, 1, size)
+        return u[np.unique(self._values(u), return_index=True)[1]]
+
+
+class _ChoiceAxis:
+    def __init__(self, choices: Sequence[Any]):
+        self.choices = choices
+
+    def _indices(self, u: Array) -> Array:
+        return np.minimum(np.multiply(u, len(self.choices)).astype(int), len(self.choices) - 1)
+
+    def setting(self, u: float) -> Any:
+        return self.choices[int(self._indices(u))]
+
+    def features(self, u: Array) -> Array:
+        """One-hot rows: choices have no order, so all are equally far apart."""
+        return np.eye(len(self.choices))[self._indices(u)]
+
+    def grid(self, size: int) -> Array:
+        return (np.arange(len(self.choices)) + 0.5) / len(self.choices)
+
+
+class Space:
+    """Named ranges and lists of choices, seen as the unit cube: a point has one number for each."""
+
+    def __init__(self, ranges: Mapping[str, Range | list[Any]]):
+        if not ranges:
+            raise ValueError("the search space is empty")
+        self.axes: dict[str, _NumberAxis | _ChoiceAxis] = {}
+        for name, given in ranges.items():
+            if not (isinstance(name, str) and isinstance(given, Range | list) and given):
+                raise ValueError(
+                    f"{name!r} must name a Range(low, high) or a list of choices, got {given!r}"
+                )
+            self.axes[name] = _NumberAxis(given) if isinstance(given, Range) else _ChoiceAxis(given)
+
+    def settings(self, point: Sequence[float]) -> dict[str, Any]:
+        pairs = zip(self.axes.items(), point, strict=True)
+        return {name: axis.setting(u) for (name, axis), u in pairs}
+
+    def features(self, points: Array) -> Array:
+        """Coordinates for a model of the objective. Points with equal settings get equal ones."""
+        pairs = zip(self.axes.values(), points.T, strict=True)
+        return np.hstack([axis.features(u) for axis, u in pairs])
+
+    def grid(self, most: int) -> Array:
+        """The finest grid of at most so many points: every choice, and n values of each range."""
+
+        def ticks(size: int) -> list[Array]:
+            return [axis.grid(size) for axis in self.axes.values()]
+
+        def count(size: int) -> int:
+            return math.prod(map(len, ticks(size)))
+
+        if count(2) > most:
+            raise ValueError(f"the smallest grid has {count(2)} points, but trials is {most}")
+        size = 1 + bisect.bisect_right(range(2, most + 1), most, key=count)
+        return np.array(list(itertools.product(*ticks(size))))
