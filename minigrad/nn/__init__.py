@@ -18,6 +18,8 @@ from minigrad.nn.activations import (
     silu,
 )
 from minigrad.nn.containers import ModuleDict, ModuleList, ParameterList, Sequential
+from minigrad.nn.conv_modules import Conv1d, Conv2d, ConvTranspose2d
+from minigrad.nn.convolution import conv1d, conv2d, conv_transpose2d
 from minigrad.nn.labels import deferred_checks, one_hot
 from minigrad.nn.linear import Embedding, Linear
 from minigrad.nn.loss_modules import (
@@ -38,12 +40,20 @@ from minigrad.nn.losses import (
 )
 from minigrad.nn.module import Module, Parameter
 from minigrad.nn.noise import Dropout, GaussianNoise, dropout, gaussian_noise
+from minigrad.nn.normalization import BatchNorm1d, BatchNorm2d, LayerNorm, standardize
+from minigrad.nn.pooling import AvgPool2d, MaxPool2d, avg_pool2d, max_pool2d
 from minigrad.nn.reshaping import Flatten, Identity, Unflatten
 
 __all__ = [
     "ELU",
     "GELU",
+    "AvgPool2d",
     "BCEWithLogitsLoss",
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "Conv1d",
+    "Conv2d",
+    "ConvTranspose2d",
     "CrossEntropyLoss",
     "Dropout",
     "Embedding",
@@ -52,10 +62,12 @@ __all__ = [
     "GaussianNoise",
     "Identity",
     "L1Loss",
+    "LayerNorm",
     "LeakyReLU",
     "Linear",
     "LogSoftmax",
     "MSELoss",
+    "MaxPool2d",
     "Module",
     "ModuleDict",
     "ModuleList",
@@ -70,7 +82,11 @@ __all__ = [
     "Softplus",
     "Tanh",
     "Unflatten",
+    "avg_pool2d",
     "binary_cross_entropy_with_logits",
+    "conv1d",
+    "conv2d",
+    "conv_transpose2d",
     "cross_entropy",
     "deferred_checks",
     "dropout",
@@ -81,8 +97,10 @@ __all__ = [
     "init",
     "l1_loss",
     "leaky_relu",
+    "max_pool2d",
     "mse_loss",
     "nll_loss",
     "one_hot",
     "silu",
+    "standardize",
 ]

@@ -1,0 +1,160 @@
+"""Batch and layer normalisation (Berglund 2017, Eqs. 2.27 to 2.29)."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from minigrad.backend import Array
+from minigrad.creation import ones, zeros
+from minigrad.fusion import fused
+from minigrad.nn.module import Module, Parameter
+from minigrad.ops.operands import reduced_axes
+
+Watcher = Callable[[Array, Array], None] | None
+
+
+@fused
+def _standardize(x: Array, axes: tuple[int, ...], eps: float, watch: Watcher) -> Array:
+    centred = x - x.mean(axis=axes, keepdims=True)
+    return centred / np.sqrt(np.square(centred).mean(axis=axes, keepdims=True) + eps)
+
+
+@_standardize.fast
+def _(x: Array, axes: tuple[int, ...], eps: float, watch: Watcher) -> Any:
+    """Also hands the mean and variance to `watch`, which saves computing them twice."""
+    share = 1 / max(math.prod(x.shape[axis] for axis in axes), 1)
+
+    def average(values: Array) -> Array:
+        return values.sum(axis=axes, keepdims=True) * share
+
+    mean = average(x)
+    out = x - mean
+    variance = average(np.square(out))
+    scale = 1 / np.sqrt(variance + eps)
+    out *= scale
+    if watch is not None:
+        watch(mean, variance)
+
+    def backward(g: Array, wanted: Any) -> Any:
+        # Shifting or stretching x changes nothing, so those two directions are taken out of g.
+        dx = out * -average(g * out)
+        dx += g
+        dx -= average(g)
+        dx *= scale
+        return (dx,)
+
+    return out, backward
+
+
+def standardize(x: Array, axis: Any = 0, eps: float = 1e-5) -> Array:
+    """(x − mean) / √(variance + eps) along one axis or several: N_B of Eq. 2.29 for axis 0."""
+    return _standardize(x, reduced_axes(axis, x.ndim), float(eps), None)
+
+
+class _BatchNorm(Module):
+    _layouts: tuple[str, ...]
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        device: str | None = None,
+        dtype: Any = np.float32,
+    ):
+        self.num_features, self.eps, self.momentum = num_features, float(eps), momentum
+        self.affine, self.track_running_stats = affine, track_running_stats
+        self.weight = Parameter(ones(num_features, dtype, device)) if affine else None
+        self.bias = Parameter(zeros(num_features, dtype, device)) if affine else None
+        if track_running_stats:
+            self.running_mean = zeros(num_features, dtype, device)
+            self.running_var = ones(num_features, dtype, device)
+            self.num_batches_tracked = zeros((), np.int64, device)
+
+    def reset_running_stats(self) -> None:
+        if self.track_running_stats:
+            self.running_mean.edit()[...] = self.num_batches_tracked.edit()[...] = 0
+            self.running_var.edit()[...] = 1
+
+    def _track(self, mean: Array, variance: Array, count: int) -> None:
+        batches = self.num_batches_tracked.edit()
+        batches += 1
+        rate = 1 / batches if self.momentum is None else self.momentum
+        unbiased = variance * (count / (count - 1))
+        for running, new in (self.running_mean.edit(), mean), (self.running_var.edit(), unbiased):
+            running += rate * (new.reshape(-1) - running)
+
+    def forward(self, x: Any) -> Array:
+        x = self.as_input(x)
+        if x.ndim not in map(len, self._layouts) or x.shape[1] != self.num_features:
+            shapes = " or ".join(f"({', '.join(layout)})" for layout in self._layouts)
+            raise ValueError(
+                f"{type(self).__name__} expects shape {shapes} with C = {self.num_features}, "
+                f"got {x.shape}"
+            )
+        per_channel = (self.num_features, *[1] * (x.ndim - 2))
+        if self.training or not self.track_running_stats:
+            count = x.size // self.num_features
+            if count < 2:
+                raise ValueError(
+                    f"batch normalisation needs more than one value per channel, got shape "
+                    f"{x.shape}: use a larger batch, or .eval() to predict"
+                )
+            tracks = self.track_running_stats
+            watch = (lambda mean, variance: self._track(mean, variance, count)) if tracks else None
+            x = _standardize(x, (0, *range(2, x.ndim)), self.eps, watch)
+        else:
+            scale = 1 / np.sqrt(self.running_var.reshape(per_channel) + self.eps)
+            x = (x - self.running_mean.reshape(per_channel)) * scale
+        if self.weight is None or self.bias is None:
+            return x
+        return x * self.weight.reshape(per_channel) + self.bias.reshape(per_channel)
+
+
+class BatchNorm1d(_BatchNorm):
+    """Standardises each feature of (N, C) or (N, C, L) over the batch, then scales and shifts it.
+
+    Eval mode uses running averages of the mean and the unbiased variance. They move by `momentum`
+    at each training batch, or are plain averages if that is None (Ioffe and Szegedy 2015).
+    """
+
+    _layouts = ("NC", "NCL")
+
+
+class BatchNorm2d(_BatchNorm):
+    """`BatchNorm1d` for images (N, C, H, W): a channel's statistics cover all its pixels."""
+
+    _layouts = ("NCHW",)
+
+
+class LayerNorm(Module):
+    """Standardises each example over its last axes, then scales and shifts each entry."""
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+        device: str | None = None,
+        dtype: Any = np.float32,
+    ):
+        shape = tuple(map(int, np.atleast_1d(normalized_shape)))
+        self.normalized_shape, self.eps = shape, eps
+        self.weight = Parameter(ones(shape, dtype, device)) if elementwise_affine else None
+        self.bias = Parameter(zeros(shape, dtype, device)) if elementwise_affine and bias else None
+
+    def forward(self, x: Any) -> Array:
+        x, axes = self.as_input(x), len(self.normalized_shape)
+        if x.shape[-axes:] != self.normalized_shape:
+            raise ValueError(
+                f"LayerNorm expects a shape that ends in {self.normalized_shape}, got {x.shape}"
+            )
+        x = standardize(x, tuple(range(-axes, 0)), self.eps)
+        if self.weight is not None:
+            x = x * self.weight
+        return x if self.bias is None else x + self.bias

@@ -1,0 +1,139 @@
+"""What convolution and pooling share: where a sliding window goes, and how images lie in memory.
+
+Images have PyTorch's shape, (N, C, H, W). In memory, the fast passes put the batch *last*. NumPy
+is only fast on long contiguous runs, and in that order a row of pixels is a run of W·N numbers,
+however small the kernel. Elementwise ops keep the order, and no result depends on it.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from minigrad import backend
+from minigrad.backend import Array
+from minigrad.engine import primitive
+
+PerAxis = int | Sequence[int]  # one number for all axes, or one for each
+
+
+def per_axis(value: PerAxis, name: str, least: int = 1, axes: int = 2) -> tuple[int, ...]:
+    """`value` as one checked integer for each axis."""
+    values: Any = value if isinstance(value, Sequence) else (value,) * axes
+    if len(values) != axes or not all(
+        isinstance(v, int | np.integer) and v >= least for v in values
+    ):
+        raise ValueError(
+            f"{name} must be an integer of at least {least}, or a tuple of {axes}, got {value!r}"
+        )
+    return tuple(map(int, values))
+
+
+class Windows:
+    """The places of a kernel on an image of `size`. Each attribute has an entry for each axis.
+
+    There are `count` places on an image that is `padded` large, of which `before` is added in
+    front. With `ceil_mode`, a last window that hangs over the edge counts too.
+    """
+
+    def __init__(
+        self,
+        size: Sequence[int],
+        kernel: PerAxis,
+        stride: PerAxis,
+        padding: PerAxis | str,
+        dilation: PerAxis,
+        ceil_mode: bool = False,
+    ):
+        self.size, self.kernel = tuple(size), per_axis(kernel, "kernel_size")
+        self.stride, self.dilation = per_axis(stride, "stride"), per_axis(dilation, "dilation")
+        self.span = [d * (k - 1) + 1 for k, d in zip(self.kernel, self.dilation, strict=True)]
+        if padding == "same":
+            if self.stride != (1, 1):
+                raise ValueError(f'padding="same" needs a stride of 1, got {stride}')
+            margins = [span - 1 for span in self.span]
+        else:
+            margins = [2 * p for p in per_axis(0 if padding == "valid" else padding, "padding", 0)]  # type: ignore[arg-type]
+        self.before = [margin // 2 for margin in margins]
+        self.count: list[int] = []
+        self.padded: list[int] = []
+        for n, margin, span, step in zip(size, margins, self.span, self.stride, strict=True):
+            count = (n + margin - span + (step - 1 if ceil_mode else 0)) // step + 1
+            if ceil_mode and (count - 1) * step >= n + margin // 2:
+                count -= 1  # it would start beyond the image
+            if count < 1:
+                raise ValueError(
+                    f"a kernel that spans {tuple(self.span)} does not fit on an input of size "
+                    f"{self.size} with padding {padding}"
+                )
+            self.count.append(count)
+            self.padded.append(max(n + margin, (count - 1) * step + span))
+
+    def taps(self, rows: range | None = None) -> Iterator[tuple[Any, ...]]:
+        """For each entry of the kernel, the index of all the padded pixels that it meets.
+
+        `rows` limits that to some rows of windows.
+        """
+        places = rows or range(self.count[0]), range(self.count[1])
+        slices = [
+            [slice(tap * d + at[0] * s, tap * d + at[-1] * s + 1, s) for tap in range(k)]
+            for at, k, s, d in zip(places, self.kernel, self.stride, self.dilation, strict=True)
+        ]
+        return itertools.product([...], *slices)
+
+    def bands(self, per_window: int, device: str) -> Iterator[range]:
+        """The rows of windows, so few at a time that `per_window` entries for each stay in cache."""
+        entries = 2**17 if device == "cpu" else 2**26  # a GPU prefers few, large kernels
+        height = max(entries // max(per_window * self.count[1], 1), 1)
+        return (range(self.count[0])[top : top + height] for top in range(0, self.count[0], height))
+
+    def pad(self, x: Array, value: float = 0.0) -> Array:
+        return x if tuple(self.padded) == self.size else _pad(x, self, value)
+
+    def crop(self, x: Array) -> Array:
+        """The opposite of `pad`."""
+        return x if tuple(self.padded) == self.size else _crop(x, self)
+
+
+@primitive
+def _pad(x: Array, windows: Windows, value: float) -> Array:
+    out = new_images((*x.shape[:2], *windows.padded), x, value)
+    _crop(out, windows)[...] = x
+    return out
+
+
+@primitive
+def _crop(x: Array, windows: Windows) -> Array:
+    (top, left), (height, width) = windows.before, windows.size
+    return x[..., top : top + height, left : left + width]
+
+
+_pad.vjp(lambda g, out, x, windows, value: _crop(g, windows))
+_crop.vjp(lambda g, out, x, windows: _pad(g, windows, 0.0))
+
+
+def new_images(shape: Sequence[int], like: Array, value: float | None = None) -> Array:
+    """An array of shape (N, C, H, W) with the batch last in memory, filled if `value` is given."""
+    module = backend.array_module(backend.device_of(like))
+    memory = module.empty((*shape[1:], shape[0]), like.dtype)
+    if value is not None:
+        memory.fill(value)
+    return memory.transpose(3, 0, 1, 2)
+
+
+def batch_last(x: Array) -> Array:
+    """`x`, with the batch last in memory. It is copied only if it is not so already."""
+    memory = x.transpose(1, 2, 3, 0)
+    return x if memory.flags.c_contiguous else memory.copy().transpose(3, 0, 1, 2)
+
+
+def as_batch(x: Array, axes: int, name: str) -> Array:
+    """An input with `axes` spatial axes, and with or without a batch, as (N, C, H, W)."""
+    if x.ndim - axes not in (1, 2):
+        layout = "C, H, W" if axes == 2 else "C, L"
+        raise ValueError(f"{name} expects shape (N, {layout}) or ({layout}), got {x.shape}")
+    if x.ndim == 4:
+        return x
+    return x.reshape(math.prod(x.shape[: -axes - 1]), *x.shape[-axes - 1 :], *[1] * (2 - axes))
