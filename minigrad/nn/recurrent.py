@@ -1,0 +1,168 @@
+"""Recurrent layers, which run a cell along whole sequences (Berglund 2017, Eqs. 2.37 to 2.40)."""
+
+from typing import Any
+
+import numpy as np
+
+from minigrad import backend
+from minigrad.backend import Array
+from minigrad.engine import Tensor, raw
+from minigrad.fusion import fused
+from minigrad.nn import noise
+from minigrad.nn.cells import Recurrent, step
+from minigrad.nn.linear import affine
+from minigrad.nn.recurrent_fast import fast_unroll
+
+
+@fused
+def unroll(
+    x: Array,
+    start: Array,
+    w_ih: Array,
+    w_hh: Array,
+    b_ih: Array,
+    b_hh: Array,
+    leak: Array,
+    real: Array,
+    kind: str,
+) -> Array:
+    """The state after each step of x (T, B, inputs), as (S, T, B, H), from `start` (S, B, H).
+
+    S is 2 for the LSTM's h and c, and otherwise 1. `real` is None, or a (T, B, 1) mask that is
+    False at padding. A sequence's state passes through its padding unchanged.
+    """
+    a_x, state, states = affine.plain(x, w_ih, b_ih), list(start), []
+    for t in range(len(x)):
+        new = step(kind, a_x[t], affine.plain(state[0], w_hh, b_hh), state, leak)
+        if real is not None:
+            new = [np.where(real[t], part, old) for part, old in zip(new, state, strict=True)]
+        state = new
+        states.append(np.stack(state))
+    return np.stack(states, axis=1)
+
+
+unroll.fast(fast_unroll)
+
+
+class _Layers(Recurrent):
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        *,
+        device: str | None = None,
+        dtype: Any = np.float32,
+    ):
+        super().__init__(input_size, hidden_size, bias)
+        if num_layers < 1 or not 0 <= dropout <= 1:
+            raise ValueError(f"need num_layers ≥ 1, dropout in [0, 1], got {num_layers}, {dropout}")
+        self.num_layers, self.batch_first = num_layers, batch_first
+        self.dropout, self.bidirectional = dropout, bidirectional
+        self._directions = ["", "_reverse"] if bidirectional else [""]
+        for layer in range(num_layers):
+            n_inputs = hidden_size * len(self._directions) if layer else input_size
+            for direction in self._directions:
+                self._add_weights(f"_l{layer}{direction}", n_inputs, device, dtype)
+
+    def forward(self, input: Any, hx: Any = None, lengths: Any = None) -> tuple[Array, Any]:
+        """Returns the top layer's h at every step, and the last state of every layer.
+
+        input:   (T, B, input_size), or (B, T, input_size) with `batch_first`, or (T, input_size).
+        hx:      the first state, (num_layers · directions, B, hidden_size). By default, zeros.
+        lengths: how many steps of each sequence are real. What follows is padding: it affects
+                 nothing, and its outputs are 0. Pass a list or a NumPy array, on either device.
+
+        The output is laid out like the input, with directions · hidden_size features.
+        """
+        x = self._checked_input(input, "batch, time" if self.batch_first else "time, batch")
+        single = x.ndim == 2
+        x = x[:, None] if single else np.swapaxes(x, 0, 1) if self.batch_first else x
+        if not len(x):
+            raise ValueError(f"{type(self).__name__} needs at least one time step")
+        n_states = self.num_layers * len(self._directions)
+        shape = (n_states, self.hidden_size) if single else (n_states, x.shape[1], self.hidden_size)
+        starts = np.stack(self._checked_state(hx, shape, x), axis=1)
+
+        real = _real_steps(lengths, x)
+        x, ends = self._run(x, starts[:, :, None] if single else starts, real)
+
+        x = x[:, 0] if single else np.swapaxes(x, 0, 1) if self.batch_first else x
+        ends = ends[:, :, 0] if single else ends
+        return x, (ends[:, 0], ends[:, 1]) if self._kind == "lstm" else ends[:, 0]
+
+    def _run(self, x: Array, starts: Array, real: Any) -> tuple[Array, Array]:
+        """All layers and directions, time first. States are (layers · directions, S, B, H)."""
+        if real is not None:
+            x = np.where(real, x, 0)  # padding may hold anything, even NaN
+        ends: list[Array] = []
+        for layer in range(self.num_layers):
+            if layer:
+                x = noise.dropout(x, self.dropout, self.training)
+            outputs = []
+            for direction in self._directions:
+                steps, mask = x, real
+                if direction:
+                    steps, mask = x[::-1], None if real is None else real[::-1]
+                weights = self._weights(f"_l{layer}{direction}")
+                states = unroll(steps, starts[len(ends)], *weights, self.leak, mask, self._kind)
+                outputs.append(states[0, ::-1] if direction else states[0])
+                ends.append(states[:, -1])
+            x = np.concatenate(outputs, axis=-1) if self.bidirectional else outputs[0]
+        return x if real is None else x * real, np.stack(ends)
+
+
+def _real_steps(lengths: Any, x: Array) -> Tensor | None:
+    """The (T, B, 1) mask of the steps that are not padding, or None if there is no padding."""
+    if lengths is None:
+        return None
+    counts, (n_steps, n_sequences) = backend.asarray(raw(lengths), "cpu"), x.shape[:2]
+    if counts.shape != (n_sequences,) or not np.isin(counts, np.arange(n_steps + 1)).all():
+        raise ValueError(
+            f"lengths must be {n_sequences} whole numbers from 0 to {n_steps}, got {counts}"
+        )
+    real = np.arange(n_steps)[:, None, None] < counts[:, None]
+    return None if real.all() else Tensor(backend.asarray(real, x.device))
+
+
+class RNN(_Layers):
+    """h_t = tanh(x_t W_ihᵀ + b_ih + h_{t−1} W_hhᵀ + b_hh): `output, h = rnn(x, h)`.
+
+    `leak`, which PyTorch lacks, turns on leaky integration: h_t = α h_{t−1} + (1 − α) tanh(…).
+    It is α, fixed: one number in [0, 1), or one for each unit.
+    """
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        nonlinearity: str = "tanh",
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        *,
+        leak: Any = None,
+        device: str | None = None,
+        dtype: Any = np.float32,
+    ):
+        layout = (num_layers, bias, batch_first, dropout, bidirectional)
+        super().__init__(input_size, hidden_size, *layout, device=device, dtype=dtype)
+        self._set_units(nonlinearity, leak, device, dtype)
+
+
+class GRU(_Layers):
+    """Gated recurrent units: `output, h = gru(x, h)`. The formulas are in `cells.gru_step`."""
+
+    _n_gates, _kind = 3, "gru"
+
+
+class LSTM(_Layers):
+    """Long short-term memory: `output, (h, c) = lstm(x, (h, c))`. See `cells.lstm_step`."""
+
+    _n_gates, _kind = 4, "lstm"
