@@ -1,1 +1,53 @@
-"""Stochastic units and their gradient estimators."""
+"""Stochastic units, estimators of their gradients, and an audit of what each really computes.
+
+Read `units.py` and `objective.py` first. The estimators are in `rules.py`, `scores.py`,
+`antithetic.py` and `exact.py`, each in a few lines beside its formula.
+"""
+
+from minigrad.stochastic.antithetic import ARM, DisARM
+from minigrad.stochastic.estimator import BackwardRule, Estimator
+from minigrad.stochastic.exact import Exact
+from minigrad.stochastic.functional import (
+    ESTIMATORS,
+    Bernoulli,
+    bernoulli,
+    categorical,
+    expectation,
+    get_estimator,
+    network_expectation,
+)
+from minigrad.stochastic.rules import DARN, Gumbel, Identity, ReinMax, StraightThrough
+from minigrad.stochastic.scores import (
+    RLOO,
+    VIMCO,
+    ImportanceWeighted,
+    MuProp,
+    Reinforce,
+    ScoreFunction,
+)
+
+__all__ = [
+    "ARM",
+    "DARN",
+    "ESTIMATORS",
+    "RLOO",
+    "VIMCO",
+    "BackwardRule",
+    "Bernoulli",
+    "DisARM",
+    "Estimator",
+    "Exact",
+    "Gumbel",
+    "Identity",
+    "ImportanceWeighted",
+    "MuProp",
+    "ReinMax",
+    "Reinforce",
+    "ScoreFunction",
+    "StraightThrough",
+    "bernoulli",
+    "categorical",
+    "expectation",
+    "get_estimator",
+    "network_expectation",
+]
