@@ -3,7 +3,7 @@
 Everything here returns NumPy arrays on the host.
 """
 
-from minigrad.data.checks import check_labels, check_rows
+from minigrad.data.checks import check_counts, check_labels, check_rows
 from minigrad.data.images import cifar10, digits, fashion_mnist, mnist
 from minigrad.data.music import piano_rolls, write_midi
 from minigrad.data.tables import read_array
@@ -11,6 +11,7 @@ from minigrad.data.whitening import Whitening
 
 __all__ = [
     "Whitening",
+    "check_counts",
     "check_labels",
     "check_rows",
     "cifar10",

@@ -68,6 +68,13 @@ def check_labels(
     return values.astype(np.int64, copy=False)
 
 
+def check_counts(**counts: Any) -> None:
+    """Raise a ValueError unless each value, such as `steps=steps`, is a whole number from 1 up."""
+    for name, count in counts.items():
+        if not isinstance(count, int | np.integer) or count < 1:
+            raise ValueError(f"{name} must be a whole number, at least 1, got {count!r}")
+
+
 def as_numbers(values: Any, name: str) -> NDArray[Any]:
     """`values` as a host array of real numbers, of any shape."""
     if hasattr(values, "toarray"):

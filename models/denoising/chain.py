@@ -16,6 +16,7 @@ import numpy as np
 import minigrad as mg
 from minigrad import backend, nn, optim
 from minigrad.backend import Array
+from minigrad.data import check_counts
 from minigrad.models.denoising.corruption import (
     Corruption,
     GaussianCorruption,
@@ -53,7 +54,7 @@ class DenoisingChain(Model):
             raise TypeError(
                 f"corruption must be a process such as GaussianCorruption(0.5), got {corruption!r}"
             )
-        _check_counts(n_visible=n_visible, walkback=walkback)
+        check_counts(n_visible=n_visible, walkback=walkback)
         self.n_visible, self.corruption = n_visible, corruption
         self.output, self.walkback = output, walkback
         self.visible_bias = nn.Parameter(mg.zeros(n_visible, dtype, device))
@@ -63,12 +64,11 @@ class DenoisingChain(Model):
 
     def _layer(self, below: int, above: int) -> nn.Linear:
         """A dense layer with Glorot's uniform weights and zero biases."""
-        _check_counts(n_hidden=above)
+        check_counts(n_hidden=above)
         with self.rng:
             layer = nn.Linear(below, above, device=self.device, dtype=self.dtype)
-        weight = layer.weight.edit()
-        weight *= math.sqrt(6 * below / (below + above))  # from ±1/√below
-        layer.bias = nn.Parameter(mg.zeros(above, self.dtype, self.device))
+            nn.init.xavier_uniform_(layer.weight)
+        nn.init.zeros_(layer.bias)
         return layer
 
     def _denoise(self, corrupted: Array, hidden: Any) -> tuple[Array, Any]:
@@ -99,7 +99,7 @@ class DenoisingChain(Model):
     def _total_nll(self, a: Array, x: Array) -> Array:
         """−log P(x | x̃), summed over the rows."""
         if self.log_std is None:
-            return np.sum(mg.softplus(a) - x * a)
+            return nn.binary_cross_entropy_with_logits(a, x, reduction="sum")
         z = (x - a) * np.exp(-self.log_std)
         return np.sum(0.5 * z**2 + (self.log_std + 0.5 * math.log(2 * math.pi)))
 
@@ -127,24 +127,39 @@ class DenoisingChain(Model):
     ) -> Self:
         """Minimise `loss` by Adam, with a learning rate that by default falls linearly to 0.
 
-        A Bernoulli output takes rows in [0, 1]; grey levels need not be binarised.
+        A Bernoulli output takes rows in [0, 1]; grey levels need not be binarised. A new model
+        first sets its output to match the mean of each column.
         """
         rows, optimizer = self._visible(data), optim.Adam(self.parameters(), lr)
+        if not np.any(self.visible_bias.data):
+            self._start_from_marginals(rows)
         settings = {"batch_size": batch_size, "schedule": schedule or optim.linear_decay()}
         self._train(self.loss, optimizer, (rows,), epochs=epochs, **settings, **options)
         return self
+
+    def _start_from_marginals(self, rows: Array) -> None:
+        """Otherwise the tied weights spend the first epochs on explaining the mean image."""
+        mean = rows.mean(axis=0)
+        if self.log_std is None:
+            self.visible_bias.edit()[...] = np.log((mean + 1e-3) / (1 - mean + 1e-3))
+        else:
+            self.visible_bias.edit()[...] = mean
+            self.log_std.edit()[...] = np.log(rows.std(axis=0) + 1e-3)
 
     def reconstruct(self, x: Any) -> Array:
         """r(x̃), the mean of P(x | x̃), taking the rows `x` as corrupted already."""
         rows = self._rows(x, self.n_visible)
         return self._report(lambda part: self._mean(self._denoise(part, None)[0]), rows)
 
-    def chain(self, start: Any, steps: int, *, known: Any = None, mean: bool = False) -> Array:
+    def chain(
+        self, start: Any, steps: int, *, known: Any = None, probabilities: bool = False
+    ) -> Array:
         """Consecutive samples of one chain per row of `start`: (steps, rows, n_visible).
 
-        With `mean`, the means that they were drawn from. `known` clamps entries, as in `inpaint`.
+        `probabilities` gives the means that they were drawn from, here and in `sample` and
+        `inpaint`. `known` clamps entries, as in `inpaint`.
         """
-        _check_counts(steps=steps)
+        check_counts(steps=steps)
         x, known = self._clamped(start, known)
         if steps * x.size > _MOST_VALUES:
             raise ValueError(
@@ -153,29 +168,33 @@ class DenoisingChain(Model):
             )
         states = backend.array_module(self.device).empty((steps, *x.shape), self.dtype)
         with mg.no_grad():
-            for step, (_, average, sample) in enumerate(islice(self._walk(x, known), steps)):
-                states[step] = average if mean else sample
+            for step, (_, mean, sample) in enumerate(islice(self._walk(x, known), steps)):
+                states[step] = mean if probabilities else sample
         return backend.asarray(states, "cpu")
 
-    def sample(self, n: int, *, steps: int = 200, mean: bool = False) -> Array:
+    def sample(self, n: int, *, steps: int = 200, probabilities: bool = False) -> Array:
         """`n` independent rows: the ends of chains that start from uniform noise."""
-        _check_counts(n=n, steps=steps)
+        check_counts(n=n, steps=steps)
         noise = self.rng.uniform((n, self.n_visible), self.dtype, self.device)
-        return self._report(lambda x: self._end(x, None, steps, mean), noise)
+        return self._report(lambda x: self._end(x, None, steps, probabilities), noise)
 
-    def inpaint(self, x: Any, known: Any, *, steps: int = 200, mean: bool = False) -> Array:
+    def inpaint(
+        self, x: Any, known: Any, *, steps: int = 200, probabilities: bool = False
+    ) -> Array:
         """Sample the missing entries of `x` given the others, by clamping those (Proposition 1).
 
         `known` is a boolean mask for one row or for all. Other entries are ignored and may be NaN.
         """
-        _check_counts(steps=steps)
+        check_counts(steps=steps)
         if known is None:
             raise ValueError("known must be a boolean mask of the entries to keep, got None")
-        return self._report(lambda *part: self._end(*part, steps, mean), *self._clamped(x, known))
+        return self._report(
+            lambda *part: self._end(*part, steps, probabilities), *self._clamped(x, known)
+        )
 
-    def _end(self, x: Array, known: Array, steps: int, mean: bool) -> Array:
-        _, average, sample = next(islice(self._walk(x, known), steps - 1, None))
-        return average if mean else sample
+    def _end(self, x: Array, known: Array, steps: int, probabilities: bool) -> Array:
+        _, mean, sample = next(islice(self._walk(x, known), steps - 1, None))
+        return mean if probabilities else sample
 
     def _visible(self, values: Any) -> Array:
         return self._rows(values, self.n_visible, unit_interval=self.log_std is None)
@@ -193,9 +212,3 @@ class DenoisingChain(Model):
         known = np.broadcast_to(known.astype(bool), x.shape)
         rows = self._visible(np.where(known, x, self.rng.uniform(x.shape, device="cpu")))
         return rows, backend.asarray(known, self.device)
-
-
-def _check_counts(**counts: int) -> None:
-    for name, count in counts.items():
-        if not isinstance(count, int | np.integer) or count < 1:
-            raise ValueError(f"{name} must be a whole number, 1 or more, got {count!r}")

@@ -1,0 +1,143 @@
+"""A generative stochastic network, or a denoising autoencoder: samples, in-painting, Parzen score.
+
+    python examples/gsn.py                                  # the small digits
+    python examples/gsn.py --data-dir datasets/mnist
+    python examples/gsn.py --data-dir datasets/mnist --model dae --walkback 1
+    python examples/gsn.py --data-dir datasets/mnist --score rbm.npz dbn.npz
+
+--paper is the published 784-1500-1500 GSN, or 784-2000 DAE, trained by SGD.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from _common import Run, flags, launch, positive
+from _figures import figure, save_curves, save_tiles, show_tiles
+
+import minigrad as mg
+from minigrad import models, optim
+from minigrad.backend import Array
+
+parser = flags(__doc__)
+parser.add_argument("--model", choices=["gsn", "dae"], default="gsn")
+parser.add_argument("--hidden", type=positive, nargs="+", help="the hidden layers' widths")
+parser.add_argument("--walkback", type=positive, help="steps of the chain to train on")
+parser.add_argument("--noise", type=float, help="the share of pixels replaced by a coin flip")
+parser.add_argument("--samples", type=positive, default=10_000, help="Parzen centres")
+parser.add_argument(
+    "--score", type=Path, nargs="+", metavar="FILE", help="train nothing: score these saved models"
+)
+
+
+def train(run: Run, rows: Array, validation: Array) -> models.GSN | models.DAE:
+    args, width = run.args, rows.shape[1]
+    # A few pixels hold little redundancy, so the published noise would leave nothing to learn from.
+    flips, hidden_noise = (0.4, 2.0) if args.paper or width > 256 else (0.2, 1.5)
+    corruption = models.SaltAndPepperCorruption(flips if args.noise is None else args.noise)
+    model: models.GSN | models.DAE
+    if args.model == "gsn":
+        hidden = args.hidden or [1500 if args.paper else min(2 * width, 500)] * 2
+        model = models.GSN(
+            width,
+            hidden,
+            corruption=corruption,
+            walkback=args.walkback,
+            pre_noise=hidden_noise,
+            post_noise=hidden_noise,
+        )
+    else:
+        hidden = args.hidden or [2000 if args.paper else min(2 * width, 500)]
+        if len(hidden) > 1:
+            raise ValueError("a DAE has one hidden layer: give --hidden one width")
+        model = models.DAE(width, hidden[0], corruption=corruption, walkback=args.walkback or 5)
+    options = run.training()
+    options["evaluate"] = lambda: {"validation_loss": model.loss(validation).item()}
+    if not args.paper:
+        epochs = args.epochs or (10 if len(rows) > 10_000 else 200)
+        lr = 3e-3 if args.model == "gsn" and width > 256 else 1e-2
+        return model.fit(rows, epochs=epochs, lr=lr, **options)
+
+    # The published rates are for a cost that is summed over steps and averaged over pixels.
+    if args.model == "gsn":
+        lr, momentum, decay, epochs = 0.25, 0.5, 0.995, 1000
+    else:
+        lr, momentum, decay, epochs = 10.0, 0.0, 1.0, 500 if model.walkback > 1 else 200
+        rows = (rows > 0.5).astype(np.float32)
+    epochs = args.epochs or epochs
+    sgd = optim.SGD(model.parameters(), lr * model.walkback / width, momentum, dampening=momentum)
+    with model.rng:
+        model.history = optim.train(
+            model,
+            model.loss,
+            sgd,
+            (rows,),
+            epochs=epochs,
+            schedule=lambda done: decay ** int(done * epochs + 1e-9),
+            **options,
+        )
+    return model
+
+
+def draw_centres(model: Any, start: Array, n: int) -> Array:
+    """Probabilities: of one chain's consecutive steps, as published, or of independent chains."""
+    if isinstance(model, models.GSN | models.DAE):
+        return model.chain(start, n, probabilities=True)[:, 0]
+    return model.sample(n, steps=200, probabilities=True)
+
+
+def draw_pictures(run: Run, model: models.GSN | models.DAE, samples: Array, test: Array) -> None:
+    curves = {key: [epoch[key] for epoch in model.history] for key in ("loss", "validation_loss")}
+    save_curves(run.path("learning_curve.png"), curves, "denoising loss (nats)")
+    with figure(run.path("samples.png"), 1, 2, (10, 5.3)) as (left, right):
+        show_tiles(left, samples[:144], "Consecutive steps of one chain", columns=12)
+        stride = max(1, len(samples) // 144)
+        show_tiles(right, samples[::stride][:144], f"One step in every {stride}", columns=12)
+    known = np.arange(test.shape[1]) < test.shape[1] // 2
+    steps = model.chain(test[:10], 64, known=known, probabilities=True)[[0, 1, 3, 7, 15, 31, 63]]
+    tiles = np.stack([test[:10], np.where(known, test[:10], 0.5), *steps], axis=1)
+    title = "Original, top half given, then steps 1, 2, 4, ... 64"
+    save_tiles(run.path("inpainting.png"), tiles.reshape(-1, len(known)), title, columns=9)
+
+
+def main(run: Run) -> None:
+    images, n = run.images(), run.args.samples
+    if images.name == "digits":  # these are mostly grey, and sampling grey pixels adds much noise
+        images = images._replace(train=images.train.round(), test=images.test.round())
+    if len(images.train) < 2:
+        raise ValueError(f"{images.name} needs 3 rows or more: to train, to validate and to test")
+    rows, validation = np.split(images.train, [-min(1000, -(-len(images.train) // 6))])
+    metrics = {}
+
+    def score(prefix: str, centres: Array) -> None:
+        bandwidth = models.parzen_bandwidth(centres, validation)
+        values = models.parzen_log_likelihood(centres, images.test, bandwidth)
+        metrics[f"{prefix}parzen"] = values.mean()
+        metrics[f"{prefix}parzen_standard_error"] = values.std() / len(values) ** 0.5
+        metrics[f"{prefix}bandwidth"] = bandwidth
+
+    if run.args.score:
+        saved = {path.stem: mg.load(path) for path in run.args.score}
+        if len(saved) < len(run.args.score):
+            raise ValueError("the files of --score need different names, which label the results")
+        for name, model in saved.items():
+            if not hasattr(model, "sample"):
+                raise ValueError(f"{name} holds a {type(model).__name__}, which draws no samples")
+        for name, model in saved.items():
+            samples = draw_centres(model, rows[:1], n)
+            save_tiles(run.path(f"{name}_samples.png"), samples[:: max(1, n // 100)][:100], name)
+            score(f"{name}_", samples)
+    else:
+        model = train(run, rows, validation)
+        mg.save(model, run.path(f"{run.args.model}.npz"))
+        samples = draw_centres(model, rows[:1], n)
+        draw_pictures(run, model, samples, images.test)
+        score("", samples)
+    score("training_images_", rows[:n])
+    noise = np.random.default_rng(run.args.seed)
+    score("independent_pixels_", noise.permuted(rows[:n], axis=0))
+    run.report(**metrics)
+
+
+if __name__ == "__main__":
+    launch(parser, main)
