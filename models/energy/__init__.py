@@ -1,3 +1,5 @@
-"""Energy models."""
+"""Boltzmann machines, and the unit types, samplers and estimators that they are made of."""
 
-__all__: list[str] = []
+from minigrad.models.energy.rbm import RBM
+
+__all__ = ["RBM"]

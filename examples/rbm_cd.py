@@ -1,0 +1,91 @@
+"""Train a restricted Boltzmann machine on handwritten digits, and report its log-likelihood.
+
+  python examples/rbm_cd.py                 8x8 digits, 16 hidden units, exact likelihood: seconds
+  python examples/rbm_cd.py --data mnist    500 hidden units, 20 epochs, likelihood by AIS: minutes
+  python examples/rbm_cd.py --paper         the same for 80 epochs, to match the published figure
+
+The gradient comes from differentiating a difference of free energies: see models/energy/rbm.py.
+"""
+
+import numpy as np
+from _boltzmann import add_ais_flags, binarize, independent_log_likelihood, log_partition
+from _common import Run, flags, launch, positive
+from _figures import figure, save_curves, save_tiles, show_tiles
+
+import minigrad as mg
+from minigrad import models
+from minigrad.backend import Array
+
+parser = flags(__doc__)
+parser.add_argument("--hidden", type=positive, help="default: 16, or 500 for MNIST-sized rows")
+parser.add_argument("--method", choices=["cd", "pcd", "tempering"], default="pcd")
+parser.add_argument("--k", type=positive, default=1, help="Gibbs steps for each update")
+parser.add_argument("--final-k", type=positive, help="let k rise to this during training")
+parser.add_argument("--gradient", choices=["centred", "enhanced", "plain"], default="centred")
+parser.add_argument("--lr", type=float, help="default: chosen from the number of pixels")
+add_ais_flags(parser)
+
+
+def main(run: Run) -> None:
+    args, images = run.args, run.images()
+    test = binarize(images.test)  # `fit` samples the training pixels anew in each batch
+    large = test.shape[1] > 400
+    rbm = models.RBM(test.shape[1], args.hidden or (500 if large else 16), seed=args.seed)
+
+    # The true likelihood is watched if it is cheap. If not, a stand-in that needs no log Z.
+    exact = rbm.n_hidden <= 16 and not large
+    watched = "log_likelihood" if exact else "pseudo_log_likelihood"
+
+    def evaluate() -> dict[str, float]:
+        scores = rbm.log_likelihood(test) if exact else rbm.pseudo_log_likelihood(test[:100])
+        return {watched: scores.mean(), "bits_per_unit": rbm.mutual_information(test[:1000]).mean()}
+
+    rbm.fit(
+        images.train,
+        epochs=args.epochs or (80 if args.paper else 20 if large else 100),
+        lr=args.lr,
+        method=args.method,
+        k=(args.k, args.final_k or args.k),
+        gradient=args.gradient,
+        evaluate=evaluate,
+        **run.training(),
+    )
+    mg.save(rbm, run.path("rbm.npz"))
+
+    log_z, reverse_log_z = log_partition(rbm, test, args)
+    baseline = independent_log_likelihood(images.train, test)
+    bits = rbm.mutual_information(test)
+
+    save_tiles(run.path("samples.png"), rbm.sample(100, probabilities=True), "Samples of the RBM")
+    draw_filters(run, rbm, bits)
+    save_curves(
+        run.path("learning_curve.png"),
+        {"RBM": [epoch[watched] for epoch in rbm.history]},
+        f"test {watched.replace('_', ' ')} (nats)",
+        baselines={"independent pixels": baseline},
+    )
+    run.report(
+        test_log_likelihood=rbm.log_likelihood(test, log_z).mean(),
+        independent_log_likelihood=baseline,
+        reverse_test_log_likelihood=rbm.log_likelihood(test, reverse_log_z).mean(),
+        log_partition=float(log_z),
+        log_partition_stderr=log_z.stderr,
+        log_partition_method=log_z.method,
+        useless_hidden_units=(bits < 0.01).sum(),
+    )
+
+
+def draw_filters(run: Run, rbm: models.RBM, bits: Array) -> None:
+    """Each hidden unit's weights, and what it says about the image (Berglund 2017, Eq. 3.73)."""
+    order = np.argsort(-bits)
+    shown = order[np.linspace(0, len(order) - 1, min(len(order), 64)).astype(int)]
+    with figure(run.path("filters.png"), 1, 2, size=(10, 5)) as (left, right):
+        filters, columns = rbm.weight.numpy().T[shown], int(np.ceil(len(shown) ** 0.5))
+        show_tiles(left, filters, "Filters, from most to least informative", columns, signed=True)
+        right.bar(np.arange(len(bits)) + 1, bits[order], width=1)
+        right.set(title="A unit near 0 is useless", xlabel="hidden unit, by rank", ylim=(0, 1))
+        right.set(ylabel="mutual information with the image (bits)")
+
+
+if __name__ == "__main__":
+    launch(parser, main)

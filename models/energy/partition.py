@@ -1,0 +1,143 @@
+"""The log partition function, log Z: exactly, by AIS, and by AIS run backwards.
+
+AIS estimates Z without bias, so its estimate of log Z is low on average, and the likelihood that
+follows from it flatters the model. The reverse run errs the other way. Trust a figure when the
+two agree. (Neal 2001; Salakhutdinov and Murray 2008; Burda, Grosse and Salakhutdinov 2015.)
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+import minigrad as mg
+from minigrad import backend
+from minigrad.backend import Array
+from minigrad.models.energy.gibbs import AnnealingPath
+from minigrad.models.energy.samplers import check_counts
+
+CHEAP_UNITS = 20  # up to here, enumeration takes seconds and is the default
+MOST_UNITS = 26  # past here it is refused
+
+
+class Estimate(float):
+    """A value of log Z. It is a float, and also says how far it can be trusted.
+
+    method:    "exact", "ais" or "reverse_ais".
+    stderr:    the standard error, from the spread of the chains. It cannot see a missed mode.
+    low, high: 3 standard errors each way, formed before the logarithm, so one can be infinite.
+    ess:       the effective number of chains, (Σw)² / Σw². Under about 10, use more steps.
+    chains:    each chain's own value of log Z. In expectation these lie below log Z for AIS, and
+               above it for reverse AIS from the model's samples.
+    """
+
+    method: str = "exact"
+    stderr: float = 0.0
+    ess: float = math.inf
+    chains: Any = None
+    low: float
+    high: float
+
+    def __init__(self, value: float):
+        self.low = self.high = float(value)
+
+    @classmethod
+    def from_chains(cls, chains: Array, method: str) -> Self:
+        """Average the chains' estimates of Z, or of 1/Z if they ran in reverse."""
+        sign = 1 if method == "ais" else -1
+        top = (sign * chains).max()
+        weights = np.exp(sign * chains - top)
+        self = cls(sign * (top + math.log(weights.mean())))
+        self.method, self.chains = method, chains
+        self.ess = float(weights.sum() ** 2 / (weights**2).sum())
+        spread = weights.std(ddof=1) / weights.mean() if len(chains) > 1 else math.inf
+        self.stderr = float(spread / math.sqrt(len(chains)))
+        ends = [1 - 3 * self.stderr, 1 + 3 * self.stderr]
+        self.low, self.high = sorted(
+            self + sign * (math.log(e) if e > 0 else -np.inf) for e in ends
+        )
+        return self
+
+    def __repr__(self) -> str:
+        if self.chains is None:
+            return f"{self:.6f} (exact)"
+        chains = f"{self.ess:.0f} effective chains of {len(self.chains)}"
+        return f"{self:.3f} ± {self.stderr:.3f} ({self.method}, {chains})"
+
+
+def binary_states(
+    n_units: int, device: str | None = None, dtype: Any = np.float64, rows: int = 256
+) -> Iterator[Array]:
+    """All 2ⁿ states of n binary units, so many rows at a time."""
+    if n_units > MOST_UNITS:
+        raise ValueError(
+            f"an exact answer needs all 2^{n_units} states of {n_units} binary units, and the "
+            f"limit is {MOST_UNITS} units"
+        )
+    arange = backend.array_module(device).arange
+    for start in range(0, 2**n_units, rows):
+        codes = arange(start, min(start + rows, 2**n_units))
+        yield ((codes[:, None] >> arange(n_units)) & 1).astype(dtype)
+
+
+def log_sum_over_states(
+    log_density: Callable[[Array], Array], n_units: int, device: str | None = None
+) -> Array:
+    """log Σ exp(log_density(x)) over all binary x, in float64. It is differentiable.
+
+    `log_density` takes states (m, n_units) and returns (m,), or (..., m) for several sums at once.
+    """
+    total = None
+    for states in binary_states(n_units, device):
+        part = mg.logsumexp(log_density(states), axis=-1)
+        total = part if total is None else mg.logsumexp(np.stack([total, part]), axis=0)
+    return total
+
+
+def annealing_schedule(steps: int) -> list[float]:
+    """`steps` + 1 values of β from 0 to 1.
+
+    14,500 steps give Salakhutdinov and Murray's: 500 up to 0.5, 4,000 up to 0.9, and 10,000 more.
+    """
+    check_counts(steps=steps)
+    knots = [0, 500, 4500, 14500], [0, 0.5, 0.9, 1]
+    return [float(beta) for beta in np.interp(np.linspace(0, 14500, steps + 1), *knots)]
+
+
+def _log_weights(path: AnnealingPath, x: Array, betas: Sequence[float]) -> Array:
+    """Carry samples of the first β to the last. The mean weight estimates Z_last / Z_first."""
+    total = np.zeros_like(x[:, 0], dtype=np.float64)
+    for before, after in itertools.pairwise(map(float, betas)):
+        total += path.log_density(x, after) - path.log_density(x, before)
+        x = path.transition(x, after)
+    return backend.asarray(total, "cpu")
+
+
+def _betas(steps: int | Sequence[float]) -> Sequence[float]:
+    if np.ndim(steps) == 0:
+        return annealing_schedule(steps)  # type: ignore[arg-type]
+    betas = [float(beta) for beta in np.asarray(steps)]
+    if betas[:1] != [0] or betas[-1] != 1 or not (np.diff(betas) >= 0).all():
+        raise ValueError("a schedule of β must rise from 0 to 1")
+    return betas
+
+
+def ais(path: AnnealingPath, n_chains: int = 100, steps: int | Sequence[float] = 14500) -> Estimate:
+    """Annealed importance sampling. `steps` is their number, or your own β's from 0 to 1."""
+    check_counts(n_chains=n_chains)
+    log_weights = _log_weights(path, path.sample_base(n_chains), _betas(steps))
+    return Estimate.from_chains(float(path.log_base_partition()) + log_weights, "ais")
+
+
+def reverse_ais(
+    path: AnnealingPath, start: Array, steps: int | Sequence[float] = 14500
+) -> Estimate:
+    """AIS from the model to the base, with a chain for each row of `start`.
+
+    It estimates 1/Z without bias if those rows are samples of the model. Held-out data are the
+    usual stand-in, and they reveal modes that the forward run never finds.
+    """
+    log_weights = _log_weights(path, start, _betas(steps)[::-1])
+    return Estimate.from_chains(float(path.log_base_partition()) - log_weights, "reverse_ais")

@@ -1,0 +1,132 @@
+"""The negative phase: three ways to get the model's samples during training.
+
+A sampler is called with a model's `AnnealingPath` and the states of a batch of data, and returns
+the negative particles (Berglund 2017, §3.6.2). They differ in where their chains start.
+"""
+
+from typing import Any
+
+import numpy as np
+
+import minigrad as mg
+from minigrad import Tensor, backend
+from minigrad.backend import Array
+from minigrad.models.energy.gibbs import AnnealingPath
+
+
+def check_counts(**counts: Any) -> None:
+    """Raise unless every value is a whole number from 1 up."""
+    for name, count in counts.items():
+        if not isinstance(count, int | np.integer) or count < 1:
+            raise ValueError(f"{name} must be a whole number, at least 1, got {count!r}")
+
+
+class CD(mg.Saveable):
+    """Contrastive divergence: `k` Gibbs steps from the data. Low in variance, but biased."""
+
+    def __init__(self, k: int = 1):
+        check_counts(k=k)
+        self.k = k
+
+    def __call__(self, path: AnnealingPath, x: Array) -> Array:
+        for _ in range(self.k):
+            x = path.transition(x, 1.0)
+        return x
+
+
+class PCD(CD):
+    """Persistent contrastive divergence: `k` steps from where the last call left the chains.
+
+    It is unbiased only while the chains keep up with the model, so only as the learning rate
+    goes to 0. The first batch starts them.
+    """
+
+    def __init__(self, k: int = 1, n_chains: int = 100):
+        super().__init__(k)
+        check_counts(n_chains=n_chains)
+        self.n_chains = n_chains
+        self.chains: Tensor | None = None
+
+    def _chains(self, data: Array, count: int) -> Array:
+        """`count` chains: the stored ones, on the data's device, or else rows of the data."""
+        if self.chains is None or len(self.chains) != count:
+            return np.tile(data, (-(-count // len(data)), 1))[:count]
+        return backend.asarray(self.chains.data, backend.device_of(data), data.dtype)
+
+    def __call__(self, path: AnnealingPath, x: Array) -> Array:
+        self.chains = Tensor(super().__call__(path, self._chains(x, self.n_chains)))
+        return self.chains.data
+
+
+class ParallelTempering(PCD):
+    """Persistent chains at evenly spaced β from 0 to 1, in which neighbours swap states.
+
+    A state can rise to where the distribution is flat and come back in another mode. Each of the
+    `k` rounds is a Gibbs step at every β and then an offer to each pair. The β = 1 chains are
+    returned, at about 2·`n_temperatures` times the cost of PCD's.
+    """
+
+    def __init__(self, k: int = 1, n_chains: int = 100, n_temperatures: int = 11):
+        super().__init__(k, n_chains)
+        check_counts(n_temperatures=n_temperatures)
+        if n_temperatures < 2:
+            raise ValueError("tempering needs at least 2 temperatures")
+        self.n_temperatures, self.rounds = n_temperatures, 0
+        self.acceptance: Tensor | None = None
+
+    @property
+    def swap_rates(self) -> Array:
+        """The share of recent swaps accepted by each pair, from β = 0 up. Near 0 marks a gap."""
+        if self.acceptance is None:
+            raise ValueError("there are no swap rates before the sampler has run")
+        return self.acceptance.numpy()
+
+    def __call__(self, path: AnnealingPath, x: Array) -> Array:
+        levels, device = self.n_temperatures, backend.device_of(x)
+        x = self._chains(x, levels * self.n_chains)
+        betas = backend.array_module(device).linspace(0, 1, levels, dtype=x.dtype)
+        betas = np.tile(betas[:, None], (1, self.n_chains))
+        for _ in range(self.k):
+            x = path.transition(x, betas.reshape(-1)).reshape(levels, self.n_chains, -1)
+            rates = np.zeros_like(betas[1:, 0])
+            for first in range(min(2, levels - 1)):  # even pairs, then odd pairs
+                hot, cold = slice(first, -1, 2), slice(first + 1, None, 2)
+                gain = _gain(path, x[hot], betas[hot], betas[cold])
+                gain += _gain(path, x[cold], betas[cold], betas[hot])
+                swap = np.log(mg.random.current().uniform_like(gain)) < gain  # Metropolis's rule
+                rates[hot.start :: 2] = swap.mean(axis=1)
+                swap = swap[..., None]
+                x[hot], x[cold] = np.where(swap, x[cold], x[hot]), np.where(swap, x[hot], x[cold])
+            x = x.reshape(levels * self.n_chains, -1)
+            self._note(rates)
+        self.chains = Tensor(x)
+        return x[-self.n_chains :]
+
+    def _note(self, rates: Array) -> None:
+        """Average the swap rates: over all rounds at first, and later over about the last 100."""
+        self.rounds += 1
+        if self.acceptance is not None:
+            old = backend.asarray(self.acceptance.data, backend.device_of(rates), rates.dtype)
+            rates = old + (rates - old) / min(self.rounds, 100)
+        self.acceptance = Tensor(rates)
+
+
+def _gain(path: AnnealingPath, x: Array, own: Array, other: Array) -> Array:
+    """How much log density each state in `x` gains by moving from its own β to the other."""
+    rows = x.reshape(own.size, -1)
+    gain = path.log_density(rows, other.reshape(-1)) - path.log_density(rows, own.reshape(-1))
+    return gain.reshape(own.shape)
+
+
+def choose_sampler(method: str | CD, k: int, n_chains: int, previous: CD) -> CD:
+    """The sampler of that name. If `previous` is of the same kind, its chains carry on."""
+    if isinstance(method, CD):
+        return method
+    if method == "cd":
+        return CD(k)
+    if method not in ("pcd", "tempering"):
+        raise ValueError(f'unknown method {method!r}: use "cd", "pcd", "tempering" or a sampler')
+    sampler = PCD(k, n_chains) if method == "pcd" else ParallelTempering(k, n_chains)
+    if isinstance(previous, PCD) and type(previous) is type(sampler):
+        sampler.chains = previous.chains
+    return sampler
