@@ -4,13 +4,34 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 from minigrad.backend import Array, in_one_pass
 from minigrad.optim.optimizer import Optimizer
+
+
+def _with_decay(g: Array, p: Array, settings: dict[str, Any]) -> Array:
+    """The gradient with that of an L2 penalty added."""
+    return g + settings["weight_decay"] * p if settings["weight_decay"] else g
 
 
 @in_one_pass
 def _descend(p: Array, direction: Array, lr: float) -> None:
     p -= lr * direction
+
+
+@in_one_pass
+def _momentum(p: Array, g: Array, velocity: Array, momentum: float, lr: float) -> None:
+    velocity *= momentum
+    velocity += g
+    p -= lr * velocity
+
+
+@in_one_pass
+def _nesterov(p: Array, g: Array, velocity: Array, momentum: float, lr: float) -> None:
+    velocity *= momentum
+    velocity += g
+    p -= lr * (g + momentum * velocity)
 
 
 class SGD(Optimizer):
@@ -40,15 +61,20 @@ class SGD(Optimizer):
         )
 
     def update(self, p: Array, g: Array, state: dict[str, Any], settings: dict[str, Any]) -> None:
-        if settings["weight_decay"]:
-            g = g + settings["weight_decay"] * p
-        if momentum := settings["momentum"]:
-            dampening = settings["dampening"] if state else 0  # the first step is not damped
-            velocity = self.buffer(state, "momentum_buffer", p)
-            velocity *= momentum
-            velocity += (1 - dampening) * g if dampening else g
-            g = g + momentum * velocity if settings["nesterov"] else velocity
-        _descend(p, g, settings["lr"])
+        g, lr, momentum = _with_decay(g, p, settings), settings["lr"], settings["momentum"]
+        if not momentum:
+            _descend(p, g, lr)
+            return
+        if settings["dampening"] and "momentum_buffer" in state:  # the first step is not damped
+            g = (1 - settings["dampening"]) * g
+        move = _nesterov if settings["nesterov"] else _momentum
+        move(p, g, self.buffer(state, "momentum_buffer", p), momentum, lr)
+
+
+@in_one_pass
+def _average(mean: Array, new: Array, keep: float) -> None:
+    mean *= keep
+    mean += (1 - keep) * new
 
 
 @in_one_pass
@@ -63,7 +89,10 @@ def _adam(
 
 
 class Adam(Optimizer):
-    """θ ← θ − lr·m̂ / (√v̂ + eps), from bias-corrected running means of g and g² (Kingma and Ba)."""
+    """θ ← θ − lr·m̂ / (√v̂ + eps), from bias-corrected running means of g and g² (Kingma and Ba).
+
+    `amsgrad` divides by the largest v so far.
+    """
 
     def __init__(
         self,
@@ -72,18 +101,97 @@ class Adam(Optimizer):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0.0,
+        amsgrad: bool = False,
     ):
-        if not all(0 <= beta < 1 for beta in betas):
-            raise ValueError(f"betas must lie in [0, 1), got {betas}")
-        super().__init__(params, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
+        if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
+            raise ValueError(f"betas must be two numbers in [0, 1), got {betas}")
+        super().__init__(
+            params, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad
+        )
 
     def update(self, p: Array, g: Array, state: dict[str, Any], settings: dict[str, Any]) -> None:
-        if settings["weight_decay"]:
-            g = g + settings["weight_decay"] * p
-        step = state["step"] = state.get("step", 0) + 1
-        beta1, beta2 = settings["betas"]
+        g, (beta1, beta2) = _with_decay(g, p, settings), map(float, settings["betas"])
         m, v = self.buffer(state, "exp_avg", p), self.buffer(state, "exp_avg_sq", p)
         # Both bias corrections fold into two numbers, so no array is rescaled.
-        correction = math.sqrt(1 - beta2**step)
-        size = settings["lr"] * correction / (1 - beta1**step)
-        _adam(p, g, m, v, beta1, beta2, size, settings["eps"] * correction)
+        correction = math.sqrt(1 - beta2 ** state["step"])
+        size = settings["lr"] * correction / (1 - beta1 ** state["step"])
+        eps = settings["eps"] * correction
+        if not settings["amsgrad"]:
+            _adam(p, g, m, v, beta1, beta2, size, eps)
+            return
+        _average(m, g, beta1)
+        _average(v, g * g, beta2)
+        largest = self.buffer(state, "max_exp_avg_sq", p)
+        p -= size * m / (np.sqrt(np.maximum(largest, v, out=largest)) + eps)
+
+
+class AdamW(Adam):
+    """Adam whose weight decay, θ ← (1 − lr·weight_decay)·θ, bypasses the running means."""
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+    ):
+        super().__init__(params, lr, betas, eps, weight_decay, amsgrad)
+
+    def update(self, p: Array, g: Array, state: dict[str, Any], settings: dict[str, Any]) -> None:
+        p *= 1 - settings["lr"] * settings["weight_decay"]
+        super().update(p, g, state, settings | {"weight_decay": 0})
+
+
+@in_one_pass
+def _rmsprop(p: Array, g: Array, v: Array, alpha: float, lr: float, eps: float) -> None:
+    v *= alpha
+    v += (1 - alpha) * g * g
+    p -= lr * g / (v**0.5 + eps)
+
+
+class RMSprop(Optimizer):
+    """θ ← θ − lr·g / (√v + eps), with v a running mean of g² that keeps the share `alpha`.
+
+    `centered` takes the squared mean of g from v. `momentum` acts on the divided gradient.
+    """
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-2,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        momentum: float = 0.0,
+        centered: bool = False,
+    ):
+        if not 0 <= alpha < 1:
+            raise ValueError(f"alpha must lie in [0, 1), got {alpha}")
+        super().__init__(
+            params,
+            lr=lr,
+            alpha=alpha,
+            eps=eps,
+            weight_decay=weight_decay,
+            momentum=momentum,
+            centered=centered,
+        )
+
+    def update(self, p: Array, g: Array, state: dict[str, Any], settings: dict[str, Any]) -> None:
+        lr, alpha, eps, momentum = (settings[k] for k in ("lr", "alpha", "eps", "momentum"))
+        g, v = _with_decay(g, p, settings), self.buffer(state, "square_avg", p)
+        if not (momentum or settings["centered"]):
+            _rmsprop(p, g, v, alpha, lr, eps)
+            return
+        _average(v, g * g, alpha)
+        if settings["centered"]:
+            mean = self.buffer(state, "grad_avg", p)
+            _average(mean, g, alpha)
+            v = np.maximum(v - mean * mean, 0)  # rounding could make it negative
+        g = g / (np.sqrt(v) + eps)
+        if momentum:
+            _momentum(p, g, self.buffer(state, "momentum_buffer", p), momentum, lr)
+        else:
+            _descend(p, g, lr)

@@ -1,12 +1,12 @@
 """What all first-order optimisers share: parameter groups, per-parameter state, and the step."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 import minigrad as mg
-from minigrad import Tensor
+from minigrad import Tensor, backend
 from minigrad.backend import Array
 
 
@@ -22,14 +22,22 @@ class Optimizer(mg.Saveable):
             raise TypeError("an optimiser takes a list of tensors, not one tensor")
         given = list(params)
         groups = given if given and isinstance(given[0], dict) else [{"params": given}]
-        self.param_groups = [_complete(group, defaults) for group in groups]
-        self.lr_scale = 1.0
-        everything = list(self.parameters())
-        if not everything:
+        self.defaults, self.lr_scale = defaults, 1.0
+        self.param_groups: list[dict[str, Any]] = []
+        self.state: list[dict[str, Any]] = []  # one for each parameter, in order
+        for group in groups:
+            self.add_param_group(group)
+        if not self.state:
             raise ValueError("the optimiser got no parameters")
+
+    def add_param_group(self, group: dict[str, Any]) -> None:
+        """Take on more parameters, `group["params"]`, with any settings of their own."""
+        group = _complete(group, self.defaults)
+        everything = [*self.parameters(), *group["params"]]
         if len(set(map(id, everything))) < len(everything):
             raise ValueError("the optimiser got the same parameter twice")
-        self.state: list[dict[str, Any]] = [{} for _ in everything]
+        self.param_groups.append(group)
+        self.state += [{} for _ in group["params"]]
 
     def _arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         args, kwargs = super()._arguments()
@@ -59,10 +67,14 @@ class Optimizer(mg.Saveable):
             settings = group | {"lr": float(group["lr"] * self.lr_scale)}
             for parameter, state in zip(group["params"], states, strict=False):
                 if parameter.grad is not None:
+                    state["step"] = state.get("step", 0) + 1
                     self.update(parameter.edit(), parameter.grad.data, state, settings)
 
     def update(self, p: Array, g: Array, state: dict[str, Any], settings: dict[str, Any]) -> None:
-        """Change the raw array `p` in place, given its gradient `g`, which must stay as it is."""
+        """Change the raw array `p` in place, given its gradient `g`, which must stay as it is.
+
+        `state` is this parameter's own. Its "step" counts the updates, from 1.
+        """
         raise NotImplementedError
 
     @staticmethod
@@ -70,7 +82,59 @@ class Optimizer(mg.Saveable):
         """The running average of that name for one parameter, as a raw array. It starts at 0."""
         if name not in state:
             state[name] = Tensor(np.zeros_like(like))
-        return state[name].data
+        values = backend.asarray(state[name].data, backend.device_of(like), like.dtype)
+        state[name].data = values  # it follows a parameter that has moved
+        if state.get("step", 0) % 64 == 63:
+            # The averages of a dead unit decay into subnormal numbers, on which a CPU can be ten
+            # times slower, and rounding keeps them there. So they are cut to 0 on the way down.
+            values *= np.abs(values) > min(1e8 * float(np.finfo(values.dtype).tiny), 1e-29)
+        return values
+
+    def state_dict(self) -> dict[str, Any]:
+        """The settings and NumPy copies of the running averages, laid out as in PyTorch."""
+        places = iter(range(len(self.state)))
+        return {
+            "state": {
+                place: {k: v.numpy() if isinstance(v, Tensor) else v for k, v in state.items()}
+                for place, state in enumerate(self.state)
+                if state
+            },
+            "param_groups": [
+                group | {"params": [next(places) for _ in group["params"]]}
+                for group in self.param_groups
+            ],
+        }
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        """Continue from a `state_dict`, ours or PyTorch's. If it does not fit, nothing changes."""
+        own, given = (
+            [len(g["params"]) for g in s] for s in (self.param_groups, saved["param_groups"])
+        )
+        if own != given:
+            raise ValueError(f"the groups hold {own} parameters, but the saved ones hold {given}")
+        groups = []
+        for group, settings in zip(self.param_groups, saved["param_groups"], strict=True):
+            if missing := sorted(set(self.defaults) - set(settings)):
+                raise ValueError(f"the state is another optimiser's: it lacks {missing}")
+            groups.append(group | {name: settings[name] for name in self.defaults})
+        self.state = [
+            _loaded(saved["state"].get(place, {}), parameter)
+            for place, parameter in enumerate(self.parameters())
+        ]
+        self.param_groups = groups
+
+
+def _loaded(saved: Mapping[str, Any], parameter: Tensor) -> dict[str, Any]:
+    """One parameter's state, copied to where the parameter is."""
+    state: dict[str, Any] = {}
+    for name, value in saved.items():
+        if name == "step":
+            state[name] = int(value)
+        elif value is not None:
+            state[name] = mg.tensor(value, parameter.dtype, parameter.device)
+            if state[name].shape not in (parameter.shape, ()):
+                raise ValueError(f"{name} has shape {state[name].shape}, not {parameter.shape}")
+    return state
 
 
 def _complete(group: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:

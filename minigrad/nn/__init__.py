@@ -17,6 +17,7 @@ from minigrad.nn.activations import (
     leaky_relu,
     silu,
 )
+from minigrad.nn.cells import GRUCell, LSTMCell, RNNCell
 from minigrad.nn.containers import ModuleDict, ModuleList, ParameterList, Sequential
 from minigrad.nn.conv_modules import Conv1d, Conv2d, ConvTranspose2d
 from minigrad.nn.convolution import conv1d, conv2d, conv_transpose2d
@@ -42,11 +43,15 @@ from minigrad.nn.module import Module, Parameter
 from minigrad.nn.noise import Dropout, GaussianNoise, dropout, gaussian_noise
 from minigrad.nn.normalization import BatchNorm1d, BatchNorm2d, LayerNorm, standardize
 from minigrad.nn.pooling import AvgPool2d, MaxPool2d, avg_pool2d, max_pool2d
+from minigrad.nn.recurrent import GRU, LSTM, RNN
 from minigrad.nn.reshaping import Flatten, Identity, Unflatten
 
 __all__ = [
     "ELU",
     "GELU",
+    "GRU",
+    "LSTM",
+    "RNN",
     "AvgPool2d",
     "BCEWithLogitsLoss",
     "BatchNorm1d",
@@ -58,10 +63,12 @@ __all__ = [
     "Dropout",
     "Embedding",
     "Flatten",
+    "GRUCell",
     "GaussianNLLLoss",
     "GaussianNoise",
     "Identity",
     "L1Loss",
+    "LSTMCell",
     "LayerNorm",
     "LeakyReLU",
     "Linear",
@@ -74,6 +81,7 @@ __all__ = [
     "NLLLoss",
     "Parameter",
     "ParameterList",
+    "RNNCell",
     "ReLU",
     "Sequential",
     "SiLU",

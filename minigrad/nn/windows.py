@@ -84,7 +84,7 @@ class Windows:
         return itertools.product([...], *slices)
 
     def bands(self, per_window: int, device: str) -> Iterator[range]:
-        """The rows of windows, so few at a time that `per_window` entries for each stay in cache."""
+        """The rows of windows, so few at a time that `per_window` entries each stay in cache."""
         entries = 2**17 if device == "cpu" else 2**26  # a GPU prefers few, large kernels
         height = max(entries // max(per_window * self.count[1], 1), 1)
         return (range(self.count[0])[top : top + height] for top in range(0, self.count[0], height))
