@@ -14,6 +14,7 @@ from minigrad.creation import full, ones, zeros
 from minigrad.dispatch import implements
 from minigrad.engine import Tensor, gradients, no_grad, primitive, raw, tensor
 from minigrad.fusion import fused
+from minigrad.ops.indexing import replace
 from minigrad.ops.special import log_softmax, logsumexp, relu, sigmoid, softmax, softplus
 from minigrad.random import seed
 from minigrad.saveable import Saveable
@@ -54,6 +55,7 @@ __all__ = [
     "random",
     "raw",
     "relu",
+    "replace",
     "save",
     "seed",
     "set_device",

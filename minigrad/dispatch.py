@@ -8,6 +8,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import numpy as np
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}
@@ -24,9 +26,11 @@ def implements(*numpy_functions: Any) -> Callable[[Function], Function]:
     return register
 
 
-def unsupported(name: str) -> TypeError:
+def unsupported(name: str, variant: str = "") -> TypeError:
+    """The error for a function that we lack, or for one `variant` of it."""
+    what = f"{name} with {variant}" if variant else name
     return TypeError(
-        f"minigrad cannot differentiate {name}. If no gradient is needed, pass x.numpy(). "
+        f"minigrad cannot differentiate {what}. If no gradient is needed, pass x.numpy(). "
         "To add it, write it with supported functions, or as a @minigrad.primitive with a .vjp "
         f"rule, and decorate that with @minigrad.implements({name})"
     )
@@ -36,7 +40,7 @@ def call(numpy_function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     """Run our version of a NumPy function, or say what is missing."""
     function = IMPLEMENTATIONS.get(numpy_function)
     if function is None:
-        raise unsupported(_name(numpy_function))
+        raise unsupported(name_of(numpy_function))
     try:
         return function(*args, **kwargs)
     except TypeError:
@@ -44,12 +48,16 @@ def call(numpy_function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
             inspect.signature(function).bind(*args, **kwargs)
         except TypeError as mismatch:
             raise TypeError(
-                f"{_name(numpy_function)} on tensors: {mismatch}. "
+                f"{name_of(numpy_function)} on tensors: {mismatch}. "
                 "Leave that argument out, or pass x.numpy() if no gradient is needed"
             ) from None
         raise
 
 
-def _name(numpy_function: Any) -> str:
-    module = getattr(numpy_function, "__module__", None) or "numpy"
-    return f"{module.replace('numpy', 'np', 1)}.{numpy_function.__name__}"
+def name_of(numpy_function: Any) -> str:
+    """A function's name as users write it. Other libraries' ufuncs do not know their module."""
+    name: str = numpy_function.__name__
+    if getattr(np, name, None) is numpy_function:
+        return f"np.{name}"
+    module = getattr(numpy_function, "__module__", None)
+    return f"{module.replace('numpy', 'np', 1)}.{name}" if module else name

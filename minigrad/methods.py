@@ -26,6 +26,10 @@ def _method(function: Any) -> Method:
     return method
 
 
+def _unary(ufunc: Any) -> Method:
+    return lambda self: IMPLEMENTATIONS[ufunc](self)
+
+
 def _operator(ufunc: Any) -> Method:
     def method(self: Any, other: Any) -> Array:
         if type(other) in _SEQUENCES:
@@ -148,6 +152,9 @@ class ArrayMethods:
     def __iter__(self) -> Iterator[Array]:
         return (self[i] for i in range(len(self)))
 
+    def __contains__(self, value: Any) -> bool:
+        return bool(np.any(self == value))
+
     def __getitem__(self, index: Any) -> Array:
         return IMPLEMENTATIONS[operator.getitem](self, index)
 
@@ -156,6 +163,9 @@ class ArrayMethods:
 
     def reshape(self, *shape: Any, order: str = "C") -> Array:
         return IMPLEMENTATIONS[np.reshape](self, shape[0] if len(shape) == 1 else shape, order)
+
+    def flatten(self, order: str = "C") -> Array:
+        return self.ravel(order).copy()
 
     def transpose(self, *axes: Any) -> Array:
         return IMPLEMENTATIONS[np.transpose](self, axes[0] if len(axes) == 1 else axes or None)
@@ -168,6 +178,10 @@ class ArrayMethods:
     def mT(self) -> Array:
         return self.swapaxes(-1, -2)
 
+    @property
+    def real(self) -> Array:
+        return self
+
     def to(self, device: str) -> Array:
         """The tensor on `device`, "cpu" or "gpu". Gradients flow back across the move."""
         return IMPLEMENTATIONS[backend.asarray](self, device)
@@ -179,18 +193,28 @@ class ArrayMethods:
     any = _method(np.any)
     argmax = _method(np.argmax)
     argmin = _method(np.argmin)
+    argsort = _method(np.argsort)
     clip = _method(np.clip)
+    conj = _method(np.conjugate)
     copy = _method(np.copy)
+    cumprod = _method(np.cumprod)
+    cumsum = _method(np.cumsum)
+    diagonal = _method(np.diagonal)
     dot = _method(np.dot)
-    flatten = _method(np.ravel)
     max = _method(np.max)
     mean = _method(np.mean)
     min = _method(np.min)
+    nonzero = _method(np.nonzero)
+    prod = _method(np.prod)
     ravel = _method(np.ravel)
+    repeat = _method(np.repeat)
+    round = _method(np.round)
     squeeze = _method(np.squeeze)
     std = _method(np.std)
     sum = _method(np.sum)
     swapaxes = _method(np.swapaxes)
+    take = _method(np.take)
+    trace = _method(np.trace)
     var = _method(np.var)
 
     # Operators.
@@ -208,8 +232,9 @@ class ArrayMethods:
     __xor__, __rxor__ = _operator(np.bitwise_xor), _reflected(np.bitwise_xor)
     __iadd__, __isub__ = _in_place(np.add), _in_place(np.subtract)
     __imul__, __itruediv__ = _in_place(np.multiply), _in_place(np.divide)
-    __neg__, __pos__ = _method(np.negative), _method(np.positive)
-    __abs__, __invert__ = _method(np.absolute), _method(np.invert)
+    __ipow__, __imod__ = _in_place(np.power), _in_place(np.remainder)
+    __neg__, __pos__ = _unary(np.negative), _unary(np.positive)
+    __abs__, __invert__ = _unary(np.absolute), _unary(np.invert)
     __lt__, __le__ = _operator(np.less), _operator(np.less_equal)
     __gt__, __ge__ = _operator(np.greater), _operator(np.greater_equal)
     __eq__, __ne__ = _operator(np.equal), _operator(np.not_equal)

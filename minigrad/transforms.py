@@ -25,16 +25,12 @@ from minigrad.engine import (
     recording,
     tensor,
 )
+from minigrad.ops.operands import is_tracked
 from minigrad.safety import clock
 from minigrad.trees import leaves, map_leaves, with_leaves
 
 Function = Callable[..., Any]
 Argnums = int | Sequence[int]
-
-
-def is_tracked(value: Any) -> bool:
-    """Whether a computation on `value` would be recorded."""
-    return isinstance(value, Tensor) and value.requires_grad and is_recording.get()
 
 
 def _as_floats(value: Any, role: str) -> Tensor:

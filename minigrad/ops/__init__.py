@@ -1,12 +1,20 @@
 """The differentiable versions of NumPy's functions. Importing this package registers them."""
 
 from minigrad.ops import (  # noqa: F401
+    choices,
+    conversions,
+    einsum,
     elementwise,
+    factorisations,
     indexing,
+    joining,
+    linalg,
     plain,
     products,
     reductions,
+    scans,
     shapes,
     special,
+    statistics,
     writes,
 )

@@ -9,17 +9,23 @@ from typing import Any
 
 import numpy as np
 
-from minigrad import backend
 from minigrad.backend import Array
 from minigrad.dispatch import implements
-from minigrad.engine import Primitive, Rule, Tensor, primitive, raw
-from minigrad.ops.operands import operands
+from minigrad.engine import Rule, primitive
+from minigrad.ops.operands import divide_or_zero
+from minigrad.ops.special import sigmoid
+from minigrad.ufuncs import from_ufunc
+
+LOG_2, LOG_10, DEGREE = math.log(2), math.log(10), math.pi / 180
 
 
-def define(ufunc: Any, *rules: Rule, selects: bool = False) -> Primitive:
-    op = Primitive(ufunc, elementwise=True, selects=selects)
-    op.rules.update(enumerate(rules))
-    return implements(ufunc)(op)
+def define(ufunc: Any, *rules: Rule, selects: bool = False) -> None:
+    implements(ufunc)(from_ufunc(ufunc, *rules, selects=selects).call)
+
+
+def define_symmetric(ufunc: Any, rule: Rule, selects: bool = False) -> None:
+    """For f(a, b) = f(b, a), where one rule serves both arguments."""
+    define(ufunc, rule, lambda g, out, a, b: rule(g, out, b, a), selects=selects)
 
 
 define(np.add, lambda g, out, a, b: g, lambda g, out, a, b: g)
@@ -27,22 +33,43 @@ define(np.subtract, lambda g, out, a, b: g, lambda g, out, a, b: -g)
 define(np.multiply, lambda g, out, a, b: g * b, lambda g, out, a, b: g * a)
 define(np.divide, lambda g, out, a, b: g / b, lambda g, out, a, b: -g * out / b)
 define(np.remainder, lambda g, out, a, b: g, lambda g, out, a, b: -g * (a // b))
+define(np.fmod, lambda g, out, a, b: g, lambda g, out, a, b: g * np.rint((out - a) / b))
 define(np.negative, lambda g, out, a: -g)
 define(np.positive, lambda g, out, a: g)
+define(np.conjugate, lambda g, out, a: g)
 define(np.reciprocal, lambda g, out, a: -g * out * out)
 define(np.square, lambda g, out, a: 2 * g * a)
 define(np.sqrt, lambda g, out, a: 0.5 * g / out)
+define(np.cbrt, lambda g, out, a: g / (3 * out * out))
 define(np.absolute, lambda g, out, a: g * np.sign(a))  # 0 at 0
+define(np.fabs, lambda g, out, a: g * np.sign(a))
+define(np.copysign, lambda g, out, a, b: g * np.sign(a) * np.sign(out), lambda g, out, a, b: None)
 
 define(np.exp, lambda g, out, a: g * out)
+define(np.exp2, lambda g, out, a: g * out * LOG_2)
 define(np.expm1, lambda g, out, a: g * np.exp(a))
 define(np.log, lambda g, out, a: g / a)
 define(np.log1p, lambda g, out, a: g / (1 + a))
-define(np.log2, lambda g, out, a: g / (a * math.log(2)))
+define(np.log2, lambda g, out, a: g / (a * LOG_2))
+define(np.log10, lambda g, out, a: g / (a * LOG_10))
 
 define(np.sin, lambda g, out, a: g * np.cos(a))
 define(np.cos, lambda g, out, a: -g * np.sin(a))
+define(np.tan, lambda g, out, a: g * (1 + out * out))
+define(np.arcsin, lambda g, out, a: g / np.sqrt((1 - a) * (1 + a)))
+define(np.arccos, lambda g, out, a: -g / np.sqrt((1 - a) * (1 + a)))
+define(np.arctan, lambda g, out, a: g / (1 + a * a))
+define(np.deg2rad, lambda g, out, a: g * DEGREE)
+define(np.radians, lambda g, out, a: g * DEGREE)
+define(np.rad2deg, lambda g, out, a: g / DEGREE)
+define(np.degrees, lambda g, out, a: g / DEGREE)
+
+define(np.sinh, lambda g, out, a: g * np.cosh(a))
+define(np.cosh, lambda g, out, a: g * np.sinh(a))
 define(np.tanh, lambda g, out, a: g * (1 - out * out))
+define(np.arcsinh, lambda g, out, a: g / np.hypot(a, 1))
+define(np.arccosh, lambda g, out, a: g / (np.sqrt(a - 1) * np.sqrt(a + 1)))
+define(np.arctanh, lambda g, out, a: g / ((1 - a) * (1 + a)))
 
 
 def _power_base(g: Array, out: Array, a: Array, b: Array) -> Array:
@@ -60,85 +87,52 @@ def _power_exponent(g: Array, out: Array, a: Array, b: Array) -> Array:
 
 
 define(np.power, _power_base, _power_exponent)
+define(np.float_power, _power_base, _power_exponent)
+
+
+def _over_squared_radius(top: Array, a: Array, b: Array) -> Array:
+    radius = np.hypot(a, b)
+    return divide_or_zero(divide_or_zero(top, radius), radius)
+
+
+define_symmetric(np.hypot, lambda g, out, a, b: g * divide_or_zero(a, out))  # 0 at the origin
+define(
+    np.arctan2,
+    lambda g, out, a, b: g * _over_squared_radius(b, a, b),
+    lambda g, out, a, b: -g * _over_squared_radius(a, a, b),
+)
+
+
+def _lead(out: Array, a: Array, b: Array) -> Array:
+    """a − b, taking −∞ − (−∞) as −∞, so that two impossible events get no gradient."""
+    return a - np.where(np.isinf(out) & (a == b), 0, b)
+
+
+define_symmetric(np.logaddexp, lambda g, out, a, b: g * sigmoid(_lead(out, a, b)))
+define_symmetric(np.logaddexp2, lambda g, out, a, b: g * sigmoid(LOG_2 * _lead(out, a, b)))
 
 
 def _winner(g: Array, out: Array, a: Array, b: Array) -> Array:
-    """All of `g` where `a` was chosen, and half of it at a tie."""
-    return np.where(a == b, 0.5 * g, np.where(a == out, g, 0))
+    """None of `g` where `b` was chosen, half of it at a tie, and otherwise all."""
+    return np.where(a == b, 0.5 * g, np.where(b == out, 0, g))
 
 
-define(np.maximum, _winner, lambda g, out, a, b: _winner(g, out, b, a), selects=True)
-define(np.minimum, _winner, lambda g, out, a, b: _winner(g, out, b, a), selects=True)
+for _ufunc in (np.maximum, np.minimum, np.fmax, np.fmin):
+    define_symmetric(_ufunc, _winner, selects=True)
 
 
-@primitive(selects=True)
-def select(condition: Array, a: Array, b: Array) -> Array:
-    return np.where(condition, a, b)
+@implements(np.sinc)
+@primitive(elementwise=True)
+def sinc(a: Array) -> Array:
+    return np.sinc(a)
 
 
-select.vjp(1)(lambda g, out, condition, a, b: np.where(condition, g, 0))
-select.vjp(2)(lambda g, out, condition, a, b: np.where(condition, 0, g))
-
-
-@implements(np.where)
-def where(condition: Any, *branches: Any) -> Array:
-    """`a` where the condition holds and `b` elsewhere. The other branch leaks no NaN."""
-    condition, *choices = operands(condition, *branches)
-    if not choices:
-        return np.nonzero(raw(condition))
-    if isinstance(condition, Tensor):
-        condition = condition.detach()
-    return select(condition, *choices)
-
-
-@implements(np.clip)
-def clip(
-    a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None
-) -> Array:
-    """Entries on a bound keep their whole gradient, as in PyTorch."""
-    a, low, high = operands(a, min if a_min is None else a_min, max if a_max is None else a_max)
-    if low is not None:
-        a = np.where(a < low, low, a)
-    return a if high is None else np.where(a > high, high, a)
-
-
-@primitive
-def convert(a: Array, dtype: Any) -> Array:
-    return a.astype(dtype)
-
-
-convert.vjp(lambda g, out, a, dtype: g)  # the engine restores the dtype
-
-
-@implements(np.astype)
-def astype(x: Tensor, dtype: Any, copy: bool = True) -> Array:
-    """Rounding to integers or booleans is piecewise constant, so that result is not tracked."""
-    if not copy and x.dtype == dtype:
-        return x
-    return convert(x.detach() if np.dtype(dtype).kind in "biu" else x, dtype)
-
-
-@implements(np.copy)
-def copy(a: Tensor) -> Array:
-    return identity(a)
-
-
-@primitive
-def identity(a: Array) -> Array:
-    return a.copy()
-
-
-identity.vjp(lambda g, out, a: g)
-
-
-@primitive
-def transfer(a: Array, device: str) -> Array:
-    return backend.asarray(a, device)
-
-
-transfer.vjp(lambda g, out, a, device: transfer(g, backend.device_of(raw(a))))
-
-
-@implements(backend.asarray)
-def to(x: Tensor, device: str) -> Array:
-    return x if x.device == device else transfer(x, device)
+@sinc.vjp
+def _(g: Array, out: Array, a: Array) -> Array:
+    """(cos πa − sinc a) / a. That cancels near 0, where its Taylor series takes over."""
+    near = np.abs(a) < 0.05
+    t = math.pi * np.where(near, a, 0)
+    series = sum(
+        (-1) ** k * 2 * k / math.factorial(2 * k + 1) * t ** (2 * k - 1) for k in range(1, 6)
+    )
+    return g * np.where(near, math.pi * series, (np.cos(math.pi * a) - out) / np.where(near, 1, a))

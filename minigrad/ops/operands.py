@@ -1,13 +1,20 @@
-"""Turning what users pass (lists, lists of tensors, axes) into what ops compute with."""
+"""What ops share: turning lists, numbers and axes into what they compute with."""
 
+import math
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from minigrad import backend
 from minigrad.backend import Array
 from minigrad.dispatch import implements
-from minigrad.engine import Tensor, raw
+from minigrad.engine import Tensor, is_recording, raw
+
+
+def is_tracked(value: Any) -> bool:
+    """Whether a computation on `value` would be recorded."""
+    return isinstance(value, Tensor) and value.requires_grad and is_recording.get()
 
 
 def _holds_tensor(value: Any) -> bool:
@@ -19,7 +26,7 @@ def _holds_tensor(value: Any) -> bool:
 @implements(np.asarray)
 def operand(value: Any, like: Any = None) -> Array:
     """A list as an array on the device of `like`, or as a tensor if it holds tensors."""
-    if not isinstance(value, list | tuple):
+    if not isinstance(value, list | tuple | range):
         return value
     if _holds_tensor(value):
         return np.stack([operand(item, like) for item in value])
@@ -32,11 +39,47 @@ def operands(*values: Any) -> list[Array]:
     return [operand(value, like) for value in values]
 
 
+def arrays(*values: Any) -> list[Array]:
+    """`operands`, with numbers as 0-d arrays. They do not widen the arrays beside them."""
+    items = operands(*values)
+    given = [item for item in items if backend.is_array(raw(item))]
+    if len(given) == len(items):
+        return items
+    module, dtypes = module_of(given[0] if given else None), {item.dtype for item in given}
+    return [
+        v if backend.is_array(raw(v)) else module.asarray(v, np.result_type(v, *dtypes))
+        for v in items
+    ]
+
+
+def module_of(a: Any) -> Any:
+    """`numpy` or `cupy`, for making arrays on the device of `a`."""
+    return backend.array_module(backend.device_of(raw(a)))
+
+
+def along(axis: int, ndim: int, index: Any) -> tuple[Any, ...]:
+    """The index that applies `index` to one axis and leaves the others whole."""
+    return (*[slice(None)] * normalize_axis_index(axis, ndim), index)
+
+
+def divide_or_zero(a: Array, b: Array) -> Array:
+    """a / b, and 0 where b is 0."""
+    return a * (b != 0) / (b + (b == 0))
+
+
 def reduced_axes(axis: Any, ndim: int) -> tuple[int, ...]:
     """An `axis` argument (None, an integer or several) as non-negative axes."""
     if axis is None or ndim == 0:
         return tuple(range(ndim))
-    return tuple(np.lib.array_utils.normalize_axis_tuple(axis, ndim))
+    return tuple(normalize_axis_tuple(axis, ndim))
+
+
+def reduced_last(a: Array, axis: Any) -> Array:
+    """`a` with the axes that `axis` names merged into one, which comes last."""
+    axes = reduced_axes(axis, a.ndim)
+    kept = [i for i in range(a.ndim) if i not in axes]
+    length = math.prod(a.shape[i] for i in axes)
+    return a.transpose([*kept, *axes]).reshape([*(a.shape[i] for i in kept), length])
 
 
 def with_axes_kept(value: Array, shape: tuple[int, ...], axis: Any) -> Array:

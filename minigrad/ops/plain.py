@@ -8,21 +8,24 @@ from typing import Any
 import numpy as np
 
 from minigrad.dispatch import implements
-from minigrad.engine import raw
+from minigrad.engine import Tensor, raw
 
 _NAMES = """
     equal not_equal less less_equal greater greater_equal isclose allclose array_equal
     isfinite isinf isnan signbit logical_and logical_or logical_not logical_xor
     bitwise_and bitwise_or bitwise_xor invert all any count_nonzero
-    argmax argmin argsort nonzero flatnonzero argwhere
+    isposinf isneginf isreal iscomplex isrealobj iscomplexobj isin
+    argmax argmin argsort argpartition nonzero flatnonzero argwhere searchsorted digitize
     shape ndim size result_type zeros_like ones_like empty_like
-    sign floor ceil rint trunc round floor_divide
+    sign floor ceil rint trunc round around floor_divide
 """
 
 
 def _on_values(function: Any) -> None:
     @implements(function)
     def plain(*args: Any, **kwargs: Any) -> Any:
+        if isinstance(kwargs.get("out"), Tensor):
+            raise TypeError(f"np.{function.__name__} cannot write into a tensor: leave out= out")
         return function(*map(raw, args), **{key: raw(value) for key, value in kwargs.items()})
 
 

@@ -1,21 +1,31 @@
-"""Matrix products."""
+"""Matrix products, and the other products, which are all rearranged into one."""
 
+import functools
 import math
+from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
 
+from minigrad import backend
 from minigrad.backend import Array
 from minigrad.dispatch import implements
-from minigrad.engine import primitive
-from minigrad.ops.operands import operands
+from minigrad.engine import Primitive, raw
+from minigrad.ops.operands import arrays, module_of
 
 
-@primitive
-def matrix_product(a: Array, b: Array) -> Array:
-    """a @ b for matrices, or stacks of them."""
-    return a @ b
+class _MatrixProduct(Primitive):
+    def guarded_pullback(self, g: Array, out: Array, wanted: Any, args: Any, kwargs: Any) -> Any:
+        """A row of a, or a column of b, whose results were all ignored must not spread its NaN."""
+        a, b = args
+        if 1 in wanted and not backend.surely_finite(raw(a)):
+            a = np.where((g == 0).all(axis=-1, keepdims=True) & ~np.isfinite(a), 0, a)
+        if 0 in wanted and not backend.surely_finite(raw(b)):
+            b = np.where((g == 0).all(axis=-2, keepdims=True) & ~np.isfinite(b), 0, b)
+        return self.pullback(g, out, wanted, (a, b), kwargs)
 
 
+matrix_product = _MatrixProduct(np.matmul)  # of matrices, or stacks of them
 matrix_product.vjp(0)(lambda g, out, a, b: g @ b.swapaxes(-1, -2))
 matrix_product.vjp(1)(lambda g, out, a, b: a.swapaxes(-1, -2) @ g)
 
@@ -36,13 +46,89 @@ def matmul(a: Array, b: Array) -> Array:
     return matrix_product(a, b)
 
 
+implements(np.linalg.matmul)(lambda x1, x2: matmul(*arrays(x1, x2)))
+implements(np.linalg.multi_dot)(lambda factors: functools.reduce(matmul, arrays(*factors)))
+
+
+@implements(np.tensordot, np.linalg.tensordot)
+def tensordot(a: Any, b: Any, axes: Any = 2) -> Array:
+    a, b = arrays(a, b)
+    if isinstance(axes, int | np.integer):
+        axes = range(-axes, 0), range(axes)
+    ours, theirs = normalize_axis_tuple(axes[0], a.ndim), normalize_axis_tuple(axes[1], b.ndim)
+    shared = [a.shape[i] for i in ours]
+    if shared != [b.shape[i] for i in theirs]:
+        raise ValueError(f"cannot sum over axes {ours} of {a.shape} and {theirs} of {b.shape}")
+    a = np.moveaxis(a, ours, range(-len(ours), 0))
+    b = np.moveaxis(b, theirs, range(len(theirs)))
+    rows, columns = a.shape[: a.ndim - len(ours)], b.shape[len(theirs) :]
+    a = a.reshape(math.prod(rows), math.prod(shared))
+    b = b.reshape(math.prod(shared), math.prod(columns))
+    return matrix_product(a, b).reshape(rows + columns)
+
+
 @implements(np.dot)
-def dot(a: Array, b: Array) -> Array:
-    a, b = operands(a, b)
-    if np.ndim(a) == 0 or np.ndim(b) == 0:
+def dot(a: Any, b: Any) -> Array:
+    a, b = arrays(a, b)
+    if a.ndim == 0 or b.ndim == 0:
         return a * b
-    if b.ndim <= 2:
-        return matmul(a, b)
-    b = np.moveaxis(b, -2, 0)
-    columns = b.reshape(b.shape[0], math.prod(b.shape[1:]))
-    return matmul(a, columns).reshape(a.shape[:-1] + b.shape[1:])
+    return matmul(a, b) if b.ndim <= 2 else tensordot(a, b, (-1, -2))
+
+
+@implements(np.inner)
+def inner(a: Any, b: Any) -> Array:
+    a, b = arrays(a, b)
+    return a * b if a.ndim == 0 or b.ndim == 0 else tensordot(a, b, (-1, -1))
+
+
+@implements(np.vdot)
+def vdot(a: Any, b: Any) -> Array:
+    a, b = arrays(a, b)
+    return matmul(a.ravel(), b.ravel())
+
+
+@implements(np.vecdot, np.linalg.vecdot)
+def vecdot(x1: Any, x2: Any, *, axis: int = -1) -> Array:
+    a, b = (np.moveaxis(x, axis, -1) for x in arrays(x1, x2))
+    if a.shape[-1] != b.shape[-1]:
+        raise ValueError(f"vecdot got vectors of lengths {a.shape[-1]} and {b.shape[-1]}")
+    return (a * b).sum(axis=-1)
+
+
+@implements(np.outer, np.linalg.outer)
+def outer(a: Any, b: Any) -> Array:
+    a, b = arrays(a, b)
+    return a.reshape(a.size, 1) * b.ravel()
+
+
+@implements(np.kron)
+def kron(a: Any, b: Any) -> Array:
+    """Interleave the axes of a and b, multiply, and merge each pair of axes."""
+    a, b = arrays(a, b)
+    left, right = (1,) * (b.ndim - a.ndim) + a.shape, (1,) * (a.ndim - b.ndim) + b.shape
+    a = a.reshape([size for n in left for size in (n, 1)])
+    b = b.reshape([size for n in right for size in (1, n)])
+    return (a * b).reshape([m * n for m, n in zip(left, right, strict=True)])
+
+
+@implements(np.cross, np.linalg.cross)
+def cross(a: Any, b: Any, *, axis: int = -1) -> Array:
+    a, b = (np.moveaxis(x, axis, -1) for x in arrays(a, b))
+    if a.shape[-1] != 3 or b.shape[-1] != 3:
+        raise ValueError(f"cross takes vectors of 3 entries, not {a.shape[-1]} and {b.shape[-1]}")
+    turned = a * np.roll(b, -1, -1) - np.roll(a, -1, -1) * b
+    return np.moveaxis(np.roll(turned, -1, -1), -1, axis)
+
+
+@implements(np.convolve)
+def convolve(a: Any, v: Any, mode: str = "full") -> Array:
+    """Each window of the longer sequence, times the shorter one reversed."""
+    a, v = sorted(map(np.atleast_1d, arrays(a, v)), key=len, reverse=True)
+    if a.ndim != 1 or v.ndim != 1 or v.size == 0:
+        raise ValueError(f"convolve takes vectors that are not empty, not {a.shape} and {v.shape}")
+    n = len(v)
+    widths = {"full": (n - 1, n - 1), "same": (n // 2, (n - 1) // 2), "valid": (0, 0)}
+    if mode not in widths:
+        raise ValueError(f'mode must be "full", "same" or "valid", not {mode!r}')
+    a, arange = np.pad(a, widths[mode]), module_of(a).arange
+    return a[arange(len(a) - n + 1)[:, None] + arange(n)] @ np.flip(v)

@@ -1,5 +1,6 @@
 """Sums, extremes and moments along axes."""
 
+import builtins
 import math
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 from minigrad.backend import Array
 from minigrad.dispatch import implements
 from minigrad.engine import primitive
-from minigrad.ops.operands import reduced_axes, with_axes_kept
+from minigrad.ops.operands import divide_or_zero, reduced_axes, with_axes_kept
 
 
 @primitive
@@ -23,7 +24,9 @@ def _(g: Array, out: Array, a: Array, axis: Any, keepdims: bool) -> Array:
 
 @implements(np.sum)
 def sum(a: Array, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Array:
-    return summed(a if dtype is None else a.astype(dtype), axis, keepdims)
+    if dtype is None:
+        return summed(a, axis, keepdims)
+    return summed(a.astype(dtype, copy=False), axis, keepdims).astype(dtype, copy=False)
 
 
 def _count(a: Array, axis: Any) -> int:
@@ -32,13 +35,18 @@ def _count(a: Array, axis: Any) -> int:
 
 @implements(np.mean)
 def mean(a: Array, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Array:
+    if dtype is None and a.dtype == np.float16:  # the sum alone could overflow
+        return mean(a, axis, np.float32, keepdims=keepdims).astype(np.float16)
     return sum(a, axis, dtype, keepdims=keepdims) / _count(a, axis)
 
 
 @implements(np.var)
-def var(a: Array, axis: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Array:
-    centred = a - mean(a, axis, keepdims=True)
-    return sum(np.square(centred), axis, keepdims=keepdims) / (_count(a, axis) - ddof)
+def var(
+    a: Array, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False
+) -> Array:
+    centred = a - mean(a, axis, dtype, keepdims=True)
+    freedom = builtins.max(_count(a, axis) - float(ddof), 0)
+    return sum(np.square(centred), axis, dtype, keepdims=keepdims) / freedom
 
 
 @primitive(elementwise=True)
@@ -47,12 +55,14 @@ def root_flat_at_zero(a: Array) -> Array:
     return np.sqrt(a)
 
 
-root_flat_at_zero.vjp(lambda g, out, a: 0.5 * g * (out != 0) / (out + (out == 0)))
+root_flat_at_zero.vjp(lambda g, out, a: divide_or_zero(0.5 * g, out))
 
 
 @implements(np.std)
-def std(a: Array, axis: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Array:
-    return root_flat_at_zero(var(a, axis, ddof=ddof, keepdims=keepdims))
+def std(
+    a: Array, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False
+) -> Array:
+    return root_flat_at_zero(var(a, axis, dtype, ddof=ddof, keepdims=keepdims))
 
 
 @primitive(selects=True)
@@ -76,3 +86,24 @@ def max(a: Array, axis: Any = None, *, keepdims: bool = False) -> Array:
 @implements(np.min, np.amin)
 def min(a: Array, axis: Any = None, *, keepdims: bool = False) -> Array:
     return extreme(a, np.min, axis, keepdims)
+
+
+@implements(np.ptp)
+def ptp(a: Array, axis: Any = None, *, keepdims: bool = False) -> Array:
+    return max(a, axis, keepdims=keepdims) - min(a, axis, keepdims=keepdims)
+
+
+@implements(np.trace)
+def trace(a: Array, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None) -> Array:
+    return sum(np.diagonal(a, offset, axis1, axis2), -1, dtype)
+
+
+@implements(np.nansum)
+def nansum(a: Array, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Array:
+    return sum(np.where(np.isnan(a), 0, a), axis, dtype, keepdims=keepdims)
+
+
+@implements(np.nanmean)
+def nanmean(a: Array, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Array:
+    total = nansum(a, axis, dtype, keepdims=keepdims)
+    return total / (~np.isnan(a)).sum(axis=axis, keepdims=keepdims).astype(total.dtype)

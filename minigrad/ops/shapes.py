@@ -1,21 +1,24 @@
 """Ops that move entries around without changing them. Each rule moves the gradient back."""
 
-import itertools
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from minigrad import backend
 from minigrad.backend import Array
-from minigrad.dispatch import implements
-from minigrad.engine import primitive
-from minigrad.ops.operands import operands
+from minigrad.dispatch import implements, unsupported
+from minigrad.engine import primitive, raw
+from minigrad.ops.operands import arrays
 
 
 def _outline(a: Array) -> Array:
     """A stand-in with the shape of `a` and no memory, on which NumPy works out a new shape."""
     return np.broadcast_to(False, a.shape)
+
+
+def _as_shape(shape: Any) -> tuple[int, ...]:
+    return (int(shape),) if isinstance(shape, int | np.integer) else tuple(shape)
 
 
 @primitive
@@ -28,7 +31,7 @@ reshaped.vjp(lambda g, out, a, shape: g.reshape(a.shape))
 
 @implements(np.reshape)
 def reshape(a: Array, shape: Any, order: str = "C") -> Array:
-    shape = (shape,) if isinstance(shape, int | np.integer) else tuple(shape)
+    shape = _as_shape(shape)
     if order == "F":
         return reshaped(a.T, shape[::-1]).T
     if order != "C":
@@ -49,6 +52,17 @@ def expand_dims(a: Array, axis: Any) -> Array:
 @implements(np.squeeze)
 def squeeze(a: Array, axis: Any = None) -> Array:
     return reshaped(a, np.squeeze(_outline(a), axis).shape)
+
+
+def _at_least(function: Any) -> None:
+    @implements(function)
+    def at_least(*values: Any) -> Any:
+        results = tuple(reshaped(a, function(_outline(a)).shape) for a in arrays(*values))
+        return results[0] if len(results) == 1 else results
+
+
+for _function in (np.atleast_1d, np.atleast_2d, np.atleast_3d):
+    _at_least(_function)
 
 
 @primitive
@@ -80,6 +94,16 @@ def moveaxis(a: Array, source: Any, destination: Any) -> Array:
     return transposed(a, np.moveaxis(np.empty(range(a.ndim)), source, destination).shape)
 
 
+@implements(np.rollaxis)
+def rollaxis(a: Array, axis: int, start: int = 0) -> Array:
+    return transposed(a, np.rollaxis(np.empty(range(a.ndim)), axis, start).shape)
+
+
+@implements(np.matrix_transpose, np.linalg.matrix_transpose)
+def matrix_transpose(x: Array) -> Array:
+    return swapaxes(x, -1, -2)
+
+
 @primitive
 def broadcast(a: Array, shape: Any) -> Array:
     return np.broadcast_to(a, shape)
@@ -90,42 +114,105 @@ broadcast.vjp(lambda g, out, a, shape: g)  # the engine sums it back
 
 @implements(np.broadcast_to)
 def broadcast_to(array: Array, shape: Any) -> Array:
-    return broadcast(array, (shape,) if isinstance(shape, int) else tuple(shape))
+    return broadcast(array, _as_shape(shape))
+
+
+@implements(np.broadcast_arrays)
+def broadcast_arrays(*args: Any) -> tuple[Array, ...]:
+    items = arrays(*args)
+    shape = np.broadcast_shapes(*[a.shape for a in items])
+    return tuple(broadcast(a, shape) for a in items)
+
+
+@implements(np.meshgrid)
+def meshgrid(
+    *xi: Any, copy: bool = True, sparse: bool = False, indexing: str = "xy"
+) -> tuple[Array, ...]:
+    items = arrays(*xi)
+    outlines = np.meshgrid(*map(_outline, items), sparse=True, indexing=cast(Any, indexing))
+    grids = [a.reshape(outline.shape) for a, outline in zip(items, outlines, strict=True)]
+    return tuple(a.copy() if copy else a for a in (grids if sparse else broadcast_arrays(*grids)))
 
 
 @primitive
-def joined(axis: int, *arrays: Array) -> Array:
-    return np.concatenate(arrays, axis=axis)
+def flipped(a: Array, axes: tuple[int, ...]) -> Array:
+    return a[tuple(slice(None, None, -1 if i in axes else 1) for i in range(a.ndim))]
 
 
-@joined.vjps
-def _(g: Array, out: Array, wanted: Any, axis: int, *arrays: Array) -> Any:
-    edges = [0, *itertools.accumulate(a.shape[axis] for a in arrays)]
-    before = (slice(None),) * (axis % g.ndim)
-    return {at: g[(*before, slice(edges[at - 1], edges[at]))] for at in wanted}
+flipped.vjp(lambda g, out, a, axes: flipped(g, axes))
 
 
-@implements(np.concatenate)
-def concatenate(arrays: Any, axis: int | None = 0) -> Array:
-    if axis is None:
-        return joined(0, *[np.ravel(a) for a in operands(*arrays)])
-    return joined(axis, *operands(*arrays))
+@implements(np.flip)
+def flip(m: Array, axis: Any = None) -> Array:
+    return flipped(m, normalize_axis_tuple(range(m.ndim) if axis is None else axis, m.ndim))
+
+
+implements(np.flipud)(lambda m: flip(m, 0))
+implements(np.fliplr)(lambda m: flip(m, 1))
+
+
+@implements(np.rot90)
+def rot90(m: Array, k: int = 1, axes: Any = (0, 1)) -> Array:
+    first, second = normalize_axis_tuple(axes, m.ndim)
+    for _ in range(k % 4):
+        m = swapaxes(flip(m, second), first, second)
+    return m
 
 
 @primitive
-def stacked(axis: int, *arrays: Array) -> Array:
-    device = next((backend.device_of(a) for a in arrays if backend.is_array(a)), "cpu")
-    dtype = np.result_type(*arrays)  # numbers take the type of the arrays beside them
-    arrays = tuple(a if backend.is_array(a) else backend.asarray(a, device, dtype) for a in arrays)
-    return np.stack(arrays, axis=axis)
+def rolled(a: Array, shift: tuple[int, ...], axis: Any) -> Array:
+    return np.roll(a, shift if len(shift) > 1 else shift[0], axis)
 
 
-@stacked.vjps
-def _(g: Array, out: Array, wanted: Any, axis: int, *arrays: Array) -> Any:
-    before = (slice(None),) * (axis % g.ndim)
-    return {at: g[(*before, at - 1)] for at in wanted}
+rolled.vjp(lambda g, out, a, shift, axis: rolled(g, tuple(-n for n in shift), axis))
 
 
-@implements(np.stack)
-def stack(arrays: Any, axis: int = 0) -> Array:
-    return stacked(axis, *operands(*arrays))
+@implements(np.roll)
+def roll(a: Array, shift: Any, axis: Any = None) -> Array:
+    return rolled(a, _as_shape(shift), axis)
+
+
+@implements(np.tile)
+def tile(A: Array, reps: Any) -> Array:
+    """Put a new axis before each old one, stretch it, and merge the two."""
+    reps = _as_shape(reps)
+    shape = (1,) * (len(reps) - A.ndim) + A.shape
+    pairs = list(zip((1,) * (A.ndim - len(reps)) + reps, shape, strict=True))
+    spaced = A.reshape([size for n in shape for size in (1, n)])
+    stretched = broadcast(spaced, tuple(size for pair in pairs for size in pair))
+    return stretched.copy().reshape([count * n for count, n in pairs])
+
+
+@implements(np.repeat)
+def repeat(a: Array, repeats: Any, axis: int | None = None) -> Array:
+    if axis is None or a.ndim == 0:
+        a, axis = a.ravel(), 0
+    axis = normalize_axis_index(axis, a.ndim)
+    before, n, after = a.shape[:axis], a.shape[axis], a.shape[axis + 1 :]
+    if not isinstance(repeats, int):  # each entry has its own count
+        return np.take(a, np.repeat(np.arange(n), backend.asarray(raw(repeats), "cpu")), axis)
+    stretched = broadcast(np.expand_dims(a, axis + 1), (*before, n, repeats, *after))
+    return stretched.copy().reshape((*before, n * repeats, *after))
+
+
+@primitive
+def padded(a: Array, widths: list[list[int]], constant_values: Any) -> Array:
+    return np.pad(a, widths, constant_values=constant_values)
+
+
+@padded.vjp
+def _(g: Array, out: Array, a: Array, widths: list[list[int]], constant_values: Any) -> Array:
+    return g[tuple(slice(w[0], w[0] + n) for w, n in zip(widths, a.shape, strict=True))]
+
+
+@implements(np.pad)
+def pad(array: Array, pad_width: Any, mode: Any = "constant", *, constant_values: Any = 0) -> Array:
+    widths = np.broadcast_to(pad_width, (array.ndim, 2)).tolist()
+    if mode == "constant":
+        return padded(array, widths, constant_values=constant_values) if widths else array
+    if mode not in ("edge", "reflect", "symmetric", "wrap"):
+        raise unsupported("np.pad", f"mode={mode!r}")
+    for axis, width in enumerate(widths):
+        if any(width):  # these modes copy entries, so padding the positions shows which
+            array = np.take(array, np.pad(np.arange(array.shape[axis]), width, mode), axis)
+    return array

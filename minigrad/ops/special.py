@@ -7,7 +7,7 @@ import numpy as np
 from minigrad import backend
 from minigrad.backend import Array
 from minigrad.engine import primitive
-from minigrad.ops.operands import with_axes_kept
+from minigrad.ops.operands import reduced_axes
 
 
 def _floats(a: Any) -> Array:
@@ -53,11 +53,15 @@ relu.vjp(lambda g, out, a: g * (a > 0))
 
 def _shift(a: Array, axis: Any) -> Array:
     """The largest entry along `axis`, or 0 where that is infinite: subtract it before `exp`."""
+    if a.size == 0:
+        return 0
     top = a.max(axis=axis, keepdims=True)
     return np.where(np.isfinite(top), top, 0)
 
 
-@primitive
+# These three mix only the entries of a row. Marking them `elementwise` drops the NaN of a row that
+# was not used.
+@primitive(elementwise=True)
 def softmax(a: Array, axis: Any = -1) -> Array:
     """eᵃ / Σ eᵃ along `axis`. A row that is all −∞ gives zeros."""
     a = _floats(a)
@@ -71,22 +75,7 @@ def _(g: Array, out: Array, a: Array, axis: Any = -1) -> Array:
     return out * (g - (g * out).sum(axis=axis, keepdims=True))
 
 
-@primitive
-def logsumexp(a: Array, axis: Any = None, keepdims: bool = False) -> Array:
-    """log Σ eᵃ along `axis`. A row that is all −∞ gives −∞, with gradient 0."""
-    a = _floats(a)
-    shift = _shift(a, axis) if a.size else 0
-    with np.errstate(divide="ignore", over="ignore"):
-        out = np.log(np.exp(a - shift).sum(axis=axis, keepdims=True)) + shift
-    return out if keepdims else out.squeeze(axis)
-
-
-@logsumexp.vjp
-def _(g: Array, out: Array, a: Array, axis: Any = None, keepdims: bool = False) -> Array:
-    return with_axes_kept(g, a.shape, axis) * softmax(a, axis) if a.size else None
-
-
-@primitive
+@primitive(elementwise=True)
 def log_softmax(a: Array, axis: Any = -1) -> Array:
     """a − log Σ eᵃ along `axis`."""
     a = _floats(a)
@@ -98,3 +87,23 @@ def log_softmax(a: Array, axis: Any = -1) -> Array:
 @log_softmax.vjp
 def _(g: Array, out: Array, a: Array, axis: Any = -1) -> Array:
     return g - np.exp(out) * g.sum(axis=axis, keepdims=True)
+
+
+@primitive(elementwise=True)
+def log_total(a: Array, axis: Any) -> Array:
+    a = _floats(a)
+    shift = _shift(a, axis)
+    with np.errstate(divide="ignore", over="ignore"):
+        return np.log(np.exp(a - shift).sum(axis=axis, keepdims=True)) + shift
+
+
+log_total.vjp(lambda g, out, a, axis: g * softmax(a, axis))
+
+
+def logsumexp(a: Array, axis: Any = None, keepdims: bool = False) -> Array:
+    """log Σ eᵃ along `axis`. A row that is empty or all −∞ gives −∞, with gradient 0."""
+    out = log_total(a, axis)
+    if keepdims:
+        return out
+    axes = reduced_axes(axis, out.ndim)
+    return out.reshape([n for i, n in enumerate(out.shape) if i not in axes])

@@ -1,0 +1,72 @@
+"""Choosing between values entry by entry. What is not chosen gets no gradient, and leaks no NaN."""
+
+from typing import Any
+
+import numpy as np
+
+from minigrad.backend import Array
+from minigrad.dispatch import implements
+from minigrad.engine import Tensor, primitive, raw
+from minigrad.ops.operands import module_of, operands
+
+
+@primitive(selects=True)
+def chosen(condition: Array, a: Array, b: Array) -> Array:
+    return np.where(condition, a, b)
+
+
+chosen.vjp(1)(lambda g, out, condition, a, b: np.where(raw(condition), g, 0))
+chosen.vjp(2)(lambda g, out, condition, a, b: np.where(raw(condition), 0, g))
+
+
+@implements(np.where)
+def where(condition: Any, *branches: Any) -> Array:
+    """`a` where the condition holds and `b` elsewhere."""
+    if not branches:
+        return np.nonzero(raw(condition))
+    if len(branches) != 2:
+        raise ValueError("np.where takes both branches or neither")
+    condition, a, b = operands(condition, *branches)
+    if np.isscalar(condition):  # CuPy takes no plain bool here
+        condition = module_of(a if isinstance(a, Tensor) else b).asarray(condition)
+    return chosen(condition.detach() if isinstance(condition, Tensor) else condition, a, b)
+
+
+@implements(np.select)
+def select(condlist: Any, choicelist: Any, default: Any = 0) -> Array:
+    if len(condlist) != len(choicelist):
+        raise ValueError("np.select needs one choice for each condition")
+    for condition, choice in zip(condlist[::-1], choicelist[::-1], strict=True):
+        default = np.where(condition, choice, default)
+    return default
+
+
+@implements(np.clip)
+def clip(
+    a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None
+) -> Array:
+    """Entries on a bound keep their whole gradient, as in PyTorch."""
+    a, low, high = operands(a, min if a_min is None else a_min, max if a_max is None else a_max)
+    if low is not None:
+        a = np.where(a < low, low, a)
+    return a if high is None else np.where(a > high, high, a)
+
+
+@implements(np.nan_to_num)
+def nan_to_num(x: Array, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Array:
+    if x.dtype.kind != "f":
+        return x.copy()
+    largest = float(np.finfo(x.dtype).max)
+    x = np.where(x == np.inf, largest if posinf is None else posinf, x)
+    x = np.where(x == -np.inf, -largest if neginf is None else neginf, x)
+    return np.where(np.isnan(x), nan, x)
+
+
+@implements(np.tril)
+def tril(m: Array, k: int = 0) -> Array:
+    return np.where(module_of(m).tri(*m.shape[-2:], k=k, dtype=bool), m, m.dtype.type(0))
+
+
+@implements(np.triu)
+def triu(m: Array, k: int = 0) -> Array:
+    return np.where(module_of(m).tri(*m.shape[-2:], k=k - 1, dtype=bool), m.dtype.type(0), m)

@@ -1,0 +1,106 @@
+"""Putting arrays together, and taking them apart."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from minigrad import backend
+from minigrad.backend import Array
+from minigrad.dispatch import implements
+from minigrad.engine import primitive, raw
+from minigrad.ops.operands import along
+from minigrad.ops.operands import arrays as as_arrays
+
+
+@primitive
+def joined(axis: int, *arrays: Array) -> Array:
+    return np.concatenate(arrays, axis=axis)
+
+
+@joined.vjps
+def _(g: Array, out: Array, wanted: Any, axis: int, *arrays: Array) -> Any:
+    edges = [0, *itertools.accumulate(a.shape[axis] for a in arrays)]
+    return {at: g[along(axis, g.ndim, slice(edges[at - 1], edges[at]))] for at in wanted}
+
+
+@implements(np.concatenate)
+def concatenate(arrays: Any, axis: int | None = 0, *, dtype: Any = None) -> Array:
+    items = as_arrays(*arrays)
+    out = joined(0, *map(np.ravel, items)) if axis is None else joined(axis, *items)
+    return out if dtype is None else out.astype(dtype, copy=False)
+
+
+@primitive
+def stacked(axis: int, *arrays: Array) -> Array:
+    return np.stack(arrays, axis=axis)
+
+
+@stacked.vjps
+def _(g: Array, out: Array, wanted: Any, axis: int, *arrays: Array) -> Any:
+    before = (slice(None),) * (axis % g.ndim)
+    return {at: g[(*before, at - 1)] for at in wanted}
+
+
+@implements(np.stack)
+def stack(arrays: Any, axis: int = 0, *, dtype: Any = None) -> Array:
+    out = stacked(axis, *as_arrays(*arrays))
+    return out if dtype is None else out.astype(dtype, copy=False)
+
+
+@implements(np.hstack)
+def hstack(tup: Any) -> Array:
+    items = [np.atleast_1d(a) for a in as_arrays(*tup)]
+    return joined(0 if items[0].ndim == 1 else 1, *items)
+
+
+@implements(np.vstack)
+def vstack(tup: Any) -> Array:
+    return joined(0, *map(np.atleast_2d, as_arrays(*tup)))
+
+
+@implements(np.dstack)
+def dstack(tup: Any) -> Array:
+    return joined(2, *map(np.atleast_3d, as_arrays(*tup)))
+
+
+@implements(np.column_stack)
+def column_stack(tup: Any) -> Array:
+    return joined(1, *[a.reshape(a.size, 1) if a.ndim < 2 else a for a in as_arrays(*tup)])
+
+
+@implements(np.append)
+def append(arr: Any, values: Any, axis: int | None = None) -> Array:
+    return concatenate([arr, values], axis)
+
+
+@implements(np.array_split)
+def array_split(ary: Array, indices_or_sections: Any, axis: int = 0) -> list[Array]:
+    cuts = backend.asarray(raw(indices_or_sections), "cpu").tolist()
+    if not isinstance(cuts, list):  # a number of sections: NumPy knows how long each is
+        parts = np.array_split(np.empty(np.size(ary, axis), bool), cuts)
+        cuts = itertools.accumulate(map(len, parts[:-1]))
+    edges = itertools.pairwise([0, *cuts, None])
+    return [ary[along(axis, ary.ndim, slice(start, stop))] for start, stop in edges]
+
+
+@implements(np.split)
+def split(ary: Array, indices_or_sections: Any, axis: int = 0) -> list[Array]:
+    parts = array_split(ary, indices_or_sections, axis)
+    length = ary.shape[normalize_axis_index(axis, ary.ndim)]
+    if np.ndim(indices_or_sections) == 0 and length % len(parts):
+        raise ValueError(f"cannot split {length} entries into {len(parts)} equal parts")
+    return parts
+
+
+@implements(np.hsplit)
+def hsplit(ary: Array, indices_or_sections: Any) -> list[Array]:
+    return split(ary, indices_or_sections, 1 if ary.ndim > 1 else 0)
+
+
+implements(np.vsplit)(lambda ary, indices_or_sections: split(ary, indices_or_sections, 0))
+implements(np.dsplit)(lambda ary, indices_or_sections: split(ary, indices_or_sections, 2))
+
+if hasattr(np, "unstack"):  # new in NumPy 2.1
+    implements(np.unstack)(lambda x, *, axis=0: tuple(np.moveaxis(x, axis, 0)))

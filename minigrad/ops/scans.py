@@ -1,0 +1,91 @@
+"""Running sums and products, and differences. No rule divides, so zeros are no special case."""
+
+from typing import Any
+
+import numpy as np
+
+from minigrad.backend import Array
+from minigrad.dispatch import implements
+from minigrad.engine import primitive
+from minigrad.ops.operands import along, arrays, reduced_last, with_axes_kept
+
+
+@primitive
+def running_sum(a: Array, axis: int) -> Array:
+    return np.cumsum(a, axis)
+
+
+running_sum.vjp(lambda g, out, a, axis: np.flip(running_sum(np.flip(g, axis), axis), axis))
+
+
+@primitive
+def running_product(a: Array) -> Array:
+    """Along the last axis."""
+    return np.cumprod(a, -1)
+
+
+def _delayed(products: Array) -> Array:
+    """From the products up to each entry, those of the entries before it."""
+    return np.concatenate([np.ones_like(products[..., :1]), products[..., :-1]], axis=-1)
+
+
+@running_product.vjp
+def _(g: Array, out: Array, a: Array) -> Array:
+    """(a₀⋯aᵢ₋₁)·sᵢ, where sᵢ = gᵢ + aᵢ₊₁·sᵢ₊₁. Each round doubles the number of terms in s."""
+    span, links = 1, a[..., 1:]  # linksᵢ is the product of the `span` entries after i
+    while span < a.shape[-1]:
+        g = np.concatenate([g[..., :-span] + links * g[..., span:], g[..., -span:]], axis=-1)
+        span, links = 2 * span, links[..., :-span] * links[..., span:]
+    return _delayed(out) * g
+
+
+def _scan_input(a: Array, axis: int | None, dtype: Any) -> tuple[Array, int]:
+    a = a if dtype is None else a.astype(dtype)
+    return (a.ravel(), 0) if axis is None or a.ndim == 0 else (a, axis)
+
+
+@implements(np.cumsum)
+def cumsum(a: Array, axis: int | None = None, dtype: Any = None) -> Array:
+    return running_sum(*_scan_input(a, axis, dtype))
+
+
+@implements(np.cumprod)
+def cumprod(a: Array, axis: int | None = None, dtype: Any = None) -> Array:
+    a, axis = _scan_input(a, axis, dtype)
+    return running_product(a.swapaxes(axis, -1)).swapaxes(axis, -1)
+
+
+@primitive(elementwise=True)  # as for softmax: a row that was not used leaks no NaN
+def product(a: Array) -> Array:
+    return a.prod(axis=-1, keepdims=True)
+
+
+def product_of_others(a: Array) -> Array:
+    """For each entry, the product of those before it and those after it along the last axis."""
+    after = np.flip(_delayed(running_product(np.flip(a, -1))), -1)
+    return _delayed(running_product(a)) * after
+
+
+product.vjp(lambda g, out, a: g * product_of_others(a))
+
+
+@implements(np.prod)
+def prod(a: Array, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Array:
+    out = product(reduced_last(a if dtype is None else a.astype(dtype), axis)).squeeze(-1)
+    return with_axes_kept(out, a.shape, axis) if keepdims else out
+
+
+@implements(np.diff)
+def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Array:
+    if n < 0:
+        raise ValueError(f"the order of a difference cannot be negative, got {n}")
+    parts = arrays(*[part for part in (prepend, a, append) if part is not None])
+    a = parts[prepend is not None]
+    if n and len(parts) > 1:
+        edge = list(a.shape)
+        edge[axis] = 1
+        a = np.concatenate([p if p.ndim else np.broadcast_to(p, edge) for p in parts], axis)
+    for _ in range(n):
+        later, earlier = a[along(axis, a.ndim, np.s_[1:])], a[along(axis, a.ndim, np.s_[:-1])]
+        a = later != earlier if a.dtype == bool else later - earlier
+    return a
