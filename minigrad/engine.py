@@ -216,6 +216,22 @@ class Primitive:
             results[position] = rule(g, out, *args, **kwargs)
         return results
 
+    def guarded_pullback(self, g: Array, out: Array, wanted: Any, args: Any, kwargs: Any) -> Any:
+        """`pullback` for a result of which a later op may have ignored some entries.
+
+        In `where(x > 0, sqrt(x), 0)` those bring g = 0 to a derivative that is NaN. Only such
+        entries are zeroed: zeroing wherever g = 0 would lose second derivatives there.
+        """
+        if not self.elementwise:
+            return self.pullback(g, out, wanted, args, kwargs)
+        with np.errstate(all="ignore"):
+            results = self.pullback(g, out, wanted, args, kwargs)
+        cleaned = {at: results[at] for at in wanted}
+        for at, grad in cleaned.items():
+            if grad is not None and grad is not g and not backend.surely_finite(raw(grad)):
+                cleaned[at] = np.where((g == 0) & ~np.isfinite(grad), 0, grad)
+        return cleaned
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         values, parents = list(args), {}
         has_tensor = has_other = False
@@ -351,10 +367,11 @@ def _propagate(
                 safety.check_saved_values(node)
 
             # The chain rule: from the gradient of this node's result to those of its arguments.
-            if create_graph or node in masked:
-                results = _careful_pullback(node, g, wanted, create_graph, node in masked)
+            out, inputs = _back_in_graph(node) if create_graph else (node.out, args)
+            if node in masked:
+                results = op.guarded_pullback(g, out, wanted, inputs, node.kwargs)
             else:
-                results = op.pullback(g, node.out, wanted, args, node.kwargs)
+                results = op.pullback(g, out, wanted, inputs, node.kwargs)
             if op.selects or node in masked:
                 masked.update(wanted.values())
 
@@ -392,27 +409,13 @@ def _propagate(
     return found
 
 
-def _careful_pullback(node: Node, g: Array, wanted: Any, create_graph: bool, masked: bool) -> Any:
-    """Call a node's rules: on raw arrays, or on tensors put back in their place in the graph."""
-    op, args, out = node.op, node.args, node.out
-    if create_graph:
-        out = Tensor(out, node)
-        args = [
-            Tensor(a, node.parents.get(at)) if backend.is_array(a) and a.dtype.kind == "f" else a
-            for at, a in enumerate(args)
-        ]
-    if not (masked and op.elementwise):
-        return op.pullback(g, out, wanted, args, node.kwargs)
-
-    # In `where(x > 0, sqrt(x), 0)` the ignored entries bring g = 0 to a derivative that is NaN.
-    # Only such entries are zeroed: zeroing wherever g = 0 would lose second derivatives there.
-    with np.errstate(all="ignore"):
-        results = op.pullback(g, out, wanted, args, node.kwargs)
-    cleaned = {at: results[at] for at in wanted}
-    for at, grad in cleaned.items():
-        if grad is not None and grad is not g and not backend.surely_finite(raw(grad)):
-            cleaned[at] = np.where((g == 0) & ~np.isfinite(grad), 0, grad)
-    return cleaned
+def _back_in_graph(node: Node) -> tuple[Tensor, list[Any]]:
+    """A node's result and arguments as tensors again, so that what its rules do is recorded."""
+    args = [
+        Tensor(a, node.parents.get(at)) if backend.is_array(a) and a.dtype.kind == "f" else a
+        for at, a in enumerate(node.args)
+    ]
+    return Tensor(node.out, node), args
 
 
 def _unbroadcast(grad: Array, shape: tuple[int, ...], name: str) -> Array:

@@ -20,8 +20,11 @@ or its result, and `backward` may be called more than once.
 import functools
 from typing import Any
 
+import numpy as np
+
+from minigrad import backend
 from minigrad.backend import Array
-from minigrad.engine import Primitive, Rule, Tensor, gradients
+from minigrad.engine import Primitive, Rule, Tensor, gradients, raw, recording
 
 
 class Fused:
@@ -65,9 +68,28 @@ class _FusedCall(Primitive):
     def pullback(self, g: Array, out: Array, wanted: Any, args: Any, kwargs: Any) -> Any:
         if not isinstance(g, Tensor):
             return self.saved[0](g, wanted)
-        # The gradient's own graph is wanted, so differentiate the definition. Copies keep two
-        # arguments apart even when they are the same tensor, or one was computed from the other.
-        args = [arg.copy() if at in wanted else arg for at, arg in enumerate(args)]
-        inputs = [args[at] for at in wanted]
-        results = gradients(self.plain(*args, **kwargs), inputs, g, create_graph=True)
+        return self._through_definition(g, wanted, args, kwargs)
+
+    def guarded_pullback(self, g: Array, out: Array, wanted: Any, args: Any, kwargs: Any) -> Any:
+        """If an ignored row brought a NaN into the fast pass, let the definition's ops drop it."""
+        with np.errstate(invalid="ignore"):
+            results = self.pullback(g, out, wanted, args, kwargs)
+        found = [raw(results[at]) for at in wanted if results[at] is not None]
+        if backend.device_of(raw(g)) == "gpu" or all(map(backend.surely_finite, found)):
+            return results
+        return self._through_definition(g, wanted, args, kwargs, guarded=True)
+
+    def _through_definition(
+        self, g: Array, wanted: Any, args: Any, kwargs: Any, guarded: bool = False
+    ) -> Any:
+        higher_order, args = isinstance(g, Tensor), list(args)
+        with recording(True):
+            for at in wanted:
+                # Copies keep two arguments apart even when one was computed from the other.
+                args[at] = args[at].copy() if higher_order else Tensor(args[at])
+                if not higher_order:
+                    args[at].requires_grad = True
+            out = self.plain(*args, **kwargs)
+            out = out[...] if guarded else out  # indexing switches the guard on
+        results = gradients(out, [args[at] for at in wanted], g, create_graph=higher_order)
         return dict(zip(wanted, results, strict=True))

@@ -7,6 +7,8 @@ into a plain array cannot be seen, so the graph keeps a private copy of it.
 
 import itertools
 import weakref
+from collections.abc import Callable
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -27,6 +29,9 @@ last_write = 0
 _copies: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
 _WORTH_SHARING = 512  # entries
 
+# Each is shown an array before a write. `checkpoint` uses this to run a function again harmlessly.
+write_watchers: ContextVar[tuple[Callable[[Array], None], ...]] = ContextVar("writes", default=())
+
 
 def _memory_id(array: Array) -> int:
     """The same number for an array and all its views."""
@@ -36,7 +41,10 @@ def _memory_id(array: Array) -> int:
 
 
 def note_write(array: Array) -> None:
+    """Call this before writing into `array`."""
     global last_write
+    for watch in write_watchers.get():
+        watch(array)
     _written[_memory_id(array)] = last_write = next(clock)
 
 
