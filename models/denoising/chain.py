@@ -24,7 +24,7 @@ from minigrad.models.denoising.corruption import (
 )
 from minigrad.models.model import Model
 
-_MOST_VALUES = 2**30  # in a recorded chain: 4 GB of float32
+_MOST_VALUES = 2**30  # in one result: 4 GB of float32
 
 
 class DenoisingChain(Model):
@@ -68,7 +68,7 @@ class DenoisingChain(Model):
         with self.rng:
             layer = nn.Linear(below, above, device=self.device, dtype=self.dtype)
             nn.init.xavier_uniform_(layer.weight)
-        nn.init.zeros_(layer.bias)
+        layer.bias = nn.Parameter(mg.zeros(above, self.dtype, self.device))
         return layer
 
     def _denoise(self, corrupted: Array, hidden: Any) -> tuple[Array, Any]:
@@ -161,11 +161,7 @@ class DenoisingChain(Model):
         """
         check_counts(steps=steps)
         x, known = self._clamped(start, known)
-        if steps * x.size > _MOST_VALUES:
-            raise ValueError(
-                f"{steps} steps of {x.size} values are over the limit of {_MOST_VALUES} recorded "
-                "values: take fewer steps or rows at a time"
-            )
+        _check_size(steps, *x.shape)
         states = backend.array_module(self.device).empty((steps, *x.shape), self.dtype)
         with mg.no_grad():
             for step, (_, mean, sample) in enumerate(islice(self._walk(x, known), steps)):
@@ -175,6 +171,7 @@ class DenoisingChain(Model):
     def sample(self, n: int, *, steps: int = 200, probabilities: bool = False) -> Array:
         """`n` independent rows: the ends of chains that start from uniform noise."""
         check_counts(n=n, steps=steps)
+        _check_size(n, self.n_visible)
         noise = self.rng.uniform((n, self.n_visible), self.dtype, self.device)
         return self._report(lambda x: self._end(x, None, steps, probabilities), noise)
 
@@ -189,7 +186,7 @@ class DenoisingChain(Model):
         if known is None:
             raise ValueError("known must be a boolean mask of the entries to keep, got None")
         return self._report(
-            lambda *part: self._end(*part, steps, probabilities), *self._clamped(x, known)
+            lambda rows, mask: self._end(rows, mask, steps, probabilities), *self._clamped(x, known)
         )
 
     def _end(self, x: Array, known: Array, steps: int, probabilities: bool) -> Array:
@@ -212,3 +209,8 @@ class DenoisingChain(Model):
         known = np.broadcast_to(known.astype(bool), x.shape)
         rows = self._visible(np.where(known, x, self.rng.uniform(x.shape, device="cpu")))
         return rows, backend.asarray(known, self.device)
+
+
+def _check_size(*shape: int) -> None:
+    if math.prod(map(int, shape)) > _MOST_VALUES:
+        raise ValueError(f"a result of shape {shape} is over the limit of 2³⁰ values: ask for less")

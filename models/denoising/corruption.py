@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 import minigrad as mg
-from minigrad import backend
+from minigrad import backend, nn
 from minigrad.backend import Array
 from minigrad.random import Generator
 
@@ -30,12 +30,8 @@ class GaussianCorruption(Corruption):
         self.std = float(std)
 
     def __call__(self, x: Array, rng: Generator) -> Array:
-        if not self.std:
-            return x
-        dtype = np.float64 if x.dtype == np.float64 else np.float32
-        noise = rng.normal(x.shape, dtype, backend.device_of(mg.raw(x)))
-        noise *= self.std
-        return x + noise
+        with rng:
+            return nn.gaussian_noise(x if x.dtype.kind == "f" else x.astype(np.float32), self.std)
 
 
 class MaskingCorruption(Corruption):

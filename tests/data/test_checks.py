@@ -85,3 +85,9 @@ def test_labels_become_int64():
 def test_faulty_labels_are_named(labels, message):
     with pytest.raises(ValueError, match=message):
         data.check_labels(labels, 2, 3)
+
+
+@pytest.mark.parametrize("count", [0, -1, 2.0, "3", None])
+def test_a_count_is_a_whole_number_from_one_up(count):
+    with pytest.raises(ValueError, match=f"steps must be a whole number.*{count}"):
+        data.check_counts(n=np.int64(1), steps=count)

@@ -1,0 +1,235 @@
+import itertools
+import pickle
+
+import numpy as np
+import pytest
+
+import minigrad as mg
+from minigrad import data
+from minigrad.models import DAE, GSN, GaussianCorruption, MaskingCorruption
+
+ROWS = np.random.default_rng(0).random((23, 6)) > 0.5
+BUILDERS = {
+    "dae": lambda **options: DAE(6, 4, walkback=2, **options),
+    "gaussian dae": lambda **options: DAE(6, 4, output="gaussian", **options),
+    "gsn": lambda **options: GSN(6, [5, 4, 3], **options),
+}
+every_model = pytest.mark.parametrize("build", BUILDERS.values(), ids=BUILDERS)
+
+
+def sigmoid(a):
+    return 1 / (1 + np.exp(-a))
+
+
+def randomised(model, scale=1.0):
+    rng = np.random.default_rng(1)
+    weights = {k: rng.normal(0, scale, v.shape) for k, v in model.state_dict().items()}
+    model.load_state_dict(weights)
+    return weights
+
+
+def assert_same_weights(a, b):
+    np.testing.assert_equal(a.state_dict(), b.state_dict())
+
+
+# A DAE on three bits, whose chain is an 8×8 matrix.
+STATES = np.array(list(itertools.product([0.0, 1.0], repeat=3)))
+
+
+def factorial(means):
+    """The probability of each state, for each row of Bernoulli means."""
+    return np.where(STATES, means[:, None], 1 - means[:, None]).prod(axis=2)
+
+
+def enumerated(w, flip=0.2):
+    """C(x̃ | x), and the means of P(x | x̃)."""
+    hidden = sigmoid(STATES @ w["encoder.weight"].T + w["encoder.bias"])
+    means = sigmoid(hidden @ w["encoder.weight"] + w["visible_bias"])
+    return factorial(abs(STATES - flip)), means
+
+
+def follows(p, samples):
+    """Pearson's test with at most 7 degrees of freedom: a false alarm under once in 10⁴."""
+    counts = np.bincount((samples @ [4, 2, 1]).astype(int), minlength=8)
+    expected = np.maximum(len(samples) * p, 1e-9)
+    return np.sum((counts - expected) ** 2 / expected) < 29.9
+
+
+@pytest.mark.parametrize("clamped", [False, True])
+def test_samples_follow_the_chains_exact_stationary_distribution(device, clamped):
+    dae = DAE(3, 4, seed=0)
+    w = np.array([[4, 4, 0], [0, 4, -3], [2, 3, 3], [-1, 0, 4]])  # strong enough to hold a memory
+    weights = {"encoder.weight": w, "encoder.bias": -w.sum(1) / 2, "visible_bias": -w.sum(0) / 2}
+    dae.load_state_dict(weights)
+
+    def stationary(flip):
+        corrupt, means = enumerated(weights, flip)
+        if clamped:
+            means[:, 0] = 1
+        return np.linalg.matrix_power(corrupt @ factorial(means), 100)[7]
+
+    if clamped:
+        samples = dae.inpaint([[1, np.nan, np.nan]] * 10_000, [True, False, False], steps=30)
+    else:
+        samples = dae.sample(10_000, steps=30)
+    assert follows(stationary(0.2), samples)
+    assert not follows(stationary(0.4), samples)
+
+
+def test_the_walkback_loss_has_its_exact_expectation():
+    """Within 5 standard errors: a false alarm about once in a million."""
+    dae = DAE(3, 4, walkback=3, seed=0)
+    corrupt, means = enumerated(randomised(dae, 1.5))
+    x, costs = np.eye(8)[1], []
+    for _ in range(3):
+        costs.append(x @ corrupt @ -np.log(factorial(means)[:, 1]))
+        x = x @ corrupt @ factorial(means)
+    losses = [dae.loss(STATES[[1] * 500]).item() for _ in range(100)]
+    margin = 5 * np.std(losses) / 10
+    assert abs(np.mean(losses) - np.mean(costs)) < margin
+    assert abs(np.mean(losses) - costs[0]) > margin  # as if every step started from the data
+
+
+class Recorded(GaussianCorruption):
+    """Adds a constant in place of noise, and keeps what it was given."""
+
+    def __call__(self, x, rng):
+        self._inputs.append(np.array(mg.raw(x)))
+        return x + self.std
+
+
+def recorded(constant):
+    process = Recorded(constant)
+    process._inputs = []
+    return process
+
+
+@pytest.mark.parametrize("sizes", [[5], [5, 4], [5, 4, 3], [5, 4, 3, 2]])
+@pytest.mark.parametrize("noisy_first", [False, True])
+def test_a_gsn_updates_the_odd_layers_and_then_the_even_ones(sizes, noisy_first):
+    gsn = GSN(6, sizes, corruption=recorded(0.1), noisy_first_layer=noisy_first, dtype=np.float64)
+    gsn.pre_noise, gsn.post_noise = recorded(0.2), recorded(0.3)
+    w, depth = randomised(gsn), len(sizes)
+    means = gsn.chain(ROWS, 5, probabilities=True)
+    h = [None, *(np.zeros((len(ROWS), size)) for size in sizes)]
+    for x, mean in zip(gsn.corruption._inputs, means, strict=True):
+        h[0] = x + 0.1
+        for i in [*range(1, depth + 1, 2), *range(2, depth + 1, 2)]:
+            a = h[i - 1] @ w[f"layers.{i - 1}.weight"].T + w[f"layers.{i - 1}.bias"]
+            a += h[i + 1] @ w[f"layers.{i}.weight"] if i < depth else 0
+            h[i] = np.tanh(a + 0.2) + 0.3 if i > 1 or noisy_first else np.tanh(a)
+        np.testing.assert_allclose(mean, sigmoid(h[1] @ w["layers.0.weight"] + w["visible_bias"]))
+
+
+@every_model
+def test_the_gradient_matches_finite_differences_under_the_same_noise(build):
+    model = build(seed=0, dtype=np.float64)
+    start, state = randomised(model, 0.5), model.rng.state
+
+    def loss(name, step):
+        model.load_state_dict(start | {name: start[name] + step})
+        model.rng.state = state
+        return model.loss(ROWS)
+
+    loss("visible_bias", 0).backward()
+    for name, parameter in model.named_parameters():
+        direction = np.random.default_rng(2).standard_normal(parameter.shape)
+        slope = (loss(name, 1e-6 * direction) - loss(name, -1e-6 * direction)).item() / 2e-6
+        assert np.sum(parameter.grad.numpy() * direction) == pytest.approx(slope, rel=1e-5)
+
+
+def test_a_dae_learns_the_score_and_the_spread_of_gaussian_data():
+    # With x ~ N(3, 2²) and noise of 1.5, x̃ has variance 6.25 and x given x̃ has variance 1.44.
+    rows = np.random.default_rng(0).normal(3, 2, (4000, 1))
+    dae = DAE(1, 20, corruption=GaussianCorruption(1.5), output="gaussian", seed=0)
+    dae.fit(rows, epochs=60, batch_size=200, lr=0.05)
+    x = np.linspace(0, 6, 7)[:, None]
+    np.testing.assert_allclose(dae.score_estimate(x), (3 - x) / 6.25, atol=0.05)
+    np.testing.assert_allclose(dae.reconstruct(x), 3 + (x - 3) * 4 / 6.25, atol=0.12)
+    assert dae.history[-1]["loss"] == pytest.approx(np.log(2 * np.pi * np.e * 1.44) / 2, abs=0.05)
+    samples = dae.sample(4000, steps=20)
+    assert (samples.mean(), samples.std()) == pytest.approx((3, 2), abs=0.2)
+
+
+def test_a_gsn_with_default_settings_inpaints_better_than_the_mean_image():
+    train, test = np.split(data.digits()[0].round(), [1500])
+    gsn = GSN(64, [64, 16], seed=0).fit(train, epochs=30)
+    known = np.arange(64) % 3 > 0
+    filled = gsn.chain(test, 30, known=known, probabilities=True).mean(axis=0)  # E[x | known]
+    np.testing.assert_array_equal(filled[:, known], test[:, known])
+    errors = [np.mean((guess - test)[:, ~known] ** 2) for guess in (filled, train.mean(axis=0))]
+    assert errors[0] < 0.9 * errors[1]
+
+
+@every_model
+def test_every_verb_works_on_either_device(device, build):
+    model = build(seed=0).fit(ROWS.tolist(), epochs=2, batch_size=11)
+    results = {
+        (3, 6): model.sample(3, steps=2),
+        (2, 1, 6): model.chain(ROWS[:1], 2),
+        (23, 6): model.inpaint(ROWS, ROWS, steps=2),
+        (12, 6): model.reconstruct(ROWS[::2].astype(int)),
+        (23, 3 if isinstance(model, GSN) else 4): model.transform(ROWS),
+    }
+    for shape, result in results.items():
+        assert (type(result), result.dtype, result.shape) == (np.ndarray, np.float32, shape)
+    assert not np.array_equal(model.sample(20, steps=2), model.sample(20, steps=2))
+
+
+@every_model
+def test_a_training_step_moves_nothing_between_devices(transfers, build):
+    counts = []
+    for batch_size in (23, 2):
+        model = build(seed=0)
+        transfers.reset()
+        model.fit(ROWS, epochs=1, batch_size=batch_size)
+        counts.append((transfers.to_host, transfers.to_device))
+    assert counts[0] == counts[1]
+
+
+@every_model
+def test_a_saved_or_pickled_model_carries_on_alike(tmp_path, build):
+    model = build(corruption=MaskingCorruption(0.3)).fit(ROWS, epochs=1)
+    mg.save(model, tmp_path / "model.npz")
+    copies = [mg.load(tmp_path / "model.npz"), pickle.loads(pickle.dumps(model))]
+    expected = model.chain(ROWS, 3, probabilities=True)
+    for copy in copies:
+        np.testing.assert_array_equal(copy.chain(ROWS, 3, probabilities=True), expected)
+
+
+@every_model
+def test_resuming_repeats_an_unbroken_run(tmp_path, build):
+    settings = {"epochs": 3, "batch_size": 10, "checkpoint": tmp_path / "run.npz"}
+    whole = build(seed=0).fit(ROWS, **settings)
+    build(seed=0).fit(ROWS, stop=lambda history: True, **settings)
+    assert_same_weights(build(seed=5).fit(ROWS, resume=True, **settings), whole)
+
+
+def test_a_second_fit_continues_from_the_first():
+    dae = DAE(6, 4, seed=0).fit(ROWS, epochs=2)
+    before = pickle.loads(pickle.dumps(dae))
+    assert_same_weights(dae.fit(~ROWS, epochs=1, lr=0), before)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: DAE(6, 0), "n_hidden"),
+        (lambda: DAE(6, 4, output="binary"), '"bernoulli" or "gaussian"'),
+        (lambda: DAE(6, 4, corruption=0.3), "such as GaussianCorruption"),
+        (lambda: GSN(6, 4), "list the layers"),
+        (lambda: GSN(6, [4], walkback=0), "walkback"),
+        (lambda: DAE(6, 4).fit(255 * ROWS), "255"),
+        (lambda: DAE(5, 4).loss(ROWS), "width 5"),
+        (lambda: DAE(6, 4).sample(0), "n must be"),
+        (lambda: DAE(6, 4).chain(ROWS, 10**9), "over the limit"),
+        (lambda: DAE(6, 4).sample(10**9), "over the limit"),
+        (lambda: DAE(6, 4).inpaint(ROWS, [0, 2, 4]), "boolean mask"),
+        (lambda: DAE(6, 4).inpaint(ROWS * np.nan, [True] * 6), "NaN"),
+        (lambda: DAE(6, 4).score_estimate(ROWS), "Gaussian corruption"),
+        (lambda: DAE(6, 4, output="gaussian", walkback=2).score_estimate(ROWS), "walkback=1"),
+    ],
+)
+def test_faulty_calls_are_named(call, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        call()
