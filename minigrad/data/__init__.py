@@ -6,6 +6,7 @@ Everything here returns NumPy arrays on the host.
 from minigrad.data.checks import check_counts, check_labels, check_rows
 from minigrad.data.images import cifar10, digits, fashion_mnist, mnist
 from minigrad.data.music import piano_rolls, write_midi
+from minigrad.data.synthetic import shapes, texture_mnist
 from minigrad.data.tables import read_array
 from minigrad.data.whitening import Whitening
 
@@ -20,5 +21,7 @@ __all__ = [
     "mnist",
     "piano_rolls",
     "read_array",
+    "shapes",
+    "texture_mnist",
     "write_midi",
 ]

@@ -1,0 +1,286 @@
+"""The Ladder network: a classifier that also learns from unlabelled rows, by denoising."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Self, Unpack
+
+import numpy as np
+
+import minigrad as mg
+from minigrad import Tensor, backend, data, nn, optim
+from minigrad.backend import Array
+from minigrad.models.denoising.combinator import EPS, batch_axes, denoising_cost, per_unit
+from minigrad.models.denoising.corruption import GaussianCorruption
+from minigrad.models.denoising.ladder_network import LadderNetwork, normalize
+from minigrad.models.model import Model
+from minigrad.optim.schedules import Schedule
+
+
+def _convolutions(filters: int, *paddings: str) -> list[Any]:
+    return [("conv", filters, 3, padding) for padding in paddings]
+
+
+def _pointwise(*widths: int) -> list[Any]:
+    return [("conv", width, 1, "valid") for width in widths]
+
+
+ARCHITECTURES: dict[str, list[Any]] = {
+    "mlp": [784, 1000, 500, 250, 250, 250, 10],
+    "conv-fc": [
+        (1, 28, 28),
+        ("conv", 1000, 26, "valid"),
+        *_pointwise(500, 250, 250, 250, 10),
+        "mean",
+    ],
+    "conv-small": [
+        (1, 28, 28),
+        *[("conv", 32, 5, "full"), "pool"],
+        *[*_convolutions(64, "valid", "full"), "pool"],
+        *[*_convolutions(128, "valid"), *_pointwise(10), "mean"],
+        10,
+    ],
+    "conv-large": [
+        (3, 32, 32),
+        *[*_convolutions(96, "valid", "full", "full"), "pool"],
+        *[*_convolutions(192, "valid", "full", "valid"), "pool"],
+        *[*_convolutions(192, "valid"), *_pointwise(192, 10), "mean"],
+    ],
+}
+
+
+def _cost_weights(denoising: str | Sequence[float], n_layers: int) -> list[float]:
+    """λ for the input and for each layer above it."""
+    named = {
+        "full": [1000.0, 10.0, *[0.1] * (n_layers - 1)],
+        "gamma": [*[0.0] * n_layers, 1.0],
+        "bottom": [5000.0, *[0.0] * n_layers],
+        "supervised": [0.0] * (n_layers + 1),
+    }
+    weights = named.get(denoising, []) if isinstance(denoising, str) else denoising
+    if np.shape(weights) != (n_layers + 1,) or not all(0 <= w < math.inf for w in weights):
+        raise ValueError(
+            f"denoising must be one of {list(named)}, or a weight of 0 or more for each of the "
+            f"{n_layers + 1} entries of sizes, not {denoising!r}"
+        )
+    return [float(weight) for weight in weights]
+
+
+def full_batches(n_rows: int, size: int, steps: int, rng: Any, device: str) -> Array:
+    """Row numbers of shape (steps, size), from shuffled rounds through the rows.
+
+    No batch is short, because batch statistics of a few rows are poor.
+    """
+    rounds = math.ceil(steps * size / n_rows)
+    order = np.argsort(rng.uniform((rounds, n_rows), np.float64, device), axis=1)
+    return order.reshape(-1)[: steps * size].reshape(steps, size)
+
+
+def paired_batches(
+    n_rows: int, n_labelled: int, size: int, rng: Any, device: str
+) -> Callable[[], Any]:
+    """Makes an epoch: one round through all rows, each batch beside one of labelled rows."""
+    data.check_counts(batch_size=size)
+    steps = math.ceil(n_rows / size)
+
+    def epoch() -> list[tuple[Array, ...]]:
+        counts = [n for n in (n_rows, n_labelled) if n]
+        numbers = [full_batches(n, min(size, n), steps, rng, device) for n in counts]
+        return list(zip(*numbers, strict=True))
+
+    return epoch
+
+
+class Ladder(Model):
+    """A semi-supervised classifier (Berglund 2017, §2.4; Rasmus et al. 2015).
+
+    The cost is the cross-entropy of a noisy encoder on labelled rows, plus Σ λₗ·mean (ẑₗ − zₗ)² on
+    any rows, where zₗ is layer l of a clean encoder and ẑₗ is the decoder's estimate of it.
+
+    sizes:        the input, then the layers; the last has one unit for each class. The input is a
+                  number or (channels, height, width). A layer is a number of units, "pool", "mean"
+                  or ("conv", filters, size, "valid" | "same" | "full"). Or the name of a published
+                  network: "mlp", "conv-fc", "conv-small" or "conv-large".
+    denoising:    λ for each entry of `sizes`, or "full" (1000, 10, then 0.1), "gamma" (the Γ-model:
+                  1 at the top), "bottom" (5000 at the input) or "supervised" (all 0).
+    noise:        the standard deviation of the Gaussian noise. 0.3 suits inputs in [0, 1].
+    hidden_noise: the same for the layers above the input, if it differs.
+    leak:         the rectifiers' slope below 0.
+    output_gain:  whether the logits have a learned scale, γ.
+    """
+
+    def __init__(
+        self,
+        sizes: Sequence[Any] | str,
+        *,
+        denoising: str | Sequence[float] = "full",
+        noise: float = 0.3,
+        hidden_noise: float | None = None,
+        leak: float = 0.0,
+        output_gain: bool = True,
+        seed: int | None = None,
+        device: str | None = None,
+        dtype: Any = np.float32,
+    ):
+        super().__init__(seed)
+        if isinstance(sizes, str):
+            if sizes not in ARCHITECTURES:
+                raise ValueError(
+                    f"unknown network {sizes!r}: give sizes or one of {list(ARCHITECTURES)}"
+                )
+            sizes = ARCHITECTURES[sizes]
+        if len(sizes) < 2:
+            raise ValueError(f"sizes needs the input and at least one layer, got {sizes!r}")
+        self.denoising = _cost_weights(denoising, len(sizes) - 1)
+        self.input_corruption = GaussianCorruption(noise)
+        self.hidden_corruption = GaussianCorruption(noise if hidden_noise is None else hidden_noise)
+        lowest = next((layer for layer, weight in enumerate(self.denoising) if weight), None)
+        with self.rng:
+            self.network = LadderNetwork(
+                sizes, lowest=lowest, leak=leak, output_gain=output_gain, device=device, dtype=dtype
+            )
+        self.n_classes = self.network.shapes[-1][0]
+        # The statistics that `predict` normalises with, for all layers end to end.
+        n_units = sum(shape[0] for shape in self.network.shapes[1:])
+        self.unit_means = mg.zeros(n_units, dtype, device)
+        self.unit_variances = mg.ones(n_units, dtype, device)
+
+    def loss(self, x: Any, labels: Any, unlabelled: Any = None) -> Array:
+        """The cost of labelled rows `x` and of `unlabelled` rows, which default to `x` again."""
+        batches = [self._batch(x)]
+        if any(self.denoising):
+            batches += [self._batch(x if unlabelled is None else unlabelled)] * 2
+
+        def to_z(number: int, layer: int, before: Array) -> Array:
+            z = normalize(before) if layer else before
+            corrupt = self.hidden_corruption if layer else self.input_corruption
+            return corrupt(z, self.rng) if number < 2 else z  # the third pass is the clean one
+
+        labelled, *others = self.network.encode(batches, to_z)
+        cost = nn.cross_entropy(labelled.logits, labels)
+        if others:
+            noisy, clean = others
+            for layer, denoised in self.network.decode(noisy).items():
+                if weight := self.denoising[layer]:
+                    target = clean.before[layer]
+                    error = denoising_cost if layer else nn.mse_loss  # the input is not normalised
+                    cost = cost + weight * error(denoised, target)
+        return cost
+
+    def fit(
+        self,
+        x: Any,
+        labels: Any,
+        *,
+        epochs: int = 20,
+        batch_size: int = 100,
+        lr: float = 0.002,
+        schedule: Schedule | None = optim.linear_decay(0.67),  # noqa: B008
+        **options: Unpack[optim.TrainOptions],
+    ) -> Self:
+        """Train with Adam. A label of −1 marks an unlabelled row.
+
+        An epoch is one round through all rows. Each step also takes a batch of labelled ones.
+        """
+        rows = self._images(x)
+        labels = data.check_labels(labels, len(rows), self.n_classes, allow_unlabelled=True)
+        known = np.flatnonzero(labels >= 0)
+        if min(len(known), batch_size) < 2:
+            raise ValueError(
+                "batch normalisation needs at least 2 labelled rows and a batch_size of at least "
+                f"2, got {len(known)} and {batch_size}"
+            )
+        examples = rows[backend.asarray(known, self.device)]
+        classes = backend.asarray(labels[known], self.device)
+
+        def loss(some: Array, labelled: Array) -> Array:
+            return self.loss(
+                Tensor(examples[labelled]), Tensor(classes[labelled]), Tensor(rows[some])
+            )
+
+        if (evaluate := options.get("evaluate")) is not None:
+
+            def calibrate_and_evaluate() -> Any:
+                self._calibrate(examples, batch_size)
+                return evaluate()
+
+            options["evaluate"] = calibrate_and_evaluate
+        batches = paired_batches(len(rows), len(known), batch_size, self.rng, self.device)
+        optimizer = optim.Adam(self.parameters(), lr=lr)
+        self._train(
+            loss,
+            optimizer,
+            batches,
+            epochs=epochs,
+            batch_size=batch_size,
+            schedule=schedule,
+            **options,
+        )
+        self._calibrate(examples, batch_size)
+        return self
+
+    def calibrate(self, x: Any, batch_size: int = 100) -> Self:
+        """Store the clean encoder's mean batch statistics on `x`, for `predict` to normalise with.
+
+        `fit` does this on the labelled rows. Call it after a training loop of your own.
+        """
+        self._calibrate(self._images(x), batch_size)
+        return self
+
+    def _calibrate(self, rows: Array, batch_size: int) -> None:
+        size = min(batch_size, len(rows))
+        if size < 2:
+            raise ValueError(f"batch statistics need at least 2 rows at a time, got {size}")
+        # Shuffled, in case the rows are sorted by class, and always in the same way.
+        steps, shuffler = math.ceil(len(rows) / size), mg.random.Generator(0)
+        means = variances = 0
+        with mg.no_grad():
+            for numbers in full_batches(len(rows), size, steps, shuffler, self.device):
+                (clean,) = self.network.encode([Tensor(rows[numbers])])
+                layers = [mg.raw(a) for a in clean.before[1:]]
+                means += np.concatenate([a.mean(axis=batch_axes(a)) for a in layers])
+                variances += np.concatenate([a.var(axis=batch_axes(a), ddof=1) for a in layers])
+        self.unit_means.edit()[...] = means / steps
+        self.unit_variances.edit()[...] = variances / steps
+
+    def forward(self, x: Any) -> Array:
+        """The clean encoder's logits. It uses the stored statistics, so rows are independent."""
+        shapes = self.network.shapes
+
+        def to_z(number: int, layer: int, before: Array) -> Array:
+            if not layer:
+                return before
+            start = sum(shape[0] for shape in shapes[1:layer])
+            units, shape = slice(start, start + shapes[layer][0]), per_unit(shapes[layer])
+            mean, variance = self.unit_means[units], self.unit_variances[units]
+            return (before - mean.reshape(shape)) / np.sqrt(variance.reshape(shape) + EPS)
+
+        return self.network.encode([self._shaped(self.as_input(x))], to_z)[0].logits
+
+    def predict_proba(self, x: Any) -> Array:
+        """The probability of each class, of shape (rows, classes)."""
+        return self._report(lambda rows: mg.softmax(self(rows)), self._images(x), rows=200)
+
+    def predict(self, x: Any) -> Array:
+        """The most probable class of each row."""
+        return self.predict_proba(x).argmax(axis=1)
+
+    def _shaped(self, x: Array) -> Array:
+        """Flat rows or images, in the shape of the input layer."""
+        shape = self.network.shapes[0]
+        if x.shape[1:] not in (shape, (math.prod(shape),)):
+            raise ValueError(f"each row must have the shape {shape}, but the data's is {x.shape}")
+        return x.reshape(len(x), *shape)
+
+    def _batch(self, x: Any) -> Array:
+        batch = self._shaped(self.as_input(x))
+        if len(batch) < 2:
+            raise ValueError(f"batch normalisation needs at least 2 rows, got {len(batch)}")
+        return batch
+
+    def _images(self, x: Any) -> Array:
+        """A user's rows or images, checked, on the model's device."""
+        x = mg.raw(x)
+        x = x if backend.is_array(x) else data.checks.as_numbers(x, "data")
+        if x.ndim == 4:
+            x = self._shaped(x).reshape(len(x), math.prod(x.shape[1:]))
+        return self._shaped(self._rows(x, math.prod(self.network.shapes[0])))

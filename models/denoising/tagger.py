@@ -1,0 +1,268 @@
+"""Tagger: a Ladder network, iterated, that learns to split its input into objects by denoising."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, Self, Unpack
+
+import numpy as np
+
+import minigrad as mg
+from minigrad import Tensor, backend, data, nn, optim
+from minigrad.backend import Array
+from minigrad.models.denoising.grouping_scores import check_label_sets
+from minigrad.models.denoising.ladder import paired_batches
+from minigrad.models.denoising.ladder_layers import dense, is_count
+from minigrad.models.denoising.ladder_network import LadderNetwork, normalize
+from minigrad.models.denoising.mixtures import BernoulliMixture, GaussianMixture
+from minigrad.models.model import Model
+from minigrad.optim.schedules import Schedule
+
+
+class Beliefs(NamedTuple):
+    """The state after one iteration. Each is (groups, rows, ...)."""
+
+    means: Array  # what the input would be if only that group were in it
+    masks: Array  # the probability that an element belongs to the group
+    logits: Array  # the Ladder's top layer
+
+
+class Tagger(Model):
+    """Iterative amortised grouping (Berglund 2017, §2.5; Greff et al. 2016).
+
+    Each group keeps a reconstruction z and a mask m. One network, shared by all groups and
+    iterations, improves them from [z, δz, m, L(m)], where the last two hints compare them with a
+    corrupted input. It is trained only to denoise, which is easiest with one object to a group.
+
+    sizes:     the input's width, then that of the Ladder's bottom layer, then its other layers.
+    visible:   "bernoulli" for data of 0s and 1s, or "gaussian" for values in about [0, 1].
+    noise:     the probability that a bit is flipped, or the Gaussian noise's standard deviation.
+    norm:      "layer", or "batch" as in the dissertation. Batch statistics are used in testing
+               too, so a result then depends on the other rows in its batch of 100.
+    n_classes: adds a top layer with which each group names a class, or "no object".
+    """
+
+    def __init__(
+        self,
+        sizes: Sequence[int],
+        *,
+        visible: str = "bernoulli",
+        noise: float = 0.2,
+        n_groups: int = 4,
+        n_iterations: int = 3,
+        norm: str = "layer",
+        n_classes: int | None = None,
+        seed: int | None = None,
+        device: str | None = None,
+        dtype: Any = np.float32,
+    ):
+        super().__init__(seed)
+        if len(sizes) < 3 or not all(map(is_count, sizes)):
+            raise ValueError(f"sizes needs the input's width and 2 or more others, got {sizes!r}")
+        if visible not in ("bernoulli", "gaussian"):
+            raise ValueError(f'visible must be "bernoulli" or "gaussian", not {visible!r}')
+        data.check_counts(n_groups=n_groups, n_iterations=n_iterations)
+        if n_classes is not None:
+            data.check_counts(n_classes=n_classes)
+        self.sizes, self.visible, self.noise = [int(n) for n in sizes], visible, float(noise)
+        self.n_groups, self.n_iterations = n_groups, n_iterations
+        self.n_classes = n_classes
+        self.data_mean = 0.5  # where every z starts; `fit` measures it
+
+        n_visible, bottom = self.sizes[:2]
+        binary = visible == "bernoulli"
+        self.mixture = BernoulliMixture(noise) if binary else GaussianMixture(noise, device, dtype)
+        layers = self.sizes[1:] + ([n_classes + 1] if n_classes else [])
+        with self.rng:
+            self.read = dense(4 * n_visible, bottom, device, dtype)
+            self.network = LadderNetwork(
+                layers, norm=norm, bounded=not binary, device=device, dtype=dtype
+            )
+            self.write_z = dense(bottom, n_visible, device, dtype)
+            self.write_mask = dense(bottom, n_visible, device, dtype)
+        self.read_bias = nn.Parameter(mg.zeros(bottom, dtype, device))
+        self.z_gain = nn.Parameter(mg.ones(n_visible, dtype, device))
+        self.z_bias = nn.Parameter(mg.zeros(n_visible, dtype, device))
+        self.mask_gain = nn.Parameter(mg.ones((), dtype, device))
+
+    def iterate(self, noisy: Array, masks: Array, n_iterations: int) -> Iterator[Beliefs]:
+        """The TAG iterations (Figure 2.6), from first `masks` of shape (groups, rows, elements)."""
+        shape, norm = masks.shape, self.network.norm
+        means = mg.full(shape, self.data_mean, self.dtype, self.device)
+        even = 1 / self.n_groups
+        for _ in range(n_iterations):
+            delta_z, likelihood = self.mixture.hints(noisy, means, masks)
+            # Centred, since layer normalisation, unlike batch normalisation, leaves offsets in.
+            parts = [means - self.data_mean, delta_z, masks - even, (likelihood - even) * 2]
+            inputs = np.concatenate(parts, axis=2)
+            # To the network, groups are just more rows. They meet only in the masks and hints.
+            inputs = inputs.reshape(shape[0] * shape[1], -1)
+            (up,) = self.network.encode(
+                [mg.relu(normalize(self.read(inputs), norm) + self.read_bias)]
+            )
+            down = self.network.decode(up)[0]
+            z = (normalize(self.write_z(down), norm) * self.z_gain + self.z_bias).reshape(shape)
+            scores = normalize(self.write_mask(down), norm) * self.mask_gain
+            means, masks = self.mixture.expected(z), mg.softmax(scores.reshape(shape), axis=0)
+            yield Beliefs(means, masks, up.logits.reshape(*shape[:2], -1))
+
+    def _infer(
+        self, x: Array, n_groups: int | None = None, n_iterations: int | None = None
+    ) -> list[Beliefs]:
+        """`iterate` from random masks, which are all that tells the groups apart."""
+        n_groups = self.n_groups if n_groups is None else n_groups
+        n_iterations = self.n_iterations if n_iterations is None else n_iterations
+        data.check_counts(n_groups=n_groups, n_iterations=n_iterations)
+        scores = self.rng.normal((n_groups, *x.shape), self.dtype, self.device)
+        return list(self.iterate(self.as_input(x), Tensor(mg.softmax(scores, 0)), n_iterations))
+
+    def loss(self, x: Any) -> Array:
+        """The denoising cost, −log q(x | x̃), as a mean over elements, rows and iterations."""
+        x = self._batch(x)
+        steps = self._infer(self.mixture.corruption(x, self.rng))
+        return sum(self.mixture.cost(x, step.means, step.masks) for step in steps) / len(steps)
+
+    def class_loss(self, x: Any, labels: Any) -> Array:
+        """The last iteration's cross-entropy on corrupted `x`. `labels` is (rows, objects)."""
+        x = self._batch(x)
+        if not isinstance(labels, Tensor):
+            labels = mg.tensor(self._labels(labels, len(x), False), device=self.device)
+        scores = self._class_scores(self._infer(self.mixture.corruption(x, self.rng))[-1])
+        columns = labels.reshape(len(x), -1).T
+        return sum(nn.cross_entropy(scores, column) for column in columns) / len(columns)
+
+    def _class_scores(self, beliefs: Beliefs) -> Array:
+        """The log of each class's probability summed over the groups, leaving out "no object"."""
+        return mg.logsumexp(mg.log_softmax(beliefs.logits)[:, :, : self._n_classes()], axis=0)
+
+    def fit(
+        self,
+        x: Any,
+        labels: Any = None,
+        *,
+        epochs: int = 10,
+        batch_size: int = 100,
+        lr: float = 1e-3,
+        class_weight: float = 0.1,
+        schedule: Schedule | None = None,
+        **options: Unpack[optim.TrainOptions],
+    ) -> Self:
+        """Train with Adam. With labels, each step adds `class_weight` × a batch's `class_loss`.
+
+        `labels` has a class for each row, or a column for each object. −1 marks an unlabelled row.
+        """
+        rows = self._checked(x)
+        known = np.empty(0, np.int64)
+        if labels is not None:
+            labels = self._labels(labels, len(rows), True)
+            known = np.flatnonzero((labels >= 0).all(axis=1))
+            if not len(known) or len(known) < (labels >= 0).any(axis=1).sum():
+                raise ValueError("some row must have labels, and a row has all of them or none")
+            examples = rows[backend.asarray(known, self.device)]
+            classes = backend.asarray(labels[known], self.device)
+
+        def loss(some: Array, labelled: Array = None) -> Array:
+            cost = self.loss(Tensor(rows[some]))
+            if labelled is None:
+                return cost
+            batch = Tensor(examples[labelled]), Tensor(classes[labelled])
+            return cost + class_weight * self.class_loss(*batch)
+
+        batches = paired_batches(len(rows), len(known), batch_size, self.rng, self.device)
+        optimizer = optim.Adam(self.parameters(), lr=lr)
+        self.data_mean = float(rows.mean())
+        self._train(
+            loss,
+            optimizer,
+            batches,
+            epochs=epochs,
+            batch_size=batch_size,
+            schedule=schedule,
+            **options,
+        )
+        return self
+
+    def with_class_head(
+        self,
+        n_classes: int,
+        sizes: Sequence[int] = (),
+        *,
+        noise: float | None = None,
+        n_iterations: int | None = None,
+    ) -> "Tagger":
+        """A copy whose Ladder goes on through new layers of `sizes` to a class head."""
+        if self.n_classes:
+            raise ValueError("this Tagger has a class head already")
+        taller = Tagger(
+            [*self.sizes, *sizes],
+            visible=self.visible,
+            noise=self.noise if noise is None else noise,
+            n_groups=self.n_groups,
+            n_iterations=self.n_iterations if n_iterations is None else n_iterations,
+            norm=self.network.norm,
+            n_classes=n_classes,
+            seed=self.rng.draw_seed(),
+            device=self.device,
+            dtype=self.dtype,
+        )
+        taller.load_state_dict(self.state_dict(), strict=False)
+        taller.data_mean = self.data_mean
+        return taller
+
+    def group(
+        self, x: Any, *, n_groups: int | None = None, n_iterations: int | None = None
+    ) -> tuple[Array, Array]:
+        """Masks and reconstructions, each of shape (rows, iterations, groups, elements).
+
+        The input is not corrupted. The numbers of groups and iterations need not be those of
+        training. The first masks are random, so the order of the groups changes from call to call.
+        """
+
+        def both(rows: Array) -> Array:
+            steps = self._infer(rows, n_groups, n_iterations)
+            return np.moveaxis(np.stack([np.stack([s.masks, s.means]) for s in steps]), 3, 0)
+
+        result = self._report(both, self._checked(x), rows=100)
+        return result[:, :, 0], result[:, :, 1]
+
+    def transform(
+        self, x: Any, *, n_groups: int | None = None, n_iterations: int | None = None
+    ) -> Array:
+        """The group of each element, (rows, elements): its largest mask at the last iteration."""
+
+        def winners(rows: Array) -> Array:
+            return mg.raw(self._infer(rows, n_groups, n_iterations)[-1].masks).argmax(axis=0)
+
+        return self._report(winners, self._checked(x), rows=100)
+
+    def predict_proba(self, x: Any) -> Array:
+        """Each class's share of the objects in a row, of shape (rows, classes)."""
+        self._n_classes()
+
+        def shares(rows: Array) -> Array:
+            return mg.softmax(self._class_scores(self._infer(rows)[-1]))
+
+        return self._report(shares, self._checked(x), rows=100)
+
+    def predict(self, x: Any) -> Array:
+        """The most probable class of each row."""
+        return self.predict_proba(x).argmax(axis=1)
+
+    def _n_classes(self) -> int:
+        if self.n_classes is None:
+            raise ValueError("this Tagger has no class head: give n_classes or use with_class_head")
+        return self.n_classes
+
+    def _labels(self, labels: Any, n_rows: int, allow_unlabelled: bool) -> Array:
+        return check_label_sets(labels, n_rows, self._n_classes(), allow_unlabelled)
+
+    def _batch(self, x: Any) -> Array:
+        """A tensor is trusted, since looking at its values would make a GPU wait."""
+        x = self.as_input(x) if isinstance(x, Tensor) else Tensor(self._checked(x))
+        if x.shape[1:] != (self.sizes[0],):
+            raise ValueError(f"expected rows of {self.sizes[0]} values, got the shape {x.shape}")
+        return x
+
+    def _checked(self, x: Any) -> Array:
+        rows = self._rows(x, self.sizes[0])
+        if self.visible == "bernoulli" and not bool(((rows == 0) | (rows == 1)).all()):
+            raise ValueError('the data must be 0s and 1s: threshold it, or use visible="gaussian"')
+        return rows
