@@ -167,17 +167,18 @@ def with_scikit_learn(name, params, batches, device):
 
 
 def products(name, params, batches, device):
-    """Each layer's product and its two gradients, less the first layer's input gradient."""
-    rng, pairs = np.random.default_rng(0), []
-    places = [1, 1, 1] if name == "mlp" else [24 * 24, 10 * 10, 1]
-    for layer, (weight, count) in enumerate(zip(params[::2], places, strict=True)):
+    """Each layer's product and its two gradients, less the first layer's input gradient.
+
+    A convolution goes one row of pixels at a time, which stays in cache and so is faster.
+    """
+    rng, work = np.random.default_rng(0), []
+    sides = [1, 1, 1] if name == "mlp" else [24, 10, 1]
+    for layer, (weight, side) in enumerate(zip(params[::2], sides, strict=True)):
         w = weight.reshape(len(weight), -1)
-        x, g = (rng.random((BATCH * count, n), np.float32) for n in w.shape[::-1])
-        pairs += [(x, w.T), (g.T, x), (g, w)][: 3 if layer else 2]
-    outs = [a @ b for a, b in pairs]
-    return Step(
-        lambda: [np.matmul(a, b, out=out) for (a, b), out in zip(pairs, outs, strict=True)], list
-    )
+        g, x = (rng.random((n, BATCH * side), np.float32) for n in w.shape)
+        pairs = [(w, x), (x, g.T), (w.T, g)][: 3 if layer else 2]
+        work += [(a, b, a @ b) for a, b in pairs] * side
+    return Step(lambda: [np.matmul(a, b, out=out) for a, b, out in work], list)
 
 
 VERSIONS = {

@@ -6,6 +6,7 @@ rows at a time and keep no columns, which would be many times as large as the im
 """
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -57,20 +58,12 @@ class _Products:
         per_window = n * groups * max(self.matrix.shape[1:])
         self.bands = list(windows.bands(per_window, backend.device_of(weight)))
 
-    def _columns(self, x: Array, rows: range) -> Array:
-        """X for some rows of windows: shape (G, C/G·KH·KW, rows·columns·N)."""
-        windows, (next_image, next_channel, down, right) = self.windows, x.strides
-        view = backend.as_strided(
-            x[:, :, rows[0] * windows.stride[0] :],
-            (x.shape[1], *windows.kernel, len(rows), windows.count[1], self.n),
-            (
-                next_channel,
-                *(down * windows.dilation[0], right * windows.dilation[1]),
-                *(down * windows.stride[0], right * windows.stride[1]),
-                next_image,
-            ),
-        )
-        return view.reshape(self.groups, self.matrix.shape[2], math.prod(view.shape[3:]))
+    def _columns(self, x: Array) -> Iterator[tuple[range, Array]]:
+        """X for each band of rows, as a copy of shape (G, C/G·KH·KW, rows·columns·N)."""
+        view = self.windows.view(x).transpose(1, 2, 3, 4, 5, 0)
+        for rows in self.bands:
+            shape = self.groups, self.matrix.shape[2], len(rows) * math.prod(view.shape[4:])
+            yield rows, view[:, :, :, rows.start : rows.stop].reshape(shape)
 
     def _band(self, y: Array, rows: range) -> Array:
         """Y for some rows, as a view of shape (G, O/G, rows·columns·N)."""
@@ -80,8 +73,8 @@ class _Products:
 
     def gather(self, x: Array, bias: Array = None) -> Array:
         y = new_images((self.n, len(self.weight), *self.windows.count), x)
-        for rows in self.bands:
-            band = np.matmul(self.matrix, self._columns(x, rows), out=self._band(y, rows))
+        for rows, columns in self._columns(x):
+            band = np.matmul(self.matrix, columns, out=self._band(y, rows))
             if bias is not None:
                 band += bias.reshape(self.groups, -1, 1)
         return y
@@ -100,9 +93,9 @@ class _Products:
 
     def correlate(self, x: Array, y: Array) -> Array:
         total: Array = sum(
-            self._band(y, rows) @ self._columns(x, rows).swapaxes(1, 2) for rows in self.bands
+            columns @ self._band(y, rows).swapaxes(1, 2) for rows, columns in self._columns(x)
         )
-        return total.reshape(self.weight.shape)
+        return total.swapaxes(1, 2).reshape(self.weight.shape)
 
 
 @_convolve.fast

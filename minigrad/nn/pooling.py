@@ -39,12 +39,19 @@ def _(x: Array, windows: Windows) -> Any:
 
     def backward(g: Array, wanted: Any) -> Any:
         # Comparing with the maximum finds the winners again, far faster than argmax would.
-        unclaimed, dx = batch_last(g), new_images(x.shape, x, 0)
-        for tap in windows.taps():
-            share = unclaimed * (x[tap] == out)
-            unclaimed = unclaimed - share
+        won = windows.view(x) == out[:, :, None, None]
+        winners = [won[:, :, i, j] for i, j in np.ndindex(*windows.kernel)]
+        taken = np.zeros_like(out, bool)
+        for winner in winners:
+            winner &= ~taken
+            taken |= winner
+        g, dx = batch_last(g), new_images(x.shape, x, 0)
+        if all(span <= step for span, step in zip(windows.span, windows.stride, strict=True)):
+            np.multiply(won, g[:, :, None, None], out=windows.view(dx))  # no pixel is met twice
+            return (dx,)
+        for tap, winner in zip(windows.taps(), winners, strict=True):
             pixels = dx[tap]
-            pixels += share
+            pixels += g * winner
         return (dx,)
 
     return out, backward

@@ -83,6 +83,14 @@ class Windows:
         ]
         return itertools.product([...], *slices)
 
+    def view(self, x: Array) -> Array:
+        """All windows of raw, padded images, with no copy: shape (N, C, KH, KW, rows, columns)."""
+        down, right = x.strides[2:]
+        within = down * self.dilation[0], right * self.dilation[1]
+        between = down * self.stride[0], right * self.stride[1]
+        shape = *x.shape[:2], *self.kernel, *self.count
+        return backend.as_strided(x, shape, (*x.strides[:2], *within, *between))
+
     def bands(self, per_window: int, device: str) -> Iterator[range]:
         """The rows of windows, so few at a time that `per_window` entries each stay in cache."""
         entries = 2**17 if device == "cpu" else 2**26  # a GPU prefers few, large kernels
