@@ -1,18 +1,35 @@
 """What the Boltzmann-machine examples share: binary test rows, a baseline, and log Z."""
 
 import argparse
+from pathlib import Path
 
 import numpy as np
 from _common import positive
 
+import minigrad as mg
+from minigrad import models
 from minigrad.backend import Array
-from minigrad.models.energy.base import EnergyModel
 from minigrad.models.energy.partition import Estimate
 
 
 def add_ais_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--ais-steps", type=positive, default=14500, help="default: 14500")
     parser.add_argument("--ais-chains", type=positive, default=100, help="default: 100")
+
+
+def add_stack_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--hidden", type=positive, nargs="+", metavar="SIZE", help="the hidden layers, upwards")
+    add("--lr", type=float, help="default: chosen from the layers' sizes")
+    add("--first-layer", type=Path, metavar="FILE", help="start from the rbm.npz of rbm_cd.py")
+    add_ais_flags(parser)
+
+
+def load_rbm(path: Path, sizes: list[int]) -> models.RBM:
+    rbm = mg.load(path)
+    if not isinstance(rbm, models.RBM) or list(rbm.weight.shape) != sizes[:2]:
+        raise ValueError(f"{path} must hold an RBM of {sizes[0]} visible, {sizes[1]} hidden units")
+    return rbm
 
 
 def binarize(grey: Array) -> Array:
@@ -28,7 +45,7 @@ def independent_log_likelihood(train: Array, test: Array) -> float:
 
 
 def log_partition(
-    model: EnergyModel, held_out: Array, args: argparse.Namespace
+    model: models.RBM | models.DBM | models.DBN, held_out: Array, args: argparse.Namespace
 ) -> tuple[Estimate, Estimate]:
     """log Z by AIS and by reverse AIS, which err in opposite directions. Or exactly, twice."""
     print("Computing log Z: exactly if a layer is small, else by AIS in both directions")
@@ -40,3 +57,19 @@ def log_partition(
     reverse = model.log_partition("reverse_ais", start=held_out, **budget)
     print(f"  {reverse}")
     return forward, reverse
+
+
+def score_stack(
+    model: models.DBM | models.DBN, train: Array, test: Array, args: argparse.Namespace
+) -> dict[str, float]:
+    """A deep model's negative log-likelihood and its bound, in nats, beside the baseline's."""
+    log_z, reverse_log_z = log_partition(model, test, args)
+    bound = -model.lower_bound(test, log_z).mean()
+    return {
+        "test_nll": -model.log_likelihood(test, log_z).mean(),
+        "independent_nll": -independent_log_likelihood(train, test),
+        "bound_nll": bound,
+        "reverse_bound_nll": bound + reverse_log_z - log_z,
+        "log_partition": float(log_z),
+        "log_partition_stderr": log_z.stderr,
+    }

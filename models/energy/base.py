@@ -21,6 +21,20 @@ from minigrad.optim.schedules import Schedule
 LINEAR_DECAY = optim.linear_decay()
 
 
+class FitOptions(optim.TrainOptions, total=False):
+    """The arguments of `EnergyModel.fit` that a stack of RBMs passes on to each."""
+
+    batch_size: int
+    lr: float | None
+    schedule: Schedule | None
+    method: str
+    k: int | tuple[int, int]
+    n_chains: int | None
+    gradient: str
+    momentum: float
+    weight_decay: float
+
+
 class EnergyModel(Model):
     """Base class of the Boltzmann machines: P(x) = exp(−E(x)) / Z (Berglund 2017, Eq. 2.2).
 
@@ -139,7 +153,7 @@ class EnergyModel(Model):
 
     def _centre(self, gradient: str) -> None:
         """Move the offsets towards the last batch's means, and turn `.grad` into `gradient`."""
-        offsets, means = [offset.edit() for offset in self.offsets], self._batch_means
+        offsets, means = self._means(), self._batch_means
         for offset, mean in zip(offsets[1:], means[1:], strict=True):
             offset += 0.01 * (mean - offset)
         if gradient == "enhanced":  # a bias's gradient is the model's mean minus the data's
@@ -266,15 +280,15 @@ class EnergyModel(Model):
             raise ValueError(f"expected rows of {self.n_visible} values, got shape {batch.shape}")
         return batch if batch.dtype == self.dtype else batch.astype(self.dtype)
 
+    def _means(self) -> list[Array]:
+        """`offsets` as raw arrays. They are no buffers, so they follow a `.to()` here."""
+        for offset, bias in zip(self.offsets, self._layers()[1], strict=True):
+            offset.data = backend.asarray(offset.data, bias.device, bias.dtype)
+        return [offset.data for offset in self.offsets]
+
     def _base_biases(self) -> list[Array]:
         """Each layer's input at β = 0: what gives its units their means on the data."""
-        return [kind.input_for(o.data) for kind, o in zip(self.units, self.offsets, strict=True)]
+        return [kind.input_for(mean) for kind, mean in zip(self.units, self._means(), strict=True)]
 
     def _initial_weight(self, shape: tuple[int, int], device: str | None, dtype: Any) -> Any:
         return nn.Parameter(Tensor(0.01 * self.rng.normal(shape, dtype, device)))
-
-    def to(self, device: Any = None, dtype: Any = None) -> Self:
-        super().to(device, dtype)
-        for offset in self.offsets:
-            offset.data = backend.asarray(offset.data, self.device, self.dtype)
-        return self

@@ -50,6 +50,12 @@ class Block(NamedTuple):
     base_bias: Array  # their input at β = 0
     coupling: Callable[[Array], Array]  # the other block's states -> a new array of inputs
 
+    def input(self, other: Array) -> Array:
+        """The units' whole input, given the other block's states."""
+        total = self.coupling(other)
+        total += self.bias
+        return total
+
 
 class BlockGibbs:
     """The path of a machine with two blocks: an RBM's layers, or a DBM's even and odd layers.
@@ -58,7 +64,7 @@ class BlockGibbs:
     """
 
     def __init__(self, kept: Block, summed: Block):
-        self.kept, self.summed = kept, summed
+        self.kept, self.summed, self.n_units = kept, summed, len(kept.bias)
         self.remember(None, None)
 
     def remember(self, x: Array, summed_input: Array) -> None:
@@ -67,12 +73,12 @@ class BlockGibbs:
 
     def _input_from(self, x: Array, beta: Array) -> Array:
         if x is not self._x:
-            self.remember(x, _total_input(self.summed, x))
+            self.remember(x, self.summed.input(x))
         return _temper(self._summed_input, self.summed.base_bias, beta)
 
     def _next_input(self, x: Array, beta: Array) -> Array:
         other = self.summed.units.sample(self._input_from(x, beta))
-        return _temper(_total_input(self.kept, other), self.kept.base_bias, beta)
+        return _temper(self.kept.input(other), self.kept.base_bias, beta)
 
     def log_density(self, x: Array, beta: Array = 1.0) -> Array:
         kept = self.kept
@@ -104,17 +110,12 @@ class BlockGibbs:
         return min(sizes), path.log_density
 
 
-def _total_input(block: Block, other: Array) -> Array:
-    total = block.coupling(other)
-    total += block.bias
-    return total
-
-
 class SingleSiteGibbs:
     """The path of binary units with energy −½ xᵀJx − bᵀx. J is symmetric, with a zero diagonal."""
 
     def __init__(self, couplings: Array, bias: Array, base_bias: Array):
         self.couplings, self.bias, self.base_bias = couplings, bias, base_bias
+        self.n_units = len(bias)
 
     def log_density(self, x: Array, beta: Array = 1.0) -> Array:
         model = ((x @ self.couplings) * x).sum(axis=1) / 2 + x @ self.bias
@@ -142,4 +143,4 @@ class SingleSiteGibbs:
         return Binary().log_normalizer(self.base_bias)
 
     def enumerable(self) -> tuple[float, Callable[[Array], Array]]:
-        return len(self.bias), self.log_density
+        return self.n_units, self.log_density

@@ -19,7 +19,8 @@ from minigrad.models.energy.gibbs import AnnealingPath
 from minigrad.models.energy.samplers import check_counts
 
 CHEAP_UNITS = 20  # up to here, enumeration takes seconds and is the default
-MOST_UNITS = 26  # past here it is refused
+CHEAP_UNITS_PER_ROW = 10  # the same, for a sum that each row of data needs for itself
+MOST_UNITS = 26  # past here, enumeration is refused
 
 
 class Estimate(float):

@@ -11,7 +11,7 @@ from minigrad.backend import Array
 from minigrad.models.energy.base import EnergyModel
 from minigrad.models.energy.gibbs import Block, BlockGibbs
 from minigrad.models.energy.samplers import check_counts
-from minigrad.models.energy.units import Units, as_units
+from minigrad.models.energy.units import Units, as_units, binary_entropy
 
 
 class RBM(EnergyModel):
@@ -109,6 +109,11 @@ class RBM(EnergyModel):
         """The hidden units' means, P(h = 1 | v) = σ(vW + c) (Eq. 2.11)."""
         return self._report(lambda v: self.units[1].mean(self._hidden_input(v)), self._visible(v))
 
+    def _encode(self, v: Array) -> Array:
+        """Training data for an RBM above this one: the hidden means, given v as `fit` reads it."""
+        v = self.rng.bernoulli(v) if self.units[0].unit_interval else v
+        return self.units[1].mean(self._hidden_input(v))
+
     def mutual_information(self, data: Any) -> Array:
         """The bits, 0 to 1, that each hidden unit carries about a row of `data` (Eq. 3.73).
 
@@ -126,8 +131,3 @@ class RBM(EnergyModel):
 
     def _chain_states(self, v: Array) -> Array:
         return v
-
-
-def binary_entropy(p: Array) -> Array:
-    """−p log p − (1 − p) log(1 − p) in nats, which is 0 at p = 0 and at p = 1."""
-    return -sum(q * np.log(q + (q == 0)) for q in (p, 1 - p))

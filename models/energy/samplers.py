@@ -14,11 +14,11 @@ from minigrad.backend import Array
 from minigrad.models.energy.gibbs import AnnealingPath
 
 
-def check_counts(**counts: Any) -> None:
-    """Raise unless every value is a whole number from 1 up."""
+def check_counts(least: int = 1, **counts: Any) -> None:
+    """Raise unless every value is a whole number from `least` up."""
     for name, count in counts.items():
-        if not isinstance(count, int | np.integer) or count < 1:
-            raise ValueError(f"{name} must be a whole number, at least 1, got {count!r}")
+        if not isinstance(count, int | np.integer) or count < least:
+            raise ValueError(f"{name} must be a whole number, at least {least}, got {count!r}")
 
 
 class CD(mg.Saveable):
@@ -49,7 +49,7 @@ class PCD(CD):
 
     def _chains(self, data: Array, count: int) -> Array:
         """`count` chains: the stored ones, on the data's device, or else rows of the data."""
-        if self.chains is None or len(self.chains) != count:
+        if self.chains is None or self.chains.shape != (count, data.shape[1]):
             return np.tile(data, (-(-count // len(data)), 1))[:count]
         return backend.asarray(self.chains.data, backend.device_of(data), data.dtype)
 
@@ -68,9 +68,7 @@ class ParallelTempering(PCD):
 
     def __init__(self, k: int = 1, n_chains: int = 100, n_temperatures: int = 11):
         super().__init__(k, n_chains)
-        check_counts(n_temperatures=n_temperatures)
-        if n_temperatures < 2:
-            raise ValueError("tempering needs at least 2 temperatures")
+        check_counts(least=2, n_temperatures=n_temperatures)
         self.n_temperatures, self.rounds = n_temperatures, 0
         self.acceptance: Tensor | None = None
 
@@ -94,7 +92,7 @@ class ParallelTempering(PCD):
                 gain = _gain(path, x[hot], betas[hot], betas[cold])
                 gain += _gain(path, x[cold], betas[cold], betas[hot])
                 swap = np.log(mg.random.current().uniform_like(gain)) < gain  # Metropolis's rule
-                rates[hot.start :: 2] = swap.mean(axis=1)
+                rates[first::2] = swap.mean(axis=1)
                 swap = swap[..., None]
                 x[hot], x[cold] = np.where(swap, x[cold], x[hot]), np.where(swap, x[hot], x[cold])
             x = x.reshape(levels * self.n_chains, -1)

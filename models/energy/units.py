@@ -38,6 +38,10 @@ class Units(mg.Saveable):
         """The part of log p(x | a) that depends on x alone, per row."""
         return 0.0
 
+    def log_prob(self, x: Array, a: Array) -> Array:
+        """log p(x | a), per row."""
+        return (a * x).sum(axis=-1) + self.log_measure(x) - self.log_normalizer(a)
+
 
 class Binary(Units):
     """Units that are 1 with probability σ(a), and otherwise 0 (Berglund 2017, Eq. 2.10)."""
@@ -83,3 +87,8 @@ def as_units(kind: str | Units) -> Units:
     if kind not in ("binary", "gaussian"):
         raise ValueError(f'unknown unit type {kind!r}: use "binary", "gaussian" or a Units object')
     return Binary() if kind == "binary" else Gaussian()
+
+
+def binary_entropy(p: Array) -> Array:
+    """−p log p − (1 − p) log(1 − p) in nats, which is 0 at p = 0 and at p = 1."""
+    return -sum(q * np.log(q + (q == 0)) for q in (p, 1 - p))

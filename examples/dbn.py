@@ -1,0 +1,60 @@
+"""Stack RBMs into a deep belief net, bound its likelihood, and unroll it into a classifier.
+
+  python examples/dbn.py            8x8 digits, layers 64-20-64: seconds
+  python examples/dbn.py --paper    MNIST, layers 784-500-2000
+
+`bound_nll` is the variational bound. `test_nll` tightens it by importance sampling.
+"""
+
+from _boltzmann import add_stack_flags, binarize, load_rbm, score_stack
+from _common import Images, Run, flags, launch, positive
+from _figures import save_tiles
+
+import minigrad as mg
+from minigrad import models, nn, optim
+
+parser = flags(__doc__)
+add_stack_flags(parser)
+parser.add_argument("--labels", type=positive, default=500, help="for the classifier (default 500)")
+
+
+def main(run: Run) -> None:
+    args, images = run.args, run.images()
+    test = binarize(images.test)
+    large = test.shape[1] > 400
+    hidden = args.hidden or ([500, 2000] if large else [20, 64])
+    dbn = models.DBN([test.shape[1], *hidden], seed=args.seed)
+
+    epochs = [args.epochs or (20 if large else 100)] * len(hidden)
+    if args.first_layer:
+        dbn.rbms[0], epochs[0] = load_rbm(args.first_layer, dbn.sizes), 0
+    dbn.fit(images.train, epochs=epochs, lr=args.lr, **run.training())
+    mg.save(dbn, run.path("dbn.npz"))
+
+    save_tiles(run.path("samples.png"), dbn.sample(100, probabilities=True), "Samples of the DBN")
+    metrics = score_stack(dbn, images.train, test, args)
+    if images.train_labels.min() >= 0:  # a file of your own has no labels
+        untrained = models.DBN(dbn.sizes, seed=args.seed)
+        metrics["test_error"] = fine_tune(run, dbn, images, "classifier")
+        metrics["test_error_without_pretraining"] = fine_tune(run, untrained, images, "baseline")
+    run.report(**metrics)
+
+
+def fine_tune(run: Run, dbn: models.DBN, images: Images, name: str) -> float:
+    """Train the unrolled net on the first few labels, and return its test error."""
+    net = dbn.to_classifier(int(images.train_labels.max()) + 1)
+    optim.train(
+        net,
+        lambda x, labels: nn.cross_entropy(net(x), labels),
+        optim.Adam(net.parameters(), lr=0.3 / max(dbn.sizes) ** 0.75),
+        (images.train[: run.args.labels], images.train_labels[: run.args.labels]),
+        epochs=100,
+        schedule=optim.linear_decay(),
+        **run.training(name),
+    )
+    with mg.no_grad():
+        return float((net(images.test).numpy().argmax(axis=1) != images.test_labels).mean())
+
+
+if __name__ == "__main__":
+    launch(parser, main)

@@ -1,0 +1,187 @@
+"""The deep Boltzmann machine (Berglund 2017, §2.1.3; Salakhutdinov and Hinton 2009)."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, Self, Unpack
+
+import numpy as np
+
+import minigrad as mg
+from minigrad import Tensor, backend, nn
+from minigrad.backend import Array
+from minigrad.models.energy.base import FitOptions
+from minigrad.models.energy.gibbs import Block, BlockGibbs
+from minigrad.models.energy.rbm import RBM
+from minigrad.models.energy.samplers import check_counts
+from minigrad.models.energy.stacking import check_sizes, train_stack
+from minigrad.models.energy.units import Binary
+from minigrad.models.energy.variational import MeanFieldModel
+
+
+class DBM(MeanFieldModel):
+    """Binary layers x₀ = v, x₁, …, with E = −Σ_l x_lᵀ W_l x_{l+1} − Σ_l b_lᵀx_l.
+
+    `sizes` runs from the visible layer up, and so do `weights` and `biases`. `pretrain` is
+    optional. `fit` trains all layers together: `inference_steps` sweeps of mean field give the
+    positive phase, and the sampler gives the negative one.
+    """
+
+    def __init__(
+        self,
+        sizes: Sequence[int],
+        *,
+        inference_steps: int = 5,
+        seed: int | None = None,
+        device: str | None = None,
+        dtype: Any = np.float32,
+    ):
+        self.sizes, self.inference_steps = check_sizes(sizes), inference_steps
+        check_counts(inference_steps=inference_steps)
+        super().__init__(self.sizes, [Binary() for _ in self.sizes], seed, device, dtype)
+        shapes = itertools.pairwise(self.sizes)
+        self.weights = nn.ParameterList(self._initial_weight(s, device, dtype) for s in shapes)
+        self.biases = nn.ParameterList(nn.Parameter(mg.zeros(n, dtype, device)) for n in self.sizes)
+
+    def _input(self, level: int, layers: Mapping[int, Array]) -> Array:
+        """What a layer gets from those of its two neighbours that are in `layers`."""
+        terms = []
+        if level - 1 in layers:
+            terms.append(layers[level - 1] @ self.weights[level - 1].data)
+        if level + 1 in layers:
+            terms.append(layers[level + 1] @ self.weights[level].data.T)
+        return sum(terms[1:], terms[0]) if terms else 0.0
+
+    def _mean_field(self, v: Array, steps: int) -> list[Array]:
+        hidden = range(1, len(self.sizes))
+        means = dict(enumerate(self._means()[1:], start=1))
+        fixed = {level: self.biases[level].data for level in hidden}
+        fixed[1] = fixed[1] + self._input(1, {0: v})  # v is clamped, so one product is enough
+        for _ in range(max(steps, 1)):
+            for level in hidden:
+                means[level] = mg.sigmoid(fixed[level] + self._input(level, means))
+        return [v, *means.values()]
+
+    def _energy(self, layers: list[Array]) -> Array:
+        links = zip(layers, self.weights, layers[1:], strict=False)
+        pairs = sum(((below @ w) * above).sum(axis=1) for below, w, above in links)
+        return -(pairs + sum(x @ b for x, b in zip(layers, self.biases, strict=True)))
+
+    def _mean_energy(self, layers: list[Array]) -> Array:
+        """`_energy(layers).mean()`, averaged first: that halves the products in a training step."""
+        links = zip(layers, self.weights, layers[1:], strict=False)
+        total = sum(w.ravel() @ Tensor((x.T @ y).ravel()) for x, w, y in links) / len(layers[0])
+        return -(total + sum(x.mean(axis=0) @ b for x, b in zip(layers, self.biases, strict=True)))
+
+    def loss(self, batch: Any) -> Array:
+        """The mean energy under mean field, minus that of the negative particles."""
+        data = self._mean_field(self._batch(batch).data, self.inference_steps)
+        self._batch_means = [layer.mean(axis=0) for layer in data]
+        with self.rng:
+            model = self._split(self.sampler(self.path(), self._even_states(data)), 0)
+        for level in range(1, len(self.sizes), 2):  # means are less noisy than samples
+            model[level] = mg.sigmoid(self.biases[level].data + self._input(level, model))
+        return self._mean_energy(data) - self._mean_energy([model[i] for i in sorted(model)])
+
+    def path(self) -> BlockGibbs:
+        """No two even layers touch, nor two odd ones, so a DBM is an RBM between the two sets."""
+        base = self._base_biases()
+
+        def block(parity: int) -> Block:
+            levels = range(parity, len(self.sizes), 2)
+
+            def coupling(other: Array) -> Array:
+                layers = self._split(other, 1 - parity)
+                return np.hstack([self._input(level, layers) for level in levels])
+
+            bias = np.concatenate([self.biases[level].data for level in levels])
+            return Block(Binary(), bias, np.concatenate(base[parity::2]), coupling)
+
+        return BlockGibbs(block(0), block(1))
+
+    def _split(self, x: Array, parity: int) -> dict[int, Array]:
+        """A state of the even or of the odd layers, by layer."""
+        parts = np.split(x, list(itertools.accumulate(self.sizes[parity::2]))[:-1], axis=1)
+        return {parity + 2 * i: part for i, part in enumerate(parts)}
+
+    def _even_states(self, means: list[Array]) -> Array:
+        return np.hstack([means[0], *map(self.rng.bernoulli, means[2::2])])
+
+    def _chain_states(self, v: Array) -> Array:
+        return self._even_states(self._mean_field(v, self.inference_steps))
+
+    def _layers(self) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
+        return list(self.weights), list(self.biases)
+
+    def _default_lr(self) -> float:
+        return super()._default_lr() / 3
+
+    def pretrain(
+        self, data: Any, *, epochs: int | Sequence[int] = 10, **options: Unpack[FitOptions]
+    ) -> Self:
+        """Set all parameters from a stack of RBMs. `options` go to the `fit` of each.
+
+        In the DBM a middle layer hears from two sides, so each RBM's weights are halved. The
+        bottom and top layers hear from one, so their RBMs hold two tied copies of them.
+        """
+        rows, last = self._visible(data), len(self.sizes) - 1
+        kinds = [Doubled() if level in (0, last) else Binary() for level in range(last + 1)]
+        like = {"device": self.device, "dtype": self.dtype}
+        with self.rng:
+            rbms = [
+                RBM(*self.sizes[i : i + 2], visible=kinds[i], hidden=kinds[i + 1], **like)
+                for i in range(last)
+            ]
+        if last == 1:  # with no middle layer, the halves would not meet
+            raise ValueError("pre-training needs two hidden layers or more: call fit")
+        self.history = train_stack(rbms, rows, epochs, dict(options))
+        self._assemble(rbms, 0.5)
+        return self
+
+    def grow_from(self, rbm: RBM) -> Self:
+        """Take a trained RBM as the two lowest layers: the other way to pre-train.
+
+        The upper weights of a new DBM are near 0, so it then starts at about the RBM's likelihood.
+        """
+        if rbm.weight.shape != self.weights[0].shape or not all(u.binary for u in rbm.units):
+            raise ValueError(f"need a binary RBM of sizes {self.sizes[:2]}, got {rbm!r}")
+        self._assemble([rbm], 1.0)
+        if len(self.sizes) > 2:  # cancel the mean input from above
+            self.biases[1].edit()[...] -= self._input(1, {2: self._means()[2]})
+        return self
+
+    def _assemble(self, rbms: Sequence[RBM], share: float) -> None:
+        """Set the lowest layers to `share` times the sum of the RBMs' energies."""
+        for bias in self.biases[: len(rbms) + 1]:
+            bias.edit()[...] = 0
+        for level, rbm in enumerate(rbms):
+            w, b, c, *means = (
+                backend.asarray(tensor.data, self.device)
+                for tensor in (rbm.weight, rbm.visible_bias, rbm.hidden_bias, *rbm.offsets)
+            )
+            self.weights[level].edit()[...] = share * w
+            for at, bias, mean in zip((level, level + 1), (b, c), means, strict=True):
+                self.biases[at].edit()[...] += share * bias
+                self._means()[at][...] = mean
+
+
+class Doubled(Binary):
+    """The mean of two binary units with tied weights, so 0, ½ or 1. Each gets half the input."""
+
+    binary = False
+
+    def mean(self, a: Array) -> Array:
+        return super().mean(a / 2)
+
+    def input_for(self, mean: Array) -> Array:
+        return 2 * super().input_for(mean)
+
+    def sample(self, a: Array) -> Array:
+        on, rng = self.mean(a), mg.random.current()
+        return (rng.bernoulli(on) + rng.bernoulli(on)) / 2
+
+    def log_normalizer(self, a: Array) -> Array:
+        return 2 * super().log_normalizer(a / 2)
+
+    def log_measure(self, x: Array) -> Array:
+        return (4 * math.log(2) * x * (1 - x)).sum(axis=-1)  # ½ comes about in two ways

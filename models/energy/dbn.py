@@ -1,0 +1,175 @@
+"""The deep belief net: an RBM on top, and directed layers that lead down from it to the data.
+
+With two hidden layers, P(v, h₁, h₂) = P(v | h₁)·P(h₁, h₂), as in Bengio's GSN talk (2013).
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, Self, Unpack
+
+import numpy as np
+
+import minigrad as mg
+from minigrad import Tensor, nn
+from minigrad.backend import Array
+from minigrad.models.energy.base import FitOptions
+from minigrad.models.energy.partition import CHEAP_UNITS_PER_ROW, Estimate, log_sum_over_states
+from minigrad.models.energy.rbm import RBM
+from minigrad.models.energy.samplers import check_counts
+from minigrad.models.energy.stacking import check_sizes, train_stack
+from minigrad.models.energy.units import Units
+from minigrad.models.model import Model
+
+
+class DBN(Model):
+    """A stack of RBMs, `rbms`, with layer `sizes` from the visible one up.
+
+    The top RBM is the prior. Each one below gives P(its visible layer | its hidden layer), and
+    the other way round, the approximate posterior q. `visible` is the unit type of the data.
+    """
+
+    def __init__(
+        self,
+        sizes: Sequence[int],
+        *,
+        visible: str | Units = "binary",
+        seed: int | None = None,
+        device: str | None = None,
+        dtype: Any = np.float32,
+    ):
+        super().__init__(seed)
+        self.sizes = check_sizes(sizes)
+        with self.rng:
+            self.rbms = nn.ModuleList(
+                RBM(*pair, visible="binary" if level else visible, device=device, dtype=dtype)
+                for level, pair in enumerate(itertools.pairwise(self.sizes))
+            )
+
+    def fit(
+        self, data: Any, *, epochs: int | Sequence[int] = 20, **options: Unpack[FitOptions]
+    ) -> Self:
+        """Train the RBMs one at a time, from the bottom. `options` go to the `fit` of each.
+
+        `epochs` may give each its own count, with 0 for one that is trained already.
+        """
+        rows = self.rbms[0]._visible(data)
+        self.history = train_stack(list(self.rbms), rows, epochs, dict(options), _start_as_mirror)
+        return self
+
+    def loss(self, batch: Any) -> Array:
+        """The sum of the RBMs' losses, each on a sample of the layer below it."""
+        with self.rng:
+            layers = self._sample_up(self.rbms[0]._batch(batch).data)[0]
+        return sum(rbm.loss(Tensor(x)) for rbm, x in zip(self.rbms, layers, strict=True))
+
+    def _sample_up(self, v: Array) -> tuple[list[Array], Array]:
+        """v and a draw from q of each hidden layer but the top one, and log q of that draw."""
+        layers, log_q = [v], 0.0
+        for rbm in self.rbms[:-1]:
+            a = rbm.path().summed.input(layers[-1])
+            layers.append(rbm.units[1].sample(a))
+            log_q += rbm.units[1].log_prob(layers[-1], a)
+        return layers, log_q
+
+    def _log_joint(self, layers: list[Array]) -> Array:
+        """log P(layers) + log Z, with the top hidden layer summed out."""
+        total = self.rbms[-1].path().log_density(layers[-1])
+        for rbm, below, above in zip(self.rbms, layers, layers[1:], strict=False):
+            total = total + rbm.units[0].log_prob(below, rbm.path().kept.input(above))
+        return total
+
+    def _log_weights(self, v: Array, n_samples: int) -> Array:
+        """log P(v, h) + log Z − log q(h | v) for draws of h: (n_samples, rows)."""
+        draws = (self._sample_up(v) for _ in range(n_samples))
+        return np.stack([self._log_joint(layers) - log_q for layers, log_q in draws])
+
+    def log_partition(self, method: str = "auto", *, start: Any = None, **options: Any) -> Estimate:
+        """That of the top RBM: see `RBM.log_partition`. `start` holds rows of data."""
+        return self.rbms[-1].log_partition(method, start=self._top_visible(start), **options)
+
+    def _top_visible(self, rows: Any) -> Array:
+        if rows is None:
+            return None
+        return self._report(lambda v: self._sample_up(v)[0][-1], self.rbms[0]._visible(rows))
+
+    def lower_bound(self, v: Any, log_z: float | None = None, *, n_samples: int = 5) -> Array:
+        """E_q[log P(v, h) − log q(h | v)] ≤ log P(v) for each row, as a mean over draws of h."""
+        check_counts(n_samples=n_samples)
+        rows = self.rbms[0]._visible(v)
+        bound = self._report(lambda v: self._log_weights(v, n_samples).mean(axis=0), rows)
+        return bound - self.rbms[-1]._log_z(log_z)
+
+    def log_likelihood(self, v: Any, log_z: float | None = None, *, n_samples: int = 20) -> Array:
+        """log P(v) for each row. Without `log_z`, each call runs `log_partition`.
+
+        The layers between the data and the top are enumerated if they have at most 10 units. If
+        not, they are importance-sampled from q, which in expectation lies between `lower_bound`
+        and the truth, and reaches the truth as `n_samples` grows.
+        """
+        check_counts(n_samples=n_samples)
+        rows, middle = self.rbms[0]._visible(v), self.sizes[1:-1]
+
+        def enumerated(v: Array) -> Array:
+            def log_density(h: Array) -> Array:
+                layers = np.split(h, list(itertools.accumulate(middle))[:-1], axis=1)
+                return self._log_joint([v[:, None], *layers])
+
+            return log_sum_over_states(log_density, sum(middle), self.device)
+
+        def sampled(v: Array) -> Array:
+            return mg.logsumexp(self._log_weights(v, n_samples), axis=0) - math.log(n_samples)
+
+        if 0 < sum(middle) <= CHEAP_UNITS_PER_ROW:
+            return self._report(enumerated, rows, rows=16) - self.rbms[-1]._log_z(log_z)
+        return self._report(sampled, rows) - self.rbms[-1]._log_z(log_z)
+
+    def transform(self, v: Any) -> Array:
+        """The top layer's means, after one upward pass of means."""
+        for rbm in self.rbms:
+            v = rbm.transform(v)
+        return v
+
+    def sample(
+        self, n: int, *, steps: int = 1000, start: Any = None, probabilities: bool = False
+    ) -> Array:
+        """Ancestral sampling: `RBM.sample` at the top, and then one pass down."""
+        *lower, top = self.rbms
+        start = self._top_visible(start)
+        x = top.sample(n, steps=steps, start=start, probabilities=probabilities and not lower)
+
+        def descend(x: Array) -> Array:
+            for rbm in reversed(lower):
+                units, a = rbm.units[0], rbm.path().kept.input(x)
+                x = units.mean(a) if probabilities and rbm is lower[0] else units.sample(a)
+            return x
+
+        return self._report(descend, top._visible(x))
+
+    def to_classifier(self, n_classes: int) -> nn.Sequential:
+        """A copy of `transform` as a network, with a new layer of logits on top. Fine-tune it."""
+        check_counts(n_classes=n_classes)
+        net, shapes = nn.Sequential(), itertools.pairwise([*self.sizes, n_classes])
+        with self.rng:
+            *hidden, head = [nn.Linear(*s, device=self.device, dtype=self.dtype) for s in shapes]
+        for layer, rbm in zip(hidden, self.rbms, strict=True):
+            layer.load_state_dict({"weight": rbm.weight.data.T, "bias": rbm.hidden_bias})
+            net.extend([layer, nn.Sigmoid()])
+        return net.append(head)
+
+
+def _start_as_mirror(rbm: RBM, below: RBM) -> None:
+    """Start an untrained RBM as the one below it upside down, if it has room for that.
+
+    The net then has the lower RBM's likelihood and a tight bound, and raising the new RBM's
+    likelihood raises that bound (Hinton, Osindero and Teh 2006).
+    """
+    n = below.n_visible
+    if rbm.visible_bias.data.any() or rbm.n_hidden < n or not below.units[0].binary:
+        return
+    weight = rbm.weight.edit()
+    weight[:, :n] = below.weight.data.T
+    rbm.hidden_bias.edit()[:n] = below.visible_bias.data
+    rbm._means()[1][:n] = below._means()[0]
+    # The spare units are on half of the time, so their mean input is cancelled.
+    rbm.visible_bias.edit()[...] = below.hidden_bias.data - weight[:, n:].sum(axis=1) / 2

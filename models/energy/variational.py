@@ -1,0 +1,61 @@
+"""Machines whose hidden units depend on each other given v, so that P(h | v) needs approximating.
+
+Mean field replaces it by independent units q(h), and for any q,
+
+    log P(v) ≥ −E_q[E(v, h)] + H(q) − log Z.
+
+The energy is linear in each unit, so its expectation is the energy at the means.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from minigrad.backend import Array
+from minigrad.models.energy.base import EnergyModel
+from minigrad.models.energy.partition import CHEAP_UNITS_PER_ROW, log_sum_over_states
+from minigrad.models.energy.units import binary_entropy
+
+
+class MeanFieldModel(EnergyModel):
+    """Base class of the general Boltzmann machine and the DBM."""
+
+    def _mean_field(self, v: Array, steps: int) -> list[Array]:
+        """v and the means of each hidden layer, after `steps` sweeps of coordinate ascent."""
+        raise NotImplementedError
+
+    def _energy(self, layers: list[Array]) -> Array:
+        """E for each row of states or means, given layer by layer."""
+        raise NotImplementedError
+
+    def transform(self, v: Any, *, layer: int = -1, steps: int = 30) -> Array:
+        """The mean-field means of a hidden layer, the top one by default. The first is 1."""
+        return self._report(lambda v: self._mean_field(v, steps)[layer], self._visible(v))
+
+    def lower_bound(self, v: Any, log_z: float | None = None, *, steps: int = 30) -> Array:
+        """The variational bound on log P(v) for each row. It is a bound only if log Z is right."""
+
+        def bound(v: Array) -> Array:
+            layers = self._mean_field(v, steps)
+            return sum(binary_entropy(q).sum(axis=1) for q in layers[1:]) - self._energy(layers)
+
+        return self._report(bound, self._visible(v)) - self._log_z(log_z)
+
+    def log_likelihood(self, v: Any, log_z: float | None = None) -> Array:
+        """log P(v) for each row if at most 10 hidden units need enumerating, else `lower_bound`.
+
+        Without `log_z`, each call runs `log_partition`.
+        """
+        path = self.path()
+        n_free = path.n_units - self.n_visible  # the rest of a chain's state
+        if n_free > CHEAP_UNITS_PER_ROW:
+            return self.lower_bound(v, log_z)
+
+        def log_marginal(v: Array) -> Array:
+            def log_density(h: Array) -> Array:
+                pairs = np.hstack([np.repeat(v, len(h), axis=0), np.tile(h, (len(v), 1))])
+                return path.log_density(pairs).reshape(len(v), len(h))
+
+            return log_sum_over_states(log_density, n_free, self.device)
+
+        return self._report(log_marginal, self._visible(v), rows=16) - self._log_z(log_z)
