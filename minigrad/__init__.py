@@ -8,10 +8,13 @@ if not _os.path.isdir(_os.path.join(__path__[0], "optim")):
 
 from minigrad import ops as ops
 from minigrad import random
+from minigrad.anomaly import detect_anomaly
 from minigrad.backend import DeviceError, get_device, set_device
 from minigrad.checking import gradcheck
+from minigrad.checkpointing import checkpoint
 from minigrad.creation import full, ones, zeros
 from minigrad.dispatch import implements
+from minigrad.drawing import to_dot
 from minigrad.engine import Tensor, gradients, no_grad, primitive, raw, tensor
 from minigrad.fusion import fused
 from minigrad.ops.indexing import replace
@@ -31,7 +34,9 @@ __all__ = [
     "DeviceError",
     "Saveable",
     "Tensor",
+    "checkpoint",
     "data",
+    "detect_anomaly",
     "full",
     "fused",
     "get_device",
@@ -64,6 +69,7 @@ __all__ = [
     "softplus",
     "stochastic",
     "tensor",
+    "to_dot",
     "value_and_grad",
     "vjp",
     "zeros",

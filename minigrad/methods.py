@@ -115,6 +115,9 @@ class ArrayMethods:
     def __int__(self) -> int:
         return int(self.item())
 
+    def __round__(self, ndigits: int | None = None) -> Any:
+        return round(self.item(), ndigits)
+
     def __index__(self) -> int:
         return operator.index(backend.asarray(self.data, "cpu"))
 

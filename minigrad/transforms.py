@@ -15,12 +15,13 @@ from minigrad import backend
 from minigrad.backend import Array
 from minigrad.engine import (
     Leaf,
+    Node,
+    Primitive,
     Tensor,
     ancestors,
     gradients,
     inside_transform,
     is_recording,
-    primitive,
     raw,
     recording,
     tensor,
@@ -69,24 +70,48 @@ def _direction(like: Tensor, value: Any) -> Array:
     return value
 
 
-@primitive
-def _start(cotangents: list[Any], *outputs: Array) -> Array:
-    """A root above several outputs, which hands each its cotangent, so one pass serves all."""
-    return np.zeros(())
-
-
-@_start.vjps
-def _(g: Array, out: Array, wanted: Any, cotangents: list[Any], *outputs: Array) -> Any:
-    return {at: cotangents[at - 1].copy() for at in wanted}
+def _root(cotangents: Sequence[Any], outputs: Sequence[Any], guarded: bool = False) -> Tensor:
+    """A node above several outputs that hands each its cotangent, so that one pass serves all."""
+    op = Primitive(lambda *outputs: np.zeros(()), selects=guarded)
+    op.name = "the backward pass"
+    op.vjps(lambda g, out, wanted, *outputs: {at: cotangents[at].copy() for at in wanted})
+    with recording(True):
+        root: Tensor = op(*outputs, Tensor(np.zeros(())))  # a tensor, even if no output is one
+    return root
 
 
 def pull_back(
-    outputs: Sequence[Any], cotangents: Sequence[Any], inputs: Sequence[Tensor], create_graph: bool
+    outputs: Sequence[Any],
+    cotangents: Sequence[Any],
+    inputs: Sequence[Tensor],
+    create_graph: bool,
+    guarded: bool = False,
 ) -> list[Tensor]:
-    """Σᵢ cotangentᵢ · ∂outputᵢ/∂input, for each input. The graph is kept."""
-    with recording(True):
-        root = _start(list(cotangents), *outputs)
-    return gradients(Tensor(root) if not outputs else root, inputs, None, True, create_graph)
+    """Σᵢ cotangentᵢ · ∂outputᵢ/∂input, for each input. The graph is kept.
+
+    `guarded` says that a zero in a cotangent may stand for an ignored entry, as after `where`.
+    """
+    return gradients(_root(cotangents, outputs, guarded), inputs, None, True, create_graph)
+
+
+def recorded_since(time: int, results: Sequence[Any]) -> dict[Node, None]:
+    """The calls made since `time` that `results` depend on, as an ordered set."""
+    root = _root([], [result for result in results if is_tracked(result)]).node
+    nodes = ancestors(root, since=time)[:-1] if root else []
+    return dict.fromkeys(node for node in nodes if not isinstance(node, Leaf))
+
+
+def crossings(nodes: dict[Node, None]) -> list[tuple[Node, int]]:
+    """Where those calls read a tracked value from outside: each as a node and an argument position.
+
+    A leaf whose tensor is gone, such as the variable of a finished `grad`, counts as a constant.
+    """
+    return [
+        (node, at)
+        for node in nodes
+        for at, parent in node.parents.items()
+        if parent not in nodes and not (isinstance(parent, Leaf) and parent.tensor() is None)
+    ]
 
 
 class _Trace:
@@ -122,15 +147,10 @@ class _Trace:
     def _reaches_outside(self, began: int) -> bool:
         """Whether a result depends on a tracked value other than the variables made here."""
         results = [value for value in self.outputs + leaves(self.aux) if is_tracked(value)]
-        if not results:
-            return False
-        own = {variable.node for variable in self.inputs}
-        for node in ancestors(_start([], *results).node, since=began):
-            if isinstance(node, Leaf) and node not in own and node.tensor() is not None:
-                return True
-            if any(parent.time < began for parent in node.parents.values()):
-                return True
-        return False
+        nodes = recorded_since(began, results)
+        outside = {node.parents[at] for node, at in crossings(nodes)}
+        outside |= {result.node for result in results if result.node not in nodes}
+        return bool(outside - {variable.node for variable in self.inputs})
 
     def needs_graph(self, vector: Any = None) -> bool:
         return is_recording.get() and (self.linked or any(map(is_tracked, leaves(vector))))

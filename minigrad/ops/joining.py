@@ -12,6 +12,7 @@ from minigrad.dispatch import implements
 from minigrad.engine import primitive, raw
 from minigrad.ops.operands import along
 from minigrad.ops.operands import arrays as as_arrays
+from minigrad.trees import leaves, with_leaves
 
 
 @primitive
@@ -68,6 +69,25 @@ def dstack(tup: Any) -> Array:
 @implements(np.column_stack)
 def column_stack(tup: Any) -> Array:
     return joined(1, *[a.reshape(a.size, 1) if a.ndim < 2 else a for a in as_arrays(*tup)])
+
+
+@implements(np.block)
+def block(arrays: Any) -> Array:
+    """The innermost lists are joined along the last axis, and outer ones along earlier axes."""
+    depth, first = 0, arrays
+    while isinstance(first, list):
+        depth, first = depth + 1, first[0]
+    items = as_arrays(*leaves(arrays))
+    ndim = max(depth, *[a.ndim for a in items])
+
+    def join(part: Any, axis: int) -> Array:
+        if isinstance(part, list) != (axis < 0):
+            raise ValueError("np.block needs lists that are all nested to the same depth")
+        if axis == 0:
+            return part.reshape((1,) * (ndim - part.ndim) + part.shape)
+        return joined(axis, *[join(item, axis + 1) for item in part])
+
+    return join(with_leaves(arrays, items), -depth)
 
 
 @implements(np.append)

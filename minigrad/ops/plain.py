@@ -9,6 +9,7 @@ import numpy as np
 
 from minigrad.dispatch import implements
 from minigrad.engine import Tensor, raw
+from minigrad.safety import check_one_device
 
 _NAMES = """
     equal not_equal less less_equal greater greater_equal isclose allclose array_equal
@@ -26,7 +27,11 @@ def _on_values(function: Any) -> None:
     def plain(*args: Any, **kwargs: Any) -> Any:
         if isinstance(kwargs.get("out"), Tensor):
             raise TypeError(f"np.{function.__name__} cannot write into a tensor: leave out= out")
-        return function(*map(raw, args), **{key: raw(value) for key, value in kwargs.items()})
+        try:
+            return function(*map(raw, args), **{key: raw(value) for key, value in kwargs.items()})
+        except TypeError:
+            check_one_device(function.__name__, list(map(raw, args)))
+            raise
 
 
 for _name in _NAMES.split():

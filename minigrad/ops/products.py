@@ -132,3 +132,9 @@ def convolve(a: Any, v: Any, mode: str = "full") -> Array:
         raise ValueError(f'mode must be "full", "same" or "valid", not {mode!r}')
     a, arange = np.pad(a, widths[mode]), module_of(a).arange
     return a[arange(len(a) - n + 1)[:, None] + arange(n)] @ np.flip(v)
+
+
+@implements(np.correlate)
+def correlate(a: Any, v: Any, mode: str = "valid") -> Array:
+    a, v = arrays(a, v)
+    return np.flip(correlate(v, a, mode)) if v.size > a.size else convolve(a, np.flip(v), mode)

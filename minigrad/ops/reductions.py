@@ -107,3 +107,18 @@ def nansum(a: Array, axis: Any = None, dtype: Any = None, *, keepdims: bool = Fa
 def nanmean(a: Array, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Array:
     total = nansum(a, axis, dtype, keepdims=keepdims)
     return total / (~np.isnan(a)).sum(axis=axis, keepdims=keepdims).astype(total.dtype)
+
+
+def _skipping_nan(pick: Any, never_picked: float) -> Any:
+    def function(a: Array, axis: Any = None, *, keepdims: bool = False) -> Array:
+        if a.dtype.kind != "f":
+            return pick(a, axis, keepdims=keepdims)
+        missing = np.isnan(a)
+        out = pick(np.where(missing, never_picked, a), axis, keepdims=keepdims)
+        return np.where(missing.all(axis=axis, keepdims=keepdims), math.nan, out)
+
+    return function
+
+
+implements(np.nanmax)(_skipping_nan(max, -math.inf))
+implements(np.nanmin)(_skipping_nan(min, math.inf))

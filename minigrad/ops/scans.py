@@ -18,7 +18,7 @@ def running_sum(a: Array, axis: int) -> Array:
 running_sum.vjp(lambda g, out, a, axis: np.flip(running_sum(np.flip(g, axis), axis), axis))
 
 
-@primitive
+@primitive(elementwise=True)  # as for softmax: a row that was not used leaks no NaN
 def running_product(a: Array) -> Array:
     """Along the last axis."""
     return np.cumprod(a, -1)
@@ -55,7 +55,7 @@ def cumprod(a: Array, axis: int | None = None, dtype: Any = None) -> Array:
     return running_product(a.swapaxes(axis, -1)).swapaxes(axis, -1)
 
 
-@primitive(elementwise=True)  # as for softmax: a row that was not used leaks no NaN
+@primitive(elementwise=True)
 def product(a: Array) -> Array:
     return a.prod(axis=-1, keepdims=True)
 

@@ -124,8 +124,8 @@ def row(functions, draw, label="", reference=None, run=None, constant=False):
 # ------------------------------------------------------------------------------------ elementwise
 
 row(
-    """negative positive conjugate reciprocal square cbrt absolute fabs exp exp2 expm1 sin cos arctan
-    deg2rad radians rad2deg degrees sinh cosh tanh arcsinh sinc copy real""",
+    """negative positive conjugate reciprocal square cbrt absolute fabs exp exp2 expm1 sin cos
+    arctan deg2rad radians rad2deg degrees sinh cosh tanh arcsinh sinc copy real""",
     lambda d: call(d.x()),
 )
 row("sinc", lambda d: call(d.x(low=-0.06, high=0.06)), "near-zero")
@@ -193,7 +193,7 @@ def integral(d):
 
 
 row("sum prod nansum", reduction(empty=True))
-row("mean nanmean max amax min amin ptp median", reduction(empty=False))
+row("mean nanmean nanmax nanmin max amax min amin ptp median", reduction(empty=False))
 row("var std", reduction(empty=False, ddof=(0.5, 0)))
 row("linalg.vector_norm", reduction(empty=False, ord=(3, 2, 1, np.inf, -np.inf, 0.5, -1, 0)))
 row(
@@ -293,6 +293,7 @@ row("concatenate", lambda d: call((p := joinable(d))[0], d.one(p[1], None)))
 row("append", lambda d: call(*(p := joinable(d))[0][:2], d.one(p[1], None)))
 row("stack", lambda d: call([x := d.x(), d.array(x.shape)], d.axis(x, 1)))
 row("hstack vstack dstack column_stack", lambda d: call([x := d.x(), d.array(x.shape)]))
+row("block", lambda d: call([[d.array((2, 2)), d.array((2, 1))], [d.array(2), d.array(())]]))
 row("array_split", lambda d: call(x := d.x(1), d.one(3, [1, -1], [2, 1, 9]), d.axis(x)))
 row("split", lambda d: call(d.array((4, 2)), d.one(2, [1]), d.int(-2, 1)))
 row("hsplit vsplit dsplit", lambda d: call(d.array((2, 4, 2)), d.one(2, [1])))
@@ -368,6 +369,7 @@ row(
     lambda d: call(d.array((3, 3)), d.array(d.one((3, 3), 3)), axis=d.one(0, -1)),
 )
 row("convolve", lambda d: call(d.x(1, 1, False), d.x(0, 1, False), d.one("same", "full", "valid")))
+row("correlate", lambda d: call(d.x(1, 1, False), d.array(4), d.one("same", "full", "valid")))
 row("einsum", summation)
 for subscripts in ("ij,jk->ik", "bij,bjk->kbi", "iji", "iij,k->kj", "i,j,ij", "ij,ij->i", "...j,j"):
     row(
@@ -442,15 +444,15 @@ for ufunc in (np.add, np.multiply):
 # ------------------------------------------------------------------------------------ no gradient
 
 row(
-    """isfinite isinf isnan signbit logical_not all any count_nonzero isposinf isneginf isreal iscomplex
-    isrealobj iscomplexobj argmax argmin argsort nonzero flatnonzero argwhere shape ndim size result_type
-    zeros_like ones_like sign floor ceil rint trunc round around""",
+    """isfinite isinf isnan signbit logical_not all any count_nonzero isposinf isneginf isreal
+    iscomplex isrealobj iscomplexobj argmax argmin argsort nonzero flatnonzero argwhere
+    shape ndim size result_type zeros_like ones_like sign floor ceil rint trunc round around""",
     lambda d: call(d.x(1, empty=False)),
     constant=True,
 )
 row(
-    """equal not_equal less less_equal greater greater_equal isclose allclose array_equal logical_and
-    logical_or logical_xor floor_divide isin""",
+    """equal not_equal less less_equal greater greater_equal isclose allclose array_equal
+    logical_and logical_or logical_xor floor_divide isin""",
     lambda d: call(*d.broadcastable(2)),
     constant=True,
 )
