@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
+from minigrad import backend
 from minigrad.backend import Array
 from minigrad.nn.module import Module, Parameter
 
@@ -71,6 +72,8 @@ class Sequential(ModuleList):
         return Sequential(*chosen) if isinstance(index, slice) else chosen
 
     def forward(self, x: Any) -> Array:
+        if backend.is_array(x) and x.dtype.kind == "f":
+            x = self.as_input(x)  # the first layer may have no weights to take a dtype from
         for module in self:
             x = module(x)
         return x

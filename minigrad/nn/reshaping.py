@@ -6,15 +6,17 @@ from typing import Any
 
 from numpy.lib.array_utils import normalize_axis_index
 
-from minigrad import backend
 from minigrad.backend import Array
-from minigrad.engine import Tensor
+from minigrad.engine import Tensor, tensor
 from minigrad.nn.module import Module
 
 
-def _as_array(x: Any) -> Array:
-    """A plain array stays plain, so that the next layer can still give it its dtype and device."""
-    return x if isinstance(x, Tensor) else backend.asarray(x, backend.device_of(x))
+def _as_tensor(layer: Module, x: Any) -> Array:
+    """`as_input`, except that integers stay integers: they may be on their way to an Embedding."""
+    if isinstance(x, Tensor):
+        return x
+    values = tensor(x)
+    return layer.as_input(x) if values.dtype.kind == "f" else values
 
 
 class Identity(Module):
@@ -34,7 +36,7 @@ class Flatten(Module):
         self.start_dim, self.end_dim = start_dim, end_dim
 
     def forward(self, x: Any) -> Array:
-        x = _as_array(x)
+        x = _as_tensor(self, x)
         start, end = (normalize_axis_index(d, x.ndim) for d in (self.start_dim, self.end_dim))
         if start > end:
             raise ValueError(f"start_dim {self.start_dim} comes after end_dim {self.end_dim}")
@@ -48,6 +50,6 @@ class Unflatten(Module):
         self.dim, self.unflattened_size = dim, tuple(unflattened_size)
 
     def forward(self, x: Any) -> Array:
-        x = _as_array(x)
+        x = _as_tensor(self, x)
         axis = normalize_axis_index(self.dim, x.ndim)
         return x.reshape(*x.shape[:axis], *self.unflattened_size, *x.shape[axis + 1 :])
