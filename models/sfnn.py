@@ -148,7 +148,7 @@ class SFNN(Model):
         binarize: bool = False,
         **options: Unpack[optim.TrainOptions],
     ) -> Self:
-        """Train with Adam. `binarize` samples inputs and targets from their grey levels each step."""
+        """Train with Adam. `binarize` draws each batch afresh from its grey levels."""
         x, y = self._pairs(inputs, targets, binarize)
         optimizer = optim.Adam(self.parameters(), lr=lr)
         if not self.layers[-1].bias.numpy().any():  # it has never been trained
@@ -207,7 +207,7 @@ class SFNN(Model):
         return self._average(lambda x: self._hidden(x, stochastic.bernoulli), inputs, n_samples)
 
     def sample(self, inputs: Any, n: int = 1, *, means: bool = False) -> Array:
-        """`n` draws of y for each row: (rows, n, outputs). With `means`, E[y | h] for draws of h."""
+        """`n` draws of y for each row: (rows, n, outputs). With `means`, each is E[y | h]."""
 
         def draw(x: Array) -> Array:
             y = mg.raw(self._mean(self(np.repeat(x[:, None], n, axis=1))))

@@ -5,6 +5,7 @@ Read `units.py` and `objective.py` first. The estimators are in `rules.py`, `sco
 """
 
 from minigrad.stochastic.antithetic import ARM, DisARM
+from minigrad.stochastic.auditing import Audit, audit, network_audit
 from minigrad.stochastic.estimator import BackwardRule, Estimator
 from minigrad.stochastic.exact import Exact
 from minigrad.stochastic.functional import (
@@ -32,6 +33,7 @@ __all__ = [
     "ESTIMATORS",
     "RLOO",
     "VIMCO",
+    "Audit",
     "BackwardRule",
     "Bernoulli",
     "DisARM",
@@ -45,9 +47,11 @@ __all__ = [
     "Reinforce",
     "ScoreFunction",
     "StraightThrough",
+    "audit",
     "bernoulli",
     "categorical",
     "expectation",
     "get_estimator",
+    "network_audit",
     "network_expectation",
 ]

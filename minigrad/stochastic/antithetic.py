@@ -55,7 +55,7 @@ class ARM(Antithetic):
 
 
 class DisARM(Antithetic):
-    """(F(h) − F(h̃))·½(h − h̃)·σ(|a|): `ARM` with u averaged out, given the pair (Dong et al. 2020)."""
+    """(F(h) − F(h̃))·½(h − h̃)·σ(|a|), which is `ARM` with u averaged out (Dong et al. 2020)."""
 
     def mirror(self, units: Units, h: Array) -> tuple[Array, Array]:
         a, direction = raw(units.logits), 2 * h - 1

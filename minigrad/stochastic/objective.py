@@ -113,7 +113,7 @@ class Objective:
         return terms.mean(axis=0)
 
     def enumerate(self) -> tuple[Array, Array]:
-        """log P(h) and f(h) for each of the S joint states of all layers, both of shape (S, ...)."""
+        """log P(h) and f(h) for all S joint states of the layers, both of shape (S, ...)."""
         counts: list[int] = []
 
         def measure(depth: int, units: Units) -> Array:

@@ -33,7 +33,7 @@ class StraightThrough(BackwardRule):
 class DARN(BackwardRule):
     """σ′(a)·g / 2P(h) = ½|h − p|·g, the "½" estimator (Gregor et al. 2014).
 
-    Its mean is the trapezoid rule for f(1) − f(0), so it is unbiased if f is quadratic in each unit.
+    Its mean is the trapezoid rule for f(1) − f(0): it is unbiased if f is quadratic in each unit.
     """
 
     binary_only = True

@@ -111,10 +111,10 @@ def _others(values: Array) -> Array:
 class ImportanceWeighted(ScoreFunction):
     """(h − p)·(w̄ − centre/M), with the weights w̄ ∝ exp f normalised over the M samples.
 
-    `centre` 0 is Tang and Salakhutdinov's estimator (Berglund 2017, Eq. 3.101), and 1 is the centred
-    one (Eq. 3.105). It changes only the variance. The dissertation calls both unbiased, but this is
-    self-normalised importance sampling: the mean reaches the gradient of log E exp f only as M → ∞,
-    and it is not the gradient of the M-sample criterion either.
+    `centre` 0 is Tang and Salakhutdinov's estimator (Berglund 2017, Eq. 3.101), and 1 is the
+    centred one (Eq. 3.105). It changes only the variance. The dissertation calls both unbiased, but
+    this is self-normalised importance sampling: the mean reaches the gradient of log E exp f only
+    as M → ∞, and it is not the gradient of the M-sample criterion either.
     """
 
     min_samples = 2
