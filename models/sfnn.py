@@ -82,9 +82,8 @@ class SFNN(Model):
         self.estimator = stochastic.get_estimator(estimator)
         self.estimator.check(n_samples)
         with self.rng:
-            self.layers = nn.ModuleList(
-                nn.Linear(*pair, device=device, dtype=dtype) for pair in itertools.pairwise(sizes)
-            )
+            pairs = itertools.pairwise(sizes)
+            self.layers = nn.ModuleList([nn.Linear(*n, device=device, dtype=dtype) for n in pairs])
         self.layers[-1].bias.edit()[...] = 0
         self.input_mean = mg.zeros(sizes[0], dtype, device)
         if output == "gaussian":

@@ -57,7 +57,8 @@ def test_the_angle():
 
 
 @pytest.mark.parametrize(
-    "uniform", [lambda units: units.uniform(), lambda _, rng=np.random.default_rng(0): rng.random(1)]  # noqa: B008
+    "uniform",
+    [lambda units: units.uniform(), lambda _, rng=np.random.default_rng(0): rng.random(1)],  # noqa: B008
 )
 def test_other_noise_is_sampled_and_never_called_exact(uniform):
     estimator = Drawn(lambda units: uniform(units))
@@ -70,7 +71,9 @@ def test_other_noise_is_sampled_and_never_called_exact(uniform):
 def test_too_many_outcomes_are_sampled_within_margins_that_expose_a_bias():
     """At this confidence the two interval checks raise a false alarm with probability 2e-5."""
     options = {"n_samples": 10, "confidence": 1 - 1e-5, "runs": 500}
-    fair, doubled = (stochastic.audit(affine, [0.3], e, **options) for e in ("reinforce", Doubled()))
+    fair, doubled = (
+        stochastic.audit(affine, [0.3], e, **options) for e in ("reinforce", Doubled())
+    )
     variance = stochastic.audit(affine, [0.3], "reinforce").variance / 10
     assert not fair.exact
     assert abs(fair.bias) < fair.bias_margin

@@ -212,7 +212,10 @@ def test_baselines_reach_their_formulas_and_the_per_unit_one_is_best():
     h = np.array(list(itertools.product([0, 1], repeat=2)))
     chances = np.where(h, sigmoid(a), sigmoid(-a)).prod(axis=1)
     squares = (h - sigmoid(a)) ** 2
-    wanted = {"average": chances @ f(h), "per_unit": (chances * f(h)) @ squares / (chances @ squares)}
+    wanted = {
+        "average": chances @ f(h),
+        "per_unit": (chances * f(h)) @ squares / (chances @ squares),
+    }
     variances = [stochastic.audit(f, a, "reinforce").variance]
     for baseline, value in wanted.items():
         estimator = stochastic.Reinforce(baseline)

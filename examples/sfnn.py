@@ -1,0 +1,96 @@
+"""Complete the lower halves of digits from their upper halves (Berglund 2017, Table 3.1).
+
+An ordinary network can only blur all possible completions together. Binary stochastic units make
+a mixture, if they are trained with several samples: with M = 1 they turn deterministic.
+"""
+
+import numpy as np
+from _boltzmann import binarize, independent_log_likelihood
+from _common import Run, flags, launch, positive
+from _figures import figure, save_curves, show_tiles
+
+import minigrad as mg
+from minigrad import models, stochastic
+from minigrad.backend import Array
+
+parser = flags(__doc__)
+parser.add_argument("--estimator", choices=stochastic.ESTIMATORS, default="straight_through")
+parser.add_argument("--samples", type=positive, default=20, help="M, in training (default: 20)")
+parser.add_argument("--lr", type=float, default=0.015, help="Adam's first learning rate")
+parser.add_argument("--stochastic", type=float, default=1.0, help="the share of binary units")
+parser.add_argument("--alone", action="store_true", help="skip the two networks for comparison")
+
+CURVES = {
+    "loss": "training criterion (nats)",
+    "entropy": "bits per binary unit",
+    "spread": "standard deviation of a pixel's mean over h",
+}
+
+
+def main(run: Run) -> None:
+    args, images = run.args, run.images()
+    width = images.train.shape[1]
+    half, large = width // 2, width > 256
+    sizes = [half, *[200 if large else 48] * 2, width - half]
+    epochs = args.epochs or (24 if large else 150)
+    # Training samples new binary pixels at every step. The test set is sampled once, for all seeds.
+    test = binarize(images.test)
+    upper, lower = np.split(images.train, [half], axis=1)
+
+    def train(name: str, estimator: str, n_samples: int, fraction: float) -> models.SFNN:
+        model = models.SFNN(
+            sizes,
+            estimator=estimator,
+            n_samples=n_samples,
+            stochastic_fraction=fraction,
+            seed=args.seed,
+        )
+        options = run.training(name)
+        options["evaluate"] = lambda: randomness(model, test[:200, :half])
+        return model.fit(upper, lower, epochs=epochs, lr=args.lr, binarize=True, **options)
+
+    nets = {"test": train("model", args.estimator, args.samples, args.stochastic)}
+    if not args.alone:
+        nets["one_sample"] = train("one_sample", "straight_through", 1, 1.0)
+        nets["deterministic"] = train("deterministic", "straight_through", 1, 0.0)
+    mg.save(nets["test"], run.path("sfnn.npz"))
+
+    metrics = {}
+    for name, net in nets.items():
+        metrics[f"{name}_nll"] = -net.log_likelihood(test[:, :half], test[:, half:], 100).mean()
+        if any(net.n_stochastic):
+            metrics |= {f"{name}_{key}": net.history[-1][key] for key in ("entropy", "spread")}
+    run.report(**metrics, independent_pixels_nll=-independent_log_likelihood(lower, test[:, half:]))
+
+    labelled = {label(net): net for net in nets.values()}
+    draw_completions(run, labelled, images.test[:8], test[:8, :half])
+    for key, meaning in CURVES.items():
+        curves = {name: [row[key] for row in net.history] for name, net in labelled.items()}
+        save_curves(run.path(f"{key}.png"), curves, meaning, f"The {key} during training")
+
+
+def randomness(net: models.SFNN, upper: Array) -> dict[str, float]:
+    """A unit that nothing reads may stay a fair coin, so measure the noise in the output too."""
+    completions = net.sample(upper, 10, means=True)
+    return {"entropy": net.entropy(upper).mean(), "spread": completions.std(axis=1).mean()}
+
+
+def label(net: models.SFNN) -> str:
+    if not any(net.n_stochastic):
+        return "deterministic"
+    return f"{type(net.estimator).__name__}, M = {net.n_samples}"
+
+
+def draw_completions(run: Run, nets: dict[str, models.SFNN], images: Array, upper: Array) -> None:
+    """A panel for each network. Each row has a test image, then seven completions of its top."""
+    title = "A test image (left), then E[lower half | h] for seven draws of h"
+    size = (max(3.8 * len(nets), 6), 4.4)
+    with figure(run.path("completions.png"), 1, len(nets), size, title) as axes:
+        for panel, (name, net) in zip(np.atleast_1d(axes), nets.items(), strict=True):
+            tiles = np.repeat(images[:, None], 8, axis=1).astype(float)
+            tiles[:, 1:, upper.shape[1] :] = net.sample(upper, 7, means=True)
+            show_tiles(panel, tiles.reshape(-1, images.shape[1]), name, columns=8)
+
+
+if __name__ == "__main__":
+    launch(parser, main)

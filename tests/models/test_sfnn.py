@@ -1,0 +1,209 @@
+import itertools
+import pickle
+import tracemalloc
+
+import numpy as np
+import pytest
+from hypothesis import given
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import stats
+from scipy.special import expit
+
+import minigrad as mg
+from minigrad import nn, stochastic
+from minigrad.models import SFNN, sfnn
+from tests.stochastic.problems import numbers
+
+RNG = np.random.default_rng(0)
+X, Y = RNG.random((10, 3)), RNG.integers(0, 2, (10, 2))
+# Whatever the input, the six outputs are all on or all off. The best NLL is log 2; an MLP's is 4.16.
+BLANK, TWO_MODES = np.zeros((200, 1)), np.repeat([[0] * 6, [1] * 6], 100, axis=0)
+
+
+def tiny(**options):
+    model = SFNN([3, 2, 2, 2], seed=0, dtype=np.float64, **options)
+    model.load_state_dict(
+        {k: np.random.default_rng(1).normal(size=v.shape) for k, v in model.state_dict().items()}
+    )
+    return model
+
+
+def mixture(model, x):
+    """The weight, last hidden layer and output layer of each component of P(y | x), for one row."""
+    components = [(1.0, x - model.input_mean.numpy() + 0.5)]
+    for layer, n in zip(model.layers, model.n_stochastic, strict=False):
+        grown = []
+        for (weight, h), on in itertools.product(components, itertools.product([0, 1], repeat=n)):
+            p = expit(layer.weight.numpy() @ (h - 0.5) + layer.bias.numpy())
+            grown.append((weight * np.where(on, p[:n], 1 - p[:n]).prod(), np.r_[on, p[n:]]))
+        components = grown
+    weights, h = map(np.array, zip(*components, strict=True))
+    return weights, h, (h - 0.5) @ model.layers[-1].weight.numpy().T + model.layers[-1].bias.numpy()
+
+
+def true_log_likelihood(model, x, y):
+    weights, _, a = mixture(model, x)
+    if model.output == "gaussian":
+        return np.log(weights @ stats.norm.pdf(y, a, np.exp(model.log_std.numpy())).prod(axis=1))
+    return np.log(weights @ stats.bernoulli.pmf(y, expit(a)).prod(axis=1))
+
+
+@given(logits=numbers((2, 3, 4), 60), targets=numbers((3, 4), 0.5), g=numbers((2, 3)))
+def test_the_fused_likelihood_matches_its_definition(logits, targets, g):
+    results = []
+    for function in (sfnn.bernoulli_log_likelihood, sfnn.bernoulli_log_likelihood.plain):
+        inputs = [mg.tensor(v, requires_grad=True) for v in (logits, targets + 0.5)]
+        out = function(*inputs)
+        results.append([t.numpy() for t in [out, *mg.gradients(out, inputs, g)]])
+    for fast, plain in zip(*results, strict=True):
+        assert_allclose(fast, plain, atol=1e-12)
+
+
+@pytest.mark.parametrize("output", ["bernoulli", "gaussian"])
+@pytest.mark.parametrize("fraction", [1.0, 0.5, 0.0, [0.0, 1.0], [1.0, 0.0]])
+def test_the_likelihood_matches_enumeration(output, fraction):
+    """The weights' spread is below their mean here, so 0.03 is 6 standard errors of the log."""
+    model = tiny(output=output, stochastic_fraction=fraction, estimator="exact")
+    truth = [true_log_likelihood(model, x, y) for x, y in zip(X[:2], Y, strict=False)]
+    assert model.loss(X[:2], Y[:2]).item() == pytest.approx(-np.mean(truth))
+    assert_allclose(model.log_likelihood(X[:2], Y[:2], 40_500), truth, atol=0.03)
+
+
+def test_the_gradient_of_a_hybrid_gaussian_network_matches_finite_differences():
+    model = tiny(output="gaussian", stochastic_fraction=0.5, estimator="exact")
+    model.loss(X[:1], Y[:1]).backward()
+    for parameter in model.parameters():
+        values, index = parameter.edit(), (-1,) * parameter.ndim
+        values[index] += 1e-6
+        above = true_log_likelihood(model, X[0], Y[0])
+        values[index] -= 2e-6
+        slope = (true_log_likelihood(model, X[0], Y[0]) - above) / 2e-6
+        assert parameter.grad.numpy()[index] == pytest.approx(slope, abs=1e-4)
+
+
+@pytest.mark.parametrize("output", ["bernoulli", "gaussian"])
+def test_samples_and_summaries_match_enumeration(output):
+    """Each bound is at least 5 standard errors, so false alarms are below 1e-5 in all."""
+    model, n = tiny(output=output), 40_000
+    weights, h, a = mixture(model, X[0])
+    means = expit(a) if output == "bernoulli" else a
+    noise = means * (1 - means) if output == "bernoulli" else np.exp(2 * model.log_std.numpy())
+    mean = weights @ means
+    variance = weights @ ((means - mean) ** 2 + noise)
+    samples, margin = model.sample(X[:1], n)[0], 5 * np.sqrt(variance.max() / n)
+    assert_allclose(samples.mean(axis=0), mean, atol=margin)
+    assert_allclose(samples.var(axis=0), variance, rtol=0.06)
+    assert_allclose(model.predict(X[:1], n)[0], mean, atol=margin)
+    assert_allclose(model.transform(X[:1], n)[0], weights @ h, atol=2.5 / np.sqrt(n))
+    assert len(np.unique(model.sample(X[:1], 500, means=True)[0].round(9), axis=0)) == 4
+
+
+def test_entropy_is_one_bit_for_fair_coins_and_zero_when_saturated():
+    model = tiny(stochastic_fraction=0.5)
+    for bias, bits in ((0, 1), (50, 0)):
+        for layer in model.layers:
+            layer.weight.edit()[...], layer.bias.edit()[...] = 0, bias
+        assert_allclose(model.entropy(X), bits, atol=1e-12)
+
+
+@pytest.mark.parametrize("estimator", ["straight_through", "vimco", "centred"])
+def test_several_samples_learn_two_modes(estimator):
+    model = SFNN([1, 4, 6], estimator=estimator, n_samples=10, seed=0)
+    model.fit(BLANK, TWO_MODES, epochs=100, lr=0.2)
+    assert -model.log_likelihood(BLANK, TWO_MODES).mean() < 1.5
+
+
+def test_one_sample_makes_the_network_deterministic():
+    y = np.tile(np.eye(2), (50, 1))[:, [0, 0, 1, 1]]
+    x = np.c_[np.where(np.arange(100) < 80, y[:, 0], y[:, 2])]  # right four times out of five
+    one, many = (
+        SFNN([1, 4, 4], n_samples=m, seed=0).fit(x, y, epochs=200, lr=0.3) for m in (1, 20)
+    )
+    spreads = [net.sample(x, 50, means=True).std(axis=1).mean() for net in (one, many)]
+    assert spreads[0] < 0.05 < 0.25 < spreads[1]
+    assert many.log_likelihood(x, y).mean() > one.log_likelihood(x, y).mean() + 0.5
+
+
+def test_the_first_product_is_computed_once_for_all_samples(monkeypatch):
+    shapes, forward = [], nn.Linear.forward
+    monkeypatch.setattr(nn.Linear, "forward", lambda s, x: shapes.append(x.shape) or forward(s, x))
+    tiny(n_samples=7).loss(X, Y)
+    assert shapes == [(10, 3), (7, 10, 2), (7, 10, 2)]
+
+
+def test_a_thousand_test_samples_fit_in_little_memory():
+    model, rows = SFNN([50, 50, 50]), np.zeros((200, 50))  # all samples at once would take 40 MB
+    tracemalloc.start()
+    model.log_likelihood(rows, rows, n_samples=1000)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 5e6
+
+
+@pytest.mark.parametrize("estimator", stochastic.ESTIMATORS)
+def test_every_estimator_trains_with_no_transfer_in_a_step(estimator, transfers):
+    counts = []
+    for batch_size in (10, 3):
+        model = SFNN([3, 2, 2, 2], stochastic_fraction=0.5, estimator=estimator, n_samples=2)
+        before = model.layers[0].weight.numpy()
+        transfers.reset()
+        model.fit(X, Y, epochs=1, batch_size=batch_size, binarize=True)
+        counts.append((transfers.to_host, transfers.to_device))
+    assert counts[0] == counts[1]
+    assert np.all(model.layers[0].weight.numpy() != before)
+
+
+@pytest.mark.parametrize("output", ["bernoulli", "gaussian"])
+def test_reports_are_numpy_arrays_on_each_device(output, device):
+    model = SFNN([3, 4, 2], output=output).fit(X.tolist(), Y.astype(bool), epochs=1, batch_size=7)
+    x = X[:1]
+    results = model.log_likelihood(x, Y[:1]), model.predict(x), model.transform(x), model.entropy(x)
+    results += (model.sample(x, 5),)
+    assert [r.shape for r in results] == [(1,), (1, 2), (1, 4), (1,), (1, 5, 2)]
+    assert all(type(r) is np.ndarray and r.dtype == np.float32 for r in results)
+
+
+def test_copies_continue_as_the_original_does(tmp_path):
+    model = SFNN([3, 4, 2], estimator=stochastic.Reinforce("per_unit"), output="gaussian")
+    mg.save(model.fit(X, Y, epochs=2), tmp_path / "model.npz")
+    copies = [mg.load(tmp_path / "model.npz"), pickle.loads(pickle.dumps(model))]
+    expected = model.fit(X, Y, epochs=2).sample(X)
+    for copy in copies:
+        assert_array_equal(copy.fit(X, Y, epochs=2).sample(X), expected)
+
+
+def test_resuming_is_bit_for_bit(tmp_path):
+    def train(**options):
+        model = SFNN([3, 4, 2], estimator="reinforce_per_unit", seed=1)
+        return model.fit(X, Y, epochs=4, batch_size=4, binarize=True, **options)
+
+    path = tmp_path / "checkpoint.npz"
+    train(checkpoint=path, stop=lambda history: len(history) == 2)
+    np.testing.assert_equal(train(checkpoint=path, resume=True).state_dict(), train().state_dict())
+
+
+def test_fitting_keeps_weights_that_were_loaded():
+    model = tiny()
+    before = model.state_dict()
+    np.testing.assert_equal(model.fit(X, Y, epochs=0).state_dict(), before)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: SFNN([3, 2]), "sizes"),
+        (lambda: SFNN([3, 2, 2], output="poisson"), "output"),
+        (lambda: SFNN([3, 2, 2], stochastic_fraction=[1, 1]), "stochastic_fraction"),
+        (lambda: SFNN([3, 2, 2], estimator="vimco", n_samples=1), "with the others"),
+        (lambda: SFNN([3, 30, 2], estimator="exact").fit(X, Y), "too large"),
+        (lambda: tiny().fit(X, Y[:5]), "5 targets for 10 inputs"),
+        (lambda: tiny().fit(X, 2 * Y), r"\[0, 1\]"),
+        (lambda: tiny().fit(X - 1, Y, binarize=True), r"\[0, 1\]"),
+        (lambda: tiny().loss(X, Y[:1]), "expected inputs"),
+        (lambda: tiny().predict(Y), "width"),
+        (lambda: tiny().log_likelihood(X, Y, 0), "at least 1"),
+    ],
+)
+def test_errors_say_why(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
