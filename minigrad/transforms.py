@@ -131,7 +131,8 @@ class _Trace:
 
         if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
             raise TypeError("with has_aux=True the function must return a pair (result, aux)")
-        result, self.aux = result if has_aux else (result, None)
+        self.aux: Any = result[1] if has_aux else None
+        result = result[0] if has_aux else result
         if result is None:
             raise TypeError("the function to differentiate returned None")
         self.y = map_leaves(_output, result)
@@ -148,7 +149,7 @@ class _Trace:
         """Whether a result depends on a tracked value other than the variables made here."""
         results = [value for value in self.outputs + leaves(self.aux) if is_tracked(value)]
         nodes = recorded_since(began, results)
-        outside = {node.parents[at] for node, at in crossings(nodes)}
+        outside: set[Node | None] = {node.parents[at] for node, at in crossings(nodes)}
         outside |= {result.node for result in results if result.node not in nodes}
         return bool(outside - {variable.node for variable in self.inputs})
 

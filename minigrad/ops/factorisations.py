@@ -75,7 +75,9 @@ def _(g: Array, out: Array, a: Array) -> Array:
 def qr(a: Array, mode: str = "reduced") -> Any:
     if mode not in ("reduced", "r"):
         raise unsupported("np.linalg.qr", f"mode={mode!r}")
-    rows = a.shape[-2] if a.ndim > 1 else None
+    if a.ndim < 2:
+        raise np.linalg.LinAlgError(f"expected matrices, got shape {a.shape}")
+    rows = a.shape[-2]
     q, r = np.split(q_over_r(a[..., :rows]), [rows], axis=-2)
     if a.shape[-1] > a.shape[-2]:  # the leading square settles Q
         r = np.concatenate([r, q.mT @ a[..., rows:]], axis=-1)

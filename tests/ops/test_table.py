@@ -1,6 +1,8 @@
 """Every row of table.py against NumPy's values and against finite differences."""
 
 import operator
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -158,3 +160,9 @@ def test_every_op_has_a_row():
     exported = (getattr(mg, name) for name in mg.__all__)
     ours |= {f for f in exported if getattr(f, "__module__", "").startswith("minigrad.ops")}
     assert ours - hooks - {row.function for row in ROWS.values()} == set()
+
+
+def test_the_manual_lists_every_op():
+    manual = (Path(__file__).parents[2] / "docs/operations.md").read_text(encoding="utf-8")
+    listed = set(re.findall(r"`(?:mg)?\.?(\w+)`", manual)) | {"getitem"}
+    assert {row.function.__name__ for row in ROWS.values()} - listed == set()

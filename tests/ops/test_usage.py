@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import minigrad as mg
 from minigrad.dispatch import IMPLEMENTATIONS
+from minigrad.engine import observer
 
 A = np.array([[0.5, 1.5], [2.0, 3.0]])
 
@@ -171,7 +172,7 @@ def test_a_gradient_is_never_lost_in_silence(call, message):
     np.linalg.eigh(x[:1]); np.linalg.eigh(x, "X"); np.linalg.inv(x * 0); np.quantile(x, 2)
     np.linalg.matrix_power(x[0], 1); np.convolve(x, x); np.convolve(x[0], x[0], "x")
     np.cov(x[None]); np.cross(x[0, :1], x[0]); np.average(x, 0, [1]); np.ravel(x, "X")
-    np.block([[x], x]); np.correlate(x, x)
+    np.block([[x], x]); np.correlate(x, x); np.linalg.qr(x[0])
     np.take(x, 0, mode="x"); np.take_along_axis(x, np.array([0]), 0); np.interp(x, [0, 1], [0])
     np.select([x > 0], [x, x]); np.where(x > 0, x); np.pad(x, -1); np.repeat(x, -1)""".replace(
         "\n    ", "; "
@@ -188,3 +189,28 @@ def test_a_missing_function_can_be_added(monkeypatch):
     erf = mg.implements(scipy.special.erf)(mg.primitive(scipy.special.erf))
     erf.vjp(lambda g, out, a: g * 2 / np.sqrt(np.pi) * np.exp(-a * a))
     assert mg.gradcheck(scipy.special.erf, A)
+
+
+def test_backward_through_slices_allocates_in_proportion_to_their_number():
+    """If each slice made a gradient of full size, there would be T of them."""
+    x, sizes = tracked(np.ones((200, 3))), []
+
+    def count(op, args, out):
+        sizes.append(out.size)
+        return op
+
+    y = sum(np.tanh(row) for row in x).sum()
+    token = observer.set(count)
+    try:
+        mg.gradients(y, [x], create_graph=True)  # so that the backward pass's ops are seen
+    finally:
+        observer.reset(token)
+    assert x.size <= sum(sizes) < 10 * x.size
+
+
+def test_common_ops_read_nothing_back_from_the_gpu(transfers):
+    x = tracked()
+    y = np.einsum("ij,jk", np.sort(x), np.tile(np.tril(x), 2)).cumprod(1) * np.diag(x).max()
+    y = mg.replace(np.pad(y, 1, "edge"), np.s_[0], np.median(x)).clip(0, 5).take([0, 0], 1)
+    (np.linalg.norm(y) + y.std() + mg.logsumexp(y) + np.linalg.det(x)).backward()
+    assert transfers.to_host == 0
