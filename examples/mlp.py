@@ -44,10 +44,10 @@ def convnet(width: int, classes: int) -> nn.Sequential:
     return features.extend([nn.Dropout(0.4), nn.Linear(n_features, classes)])
 
 
-@mg.no_grad()
 def predict(net: nn.Module, images: Array) -> Array:
     net.eval()
-    parts = [net(images[start : start + 200]).numpy() for start in range(0, len(images), 200)]
+    with mg.no_grad():
+        parts = [net(images[start : start + 200]).numpy() for start in range(0, len(images), 200)]
     return np.concatenate(parts).argmax(axis=1)
 
 
@@ -63,6 +63,10 @@ def main(run: Run) -> None:
     epochs = args.epochs or {"mlp": 15 if large else 40, "conv": 8 if large else 40}[args.model]
 
     def fit(net: nn.Module, name: str, lr: float) -> optim.History:
+        options = run.training(name)
+        options["evaluate"] = lambda: {
+            "validation_error": np.mean(predict(net, x[held_out]) != y[held_out])
+        }
         return optim.train(
             net,
             lambda rows, labels: nn.cross_entropy(net(rows), labels),
@@ -70,10 +74,7 @@ def main(run: Run) -> None:
             (x[fitted], y[fitted]),
             epochs=epochs,
             schedule=optim.linear_decay(),
-            evaluate=lambda: {
-                "validation_error": np.mean(predict(net, x[held_out]) != y[held_out])
-            },
-            **run.training(name),
+            **options,
         )
 
     net = (perceptron if args.model == "mlp" else convnet)(width, classes)

@@ -41,7 +41,7 @@ def clip_grad_norm_(parameters: Tensors, max_norm: float, norm_type: float = 2.0
     if not grads:
         return Tensor(np.zeros(()))
     norms = [np.linalg.norm(g.data.astype(np.float64).ravel(), order) for g in grads]
-    total = np.linalg.norm(np.stack(norms), order, keepdims=True).reshape(())
+    total = np.linalg.norm(np.stack(norms), order, axis=0, keepdims=True).reshape(())
     scale = np.minimum(max_norm / (total + 1e-6), 1)
     for grad in grads:
         values = grad.edit()

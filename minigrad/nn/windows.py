@@ -19,7 +19,7 @@ from minigrad.engine import primitive
 PerAxis = int | Sequence[int]  # one number for all axes, or one for each
 
 
-def per_axis(value: PerAxis, name: str, least: int = 1, axes: int = 2) -> tuple[int, ...]:
+def per_axis(value: PerAxis | str, name: str, least: int = 1, axes: int = 2) -> tuple[int, ...]:
     """`value` as one checked integer for each axis."""
     values: Any = value if isinstance(value, Sequence) else (value,) * axes
     if len(values) != axes or not all(
@@ -55,7 +55,7 @@ class Windows:
                 raise ValueError(f'padding="same" needs a stride of 1, got {stride}')
             margins = [span - 1 for span in self.span]
         else:
-            margins = [2 * p for p in per_axis(0 if padding == "valid" else padding, "padding", 0)]  # type: ignore[arg-type]
+            margins = [2 * p for p in per_axis(0 if padding == "valid" else padding, "padding", 0)]
         self.before = [margin // 2 for margin in margins]
         self.count: list[int] = []
         self.padded: list[int] = []
