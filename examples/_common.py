@@ -1,8 +1,11 @@
 """What the examples share: their flags, their data and their output folder."""
 
 import argparse
+import io
 import json
+import os
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -13,6 +16,7 @@ import numpy as np
 import minigrad as mg
 from minigrad import data, optim
 from minigrad.backend import Array
+from minigrad.optim.parallel import Ranks
 
 # Flags that may differ between a run and its resumption.
 _FREE_FLAGS = {"resume", "out", "epochs", "device", "data_dir"}
@@ -51,14 +55,30 @@ class Images(NamedTuple):
     test_labels: Array
 
 
-class Run:
-    """One run of an example: its flags, as `args`, and its output folder, as `out`."""
+def _mpi_world() -> Any:
+    """MPI's communicator if `mpiexec` started this process, and otherwise None."""
+    if not {"PMI_RANK", "PMIX_RANK"} & set(os.environ):  # as MPICH and Open MPI set them
+        return None
+    from mpi4py import MPI
 
-    def __init__(self, args: argparse.Namespace, name: str):
+    return MPI.COMM_WORLD
+
+
+class Run:
+    """One run of an example: its flags, as `args`, and its output folder, as `out`.
+
+    Under `mpiexec` the ranks train together, and what any but rank 0 writes or prints is dropped.
+    """
+
+    def __init__(self, args: argparse.Namespace, name: str, comm: Any = None):
+        self.comm = comm
         mg.set_device(args.device)
         mg.seed(args.seed)
         self.args, self.out = args, Path(args.out or Path("runs") / name)
         self._started = False
+        if self.comm is not None and self.comm.rank > 0:
+            self._scratch = tempfile.TemporaryDirectory()
+            self.out, sys.stdout = Path(self._scratch.name), io.StringIO()
         if args.resume and (self.out / "flags.json").exists():
             before = json.loads((self.out / "flags.json").read_text())
             for flag, value in self._flags().items():
@@ -77,7 +97,10 @@ class Run:
             self._started = True
             self.out.mkdir(parents=True, exist_ok=True)
             if not self.args.resume:  # a later --resume must not pick up another run's phases
-                for stale in self.out.glob("*.checkpoint*.npz"):
+                for stale in [
+                    *self.out.glob("*.checkpoint*.npz"),
+                    *self.out.glob("*.trials.jsonl"),
+                ]:
                     stale.unlink()
             (self.out / "flags.json").write_text(json.dumps(self._flags(), indent=2))
         return self.out / name
@@ -85,7 +108,8 @@ class Run:
     def training(self, name: str = "model") -> optim.TrainOptions:
         """Arguments for `fit` or `train`: a progress bar, and a checkpoint under that name."""
         checkpoint = self.path(f"{name}.checkpoint.npz")
-        return {"checkpoint": checkpoint, "resume": self.args.resume, "progress": True}
+        resume = self.args.resume
+        return {"checkpoint": checkpoint, "resume": resume, "progress": True, "comm": self.comm}
 
     def images(self, labelled: bool = False) -> Images:
         """The data that the flags choose: the small digits, or MNIST with --paper or --data-dir."""
@@ -131,7 +155,8 @@ def launch(parser: argparse.ArgumentParser, experiment: Callable[[Run], None]) -
     """Run an experiment. A problem that the user can fix ends in one line, not a traceback."""
     args = parser.parse_args()
     try:
-        experiment(Run(args, Path(parser.prog).stem))
+        with Ranks(comm := _mpi_world()).failing_together():
+            experiment(Run(args, Path(parser.prog).stem, comm))
     except (mg.DeviceError, ValueError, OSError, FloatingPointError) as error:
         sys.exit(f"error: {error}")
     except ModuleNotFoundError as error:

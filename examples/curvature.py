@@ -1,0 +1,177 @@
+"""Five ways down one loss: SGD, Adam, Newton, natural gradient and the transformed MLP.
+
+All train the same tanh network from the same start, each at the best of a few learning rates or
+dampings (Berglund 2017, §3.3.1). The script also measures how far the transformation moves the
+Fisher matrix toward the identity. --paper takes MNIST's first 200 principal components, two
+hidden layers of 200 units, input noise of 0.4 and batches of 1,000.
+"""
+
+import contextlib
+import math
+import time
+from typing import Any, NamedTuple
+
+import numpy as np
+from _common import Run, flags, launch
+from _figures import figure, log_scale
+
+import minigrad as mg
+from minigrad import models, nn, optim
+from minigrad.backend import Array
+
+TRIED = {  # learning rates, or dampings for the two second-order methods
+    "sgd": [0.2, 0.3, 0.45, 0.7, 1.0],
+    "adam": [0.003, 0.007, 0.015],
+    "newton": [0.1, 0.3, 1],
+    "natural_gradient": [0.01, 0.03, 0.1],
+    "transformed": [0.7, 1.0, 1.5, 2.2, 3.3],
+}
+ROUND = 5  # steps between two measurements of a second-order method, whose steps are slow
+
+parser = flags(__doc__)
+parser.add_argument("--methods", nargs="+", choices=TRIED, default=list(TRIED))
+
+
+class Curve(NamedTuple):
+    value: float  # the learning rate or damping
+    net: models.TransformedMLP
+    steps: Array
+    seconds: Array
+    losses: Array  # on training rows, with no noise
+
+
+def main(run: Run) -> None:
+    _, x, y, test, test_labels = run.images(labelled=True)
+    x, y, mean = x[y >= 0], y[y >= 0], x.mean(axis=0)
+    # Every method gets centred inputs, so that centring is not what decides the race.
+    axes = np.linalg.eigh((x - mean).T @ (x - mean))[1][:, -200:]
+    x, test = (x - mean) @ axes, (test - mean) @ axes
+    width, batch_size, noise, epochs = (
+        (200, 1000, 0.4, 10) if run.args.paper else (50, 250, 0.2, 40)
+    )
+    sizes, epochs = [x.shape[1], width, width, int(y.max()) + 1], run.args.epochs or epochs
+    per_epoch = math.ceil(len(x) / batch_size)
+
+    def build(transformed: bool) -> models.TransformedMLP:
+        return models.TransformedMLP(
+            sizes, transformed=transformed, input_noise=noise, seed=run.args.seed
+        )
+
+    def descend(method: str, value: float) -> Curve:
+        net, stride = build(method == "transformed"), per_epoch
+        first_loss, clock = net.eval().loss(x[:5000], y[:5000]).item(), [time.process_time()]
+
+        def evaluate() -> dict[str, float]:
+            seconds = time.process_time() - clock[0]
+            loss = net.loss(x[:5000], y[:5000]).item()
+            clock[0] = time.process_time()
+            return {"clean": loss, "seconds": seconds}
+
+        def loss(rows: Array, labels: Array) -> Any:
+            logits = net(nn.gaussian_noise(net.as_input(rows), noise))
+            value = nn.cross_entropy(logits, labels)
+            return (value, logits) if method == "natural_gradient" else value
+
+        def one_round() -> list[tuple[Array, Array]]:
+            chosen = mg.random.current().integers(len(x), (ROUND, batch_size), "cpu")
+            return [(x[rows], y[rows]) for rows in chosen]
+
+        options: Any = run.training(f"{method}-{value}") | {"evaluate": evaluate}
+        with net.rng:
+            if method in ("sgd", "transformed"):
+                net.fit(x, y, epochs=epochs, batch_size=batch_size, lr=value, refresh=20, **options)
+                history = net.history
+            elif method == "adam":
+                adam = optim.Adam(net.parameters(), lr=value)
+                options |= {"epochs": epochs, "batch_size": batch_size}
+                history = optim.train(net, loss, adam, (x, y), **options)
+            else:
+                kind = optim.Newton if method == "newton" else optim.NaturalGradient
+                stride, rounds = ROUND, math.ceil(epochs * per_epoch / 10 / ROUND)
+                optimizer = kind(net.parameters(), damping=value)
+                history = optim.train(net, loss, optimizer, one_round, epochs=rounds, **options)
+        seconds = np.cumsum([0, *(record["seconds"] for record in history)])
+        losses = np.array([first_loss, *(record["clean"] for record in history)])
+        return Curve(value, net, stride * np.arange(len(losses)), seconds, losses)
+
+    best, metrics = {}, {}
+    for method in run.args.methods:
+        curves = []
+        for value in TRIED[method]:
+            with contextlib.suppress(FloatingPointError), np.errstate(all="ignore"):  # it diverged
+                curves.append(descend(method, value))
+        best[method] = curve = min(curves, key=lambda curve: curve.losses[-1])
+        metrics |= {
+            f"{method}_setting": curve.value,
+            f"{method}_steps": curve.steps[-1],
+            f"{method}_seconds": curve.seconds[-1],
+            f"{method}_loss": curve.losses[-1],
+            f"{method}_test_error": np.mean(curve.net.predict(test) != test_labels),
+        }
+    plot_curves(run, best)
+
+    if "sgd" in best:
+        for method, curve in best.items():
+            there = curve.steps[curve.losses <= best["sgd"].losses[-1]]
+            metrics[f"{method}_steps_to_sgd_loss"] = there[0] if len(there) else None
+        stages = {"initial": build(transformed=False), "trained": best["sgd"].net}
+        metrics |= compare_fisher(run, stages, x[:1000], y[:1000])
+    run.report(**metrics)
+
+
+def fisher_cosines(net: models.TransformedMLP, x: Array, y: Array) -> tuple[float, float]:
+    """The cosines of the Fisher matrix F with the identity and with its own diagonal.
+
+    For z of random signs, the entries of z·Fz estimate that diagonal, and |Fz|² estimates |F|².
+    """
+    logits = net(x)
+    product = optim.fisher_product(nn.cross_entropy(logits, y), logits, net.parameters())
+    size = sum(parameter.size for parameter in net.parameters())
+    probes = np.sign(mg.random.Generator(0).normal((40, size), device=net.device))
+    images = np.stack([product(z) for z in probes])
+    norm = np.sqrt((images**2).sum(axis=1).mean())
+    # Two independent estimates, since the square of one would include its noise.
+    first, second = (probes * images).reshape(2, 20, size).mean(axis=1)
+    trace = (first + second).sum() / 2
+    return float(trace / math.sqrt(size) / norm), float(np.sqrt(abs(first @ second)) / norm)
+
+
+def compare_fisher(
+    run: Run, stages: dict[str, models.TransformedMLP], x: Array, y: Array
+) -> dict[str, float]:
+    """Measure F for each plain network, and for the very same function in three other forms."""
+    metrics, labels = {}, ["plain", "shortcuts", "and α, β", "and γ"]
+    with figure(run.path("fisher.png"), 1, 2, (10, 3.5), "One function, four forms") as panels:
+        for at, (stage, plain) in enumerate(stages.items()):
+            found = {"plain": fisher_cosines(plain, x, y)}
+            for form in ("shortcuts", "transformed", "rescaled"):
+                twin = models.TransformedMLP(plain.sizes, rescale=form == "rescaled")
+                twin.load_state_dict(plain.state_dict(), strict=False)
+                if form != "shortcuts":
+                    twin.reparametrize(x)
+                found[form] = fisher_cosines(twin, x, y)
+            for which, target in enumerate(("identity", "diagonal")):
+                cosines = {f"fisher_{target}_{stage}_{k}": v[which] for k, v in found.items()}
+                metrics |= cosines
+                panels[which].bar(np.arange(4) + 0.4 * at, cosines.values(), 0.4, label=stage)
+                panels[which].set_xticks(np.arange(4) + 0.2, labels)
+                panels[which].set_ylabel(f"cosine of F with the {target}")
+        panels[0].legend()
+    return metrics
+
+
+def plot_curves(run: Run, best: dict[str, Curve]) -> None:
+    title = "Each method at its best learning rate or damping"
+    with figure(run.path("curves.png"), 1, 2, (10, 4), title) as (by_step, by_time):
+        for method, curve in best.items():
+            label = f"{method.replace('_', ' ')} ({curve.value:g})"
+            by_step.plot(curve.steps, curve.losses, label=label)
+            by_time.plot(curve.seconds, curve.losses)
+        for axes, xlabel in ((by_step, "steps"), (by_time, "CPU seconds")):
+            axes.set(xlabel=xlabel, ylabel="training cross-entropy")
+            log_scale(axes)
+        by_step.legend()
+
+
+if __name__ == "__main__":
+    launch(parser, main)
