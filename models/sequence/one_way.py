@@ -1,0 +1,202 @@
+"""Models of P(x_t | the steps before t), and the three strategies that use them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Self, Unpack
+
+import numpy as np
+
+import minigrad as mg
+from minigrad import Tensor, backend
+from minigrad.backend import Array
+from minigrad.models.sequence.gaps import Effort, Gaps, Strategy, Sweeping, pieces
+from minigrad.models.sequence.model import SequenceModel
+from minigrad.models.sequence.networks import NetworkOptions, Reader, Readout, State, complete, take
+from minigrad.models.sequence.windows import Batch, padded, real_steps
+
+
+class Independent(Strategy):
+    """Draws each missing step from the model's bias alone."""
+
+    def fill(self) -> Array:
+        x = self.gaps.span[:, self.owners]
+        x[self.places] = self.output.draw(np.zeros_like(x[self.places]) + self.model.bias.data)
+        return x
+
+    def score(self) -> Array:
+        truth = self.gaps.span[self.places]
+        return self.log_probability(np.zeros_like(truth) + self.model.bias.data, truth).sum(axis=0)
+
+
+class OneWay(Sweeping):
+    """Draws each missing step given those before it (Eq. 2.41), and ignores what follows."""
+
+    def ancestral(self, owners: Array) -> Array:
+        x = self.gaps.span[:, owners]
+        self.sweep(x, owners, lambda t, state: self.model.logits(self.reader.summary(state)))
+        return x
+
+    def fill(self) -> Array:
+        return self.ancestral(self.owners)
+
+    def score(self) -> Array:
+        return self.step_scores(self.gaps.span, self.before)[self.places].sum(axis=0)
+
+    def step_scores(self, x: Array, state: State) -> Array:
+        """log P(x_t | the steps before t), of shape (T, rows)."""
+        return self.log_probability(self.model.logits(self.reader(x, state)[0]), x)
+
+
+class BayesianMCMC(OneWay):
+    """Gibbs sampling in the one-way model: P(x_t = a | rest) ∝ Π_{τ ≥ t} P(x_τ | x_{<τ}, x_t = a).
+
+    Every update tries every symbol a and reads on from there, which is why it is costly.
+    """
+
+    fill, score = Sweeping.fill, Sweeping.score
+
+    def __init__(self, model: Any, gaps: Gaps, effort: Effort):
+        if model.output != "categorical":
+            raise ValueError(
+                f'"bayesian_mcmc" tries every value of a step, and a roll has 2^{model.n_visible}: '
+                'use "one_way", or a bidirectional model'
+            )
+        super().__init__(model, gaps, effort)
+        self.ahead = gaps.right[: effort.lookahead]
+        self.real_ahead = real_steps(self.ahead, gaps.right_lengths)
+
+    def evidence(self, x: Array, owners: Array, state: State) -> tuple[Array, Array]:
+        """The log-probabilities of each step of x, and of all of the right context after it."""
+        scores = self.step_scores(np.concatenate([x, self.ahead[:, owners]]), state)
+        return scores[: len(x)], (scores[len(x) :] * self.real_ahead[:, owners]).sum(axis=0)
+
+    def conditionals(self, x: Array, owners: Array) -> Callable[[int, State], Array]:
+        size = self.model.n_visible
+        symbols, rows = self.xp.eye(size, dtype=x.dtype), self.xp.arange(len(owners) * size)
+
+        def conditional(t: int, state: State) -> Array:
+            logits = []
+            for piece in pieces(len(rows), len(x) - t + len(self.ahead)):
+                chain, symbol = rows[piece] // size, rows[piece] % size
+                trial = x[t:, chain]
+                trial[0] = symbols[symbol]
+                inside, after = self.evidence(trial, owners[chain], take(state, chain))
+                logits.append(inside.sum(axis=0) + after)
+            return np.concatenate(logits).reshape(-1, size)
+
+        return conditional
+
+    def start(self) -> Array:
+        """One-way fillings, resampled by how well they explain the known steps that follow them.
+
+        Changing one symbol at a time rarely leads from one word to another, so the start matters.
+        There are as many fillings as one update has trials.
+        """
+        pool = self.copies(self.effort.n_samples * self.model.n_visible)
+        known = backend.asarray(~self.gaps.missing[:, None], self.model.device)
+        fillings, log_weights = [], []
+        for piece in pieces(len(pool), len(known) + len(self.ahead)):
+            x = self.ancestral(pool[piece])
+            inside, after = self.evidence(x, pool[piece], take(self.before, pool[piece]))
+            fillings.append(x)
+            log_weights.append((inside * known).sum(axis=0) + after)
+        weights = mg.softmax(np.concatenate(log_weights).reshape(self.n_gaps, -1).astype("float64"))
+        # Gap b's weights sum to 1, so its fillings share the stretch from b to b + 1.
+        points = self.owners + mg.random.current().uniform(
+            len(self.owners), "float64", self.model.device
+        )
+        chosen = np.searchsorted(np.cumsum(weights.ravel())[:-1], points)
+        return np.concatenate(fillings, axis=1)[:, chosen]
+
+
+class OneGram(SequenceModel):
+    """The baseline in which steps are independent, with the frequencies of the training data."""
+
+    strategies: ClassVar[dict[str, type[Strategy]]] = {"one_gram": Independent}
+
+    def __init__(
+        self,
+        n_visible: int,
+        *,
+        output: str = "categorical",
+        seed: int | None = None,
+        device: str | None = None,
+        dtype: Any = np.float32,
+    ):
+        super().__init__(n_visible, output, seed, device, dtype)
+
+    def forward(self, x: Any, lengths: Any = None) -> Array:
+        return np.broadcast_to(self.bias, np.shape(x))
+
+    def fit(self, sequences: Sequence[Any], **ignored: Any) -> Self:
+        """Count the symbols or notes. The other models' options have nothing to change here."""
+        self._count(self._checked(sequences))
+        return self
+
+    def log_likelihood(self, sequences: Sequence[Any]) -> Array:
+        """log P(x) of each sequence."""
+        return self.gap_log_likelihood(sequences, [np.ones(len(x), bool) for x in sequences], 1)
+
+
+class OneWayRNN(SequenceModel):
+    """P(x) = Π_t P(x_t | x_1 … x_{t−1}) (Berglund 2017, Eqs. 2.41 and 2.42).
+
+    See `SequenceModel` for the data and methods, and `NetworkOptions` for the options.
+    """
+
+    strategies: ClassVar[dict[str, type[Strategy]]] = {
+        "one_way": OneWay,
+        "bayesian_mcmc": BayesianMCMC,
+    }
+
+    def __init__(
+        self,
+        n_visible: int,
+        n_hidden: int,
+        *,
+        output: str = "categorical",
+        seed: int | None = None,
+        device: str | None = None,
+        dtype: Any = np.float32,
+        **options: Unpack[NetworkOptions],
+    ):
+        super().__init__(n_visible, output, seed, device, dtype)
+        options, where = complete(options), {"device": device, "dtype": dtype}
+        with self.rng:
+            self.forward_reader = Reader(n_visible, n_hidden, options, **where)
+            n_features = self.forward_reader.n_features
+            self.readout = Readout(n_features, options["n_readout"], n_visible, **where)
+
+    def logits(self, before: Array) -> Array:
+        return self.readout(before) + self.bias
+
+    def forward(self, x: Any, lengths: Any = None) -> Array:
+        return self.logits(self.forward_reader(self.as_input(x), noisy=self.training)[0])
+
+    def log_likelihood(self, sequences: Sequence[Any]) -> Array:
+        """log P(x) of each sequence, exactly."""
+        checked = self._checked(sequences)
+        order, totals = np.argsort([len(x) for x in checked]), np.zeros(len(checked))
+        with mg.no_grad():
+            for members in np.split(order, range(64, len(order), 64)):
+                (steps, lengths), state = padded([checked[i] for i in members]), None
+                for piece in pieces(len(steps), len(members)):
+                    x = self._vectors(steps[piece])
+                    before, state = self.forward_reader(x, state)
+                    scores = self.distribution.log_probability(self.logits(before), x)
+                    real = real_steps(x, lengths - piece.start)
+                    totals[members] += (scores * real).sum(axis=0).numpy()
+        return totals
+
+    def _carrying_loss(self) -> Callable[[Array, Batch], Array]:
+        carried: State | None = None
+
+        def loss(x: Array, batch: Batch) -> Array:
+            nonlocal carried
+            state = None
+            if carried is not None and batch.continues.any():
+                keep = backend.asarray(batch.continues[:, None], self.device)
+                state = [part[:, : len(keep)] * keep for part in carried]
+            before, carried = self.forward_reader(Tensor(x), state, noisy=True)
+            return self._mean_loss(self.logits(before), x, real_steps(x, batch.lengths))
+
+        return loss
