@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.workloads import Step
+from workloads import Step
 
 STEPS, BATCH, INPUTS, UNITS = 100, 32, 88, 128
 GATES = {"rnn": 1, "gru": 3, "lstm": 4}

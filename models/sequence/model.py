@@ -60,12 +60,11 @@ class SequenceModel(Model):
         sequences: Sequence[Any],
         *,
         epochs: int = 10,
-        batch_size: int = 32,
-        lr: float = 5e-3,
+        batch_size: int = 16,
+        lr: float = 0.01,
         length: int = 32,
         carry: bool = False,
         clip: float | None = 5.0,
-        transpose: int = 0,
         optimizer: optim.Optimizer | None = None,
         schedule: Callable[[float], float] | None = None,
         **options: Unpack[optim.TrainOptions],
@@ -75,17 +74,11 @@ class SequenceModel(Model):
         carry:     take the windows in order and start each from the state that the last one left:
                    truncated backpropagation through time. For `OneWayRNN`.
         clip:      the largest norm of the gradient.
-        transpose: move each window of a roll up or down by at most so many keys, at random.
         optimizer: one over this model's parameters, in place of Adam and `lr`.
         """
         checked = self._checked(sequences)
-        if length < 1 or not 0 <= transpose < self.n_visible or (clip is not None and clip <= 0):
-            raise ValueError(
-                f"need length ≥ 1, clip > 0 and transpose from 0 to {self.n_visible - 1}, "
-                f"got {length}, {clip} and {transpose}"
-            )
-        if transpose and (carry or self.output != "bernoulli"):
-            raise ValueError('transpose needs output="bernoulli" and carry=False')
+        if length < 1 or (clip is not None and clip <= 0):
+            raise ValueError(f"need length ≥ 1 and clip > 0, got {length} and {clip}")
         carrying_loss = self._carrying_loss() if carry else None
         parameters = list(self.parameters())
         optimizer = optimizer or optim.Adam(parameters, lr=lr)
@@ -94,7 +87,7 @@ class SequenceModel(Model):
 
         def loss(*parts: Array) -> Array:
             batch = Batch(*parts)
-            x = _transposed(self._vectors(batch.steps), transpose)
+            x = self._vectors(batch.steps)
             return carrying_loss(x, batch) if carrying_loss else self._loss(x, batch.lengths)
 
         self._train(
@@ -192,9 +185,8 @@ class SequenceModel(Model):
         """Batches of sequences with the same pattern of gaps: their numbers, and the strategy."""
         name = next(iter(self.strategies)) if name is None else name
         if name not in self.strategies:
-            raise ValueError(
-                f"{type(self).__name__} has no strategy {name!r}: use {' or '.join(self.strategies)}"
-            )
+            known = " or ".join(self.strategies)
+            raise ValueError(f"{type(self).__name__} has no strategy {name!r}: use {known}")
         if min(effort) < 1 or context < 0:
             raise ValueError(f"need n_samples, sweeps, lookahead ≥ 1 and context ≥ 0, got {effort}")
 
@@ -237,16 +229,3 @@ def _checked_mask(missing: Any, length: int, name: str) -> Array:
             f"but it is {mask.dtype} of shape {mask.shape}"
         )
     return mask
-
-
-def _transposed(x: Array, most: int) -> Array:
-    """Each roll of x (T, B, keys) moved by up to `most` keys. Notes that fall off are dropped."""
-    if not most:
-        return x
-    device, (_, batch, keys) = backend.device_of(x), x.shape
-    xp, shifts = (
-        backend.array_module(device),
-        mg.random.current().integers(2 * most + 1, batch, device),
-    )
-    wide = np.pad(x, [(0, 0), (0, 0), (most, most)])
-    return wide[:, xp.arange(batch)[:, None], shifts[:, None] + xp.arange(keys)].copy(order="C")

@@ -71,17 +71,22 @@ class BayesianMCMC(OneWay):
 
     def conditionals(self, x: Array, owners: Array) -> Callable[[int, State], Array]:
         size = self.model.n_visible
-        symbols, rows = self.xp.eye(size, dtype=x.dtype), self.xp.arange(len(owners) * size)
+        symbols = self.xp.eye(size, dtype=x.dtype)
 
         def conditional(t: int, state: State) -> Array:
-            logits = []
-            for piece in pieces(len(rows), len(x) - t + len(self.ahead)):
-                chain, symbol = rows[piece] // size, rows[piece] % size
+            # Chains of one gap that agree on all other steps share their trials.
+            others = [x[place].argmax(axis=-1) for place in self.places if place != t]
+            keys = backend.asarray(np.stack([owners, *others], axis=1), "cpu")
+            _, firsts, same_as = np.unique(keys, axis=0, return_index=True, return_inverse=True)
+            chains, logits = self.xp.asarray(firsts), []
+            trials = self.xp.arange(len(chains) * size)
+            for piece in pieces(len(trials), len(x) - t + len(self.ahead)):
+                chain = chains[trials[piece] // size]
                 trial = x[t:, chain]
-                trial[0] = symbols[symbol]
+                trial[0] = symbols[trials[piece] % size]
                 inside, after = self.evidence(trial, owners[chain], take(state, chain))
                 logits.append(inside.sum(axis=0) + after)
-            return np.concatenate(logits).reshape(-1, size)
+            return np.concatenate(logits).reshape(-1, size)[same_as.ravel()]
 
         return conditional
 

@@ -185,7 +185,7 @@ class BidirectionalNADE(_TwoWay):
         return self._mean_loss(logits, x, real * missing if self.masked else real)
 
     def _draw_missing(self, n_steps: int, batch: int) -> Array:
-        """Each gap has its own uniform rate, which makes every count, 0 to `gap`, equally likely."""
+        """Each gap has its own uniform rate, so that all counts, 0 to `gap`, are as likely."""
         rng, xp = mg.random.current(), backend.array_module(self.device)
         times = xp.arange(n_steps)[:, None] + rng.integers(self.spacing, batch, self.device)
         rates = rng.uniform((n_steps // self.spacing + 2, batch), device=self.device)

@@ -1,0 +1,148 @@
+"""Fill gaps in text or music with recurrent networks (Berglund 2017, §2.6.1 and Table 2.6).
+
+Trains a one-way network and three two-way networks of the same size, and scores six strategies on
+held-out gaps of five steps. By default the text is the start of Python's own help pages.
+
+    python examples/fill_gaps.py --text "the qu___ brown fox"
+    python examples/fill_gaps.py --data book.txt            # or --data-dir, for all its .txt files
+    python examples/fill_gaps.py --data jsb_chorales.json --midi
+
+--paper uses large tanh networks with only the connections of Figure 2.8. It takes days on a CPU.
+"""
+
+import bisect
+from collections import Counter
+from typing import Any
+
+import numpy as np
+from _common import Run, flags, launch, positive
+from _sequences import GAP, mean_and_error, random_gaps, read_corpus, save_rolls, save_scores
+
+import minigrad as mg
+from minigrad import data, models
+from minigrad.backend import Array
+
+parser = flags(__doc__)
+parser.add_argument("--text", help="a line to complete, with _ for each missing character")
+parser.add_argument("--midi", action="store_true", help="write the filled music (needs mido)")
+parser.add_argument("--cell", choices=["gru", "lstm", "tanh", "relu"])
+parser.add_argument("--hidden", type=positive, help="units in each direction of a two-way network")
+parser.add_argument("--dropout", type=float)
+parser.add_argument("--gaps", type=positive, help="to score; the Markov chains take a part of them")
+parser.add_argument("--split", choices=["valid", "test"], default="test", help="tune on valid")
+
+# The Markov chains cost far more than the other strategies: (share of the gaps, chains, sweeps).
+CHAINS = {
+    "quick": {"gsn": (1 / 2, 50, 4), "bayesian_mcmc": (1 / 30, 8, 2)},
+    "text": {"gsn": (1 / 5, 150, 8), "bayesian_mcmc": (1 / 40, 32, 2)},
+    "music": {"gsn": (1 / 8, 100, 4)},
+}
+
+
+def build(run: Run, n_visible: int, is_text: bool, hidden: int) -> dict[str, Any]:
+    """A model for each strategy. The one-way network gets as many parameters as the others."""
+    args, output = run.args, "categorical" if is_text else "bernoulli"
+    dropout = args.dropout if args.dropout is not None else 0.0 if is_text or args.paper else 0.2
+    options: dict[str, Any] = {
+        "output": output,
+        "cell": args.cell or ("tanh" if args.paper else "gru"),
+        "shortcut": not (is_text or args.paper),
+        "n_readout": 0 if args.paper else 2 * hidden,
+        "dropout": dropout,
+        "seed": args.seed,
+    }
+    two_way = models.BidirectionalRNN(n_visible, hidden, **options)
+    wider = bisect.bisect(
+        range(1, 3 * hidden),
+        size_of(two_way),
+        key=lambda units: size_of(models.OneWayRNN(n_visible, units, **options)),
+    )
+    return {
+        "gsn": two_way,
+        "nade_masked": models.BidirectionalNADE(n_visible, hidden, masked=True, **options),
+        "nade": models.BidirectionalNADE(n_visible, hidden, **options),
+        "one_way": models.OneWayRNN(n_visible, wider, **options),
+        "one_gram": models.OneGram(n_visible, output=output),
+    }
+
+
+def size_of(model: mg.nn.Module) -> int:
+    return sum(parameter.size for parameter in model.parameters())
+
+
+def complete(model: Any, alphabet: models.Alphabet, text: str) -> list[tuple[str, float]]:
+    """The likeliest completions: candidates are drawn by `fill`, and then scored."""
+    known, missing = alphabet.encode_gaps(text)
+    drawn = Counter(map(tuple, model.fill(known, missing, 500)))
+    candidates = [np.array(filling) for filling, _ in drawn.most_common(50)]
+    scores = model.gap_log_likelihood(candidates, [missing] * len(candidates))
+    lines = ["".join(np.where(missing, list(alphabet.decode(x)), list(text))) for x in candidates]
+    return [(lines[i], float(np.exp(scores[i]))) for i in np.argsort(-scores)[:8]]
+
+
+def main(run: Run) -> None:
+    args, quick = run.args, not (run.args.data or run.args.data_dir or run.args.paper)
+    splits, alphabet = read_corpus(args)
+    if args.text is not None and (alphabet is None or not 1 <= args.text.count("_") <= 20):
+        raise ValueError("--text needs text as the data, and from 1 to 20 characters marked _")
+    if args.midi:
+        if alphabet:
+            raise ValueError("--midi needs music as the data")
+        import mido  # noqa: F401 (so that its absence shows before training)
+    excerpts, masks = random_gaps(splits[args.split], args.gaps or (300 if quick else 4000))
+
+    kind = "quick" if quick else "text" if alphabet else "music"
+    hidden = args.hidden or (684 if args.paper else {"quick": 40, "text": 96, "music": 64}[kind])
+    trained = build(run, len(alphabet) if alphabet else 88, alphabet is not None, hidden)
+    n_steps = sum(map(len, splits["train"]))
+    epochs = args.epochs or (100 if args.paper else 1 if quick else min(10**6 // n_steps + 1, 30))
+    sizes = {"length": 250, "batch_size": 40, "lr": 5e-4} if args.paper else {}
+    for name, model in trained.items():
+        model.fit(splits["train"], epochs=epochs, **sizes, **run.training(name))
+        mg.save({"model": model, "alphabet": alphabet}, run.path(f"{name}.npz"))
+
+    def gap_losses(model: Any, strategy: str) -> Array:
+        share, chains, sweeps = CHAINS[kind].get(strategy, (1, 120, 1))
+        count = max(round(share * len(masks)), 2)
+        return -model.gap_log_likelihood(
+            excerpts[:count], masks[:count], chains, strategy=strategy, sweeps=sweeps, lookahead=8
+        )
+
+    losses = {
+        name: gap_losses(model, name.removesuffix("_masked")) for name, model in trained.items()
+    }
+    if alphabet:
+        losses["bayesian_mcmc"] = gap_losses(trained["one_way"], "bayesian_mcmc")
+    metrics: dict[str, float] = {}
+    for name, values in losses.items():
+        metrics[f"{name}_nll"], metrics[f"{name}_error"] = mean_and_error(values)
+        if name not in ("one_way", "one_gram"):  # on the same gaps, so most of the noise cancels
+            gain = mean_and_error(losses["one_way"][: len(values)] - values)
+            metrics[f"{name}_gain"], metrics[f"{name}_gain_error"] = gain
+        metrics[f"{name}_gaps"] = len(values)
+    save_scores(run.path("scores.png"), losses)
+
+    if alphabet:
+        text = args.text or "the name of the fu___ion is"
+        print(f"Completions of {text!r} by NADE, with their probabilities:")
+        for line, probability in complete(trained["nade"], alphabet, text):
+            print(f"  {probability:6.1%}  {line!r}")
+    else:
+        rolls = {"original": excerpts[0]}
+        rolls |= {
+            name: trained[name].fill(excerpts[0], masks[0])[0]
+            for name in ("nade", "gsn", "one_way")
+        }
+        save_rolls(run.path("filled.png"), rolls, masks[0])
+        if args.midi:
+            data.write_midi(rolls["nade"], run.path("filled.mid"))
+    run.report(
+        **metrics,
+        gap_length=GAP,
+        one_way_parameters=size_of(trained["one_way"]),
+        two_way_parameters=size_of(trained["gsn"]),
+    )
+
+
+if __name__ == "__main__":
+    launch(parser, main)
