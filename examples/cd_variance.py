@@ -20,7 +20,7 @@ from minigrad.backend import Array
 from minigrad.models.energy.partition import log_sum_over_states
 
 parser = flags(__doc__)
-parser.add_argument("--seeds", type=positive, help="default: 4, or 10 with --paper")
+parser.add_argument("--seeds", type=positive, help="default: 3, or 10 with --paper")
 parser.add_argument("--rows", type=positive, default=10000, help="training rows to use, at most")
 
 KS = range(1, 11)
@@ -72,6 +72,7 @@ def bias(rbm: models.RBM, rows: Array) -> list[float]:
     w, b, c = rbm.weight, rbm.visible_bias, rbm.hidden_bias
     log_z = log_sum_over_states(lambda h: h @ c + mg.softplus(h @ w.T + b).sum(axis=1), c.size)
     truth = mg.gradients(log_z, [w])[0].numpy()
+    rows = np.tile(rows, (max(1, 10000 // len(rows)), 1))  # more chains see a smaller bias
     # Multiplying the errors of two independent runs squares the bias, and not the noise.
     one, two = ([v.T @ rbm.transform(v) / len(v) - truth for v in chain(rbm, rows)] for _ in "12")
     return [math.sqrt(max((one[k] * two[k]).mean(), 0)) for k in KS]
@@ -87,7 +88,7 @@ def main(run: Run) -> None:
     stages = {"early": max(1, late // 50), "late": late}
 
     results: dict[tuple[str, str], list[list[float]]] = {(p, s): [] for p in PANELS for s in stages}
-    for seed in range(args.seed, args.seed + (args.seeds or (10 if args.paper else 4))):
+    for seed in range(args.seed, args.seed + (args.seeds or (10 if args.paper else 3))):
         for stage, epochs in stages.items():
             square, small = (
                 models.RBM(width, n_hidden, seed=seed).fit(

@@ -2,13 +2,15 @@
 
   python examples/rbm_cd.py                 8x8 digits, 16 hidden units, exact likelihood: seconds
   python examples/rbm_cd.py --data mnist    500 hidden units, 20 epochs, likelihood by AIS: minutes
-  python examples/rbm_cd.py --paper         the same for 80 epochs, to match the published figure
+  python examples/rbm_cd.py --paper         the same for 80 epochs
 
 The gradient comes from differentiating a difference of free energies: see models/energy/rbm.py.
 """
 
+from pathlib import Path
+
 import numpy as np
-from _boltzmann import add_ais_flags, binarize, independent_log_likelihood, log_partition
+from _boltzmann import add_ais_flags, binarize, independent_log_likelihood, load_rbm, log_partition
 from _common import Run, flags, launch, positive
 from _figures import figure, save_curves, save_tiles, show_tiles
 
@@ -23,6 +25,7 @@ parser.add_argument("--k", type=positive, default=1, help="Gibbs steps for each 
 parser.add_argument("--final-k", type=positive, help="let k rise to this during training")
 parser.add_argument("--gradient", choices=["centred", "enhanced", "plain"], default="centred")
 parser.add_argument("--lr", type=float, help="default: chosen from the number of pixels")
+parser.add_argument("--start", type=Path, metavar="FILE", help="train an earlier rbm.npz further")
 add_ais_flags(parser)
 
 
@@ -31,6 +34,8 @@ def main(run: Run) -> None:
     test = binarize(images.test)  # `fit` samples the training pixels anew in each batch
     large = test.shape[1] > 400
     rbm = models.RBM(test.shape[1], args.hidden or (500 if large else 16), seed=args.seed)
+    if args.start:
+        rbm = load_rbm(args.start, [rbm.n_visible, rbm.n_hidden])
 
     # The true likelihood is watched if it is cheap. If not, a stand-in that needs no log Z.
     exact = rbm.n_hidden <= 16 and not large

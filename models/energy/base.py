@@ -8,12 +8,13 @@ import numpy as np
 import minigrad as mg
 from minigrad import Tensor, backend, nn, optim
 from minigrad.backend import Array
+from minigrad.data import check_counts
 from minigrad.data.checks import as_numbers
 from minigrad.models.energy import partition
 from minigrad.models.energy.centring import centre_gradients
 from minigrad.models.energy.gibbs import BlockGibbs, SingleSiteGibbs
 from minigrad.models.energy.partition import Estimate
-from minigrad.models.energy.samplers import CD, PCD, check_counts, choose_sampler
+from minigrad.models.energy.samplers import CD, PCD, choose_sampler
 from minigrad.models.energy.units import Units
 from minigrad.models.model import Model
 from minigrad.optim.schedules import Schedule
@@ -109,8 +110,10 @@ class EnergyModel(Model):
         gradient: "centred", "enhanced" (centred between the data and the model) or "plain".
         """
         rows = self._visible(data)
-        first_k, last_k = k if isinstance(k, tuple | list) else (k, k)
+        first_k, last_k = k if isinstance(k, tuple | list) and len(k) == 2 else (k, k)
         check_counts(batch_size=batch_size, k=last_k)
+        if epochs < 0 or not 0 <= momentum < 1:
+            raise ValueError(f"need epochs ≥ 0 and momentum in [0, 1), got {epochs} and {momentum}")
         if gradient not in ("centred", "enhanced", "plain"):
             raise ValueError(f'unknown gradient {gradient!r}: use "centred", "enhanced" or "plain"')
         weights, biases = self._layers()

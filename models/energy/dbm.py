@@ -10,10 +10,10 @@ import numpy as np
 import minigrad as mg
 from minigrad import Tensor, backend, nn
 from minigrad.backend import Array
+from minigrad.data import check_counts
 from minigrad.models.energy.base import FitOptions
 from minigrad.models.energy.gibbs import Block, BlockGibbs
 from minigrad.models.energy.rbm import RBM
-from minigrad.models.energy.samplers import check_counts
 from minigrad.models.energy.stacking import check_sizes, train_stack
 from minigrad.models.energy.units import Binary
 from minigrad.models.energy.variational import MeanFieldModel
@@ -40,8 +40,8 @@ class DBM(MeanFieldModel):
         check_counts(inference_steps=inference_steps)
         super().__init__(self.sizes, [Binary() for _ in self.sizes], seed, device, dtype)
         shapes = itertools.pairwise(self.sizes)
-        self.weights = nn.ParameterList(self._initial_weight(s, device, dtype) for s in shapes)
-        self.biases = nn.ParameterList(nn.Parameter(mg.zeros(n, dtype, device)) for n in self.sizes)
+        self.weights = nn.ParameterList([self._initial_weight(s, device, dtype) for s in shapes])
+        self.biases = nn.ParameterList([nn.Parameter(mg.zeros(n, dtype, device)) for n in sizes])
 
     def _input(self, level: int, layers: Mapping[int, Array]) -> Array:
         """What a layer gets from those of its two neighbours that are in `layers`."""

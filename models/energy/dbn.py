@@ -13,10 +13,10 @@ import numpy as np
 import minigrad as mg
 from minigrad import Tensor, nn
 from minigrad.backend import Array
+from minigrad.data import check_counts
 from minigrad.models.energy.base import FitOptions
 from minigrad.models.energy.partition import CHEAP_UNITS_PER_ROW, Estimate, log_sum_over_states
 from minigrad.models.energy.rbm import RBM
-from minigrad.models.energy.samplers import check_counts
 from minigrad.models.energy.stacking import check_sizes, train_stack
 from minigrad.models.energy.units import Units
 from minigrad.models.model import Model
@@ -41,7 +41,7 @@ class DBN(Model):
         super().__init__(seed)
         self.sizes = check_sizes(sizes)
         with self.rng:
-            self.rbms = nn.ModuleList(
+            self.rbms = nn.ModuleList().extend(
                 RBM(*pair, visible="binary" if level else visible, device=device, dtype=dtype)
                 for level, pair in enumerate(itertools.pairwise(self.sizes))
             )

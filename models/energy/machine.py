@@ -7,8 +7,8 @@ import numpy as np
 import minigrad as mg
 from minigrad import Tensor, nn
 from minigrad.backend import Array
+from minigrad.data import check_counts
 from minigrad.models.energy.gibbs import SingleSiteGibbs
-from minigrad.models.energy.samplers import check_counts
 from minigrad.models.energy.units import Binary
 from minigrad.models.energy.variational import MeanFieldModel
 
@@ -33,7 +33,8 @@ class BoltzmannMachine(MeanFieldModel):
         dtype: Any = np.float32,
     ):
         check_counts(n_visible=n_visible, inference_steps=inference_steps)
-        check_counts(least=0, n_hidden=n_hidden)
+        if n_hidden != 0:
+            check_counts(n_hidden=n_hidden)
         super().__init__((n_visible, n_hidden), (Binary(), Binary()), seed, device, dtype)
         self.n_hidden, self.inference_steps = n_hidden, inference_steps
         n_units = n_visible + n_hidden

@@ -15,8 +15,8 @@ import numpy as np
 import minigrad as mg
 from minigrad import backend
 from minigrad.backend import Array
+from minigrad.data import check_counts
 from minigrad.models.energy.gibbs import AnnealingPath
-from minigrad.models.energy.samplers import check_counts
 
 CHEAP_UNITS = 20  # up to here, enumeration takes seconds and is the default
 CHEAP_UNITS_PER_ROW = 10  # the same, for a sum that each row of data needs for itself

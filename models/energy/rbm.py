@@ -8,9 +8,9 @@ import numpy as np
 import minigrad as mg
 from minigrad import Tensor, nn
 from minigrad.backend import Array
+from minigrad.data import check_counts
 from minigrad.models.energy.base import EnergyModel
 from minigrad.models.energy.gibbs import Block, BlockGibbs
-from minigrad.models.energy.samplers import check_counts
 from minigrad.models.energy.units import Units, as_units, binary_entropy
 
 

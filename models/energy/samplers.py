@@ -4,21 +4,13 @@ A sampler is called with a model's `AnnealingPath` and the states of a batch of 
 the negative particles (Berglund 2017, §3.6.2). They differ in where their chains start.
 """
 
-from typing import Any
-
 import numpy as np
 
 import minigrad as mg
 from minigrad import Tensor, backend
 from minigrad.backend import Array
+from minigrad.data import check_counts
 from minigrad.models.energy.gibbs import AnnealingPath
-
-
-def check_counts(least: int = 1, **counts: Any) -> None:
-    """Raise unless every value is a whole number from `least` up."""
-    for name, count in counts.items():
-        if not isinstance(count, int | np.integer) or count < least:
-            raise ValueError(f"{name} must be a whole number, at least {least}, got {count!r}")
 
 
 class CD(mg.Saveable):
@@ -68,7 +60,9 @@ class ParallelTempering(PCD):
 
     def __init__(self, k: int = 1, n_chains: int = 100, n_temperatures: int = 11):
         super().__init__(k, n_chains)
-        check_counts(least=2, n_temperatures=n_temperatures)
+        check_counts(n_temperatures=n_temperatures)
+        if n_temperatures < 2:
+            raise ValueError("tempering needs at least 2 temperatures")
         self.n_temperatures, self.rounds = n_temperatures, 0
         self.acceptance: Tensor | None = None
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from minigrad import optim
 from minigrad.backend import Array
+from minigrad.data import check_counts
 from minigrad.models.energy.rbm import RBM
-from minigrad.models.energy.samplers import check_counts
 
 
 def check_sizes(sizes: Sequence[int]) -> list[int]:

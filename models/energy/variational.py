@@ -30,6 +30,8 @@ class MeanFieldModel(EnergyModel):
 
     def transform(self, v: Any, *, layer: int = -1, steps: int = 30) -> Array:
         """The mean-field means of a hidden layer, the top one by default. The first is 1."""
+        if not -len(self.units) < layer < len(self.units):
+            raise ValueError(f"layer must lie from 1 to {len(self.units) - 1}, got {layer}")
         return self._report(lambda v: self._mean_field(v, steps)[layer], self._visible(v))
 
     def lower_bound(self, v: Any, log_z: float | None = None, *, steps: int = 30) -> Array:

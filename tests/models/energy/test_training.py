@@ -1,0 +1,217 @@
+"""What holds for every machine: gradients, centring, saving, resuming and devices."""
+
+import pickle
+
+import numpy as np
+import pytest
+
+import minigrad as mg
+from minigrad import data, models
+from minigrad.models.energy.samplers import PCD
+from tests.models.energy import oracle
+from tests.models.energy.oracle import build, states, tiny
+
+SIZES = {"rbm": [6, 3], "general": [6, 2], "dbm": [6, 3, 2], "dbn": [6, 3, 7]}
+ROWS = np.random.default_rng(0).random((23, 6))
+every_kind = pytest.mark.parametrize("kind", SIZES)
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes"), [("rbm", [3, 2]), ("general", [3, 0]), ("general", [3, 2]), ("dbm", [3, 2])]
+)
+def test_the_loss_estimates_the_likelihood_gradient(kind, sizes):
+    """Each entry is a difference of two means of 20,000 values in [0, 1]. Hoeffding: 10⁻⁶."""
+    model, v = tiny(kind, sizes, scale=1), states(3)[[1, 6]]
+    model.sampler = PCD(k=20, n_chains=20_000)
+    found = oracle.flat_gradient(model, model.loss(np.repeat(v, 10_000, axis=0)))
+    np.testing.assert_allclose(found, oracle.exact_gradient(model, v), atol=0.03)
+
+
+def test_a_dbm_s_loss_estimates_the_gradient_of_its_bound():
+    dbm, v = tiny("dbm", [2, 2, 2, 2], scale=1), states(2)[[1, 2]]
+    dbm.sampler, dbm.inference_steps = PCD(k=20, n_chains=20_000), 50
+    found = oracle.flat_gradient(dbm, dbm.loss(v))
+    expected = []
+    for parameter in dbm.parameters():
+        for index in np.ndindex(parameter.shape):
+            before = dbm.lower_bound(v).mean()
+            parameter.edit()[index] += 1e-6
+            expected.append((before - dbm.lower_bound(v).mean()) / 1e-6)
+    np.testing.assert_allclose(found, expected, atol=0.03)
+
+
+def flat(model):
+    return np.concatenate([part.ravel() for part in oracle.quadratic_form(model)])
+
+
+@pytest.mark.parametrize("gradient", ["centred", "enhanced"])
+@pytest.mark.parametrize("kind", ["rbm", "general", "dbm"])
+def test_a_centred_step_is_a_plain_step_in_centred_coordinates(kind, gradient):
+    model, twin, v = tiny(kind, SIZES[kind]), tiny(kind, SIZES[kind]), ROWS > 0.5
+    upper, start = oracle.quadratic_form(model)[0], flat(model)
+    old_offsets = np.concatenate([v.mean(axis=0), *(o.numpy() for o in model.offsets[1:])])
+    model.fit(v, epochs=1, lr=1, gradient=gradient)
+    twin.fit(v, epochs=1, lr=1, gradient="plain")
+    plain_step = flat(twin) - start
+
+    data_mean = np.concatenate(model._batch_means)
+    np.testing.assert_allclose(data_mean[:6], v.mean(axis=0))
+    mean = 0.99 * old_offsets + 0.01 * data_mean
+    if gradient == "enhanced":
+        mean = (data_mean + (data_mean - plain_step[upper.size :])) / 2
+
+    def ordinary(theta):  # expand −(x − μ)ᵀU(x − μ) − bᵀx
+        u = theta[: upper.size].reshape(upper.shape) * (upper != 0)
+        return np.concatenate([u.ravel(), theta[upper.size :] - (u + u.T) @ mean])
+
+    centred_step = mg.grad(lambda theta: ordinary(theta) @ plain_step)(start)
+    np.testing.assert_allclose(flat(model) - start, ordinary(centred_step), atol=1e-12)
+
+
+@every_kind
+def test_saving_and_pickling_keep_the_chains_and_the_random_numbers(kind, tmp_path):
+    model = build(kind, SIZES[kind], seed=0).fit(ROWS, epochs=1, method="tempering", n_chains=4)
+    mg.save(model, tmp_path / "model.npz")
+    copies = [mg.load(tmp_path / "model.npz"), pickle.loads(pickle.dumps(model))]
+    for each in [model, *copies]:
+        each.fit(ROWS, epochs=1, method="tempering", n_chains=4)
+    expected = model.sample(3, steps=2)
+    for copy in copies:
+        np.testing.assert_equal(copy.state_dict(), model.state_dict())
+        np.testing.assert_array_equal(copy.sample(3, steps=2), expected)
+
+
+@pytest.mark.parametrize("method", ["cd", "pcd", "tempering"])
+@pytest.mark.parametrize("kind", [*SIZES, "pretraining"])
+def test_resuming_is_bit_for_bit(kind, method, tmp_path):
+    def train(interrupt_at=None, **options):
+        model, epochs = build(name, SIZES[name], seed=0), iter(range(9))
+
+        def evaluate():
+            if next(epochs) == interrupt_at:
+                raise KeyboardInterrupt
+            return {}
+
+        fit = model.pretrain if kind == "pretraining" else model.fit
+        return fit(
+            ROWS, epochs=3, batch_size=10, method=method, k=(1, 3), evaluate=evaluate, **options
+        )
+
+    name, file = "dbm" if kind == "pretraining" else kind, tmp_path / "checkpoint.npz"
+    with pytest.raises(KeyboardInterrupt):
+        train(4 if kind in ("dbn", "pretraining") else 2, checkpoint=file)
+    whole, resumed = train(), train(2, checkpoint=file, resume=True)  # at most 2 epochs are left
+    np.testing.assert_equal(resumed.state_dict(), whole.state_dict())
+    assert resumed.history == whole.history
+    np.testing.assert_array_equal(resumed.sample(2, steps=2), whole.sample(2, steps=2))
+
+
+@every_kind
+def test_every_verb_on_every_device(kind, device):
+    model = build(kind, SIZES[kind], seed=0)
+    model.fit(ROWS, epochs=1, method="tempering", n_chains=2, gradient="enhanced")
+    v, exact = ROWS[:3] > 0.5, model.log_partition()
+    for options in {"method": "ais"}, {"method": "reverse_ais", "start": ROWS > 0.5}:
+        assert model.log_partition(steps=20, **options) == pytest.approx(exact, abs=1)
+    results = [model.log_likelihood(v), model.transform(v), model.sample(3, steps=2)]
+    results.append(model.sample(3, steps=2, start=v[:2], probabilities=True))
+    if kind != "dbn":
+        results.append(model.impute(np.where(v, np.nan, 0), steps=2, probabilities=True))
+    if kind == "rbm":
+        results += [model.pseudo_log_likelihood(v), model.mutual_information(v)]
+    else:
+        results.append(model.lower_bound(v))
+    assert all(type(r) is np.ndarray and len(r) == 3 and np.isfinite(r).all() for r in results)
+    assert all(p.device == device and p.dtype == np.float32 for p in model.parameters())
+    np.testing.assert_allclose(model.to("cpu").log_likelihood(v), results[0], rtol=1e-4)
+    model.to(device, np.float64).fit(ROWS, epochs=1, method="tempering", n_chains=2)
+
+
+@pytest.mark.parametrize("method", ["cd", "pcd", "tempering"])
+@every_kind
+def test_a_step_makes_no_transfer(kind, method, transfers):
+    counts = []
+    for batch_size in (23, 8):
+        model = build(kind, SIZES[kind], seed=0)
+        transfers.reset()
+        model.fit(ROWS, epochs=1, batch_size=batch_size, method=method)
+        counts.append((transfers.to_host, transfers.to_device))
+    assert counts[0] == counts[1]
+
+
+@every_kind
+def test_any_array_will_do_and_none_is_changed(kind):
+    v = ROWS > 0.5
+    frozen = np.asfortranarray(v, np.float32)
+    frozen.flags.writeable = False
+    results = []
+    for rows in (v, v.astype(int), v.astype(float), v.tolist(), frozen):
+        model = build(kind, SIZES[kind], seed=0).fit(rows, epochs=1, batch_size=11)
+        model.loss(rows).backward()
+        results.append(model.log_likelihood(rows[:1]))
+    np.testing.assert_allclose(results, [results[0]] * 5, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes", "gain"),
+    [
+        ("general", [16, 0], 1),
+        ("general", [16, 3], 1),
+        ("dbm", [16, 8, 4], 0.7),
+        ("dbn", [16, 8, 8], 1),
+    ],
+)
+def test_the_defaults_learn(kind, sizes, gain):
+    v = data.digits()[0].reshape(-1, 8, 8)[:, 2:6, 2:6].reshape(-1, 16) > 0.5
+    model = build(kind, sizes, seed=0)
+    before = model.fit(v, epochs=0).log_likelihood(v[:200]).mean() if kind != "dbn" else -11
+    assert model.fit(v, epochs=12).log_likelihood(v[:200]).mean() > before + gain
+
+
+def test_pretraining_gives_a_dbm_that_is_better_than_chance():
+    v = data.digits()[0] > 0.5
+    chance = models.DBM([64, 12, 6, 4]).fit(v, epochs=0).lower_bound(v).mean()
+    dbm = models.DBM([64, 12, 6, 4], seed=0).pretrain(v, epochs=[15, 5, 5])
+    assert dbm.lower_bound(v).mean() > chance + 3
+    assert [epoch["layer"] for epoch in dbm.history] == [1] * 15 + [2] * 5 + [3] * 5
+
+
+def test_deep_models_grown_from_an_rbm_start_at_its_likelihood():
+    rbm, v = tiny("rbm", [3, 4]), states(3)
+    dbm = models.DBM([3, 4, 9], dtype=np.float64).grow_from(rbm)
+    np.testing.assert_allclose(dbm.lower_bound(v), rbm.log_likelihood(v), atol=1e-3)
+    dbn = models.DBN([3, 4, 9], dtype=np.float64)
+    dbn.rbms[0] = rbm
+    dbn.fit(v, epochs=[0, 1], lr=0)
+    np.testing.assert_allclose(dbn.lower_bound(v), rbm.log_likelihood(v), atol=1e-3)
+
+
+def test_a_dbn_unrolls_into_a_copy_of_itself(device):
+    dbn = build("dbn", SIZES["dbn"]).fit(ROWS, epochs=2)
+    net, before = dbn.to_classifier(4), dbn.transform(ROWS)
+    np.testing.assert_allclose(net[:-1](ROWS).numpy(), before, rtol=1e-5)
+    assert net(ROWS).shape == (23, 4)
+    net[0].weight.edit()[...] = 0
+    np.testing.assert_array_equal(dbn.transform(ROWS), before)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: models.RBM(3, 0), "n_hidden must be"),
+        (lambda: models.RBM(3, 2, visible="poisson"), "unknown unit type"),
+        (lambda: models.BoltzmannMachine(3, -1), "n_hidden must be"),
+        (lambda: models.DBM([3]), "sizes must list"),
+        (lambda: models.DBN([3, 0]), r"sizes\[1\] must be"),
+        (lambda: models.DBN([6, 2, 2]).fit(ROWS, epochs=[1]), "each of 2 RBMs"),
+        (lambda: models.DBM([6, 2]).pretrain(ROWS), "two hidden layers"),
+        (lambda: models.DBM([6, 2, 2]).grow_from(models.RBM(6, 3)), "RBM of sizes"),
+        (lambda: models.DBM([6, 2, 2]).transform(ROWS, layer=3), "layer must"),
+        (lambda: models.RBM(6, 2).sample(0), "n must be"),
+        (lambda: models.RBM(6, 2).loss(mg.ones((2, 5))), "rows of 6"),
+        (lambda: models.RBM(6, 2, visible="gaussian").pseudo_log_likelihood(ROWS), "binary"),
+    ],
+)
+def test_clear_errors(make, message):
+    with pytest.raises(ValueError, match=message):
+        make()
