@@ -16,8 +16,10 @@ from _common import Run, flags, launch, positive
 from _figures import figure, save_curves, save_tiles, show_tiles
 
 import minigrad as mg
-from minigrad import models, optim
+from minigrad import backend, models, optim
 from minigrad.backend import Array
+
+Scored = models.GSN | models.DAE | models.RBM | models.DBN | models.DBM
 
 parser = flags(__doc__)
 parser.add_argument("--model", choices=["gsn", "dae"], default="gsn")
@@ -79,11 +81,22 @@ def train(run: Run, rows: Array, validation: Array) -> models.GSN | models.DAE:
     return model
 
 
-def draw_centres(model: Any, start: Array, n: int) -> Array:
-    """Probabilities: of one chain's consecutive steps, as published, or of independent chains."""
+def draw_centres(model: Scored, start: Array, n: int) -> Array:
+    """The visible probabilities at `n` consecutive steps of one chain, as published."""
     if isinstance(model, models.GSN | models.DAE):
         return model.chain(start, n, probabilities=True)[:, 0]
-    return model.sample(n, steps=200, probabilities=True)
+    # A Gibbs chain, annealed into a mode first. A DBN runs it in its top RBM, and then descends.
+    stack: list[Any] = list(model.rbms) if isinstance(model, models.DBN) else [model]
+    path = stack.pop().path()
+    x = path.sample_base(1)
+    for beta in np.linspace(0, 1, 1000).tolist():
+        x = path.transition(x, beta)
+    x = np.concatenate([x := path.transition(x) for _ in range(n)])
+    means = path.conditional_mean(x)[:, : start.shape[1]]  # a DBM's states hold more layers
+    for rbm in reversed(stack):
+        means = rbm.units[0].mean(x @ rbm.weight.data.T + rbm.visible_bias.data)
+        x = mg.random.current().bernoulli(means)  # only hidden layers, which are binary, use it
+    return backend.asarray(means, "cpu")
 
 
 def draw_pictures(run: Run, model: models.GSN | models.DAE, samples: Array, test: Array) -> None:
@@ -121,8 +134,11 @@ def main(run: Run) -> None:
         if len(saved) < len(run.args.score):
             raise ValueError("the files of --score need different names, which label the results")
         for name, model in saved.items():
-            if not hasattr(model, "sample"):
-                raise ValueError(f"{name} holds a {type(model).__name__}, which draws no samples")
+            bottom = model.rbms[0] if isinstance(model, models.DBN) else model
+            if not isinstance(bottom, Scored) or bottom.n_visible != rows.shape[1]:
+                raise ValueError(
+                    f"{name} is no GSN, DAE, RBM, DBN or DBM for {rows.shape[1]} columns"
+                )
         for name, model in saved.items():
             samples = draw_centres(model, rows[:1], n)
             save_tiles(run.path(f"{name}_samples.png"), samples[:: max(1, n // 100)][:100], name)
