@@ -42,6 +42,10 @@ class Saveable:
             args, kwargs = (), dict(zip([p.name for p in parameters], args, strict=False)) | kwargs
         return args, {key: value for key, value in kwargs.items() if key != "device"}
 
+    def __getstate__(self) -> dict[str, Any]:
+        """For pickle and copy. The arguments as given may hold a generator, which neither takes."""
+        return vars(self) | {"_call": self._arguments()}
+
     def _state(self) -> dict[str, Any]:
         return {k: v for k, v in vars(self).items() if not k.startswith("_") and is_data(v)}
 

@@ -60,6 +60,7 @@ def test_layers_in_a_plain_list_are_not_skipped_in_silence():
 
 
 def test_containers():
+    assert len(copy.deepcopy(nn.ModuleList(nn.Linear(1, 1) for _ in range(2)))) == 2
     a, b, c = nn.Linear(1, 2), nn.Linear(2, 3), nn.Linear(3, 1)
     net = nn.Sequential(a, b).append(c).eval()
     assert (len(net), net[-1], list(net[:2]), c.training) == (3, c, [a, b], False)
