@@ -20,6 +20,7 @@ from minigrad.optim.parallel import Ranks
 
 # Flags that may differ between a run and its resumption.
 _FREE_FLAGS = {"resume", "out", "epochs", "device", "data_dir"}
+_FREE_FLAGS |= {"text", "midi", "gaps", "split"}  # these choose what to do with a trained model
 
 
 def flags(description: str | None) -> argparse.ArgumentParser:

@@ -57,7 +57,7 @@ class TransformedMLP(Model):
         self.sizes, self.input_noise = [int(size) for size in sizes], input_noise
         self.transformed, self.rescale = transformed, rescale
         self.input_mean = mg.zeros(sizes[0], dtype, device)
-        self.units = nn.ModuleList(TransformedTanh(size, device, dtype) for size in sizes[1:-1])
+        self.units = nn.ModuleList([TransformedTanh(size, device, dtype) for size in sizes[1:-1]])
         self.layers = nn.ModuleList()  # layers[m − 1][n] enters layer m and skips n layers
         with self.rng:
             for n_in, n_out in itertools.pairwise(sizes):
@@ -144,7 +144,7 @@ class TransformedMLP(Model):
         *,
         epochs: int = 20,
         batch_size: int = 100,
-        lr: float = 0.1,
+        lr: float | None = None,
         momentum: float = 0.9,
         refresh: int = 100,
         schedule: Schedule | None = None,
@@ -152,11 +152,14 @@ class TransformedMLP(Model):
     ) -> Self:
         """Train by SGD. A shortcut that skips n layers learns at lr / 2ⁿ.
 
+        By default `lr` is 0.2, or 0.02 with `rescale`, whose γ can magnify a unit tenfold.
         The network is reparametrized, on up to 1,000 evenly spaced rows, before the first step and
         then once in `refresh` steps.
         """
         if refresh < 1:
             raise ValueError(f"refresh must be at least 1, got {refresh}")
+        if lr is None:
+            lr = 0.02 if self.rescale else 0.2
         x = self._rows(data, self.sizes[0])
         y = check_labels(labels, len(x), self.sizes[-1])
         sample = x[:: math.ceil(len(x) / 1000)].copy()

@@ -46,15 +46,14 @@ def fit_kernel(x: Array, y: Array, steps: int = 40) -> Array:
     """
     centre = np.array([math.log(0.5)] * x.shape[1] + [0.0, math.log(1e-3)])
     spread = np.array([1.0] * x.shape[1] + [1.5, 3.0])
-    logs = mg.tensor(centre, device="cpu", requires_grad=True)
-    optimizer = Adam([logs], lr=0.25, betas=(0.7, 0.9))
+    z = mg.tensor(np.zeros_like(centre), device="cpu", requires_grad=True)  # in the prior's units
+    optimizer = Adam([z], lr=0.3, betas=(0.75, 0.9))
     for step in range(steps):
         optimizer.zero_grad()
-        prior = np.square((logs - centre) / spread).sum() / 2
-        (negative_log_likelihood(Tensor(x), Tensor(y), logs) + prior).backward()
+        (negative_log_likelihood(Tensor(x), Tensor(y), centre + spread * z) + z @ z / 2).backward()
         optimizer.lr_scale = min(1, 2 * (1 - step / steps))
         optimizer.step()
-    return logs.data
+    return centre + spread * z.data
 
 
 class GaussianProcess:

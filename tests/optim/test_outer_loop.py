@@ -1,0 +1,194 @@
+import json
+import math
+import signal
+import subprocess
+import sys
+from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import minigrad as mg
+from minigrad import optim
+from minigrad.optim import Range
+
+ROOT = Path(__file__).parents[2]
+METHODS = ["grid", "random", "gp"]
+SPACE = {"rate": Range(1e-4, 1, log=True), "depth": Range(1, 9, integer=True), "act": [abs, "b"]}
+
+
+def bowl(rate, depth, act):
+    """Lowest at 0.02, 6 and "b". Its noise comes from the trial's generator."""
+    noise = 1e-3 * mg.random.uniform(()).item()
+    return math.log10(rate / 0.02) ** 2 + (depth - 6) ** 2 / 4 + (act != "b") + noise
+
+
+def run(method, objective=bowl, trials=13, **options):
+    return optim.search(objective, SPACE, method=method, trials=trials, **options)
+
+
+def test_gp_finds_the_bottom_of_a_mixed_space_and_never_repeats_itself():
+    result = run("gp", trials=28)
+    assert result.best.settings == {"rate": pytest.approx(0.02, rel=0.15), "depth": 6, "act": "b"}
+    assert result.best.value < run("random", trials=28).best.value / 10
+    assert len({tuple(trial.settings.values()) for trial in result.trials}) == 28
+
+
+def test_a_trials_seed_repeats_it_and_the_callers_stream_is_untouched():
+    state = mg.random.current().state
+    result = run("random")
+    assert mg.random.current().state == state
+    mg.seed(result.best.seed)
+    assert bowl(**result.best.settings) == result.best.value
+    assert len({trial.seed for trial in result.trials + run("random", seed=1).trials}) == 26
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_threads_give_the_serial_result(method):
+    with ThreadPoolExecutor(3) as pool:
+        assert run(method, executor=pool, at_once=3) == run(method, at_once=3)
+
+
+def test_the_model_stays_on_the_cpu_whatever_the_default_device(gpu):
+    result = optim.search(lambda x: x * x, {"x": Range(-1, 1)}, trials=12)
+    assert result.best.value < 0.01
+
+
+@pytest.mark.slow
+def test_a_process_pool_gives_the_serial_result():
+    with ProcessPoolExecutor(2, get_context("spawn")) as pool:
+        assert run("gp", executor=pool, at_once=2) == run("gp", at_once=2)
+
+
+@pytest.mark.slow
+def test_a_dask_cluster_gives_the_serial_result(monkeypatch):
+    distributed = pytest.importorskip("distributed")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    loopback = {
+        "host": "127.0.0.1",
+        "dashboard_address": None,
+        "scheduler_kwargs": {"dashboard": False, "dashboard_address": "127.0.0.1:0"},
+    }
+    with (
+        distributed.LocalCluster(n_workers=2, threads_per_worker=1, **loopback) as cluster,
+        distributed.Client(cluster) as client,
+    ):
+        assert run("random", executor=client.get_executor()) == run("random")
+        assert all(client.run(lambda dask_worker: dask_worker.state.executed_count).values())
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_failed_trials_are_recorded_and_the_search_goes_on(method, tmp_path):
+    def fragile(rate, depth, act):
+        if depth < 4:
+            raise RuntimeError("too shallow")
+        return math.nan if rate > 0.1 else 1e300 if act is abs else bowl(rate, depth, act)
+
+    result = run(method, fragile, checkpoint=tmp_path / "log")
+    errors = {trial.error for trial in result.trials}
+    assert errors == {None, "RuntimeError: too shallow", "the objective gave nan"}
+    assert all(math.isnan(trial.value) == bool(trial.error) for trial in result.trials)
+    assert result.best.value < 100
+    again = run(method, lambda **_: 1 / 0, checkpoint=tmp_path / "log", resume=True)
+    np.testing.assert_equal(again, result)
+
+
+def test_a_search_in_which_everything_fails_says_why():
+    result = run("gp", lambda **_: 1 / 0)
+    assert len(result.trials) == 13
+    with pytest.raises(ValueError, match=r"every trial failed.*ZeroDivisionError"):
+        _ = result.best
+
+
+def test_a_constant_objective_and_an_exhausted_space_are_survived():
+    result = optim.search(lambda pick: 1.0, {"pick": ["a", "b"]}, trials=12)
+    assert [trial.value for trial in result.trials] == [1.0] * 12
+
+
+def counting(calls, stop_at=None, action=None):
+    def objective(**settings):
+        if len(calls) == stop_at:
+            action()
+        calls.append(settings)
+        return bowl(**settings)
+
+    return objective
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+def test_a_killed_search_resumes_with_nothing_lost_or_repeated(tmp_path):
+    path, calls = tmp_path / "log", []
+    script = (
+        "import signal; from tests.optim.test_outer_loop import counting, run\n"
+        "kill = lambda: signal.raise_signal(signal.SIGKILL)\n"
+        f"run('gp', counting([], 11, kill), at_once=2, checkpoint={str(path)!r})"
+    )
+    assert subprocess.run([sys.executable, "-c", script], cwd=ROOT).returncode == -signal.SIGKILL
+    with path.open("a") as file:
+        file.write('{"number": 11, "sett')  # as if the kill had come in the middle of a write
+    resumed = run("gp", counting(calls), at_once=2, checkpoint=path, resume=True)
+    assert resumed == run("gp", at_once=2)
+    assert calls == [trial.settings for trial in resumed.trials[11:]]
+    lines = [json.loads(line) for line in path.read_text().splitlines()[1:]]
+    assert [line["number"] for line in lines] == list(range(13))
+
+
+def test_a_finished_search_can_be_extended(tmp_path):
+    options, calls = {"checkpoint": tmp_path / "log", "resume": True}, []
+    run("random", trials=5, **options)
+    assert run("random", counting(calls), **options) == run("random")
+    assert len(calls) == 8
+
+
+def test_a_broken_executor_raises_keeps_finished_trials_and_cancels_the_rest(tmp_path):
+    futures, calls = [], []
+
+    class Breaking(Executor):
+        def submit(self, function, *args):
+            futures.append(Future())
+            if len(futures) == 2:
+                futures[-1].set_exception(ConnectionError("lost a worker"))
+            elif len(futures) <= 6:
+                futures[-1].set_result(function(*args))
+            return futures[-1]
+
+    options = {"checkpoint": tmp_path / "log", "resume": True}
+    with pytest.raises(ConnectionError):
+        run("random", executor=Breaking(), **options)
+    assert all(future.cancelled() for future in futures[6:])
+    assert run("random", counting(calls), **options) == run("random")
+    assert len(calls) == 13 - 5
+
+
+def test_another_file_is_never_overwritten_or_resumed(tmp_path):
+    path = tmp_path / "log"
+    run("random", checkpoint=path)
+    for content, options, error, message in [
+        (path.read_bytes(), {}, FileExistsError, "resume=True"),
+        (path.read_bytes(), {"resume": True, "seed": 1}, ValueError, "not a checkpoint"),
+        (path.read_bytes() + b"[]\n", {"resume": True}, ValueError, "line 15 is damaged"),
+        (b"my notes", {"resume": True}, ValueError, "not a checkpoint"),
+    ]:
+        path.write_bytes(content)
+        with pytest.raises(error, match=message):
+            run("random", checkpoint=path, **options)
+        assert path.read_bytes() == content
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"method": "bayes"}, ValueError, "method must be"),
+        ({"trials": 0}, ValueError, "1 to 1000 trials"),
+        ({"trials": 1001}, ValueError, "1 to 1000 trials"),
+        ({"method": "grid", "trials": 7}, ValueError, "smallest grid has 8"),
+        ({"at_once": 0}, ValueError, "at_once"),
+        ({"resume": True}, ValueError, "path of a checkpoint"),
+        ({"objective": lambda rate, deep, act: 0}, TypeError, "deep"),
+    ],
+)
+def test_bad_arguments_are_refused_before_any_trial(options, error, message):
+    with pytest.raises(error, match=message):
+        run(**{"method": "gp"} | options)
