@@ -69,7 +69,7 @@ class Audit:
             for name, value, margin, unit in figures
         )
         if self.exact:
-            return f"{text} (exact, over {self.runs} outcomes)"
+            return f"{text} (exact, over {self.runs} outcome{'s' * (self.runs > 1)})"
         return f"{text} ({self.confidence:.4g} confidence, from {self.runs} runs)"
 
 

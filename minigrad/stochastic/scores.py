@@ -5,11 +5,14 @@ cost in bias. Below, F is the criterion: f itself, or with `log` the M-sample lo
 Only `MuProp` needs the derivative of f.
 """
 
+import math
+
 import numpy as np
 
 from minigrad import backend
 from minigrad.backend import Array
 from minigrad.engine import Tensor, gradients, raw, recording
+from minigrad.ops.special import logsumexp
 from minigrad.stochastic.estimator import Estimator
 from minigrad.stochastic.objective import Objective, log_mean_exp, normalised_weights
 from minigrad.stochastic.units import Units, arange
@@ -81,9 +84,9 @@ class RLOO(ScoreFunction):
     min_samples = 2
 
     def signal(self, values: Array, objective: Objective) -> Array:
-        others = _others(values)
-        baseline = log_mean_exp(others)[0] if objective.log else others.mean(axis=0)
-        return objective.terms(values) - baseline
+        if not objective.log:
+            return values - _mean_of_others(values)
+        return log_mean_exp(values) - (_logsumexp_of_others(values) - math.log(len(values) - 1))
 
 
 class VIMCO(ScoreFunction):
@@ -95,17 +98,22 @@ class VIMCO(ScoreFunction):
     min_samples = 2
 
     def signal(self, values: Array, objective: Objective) -> Array:
-        others = _others(values)
-        baseline = others.mean(axis=0)
-        if objective.log:
-            baseline = log_mean_exp(np.concatenate([others, baseline[None]]))[0]
-        return objective.terms(values) - baseline
+        stand_in = _mean_of_others(values)
+        if not objective.log:
+            return values - stand_in
+        return logsumexp(values, axis=0) - np.logaddexp(_logsumexp_of_others(values), stand_in)
 
 
-def _others(values: Array) -> Array:
-    """Shape (M − 1, M, ...): column m holds the values of every sample but m."""
-    samples = arange(len(values), values)
-    return values[(samples[1:, None] + samples) % len(values)]
+def _mean_of_others(values: Array) -> Array:
+    return (values.sum(axis=0) - values) / (len(values) - 1)
+
+
+def _logsumexp_of_others(values: Array) -> Array:
+    """log(Σ eᶠ − eᶠ) for each sample. For the best one that would cancel, so it is summed anew."""
+    samples = arange(len(values), values).reshape(-1, *[1] * (values.ndim - 1))
+    is_best = samples == values.argmax(axis=0)
+    rest, total = np.where(is_best, -np.inf, values), logsumexp(values, axis=0)
+    return np.where(is_best, logsumexp(rest, axis=0), total + np.log1p(-np.exp(rest - total)))
 
 
 class ImportanceWeighted(ScoreFunction):

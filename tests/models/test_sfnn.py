@@ -16,7 +16,7 @@ from tests.stochastic.problems import numbers
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.random((10, 3)), RNG.integers(0, 2, (10, 2))
-# Whatever the input, the six outputs are all on or all off. The best NLL is log 2; an MLP's is 4.16.
+# Six outputs that are all on or all off. The best NLL is log 2, and an MLP's best is 6 log 2.
 BLANK, TWO_MODES = np.zeros((200, 1)), np.repeat([[0] * 6, [1] * 6], 100, axis=0)
 
 

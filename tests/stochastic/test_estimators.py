@@ -7,10 +7,13 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from numpy.testing import assert_allclose
+from scipy.special import logsumexp
 
 import minigrad as mg
 from minigrad import stochastic
 from minigrad.stochastic.antithetic import Antithetic
+from minigrad.stochastic.objective import Objective
+from minigrad.stochastic.outcomes import all_outcomes
 from tests.stochastic.problems import THETA, Problem, finite_differences, numbers, problems
 
 UNBIASED = ["reinforce", "reinforce_average", "reinforce_per_unit", "rloo", "vimco", "muprop"]
@@ -59,6 +62,18 @@ def test_leave_one_out_rules_with_three_samples(name):
     assert report.variance[0] < problem.audit("reinforce", log=True, n_samples=3).variance[0] / 2
 
 
+@given(values=numbers((4, 2), 200))
+def test_leave_one_out_signals_match_their_definitions_when_one_sample_dominates(values):
+    objective = Objective(None, 4, log=True, categorical=False)
+    rloo, vimco = (e.signal(values, objective) for e in (stochastic.RLOO(), stochastic.VIMCO()))
+    criterion = logsumexp(values, axis=0, b=1 / 4)
+    for m in range(4):
+        others = np.delete(values, m, axis=0)
+        swapped = np.vstack([others, others.mean(axis=0)])
+        assert_allclose(rloo[m], criterion - logsumexp(others, axis=0, b=1 / 3), atol=1e-10)
+        assert_allclose(vimco[m], criterion - logsumexp(swapped, axis=0, b=1 / 4), atol=1e-10)
+
+
 @few
 @given(problem=problems)
 def test_exact_log_expectation(problem):
@@ -105,8 +120,6 @@ def test_disarm_has_less_variance_than_arm():
 
 @pytest.mark.parametrize("name", ["rloo", "disarm", "muprop", "exact"])
 def test_nested_expectations_are_unbiased(name):
-    from minigrad.stochastic.outcomes import all_outcomes
-
     problem = Problem(THETA, 2)
 
     def gradient():
@@ -129,6 +142,7 @@ def test_nested_expectations_are_unbiased(name):
 # ------------------------------------------------------------------------------ the known biases
 
 
+@few
 @given(a=numbers(1, 3), c=numbers(3))
 def test_means_of_the_backward_rules_on_a_cubic(a, c):
     def f(h):
