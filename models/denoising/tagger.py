@@ -32,12 +32,15 @@ class Tagger(Model):
     iterations, improves them from [z, δz, m, L(m)], where the last two hints compare them with a
     corrupted input. It is trained only to denoise, which is easiest with one object to a group.
 
-    sizes:     the input's width, then that of the Ladder's bottom layer, then its other layers.
-    visible:   "bernoulli" for data of 0s and 1s, or "gaussian" for values in about [0, 1].
-    noise:     the probability that a bit is flipped, or the Gaussian noise's standard deviation.
-    norm:      "layer", or "batch" as in the dissertation. Batch statistics are used in testing
-               too, so a result then depends on the other rows in its batch of 100.
-    n_classes: adds a top layer with which each group names a class, or "no object".
+    sizes:      the input's width, then that of the Ladder's bottom layer, then its other layers.
+    visible:    "bernoulli" for data of 0s and 1s, or "gaussian" for values in about [0, 1].
+    noise:      the probability that a bit is flipped, or the Gaussian noise's standard deviation.
+    norm:       "layer", or "batch" as in the dissertation. Batch statistics are used in testing
+                too, so a result then depends on the other rows in its batch of 100.
+    foreground: for binary data whose objects are 1s on a background of 0s. Each z's logit is added
+                to its mask's, so a group claims the elements that it expects to be on. It is not
+                in the paper. Without it, small networks split images into regions, not objects.
+    n_classes:  adds a top layer with which each group names a class, or "no object".
     """
 
     def __init__(
@@ -49,6 +52,7 @@ class Tagger(Model):
         n_groups: int = 4,
         n_iterations: int = 3,
         norm: str = "layer",
+        foreground: bool = False,
         n_classes: int | None = None,
         seed: int | None = None,
         device: str | None = None,
@@ -59,12 +63,14 @@ class Tagger(Model):
             raise ValueError(f"sizes needs the input's width and 2 or more others, got {sizes!r}")
         if visible not in ("bernoulli", "gaussian"):
             raise ValueError(f'visible must be "bernoulli" or "gaussian", not {visible!r}')
+        if foreground and visible != "bernoulli":
+            raise ValueError('foreground=True is for binary data: it needs visible="bernoulli"')
         data.check_counts(n_groups=n_groups, n_iterations=n_iterations)
         if n_classes is not None:
             data.check_counts(n_classes=n_classes)
         self.sizes, self.visible, self.noise = [int(n) for n in sizes], visible, float(noise)
         self.n_groups, self.n_iterations = n_groups, n_iterations
-        self.n_classes = n_classes
+        self.foreground, self.n_classes = foreground, n_classes
         self.data_mean = 0.5  # where every z starts; `fit` measures it
 
         n_visible, bottom = self.sizes[:2]
@@ -79,8 +85,9 @@ class Tagger(Model):
             self.write_z = dense(bottom, n_visible, device, dtype)
             self.write_mask = dense(bottom, n_visible, device, dtype)
         self.read_bias = nn.Parameter(mg.zeros(bottom, dtype, device))
-        self.z_gain = nn.Parameter(mg.ones(n_visible, dtype, device))
-        self.z_bias = nn.Parameter(mg.zeros(n_visible, dtype, device))
+        gain, bias = (2, -2) if foreground else (1, 0)  # a foreground group starts with few claims
+        self.z_gain = nn.Parameter(mg.full(n_visible, gain, dtype, device))
+        self.z_bias = nn.Parameter(mg.full(n_visible, bias, dtype, device))
         self.mask_gain = nn.Parameter(mg.ones((), dtype, device))
 
     def iterate(self, noisy: Array, masks: Array, n_iterations: int) -> Iterator[Beliefs]:
@@ -100,8 +107,9 @@ class Tagger(Model):
             )
             down = self.network.decode(up)[0]
             z = (normalize(self.write_z(down), norm) * self.z_gain + self.z_bias).reshape(shape)
-            scores = normalize(self.write_mask(down), norm) * self.mask_gain
-            means, masks = self.mixture.expected(z), mg.softmax(scores.reshape(shape), axis=0)
+            scores = normalize(self.write_mask(down), norm).reshape(shape) * self.mask_gain
+            masks = mg.softmax(scores + z if self.foreground else scores, axis=0)
+            means = self.mixture.expected(z)
             yield Beliefs(means, masks, up.logits.reshape(*shape[:2], -1))
 
     def _infer(
@@ -198,6 +206,7 @@ class Tagger(Model):
             n_groups=self.n_groups,
             n_iterations=self.n_iterations if n_iterations is None else n_iterations,
             norm=self.network.norm,
+            foreground=self.foreground,
             n_classes=n_classes,
             seed=self.rng.draw_seed(),
             device=self.device,

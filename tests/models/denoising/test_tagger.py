@@ -55,6 +55,15 @@ def test_with_layer_normalisation_rows_are_independent():
     np.testing.assert_allclose(alone.masks.numpy(), together.masks.numpy()[:, :1], atol=1e-9)
 
 
+def test_a_foreground_group_claims_what_it_expects_to_be_on():
+    model = shaken("bernoulli", "layer", foreground=True)
+    model.mask_gain.edit()[...] = 0
+    *_, last = model.iterate(X * 1.0, mg.tensor(MASKS), 2)
+    odds = last.means.numpy() / (1 - last.means.numpy())
+    np.testing.assert_allclose(last.masks.numpy(), odds / odds.sum(axis=0))
+    assert model.with_class_head(2).foreground
+
+
 def test_binary_hints_follow_from_the_likelihood():
     means, flip = mg.tensor(MEANS, requires_grad=True), 0.2
     shows_one = means * (1 - flip) + (1 - means) * flip
@@ -173,6 +182,7 @@ def test_steps_stay_on_the_device(visible, norm, transfers):
         (lambda: Tagger([6, 8]), "2 or more others"),
         (lambda: tiny(visible="poisson"), "visible must be"),
         (lambda: tiny(norm="group"), "norm must be"),
+        (lambda: tiny("gaussian", foreground=True), "for binary data"),
         (lambda: tiny(noise=0.5), "between 0 and 0.5"),
         (lambda: tiny().group(X, n_groups=0), "n_groups must be"),
         (lambda: tiny().fit(X * 0.5), "0s and 1s"),

@@ -1,0 +1,121 @@
+"""Classify from a few labels with a Ladder network (Berglund 2017, Tables 2.2 to 2.4).
+
+The baseline is the same encoder on the same labels, with no denoising cost. Errors are in percent.
+With no flags: the 8×8 digits and 50 labels. On MNIST the networks and weights are the published
+ones, and --paper also trains for the published number of epochs. conv-large reads CIFAR-10.
+A file of your own has values in [0, 1] and the class in its last column, −1 where it is unknown.
+"""
+
+from typing import Any
+
+import numpy as np
+from _common import Images, Run, flags, launch, positive
+from _figures import save_curves
+from _labels import keep_labels
+
+import minigrad as mg
+from minigrad import data, models, optim
+
+parser = flags(__doc__)
+parser.add_argument(
+    "--network", choices=["mlp", "conv-fc", "conv-small", "conv-large"], default="mlp"
+)
+parser.add_argument(
+    "--denoising", choices=["full", "gamma", "bottom"], help="default: as published"
+)
+parser.add_argument("--labels", type=positive, help="how many labels to keep")
+parser.add_argument("--rows", type=positive, help="train on only the first so many rows")
+parser.add_argument("--batch-size", type=positive, default=100)
+
+
+def published(network: str, kind: str | None, n_labels: int) -> dict[str, Any]:
+    """The settings of Rasmus et al. (2015), for the nearest published number of labels."""
+    if network == "conv-large":
+        denoising = [0] * 12 + [4] if kind in (None, "gamma") else kind
+        return {"denoising": denoising, "leak": 0.1, "output_gain": False}
+    if network != "mlp":
+        return {"denoising": kind or ("gamma" if network == "conv-small" else "full")}
+    column = int(np.searchsorted([70, 300, 8000], n_labels))  # 50, 100, 1000 or all labels
+    if kind == "gamma":
+        return {"denoising": [0] * 6 + [(0.5, 0.5, 10, 2)[column]]}
+    if kind == "bottom":
+        return {"denoising": [(5000, 5000, 2000, 2000)[column]] + [0] * 6}
+    bottom, first, rest = [(2000, 20, 0.1), (1000, 10, 0.1), (2000, 20, 0.1), (1000, 1, 0.01)][
+        column
+    ]
+    return {"denoising": [bottom, first] + [rest] * 5, "hidden_noise": 0.2 if column == 2 else 0.3}
+
+
+def whitened_cifar(run: Run) -> Images:
+    train, train_labels = data.cifar10("train", run.args.data_dir)
+    test, test_labels = data.cifar10("test", run.args.data_dir)
+    whiten = data.Whitening(train)
+    return Images("cifar10", whiten(train), train_labels, whiten(test), test_labels)
+
+
+def main(run: Run) -> None:
+    args, large = run.args, run.args.network == "conv-large"
+    images = whitened_cifar(run) if large else run.images(labelled=True)
+    train, width = images.train[: args.rows], images.train[0].size
+    usual = {"digits": 50, "mnist": 100, "fashion": 100, "cifar10": 4000}.get(images.name)
+    labels = keep_labels(images.train_labels[: args.rows], args.labels or usual, args.seed)
+    n_labels, scored = int(np.sum(labels >= 0)), images.test_labels >= 0
+    if not scored.any():
+        raise ValueError("none of the rows held out for testing has a label")
+    n_classes = 1 + int(max(images.train_labels.max(), images.test_labels.max()))
+
+    sizes: Any = args.network
+    if sizes != "mlp" or (width, n_classes) == (784, 10):
+        settings = published(sizes, args.denoising, n_labels)
+        epochs = args.epochs or ((70 if large else 150) if args.paper else 20)
+        lr = 0.002
+    else:
+        sizes, settings = [width, 128, 64, n_classes], {"denoising": args.denoising or "full"}
+        epochs, lr = args.epochs or 60, 0.01
+    baseline_noise = {"mlp": 0.5, "conv-fc": 0.5, "conv-small": 0.45}.get(args.network, 0.3)
+    supervised = settings | {"denoising": "supervised", "hidden_noise": baseline_noise}
+
+    def trained(name: str, options: dict[str, Any], epochs: int, decay: float) -> models.Ladder:
+        model = models.Ladder(sizes, seed=args.seed, **options)
+
+        def evaluate() -> dict[str, float]:
+            wrong = model.predict(images.test[scored]) != images.test_labels[scored]
+            return {"test_error": 100 * wrong.mean()}
+
+        run_options = run.training(name) | {"evaluate": evaluate}
+        schedule = optim.linear_decay(decay)
+        return model.fit(
+            train,
+            labels,
+            epochs=epochs,
+            batch_size=args.batch_size,
+            lr=lr,
+            schedule=schedule,
+            **run_options,
+        )
+
+    ladder = trained("ladder", settings, epochs, 0.86 if large else 0.67)
+    mg.save(ladder, run.path("ladder.npz"))
+    short = args.network in ("conv-small", "conv-large")  # these baselines overfit after 20 epochs
+    baseline = trained(
+        "supervised", supervised, *((min(epochs, 20), 0.5) if short else (epochs, 0.67))
+    )
+
+    curves = {
+        name: [epoch["test_error"] for epoch in model.history]
+        for name, model in [("Ladder", ladder), ("supervised", baseline)]
+    }
+    title = f"{n_labels} labels, {len(train)} rows"
+    save_curves(run.path("learning_curve.png"), curves, "test error, %", title)
+    run.report(
+        test_error=curves["Ladder"][-1],
+        supervised_error=curves["supervised"][-1],
+        first_epoch_loss=ladder.history[0]["loss"],
+        last_epoch_loss=ladder.history[-1]["loss"],
+        labels=n_labels,
+        epochs=epochs,
+    )
+
+
+if __name__ == "__main__":
+    launch(parser, main)
