@@ -22,8 +22,8 @@ from minigrad.backend import Array
 TRIED = {  # learning rates, or dampings for the two second-order methods
     "sgd": [0.2, 0.3, 0.45, 0.7, 1.0],
     "adam": [0.003, 0.007, 0.015],
-    "newton": [0.1, 0.3, 1],
-    "natural_gradient": [0.01, 0.03, 0.1],
+    "newton": [0.1, 0.4],
+    "natural_gradient": [0.01, 0.05],
     "transformed": [0.7, 1.0, 1.5, 2.2, 3.3],
 }
 ROUND = 5  # steps between two measurements of a second-order method, whose steps are slow
@@ -94,12 +94,15 @@ def main(run: Run) -> None:
         losses = np.array([first_loss, *(record["clean"] for record in history)])
         return Curve(value, net, stride * np.arange(len(losses)), seconds, losses)
 
-    best, metrics = {}, {}
+    best: dict[str, Curve] = {}
+    metrics: dict[str, Any] = {}
     for method in run.args.methods:
         curves = []
         for value in TRIED[method]:
             with contextlib.suppress(FloatingPointError), np.errstate(all="ignore"):  # it diverged
                 curves.append(descend(method, value))
+        if not curves:
+            raise FloatingPointError(f"{method} diverged with each of {TRIED[method]}")
         best[method] = curve = min(curves, key=lambda curve: curve.losses[-1])
         metrics |= {
             f"{method}_setting": curve.value,
@@ -140,7 +143,8 @@ def compare_fisher(
     run: Run, stages: dict[str, models.TransformedMLP], x: Array, y: Array
 ) -> dict[str, float]:
     """Measure F for each plain network, and for the very same function in three other forms."""
-    metrics, labels = {}, ["plain", "shortcuts", "and α, β", "and γ"]
+    metrics: dict[str, float] = {}
+    labels = ["plain", "shortcuts", "and α, β", "and γ"]
     with figure(run.path("fisher.png"), 1, 2, (10, 3.5), "One function, four forms") as panels:
         for at, (stage, plain) in enumerate(stages.items()):
             found = {"plain": fisher_cosines(plain, x, y)}

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 from _common import Run, flags, launch, positive
-from _figures import figure, log_scale
+from _figures import figure
 
 import minigrad as mg
 from minigrad import nn, optim
@@ -110,7 +110,8 @@ def main(run: Run) -> None:
     rng, depth = np.random.default_rng(args.seed), len(sizes) - 1
     before, during, after = [], [], []
     for start in range(args.starts):
-        noise, penalty = rng.uniform(*NOISES, depth), np.exp(rng.uniform(*np.log(PENALTIES), depth))
+        noise = rng.uniform(*NOISES, depth)
+        penalty = np.exp(rng.uniform(np.log(PENALTIES[0]), np.log(PENALTIES[1]), depth))
         before.append(train(f"before-{start}", noise, penalty))
         during.append(train(f"tuning-{start}", noise, penalty, tune=True))
         after.append(train(f"after-{start}", *during[-1]["end"]))
@@ -153,7 +154,6 @@ def plot_scatter(run: Run, initial: Array, tuned: Array, unregularised: float) -
         ax.axhline(unregularised, color="gray", linestyle="--", label="no regularisation")
         ax.plot(initial, tuned, "o", label="one random start")
         ax.set(xlabel="test loss, initial values", ylabel="test loss, values tuned by T1-T2")
-        log_scale(ax, "xy")
         ax.legend()
 
 

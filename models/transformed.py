@@ -63,7 +63,7 @@ class TransformedMLP(Model):
             for n_in, n_out in itertools.pairwise(sizes):
                 adjacent = nn.Linear(n_in, n_out, device=device, dtype=dtype)
                 nn.init.xavier_uniform_(adjacent.weight)
-                nn.init.uniform_(adjacent.bias, -0.5, 0.5)
+                adjacent.bias = nn.Parameter(mg.random.uniform(n_out, dtype, device) - 0.5)
                 self.layers.append(nn.ModuleList([adjacent]))
             for m, maps in enumerate(self.layers if transformed else []):
                 for n_in in reversed(sizes[:m]):

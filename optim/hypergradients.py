@@ -8,10 +8,8 @@ hyperparameter, and leaves the weights θ and every `.grad` as they were.
 import math
 from collections.abc import Callable, Iterable, Sequence
 
-import numpy as np
-
 import minigrad as mg
-from minigrad import Tensor, backend
+from minigrad import Tensor, backend, nn
 from minigrad.backend import Array
 from minigrad.optim.curvature import conjugate_gradients, flatten, hessian_product, unflatten
 
@@ -121,9 +119,7 @@ def unrolled_hypergradient(
     if steps < 1 or snapshots < 0:
         raise ValueError(f"need steps ≥ 1 and snapshots ≥ 0, got {steps} and {snapshots}")
     weights, hyper = split_roles(params, hyperparameters)
-    velocities = [Tensor(np.zeros_like(w.data)) for w in weights]
-    for velocity in velocities:
-        velocity.requires_grad = True
+    velocities = [nn.Parameter(mg.zeros(w.shape, w.dtype, w.device)) for w in weights]
     state, noise = weights + velocities, [mg.random.Replay() for _ in range(steps)]
 
     def next_state(t: int, differentiable: bool) -> list[Tensor]:

@@ -23,7 +23,7 @@ class Ranks:
     """The processes of an mpi4py communicator. With none, or only one, every method is a no-op."""
 
     def __init__(self, comm: Any = None):
-        self.comm = comm if comm is not None and comm.size > 1 else None
+        self.comm: Any = comm if comm is not None and comm.size > 1 else None
         self.is_first = self.comm is None or comm.rank == 0
 
     def check(self, optimizer: Optimizer, setup: dict[str, Any]) -> None:

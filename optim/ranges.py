@@ -51,7 +51,8 @@ class _NumberAxis:
 
     def setting(self, u: float) -> Any:
         kind = int if self.bounds.integer else float
-        return kind({0: self.bounds.low, 1: self.bounds.high}.get(u, self._values(u)))
+        ends = {0.0: self.bounds.low, 1.0: self.bounds.high}  # exactly, which exp(log) is not
+        return kind(ends.get(u, self._values(u)))
 
     def features(self, u: Array) -> Array:
         return ((self._warp(self._values(u)) - self.start) / self.width)[:, None]

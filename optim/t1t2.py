@@ -1,7 +1,7 @@
 """T1-T2: tuning hyperparameters during a single run of training."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -92,3 +92,12 @@ class T1T2(Optimizer):
             self.hyper_optimizer.step()
             for hyperparameter in self._hyper:
                 hyperparameter.edit()[...] = np.clip(hyperparameter.data, *self.bounds)
+
+    def state_dict(self) -> dict[str, Any]:
+        weights, hyper = self.optimizer.state_dict(), self.hyper_optimizer.state_dict()
+        return {"optimizer": weights, "hyper_optimizer": hyper, "steps": self.steps}
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        self.optimizer.load_state_dict(saved["optimizer"])
+        self.hyper_optimizer.load_state_dict(saved["hyper_optimizer"])
+        self.steps = saved["steps"]

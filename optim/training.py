@@ -119,7 +119,7 @@ def train(
         history: History = []
         if resume and checkpoint is not None and Path(checkpoint).exists():
             history = _resume(checkpoint, objects, setup, first.device, epochs)
-        history = ranks.from_first(history)
+        history = list(ranks.from_first(history))
         ranks.synchronise(objects)
 
         with _progress_bar(progress and ranks.is_first, len(history), epochs) as report:

@@ -86,6 +86,15 @@ def test_resume_is_bit_for_bit(tmp_path):
     np.testing.assert_equal(run(5, checkpoint=tmp_path / "run.npz", resume=True), run(5))
 
 
+def test_a_state_dict_carries_both_optimisers_and_the_count():
+    net = Regression()
+    tuner, fresh = net.tuner(every=2), net.tuner(hyper_lr=1.0, every=2)
+    optim.train(net, net.loss, tuner, T1, epochs=3)
+    fresh.load_state_dict(tuner.state_dict())
+    assert (fresh.steps, fresh.optimizer.state[0]["step"]) == (3, 3)
+    np.testing.assert_equal(fresh.hyper_optimizer.state_dict(), tuner.hyper_optimizer.state_dict())
+
+
 def test_more_steps_make_no_more_transfers(transfers):
     counts = []
     for batch_size in (15, 3):
