@@ -63,10 +63,7 @@ def save_rolls(path: Path, rolls: dict[str, Array], missing: Array) -> None:
     size = (7, 1.5 * len(rolls) + 0.6)
     with figure(path, len(rolls), size=size, title="The shaded gap, filled") as all_axes:
         for axes, (name, roll) in zip(all_axes, rolls.items(), strict=True):
-            extent = (-0.5, len(roll) - 0.5, 20.5, 108.5)
-            axes.imshow(
-                roll.T, "Greys", vmin=0, vmax=1, origin="lower", aspect="auto", extent=extent
-            )
+            axes.pcolormesh(np.arange(len(roll)), 21 + np.arange(88), roll.T, cmap="Greys", vmax=1)
             axes.axvspan(first - 0.5, last + 0.5, color="tab:orange", alpha=0.3, linewidth=0)
             axes.set(xlim=(max(first - 20, 0) - 0.5, min(last + 21, len(roll)) - 0.5))
             axes.set(ylim=(keys[0] + 19, keys[-1] + 23), ylabel="MIDI note")

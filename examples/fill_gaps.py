@@ -19,7 +19,7 @@ from _common import Run, flags, launch, positive
 from _sequences import GAP, mean_and_error, random_gaps, read_corpus, save_rolls, save_scores
 
 import minigrad as mg
-from minigrad import data, models
+from minigrad import data, models, optim
 from minigrad.backend import Array
 
 parser = flags(__doc__)
@@ -42,7 +42,7 @@ CHAINS = {
 def build(run: Run, n_visible: int, is_text: bool, hidden: int) -> dict[str, Any]:
     """A model for each strategy. The one-way network gets as many parameters as the others."""
     args, output = run.args, "categorical" if is_text else "bernoulli"
-    dropout = args.dropout if args.dropout is not None else 0.0 if is_text or args.paper else 0.2
+    dropout = args.dropout if args.dropout is not None else 0.0 if is_text or args.paper else 0.3
     options: dict[str, Any] = {
         "output": output,
         "cell": args.cell or ("tanh" if args.paper else "gru"),
@@ -70,6 +70,16 @@ def size_of(model: mg.nn.Module) -> int:
     return sum(parameter.size for parameter in model.parameters())
 
 
+def train(model: Any, sequences: list[Array], valid: list[Array], **options: Any) -> None:
+    """Keep the epoch with the best validation loss, since a small set is soon memorised."""
+    best = optim.EarlyStopping(model, patience=4)
+    model.fit(
+        sequences, evaluate=lambda: {"validation_loss": model.loss(valid)}, stop=best, **options
+    )
+    if model.history:  # the one-gram model only counts
+        best.restore_best()
+
+
 def complete(model: Any, alphabet: models.Alphabet, text: str) -> list[tuple[str, float]]:
     """The likeliest completions: candidates are drawn by `fill`, and then scored."""
     known, missing = alphabet.encode_gaps(text)
@@ -95,10 +105,11 @@ def main(run: Run) -> None:
     hidden = args.hidden or (684 if args.paper else {"quick": 40, "text": 96, "music": 64}[kind])
     trained = build(run, len(alphabet) if alphabet else 88, alphabet is not None, hidden)
     n_steps = sum(map(len, splits["train"]))
-    epochs = args.epochs or (100 if args.paper else 1 if quick else min(10**6 // n_steps + 1, 30))
+    epochs = args.epochs or (100 if args.paper else 1 if quick else min(10**6 // n_steps + 1, 20))
     sizes = {"length": 250, "batch_size": 40, "lr": 5e-4} if args.paper else {}
+    valid = random_gaps(splits["valid"], 100)[0]
     for name, model in trained.items():
-        model.fit(splits["train"], epochs=epochs, **sizes, **run.training(name))
+        train(model, splits["train"], valid, epochs=epochs, **sizes, **run.training(name))
         mg.save({"model": model, "alphabet": alphabet}, run.path(f"{name}.npz"))
 
     def gap_losses(model: Any, strategy: str) -> Array:

@@ -4,17 +4,16 @@ Each `*_step` takes the input's part of the pre-activation, `a_x = x W_ihᵀ + b
 part, `a_h = h W_hhᵀ + b_hh`, and the old state. It returns the new state as a list: [h] or [h, c].
 """
 
-import math
 from typing import Any, ClassVar
 
 import numpy as np
 
-from minigrad import backend, random
+from minigrad import backend
 from minigrad.backend import Array
 from minigrad.creation import full, zeros
 from minigrad.engine import Tensor, raw
-from minigrad.nn.linear import affine
-from minigrad.nn.module import Module, Parameter
+from minigrad.nn.linear import affine, fan_in_uniform
+from minigrad.nn.module import Module
 from minigrad.ops.special import relu, sigmoid
 
 
@@ -67,16 +66,15 @@ class Recurrent(Module):
 
     def _add_weights(self, suffix: str, n_inputs: int, device: str | None, dtype: Any) -> None:
         """Uniform in ±1/√hidden_size, with the gates stacked along the first axis."""
-        rows, bound = self._n_gates * self.hidden_size, 1 / math.sqrt(self.hidden_size)
-        shapes: dict[str, backend.Shape] = {
+        rows = self._n_gates * self.hidden_size
+        shapes: dict[str, tuple[int, ...]] = {
             "weight_ih": (rows, n_inputs),
             "weight_hh": (rows, self.hidden_size),
         }
         if self.bias:
-            shapes |= {"bias_ih": rows, "bias_hh": rows}
+            shapes |= {"bias_ih": (rows,), "bias_hh": (rows,)}
         for name, shape in shapes.items():
-            values = (2 * random.uniform(shape, dtype, device) - 1) * bound
-            setattr(self, name + suffix, Parameter(values))
+            setattr(self, name + suffix, fan_in_uniform(shape, self.hidden_size, dtype, device))
 
     def _weights(self, suffix: str = "") -> list[Any]:
         names = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")

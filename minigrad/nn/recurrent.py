@@ -11,6 +11,7 @@ from minigrad.fusion import fused
 from minigrad.nn import noise
 from minigrad.nn.cells import Recurrent, step
 from minigrad.nn.linear import affine
+from minigrad.nn.module import Parameter
 from minigrad.nn.recurrent_fast import fast_unroll
 
 
@@ -45,6 +46,9 @@ unroll.fast(fast_unroll)
 
 
 class _Layers(Recurrent):
+    weight_ih_l0: Parameter
+    weight_hh_l0: Parameter
+
     def __init__(
         self,
         input_size: int,

@@ -5,7 +5,15 @@ networks, and `gaps.py` for what the strategies of Table 2.6 share.
 """
 
 from minigrad.models.sequence.one_way import OneGram, OneWayRNN
+from minigrad.models.sequence.propagation import propagation_penalty
 from minigrad.models.sequence.text import Alphabet
 from minigrad.models.sequence.two_way import BidirectionalNADE, BidirectionalRNN
 
-__all__ = ["Alphabet", "BidirectionalNADE", "BidirectionalRNN", "OneGram", "OneWayRNN"]
+__all__ = [
+    "Alphabet",
+    "BidirectionalNADE",
+    "BidirectionalRNN",
+    "OneGram",
+    "OneWayRNN",
+    "propagation_penalty",
+]

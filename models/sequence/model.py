@@ -79,6 +79,8 @@ class SequenceModel(Model):
         checked = self._checked(sequences)
         if length < 1 or (clip is not None and clip <= 0):
             raise ValueError(f"need length ≥ 1 and clip > 0, got {length} and {clip}")
+        if carry and options.get("comm") is not None:
+            raise ValueError("carry=True keeps its state in one process, so it cannot use comm=")
         carrying_loss = self._carrying_loss() if carry else None
         parameters = list(self.parameters())
         optimizer = optimizer or optim.Adam(parameters, lr=lr)
@@ -87,7 +89,7 @@ class SequenceModel(Model):
 
         def loss(*parts: Array) -> Array:
             batch = Batch(*parts)
-            x = self._vectors(batch.steps)
+            x = self._vectors(batch.steps.swapaxes(0, 1).copy())
             return carrying_loss(x, batch) if carrying_loss else self._loss(x, batch.lengths)
 
         self._train(

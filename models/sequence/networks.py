@@ -58,6 +58,8 @@ class Reader(nn.Module):
             raise ValueError(f'leak is for "tanh" and "relu" cells: a {cell} learns what to keep')
         else:
             self.rnn = (nn.GRU if cell == "gru" else nn.LSTM)(*sizes, **where)
+        if not 0 <= options["dropout"] < 1:
+            raise ValueError(f"dropout must lie in [0, 1), got {options['dropout']}")
         self.shortcut, self.dropout = options["shortcut"], options["dropout"]
         self.n_features = n_hidden + n_inputs * self.shortcut
 

@@ -45,7 +45,7 @@ class Alphabet(mg.Saveable):
                 f"the character {unknown[0]!r} at position {text.index(unknown[0])} is not in the "
                 "alphabet: remove it, or make the alphabet with size=, which allows any character"
             )
-        numbers |= dict.fromkeys(unknown, numbers[OTHER])
+        numbers |= dict.fromkeys(unknown, self.symbols.find(OTHER))
         return np.fromiter(map(numbers.__getitem__, text), np.int64, len(text))
 
     def encode_gaps(self, text: str, mark: str = "_") -> tuple[Array, Array]:

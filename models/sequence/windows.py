@@ -1,4 +1,4 @@
-"""Sequences of any lengths, cut into batches of windows, time first."""
+"""Sequences of any lengths, cut into batches of windows."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from minigrad.backend import Array
 
 
 class Batch(NamedTuple):
-    steps: Array  # (T, B, ...), on the device
+    steps: Array  # (B, T, ...), on the device
     lengths: Array  # how many steps of each window are real, on the host
     continues: Array  # whether each window follows the one in its place in the last batch
 
@@ -56,9 +56,8 @@ class Windows:
     def __iter__(self) -> Iterator[Batch]:
         for windows in self.batches:
             lengths = self.lengths[windows]
-            places = self.starts[windows] + np.minimum(
-                np.arange(lengths.max())[:, None], lengths - 1
-            )
+            times = np.minimum(np.arange(lengths.max()), lengths[:, None] - 1)
+            places = self.starts[windows, None] + times
             steps = self.steps[backend.asarray(places, self.device)]
             yield Batch(steps, lengths, self.continues[windows])
 
