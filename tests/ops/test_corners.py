@@ -15,7 +15,8 @@ la = np.linalg
 
 
 def gradient(f, x):
-    return mg.grad(lambda x: f(x).sum())(mg.tensor(x, float)).numpy()
+    """The sum is doubled on the way, so that a rule which forgets the incoming gradient fails."""
+    return mg.grad(lambda x: 2 * f(x).sum())(mg.tensor(x, float)).numpy() / 2
 
 
 def hessian(f, x):
@@ -26,8 +27,10 @@ def hessian(f, x):
 CORNERS = {
     "powers at 0": (lambda x: x**0 + x**1 + x**2, [0, 3], [1, 7]),
     "an array of powers at 0": (lambda x: x ** [0, 1, 2], [0, 0, 0], [0, 1, 0]),
-    "powers of 0": (lambda x: 0**x + np.power([0.0], x), [2], [0]),
+    "powers of 0": (lambda x: 0**x + np.power([0.0], x), [0, 2], [0, 0]),
     "abs": (abs, [-1, 0, 1], [-1, 0, 1]),
+    "fabs": (np.fabs, [0], [0]),
+    "copysign": (lambda x: np.copysign(x, -1), [-1, 0, 1], [1, 0, -1]),
     "relu": (mg.relu, [-1, 0, 1], [0, 0, 1]),
     "sinc": (np.sinc, [0], [0]),
     "hypot": (lambda x: np.hypot(x[0], x[1]), [0, 0], [0, 0]),
@@ -66,6 +69,7 @@ CORNERS = {
     "large singular det": (la.det, np.diag([0, 1, 2, 3, -4]), np.diag([-24, 0, 0, 0, 0])),
     "equal eigenvalues": (lambda x: la.eigvalsh(x) ** 2, np.eye(3), 2 * np.eye(3)),
     "equal singular values": (la.svdvals, np.eye(3, 2), np.eye(3, 2)),
+    "a singular value of 0": (la.svdvals, np.diag([1, 0]), np.diag([1, 0])),
     "the triangle that is read": (la.cholesky, [[1, 9], [0, 1]], [[0.5, 0], [1, 0.5]]),
 }
 
@@ -91,6 +95,7 @@ def test_second_derivatives_at_zero():
         (np.cumprod, [2.0, 0.0, 3.0, 0.0, 5.0, -1.0]),
         (la.det, np.zeros((2, 2))),
         (la.det, np.arange(9.0).reshape(3, 3)),
+        (la.det, np.ones((4, 4))),
         (la.det, np.eye(5)),
     ],
 )
