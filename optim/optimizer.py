@@ -43,9 +43,6 @@ class Optimizer(mg.Saveable):
         args, kwargs = super()._arguments()
         return args, kwargs | {"params": list(self.parameters())}
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_call": self._arguments()}  # `params` was perhaps a generator
-
     def parameters(self) -> Iterator[Tensor]:
         for group in self.param_groups:
             yield from group["params"]
