@@ -15,6 +15,7 @@ from minigrad.models.energy.partition import Estimate
 def add_ais_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--ais-steps", type=positive, default=14500, help="default: 14500")
     parser.add_argument("--ais-chains", type=positive, default=100, help="default: 100")
+    parser.add_argument("--check-ais", action="store_true", help="print AIS beside an exact log Z")
 
 
 def add_stack_flags(parser: argparse.ArgumentParser) -> None:
@@ -48,15 +49,22 @@ def log_partition(
     model: models.RBM | models.DBM | models.DBN, held_out: Array, args: argparse.Namespace
 ) -> tuple[Estimate, Estimate]:
     """log Z by AIS and by reverse AIS, which err in opposite directions. Or exactly, twice."""
-    print("Computing log Z: exactly if a layer is small, else by AIS in both directions")
-    budget = {"steps": args.ais_steps, "n_chains": args.ais_chains}
-    forward = model.log_partition(**budget)
-    print(f"  {forward}")
-    if forward.method == "exact":
-        return forward, forward
-    reverse = model.log_partition("reverse_ais", start=held_out, **budget)
-    print(f"  {reverse}")
-    return forward, reverse
+
+    def estimate(method: str, start: Array = None) -> Estimate:
+        result = model.log_partition(
+            method, steps=args.ais_steps, n_chains=args.ais_chains, start=start
+        )
+        print(f"log Z = {result}")
+        return result
+
+    print("Computing log Z. Without a small layer to enumerate, this takes a minute or more.")
+    first = estimate("auto")
+    if first.method == "ais":
+        return first, estimate("reverse_ais", held_out)
+    if args.check_ais:
+        estimate("ais")
+        estimate("reverse_ais", held_out)
+    return first, first
 
 
 def score_stack(

@@ -116,10 +116,13 @@ class EnergyModel(Model):
             raise ValueError(f"need epochs ≥ 0 and momentum in [0, 1), got {epochs} and {momentum}")
         if gradient not in ("centred", "enhanced", "plain"):
             raise ValueError(f'unknown gradient {gradient!r}: use "centred", "enhanced" or "plain"')
+        if gradient != "plain" and not all(p.requires_grad for p in self.parameters()):
+            raise ValueError('centring cannot leave a parameter frozen: use gradient="plain"')
         weights, biases = self._layers()
         groups = [{"params": weights, "weight_decay": weight_decay}, {"params": biases}]
         if lr is None:  # small batches are noisier, and momentum lengthens every step
             lr = self._default_lr() * min(1, batch_size / 100) ** 0.5 * (1 - momentum)
+            lr /= 5 if gradient == "plain" else 1  # uncentred steps overshoot along the mean
         optimizer = optim.SGD(groups, lr, momentum)
         n_chains = batch_size if n_chains is None else n_chains
         self.sampler = choose_sampler(method, first_k, n_chains, self.sampler)

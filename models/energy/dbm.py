@@ -125,6 +125,8 @@ class DBM(MeanFieldModel):
         bottom and top layers hear from one, so their RBMs hold two tied copies of them.
         """
         rows, last = self._visible(data), len(self.sizes) - 1
+        if last == 1:
+            raise ValueError("pre-training needs two hidden layers or more: call fit")
         kinds = [Doubled() if level in (0, last) else Binary() for level in range(last + 1)]
         like = {"device": self.device, "dtype": self.dtype}
         with self.rng:
@@ -132,8 +134,6 @@ class DBM(MeanFieldModel):
                 RBM(*self.sizes[i : i + 2], visible=kinds[i], hidden=kinds[i + 1], **like)
                 for i in range(last)
             ]
-        if last == 1:  # with no middle layer, the halves would not meet
-            raise ValueError("pre-training needs two hidden layers or more: call fit")
         self.history = train_stack(rbms, rows, epochs, dict(options))
         self._assemble(rbms, 0.5)
         return self

@@ -106,6 +106,7 @@ def test_gaussian_visible_units_against_quadrature():
     (w, b, c), h = rbm.state_dict().values(), states(3)
     own = grid @ b - (grid**2).sum(axis=1) / 2
     np.testing.assert_allclose(rbm.free_energy(grid), -own - logsumexp(grid @ w @ h.T + h @ c, 1))
+    np.testing.assert_allclose(rbm.path().log_density(grid), -rbm.free_energy(grid))
     p = np.exp(rbm.log_likelihood(grid)) * 0.2**2
     assert p.sum() == pytest.approx(1)
     estimate = rbm.log_partition("ais", n_chains=2000, steps=30)

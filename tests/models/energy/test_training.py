@@ -176,6 +176,24 @@ def test_pretraining_gives_a_dbm_that_is_better_than_chance():
     assert [epoch["layer"] for epoch in dbm.history] == [1] * 15 + [2] * 5 + [3] * 5
 
 
+def test_pretraining_gives_a_middle_layer_half_of_each_rbm_s_input(monkeypatch):
+    rbms = []
+
+    def fit(rbm, rows, **options):
+        rbm.load_state_dict(tiny("rbm", rbm.weight.shape, len(rbms)).state_dict())
+        rbms.append(rbm)
+
+    monkeypatch.setattr(models.RBM, "fit", fit)
+    dbm = models.DBM([6, 3, 2], dtype=np.float64).pretrain(ROWS)
+    lower, upper, path = (model.path() for model in (*rbms, dbm))
+    v, h1, h2 = states(6)[9:11], states(3)[1:3], states(2)[1:3]
+    average = (lower.summed.input(v) + upper.kept.input(h2)) / 2
+    np.testing.assert_allclose(path.summed.input(np.hstack([v, h2])), average)
+    # The outer layers keep the conditionals that they had in their RBMs.
+    outer = [s.units.mean(s.input(h1)) for s in (lower.kept, upper.summed)]
+    np.testing.assert_allclose(mg.sigmoid(path.kept.input(h1)), np.hstack(outer))
+
+
 def test_deep_models_grown_from_an_rbm_start_at_its_likelihood():
     rbm, v = tiny("rbm", [3, 4]), states(3)
     dbm = models.DBM([3, 4, 9], dtype=np.float64).grow_from(rbm)
@@ -207,6 +225,7 @@ def test_a_dbn_unrolls_into_a_copy_of_itself(device):
         (lambda: models.DBM([6, 2]).pretrain(ROWS), "two hidden layers"),
         (lambda: models.DBM([6, 2, 2]).grow_from(models.RBM(6, 3)), "RBM of sizes"),
         (lambda: models.DBM([6, 2, 2]).transform(ROWS, layer=3), "layer must"),
+        (lambda: models.RBM(6, 2).requires_grad_(False).fit(ROWS), "frozen"),
         (lambda: models.RBM(6, 2).sample(0), "n must be"),
         (lambda: models.RBM(6, 2).loss(mg.ones((2, 5))), "rows of 6"),
         (lambda: models.RBM(6, 2, visible="gaussian").pseudo_log_likelihood(ROWS), "binary"),
