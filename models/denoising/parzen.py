@@ -2,8 +2,8 @@
 
     log p(x) = log meanᵢ exp(−‖x − cᵢ‖² / 2s²) − D·log(s√(2π))
 
-In high dimensions this says more about blur than about quality: real images score below the
-means of a good model. The work is in float64 on the default device, a block of rows at a time.
+In high dimensions this says much about blur and little about quality: binary centres score far
+below grey ones. The work is in float64 on the default device, a block of rows at a time.
 """
 
 import math
