@@ -107,6 +107,8 @@ def main(run: Run) -> None:
     n_steps = sum(map(len, splits["train"]))
     epochs = args.epochs or (100 if args.paper else 1 if quick else min(10**6 // n_steps + 1, 20))
     sizes = {"length": 250, "batch_size": 40, "lr": 5e-4} if args.paper else {}
+    if quick:
+        sizes = {"length": 24, "batch_size": 12, "lr": 0.02}
     valid = random_gaps(splits["valid"], 100)[0]
     for name, model in trained.items():
         train(model, splits["train"], valid, epochs=epochs, **sizes, **run.training(name))

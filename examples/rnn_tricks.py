@@ -32,13 +32,16 @@ TRICKS = [
     "regulariser",  # keeps the error's norm as it goes back in time
     "lstm",
 ]
-COMBINED = ["clipping", "leak", "momentum", "orthogonal", "regulariser"]
+COMBINED = ["clipping", "momentum", "orthogonal", "regulariser"]
 CLASSES, SYMBOLS, UNITS, BATCH, STEPS_PER_EPOCH = 4, 8, 32, 16, 50
 
 parser = flags(__doc__)
 parser.add_argument("--lag", type=positive, default=100)
 parser.add_argument("--lr", type=float, default=0.01)
 parser.add_argument("--tricks", nargs="+", choices=TRICKS, default=COMBINED, help="to combine")
+parser.add_argument(
+    "--only", nargs="+", choices=["plain", *TRICKS, "combined"], help="run no others"
+)
 
 
 def examples(count: int, lag: int) -> tuple[Array, Array]:
@@ -62,7 +65,8 @@ class Network(nn.Module):
             leak = 1 - 1 / time_scales if "leak" in tricks else None
             units = "relu" if "sparse_gradients" in tricks else "tanh"
             self.rnn = nn.RNN(SYMBOLS, UNITS, nonlinearity=units, leak=leak)
-        for block in np.split(self.rnn.weight_hh_l0.detach(), 4 if "lstm" in tricks else 1):
+        weight = self.rnn.weight_hh_l0.detach()
+        for block in (weight[row : row + UNITS] for row in range(0, len(weight), UNITS)):
             if "orthogonal" in tricks:
                 nn.init.orthogonal_(block)
             if "sparse_init" in tricks:  # five inputs for each unit, of total variance 1
@@ -103,6 +107,9 @@ def train(run: Run, name: str, net: Network) -> optim.History:
         {"params": [recurrent], "lr": args.lr / 10},
         {"params": [p for p in parameters if p is not recurrent]},
     ]
+    options = run.training(name)
+    options["evaluate"] = lambda: {"accuracy": net.accuracy(*valid)}
+    options["stop"] = lambda history: history[-1]["accuracy"] == 1
     return optim.train(
         net,
         net.loss,
@@ -110,9 +117,7 @@ def train(run: Run, name: str, net: Network) -> optim.History:
         lambda: [examples(BATCH, args.lag) for _ in range(STEPS_PER_EPOCH)],
         epochs=args.epochs or (60 if args.paper else 8),
         before_step=lambda: "clipping" in net.tricks and optim.clip_grad_norm_(parameters, 1),
-        evaluate=lambda: {"accuracy": net.accuracy(*valid)},
-        stop=lambda history: history[-1]["accuracy"] == 1,
-        **run.training(name),
+        **options,
     )
 
 
@@ -125,6 +130,7 @@ def main(run: Run) -> None:
     trials = {"plain": [], **{trick: [trick] for trick in TRICKS}, "combined": args.tricks}
     if args.paper:
         trials |= {f"without_{out}": [t for t in args.tricks if t != out] for out in args.tricks}
+    trials = {name: trials[name] for name in args.only or trials}
 
     metrics: dict[str, float] = {}
     test, accuracies, norms = examples(1000, args.lag), {}, {}
@@ -133,11 +139,7 @@ def main(run: Run) -> None:
         with mg.random.Generator(args.seed + 1):  # so all plain RNNs start from the same draws
             net = Network(tricks, args.lag)
             before = net.gradient_norms(*few)
-            try:
-                metrics[f"{name}_updates"] = STEPS_PER_EPOCH * len(train(run, name, net))
-            except FloatingPointError:  # exploding is a result here
-                metrics[f"{name}_diverged"] = True
-                continue
+            metrics[f"{name}_updates"] = STEPS_PER_EPOCH * len(train(run, name, net))
         metrics[f"{name}_accuracy"] = accuracies[name] = net.accuracy(*test)
         norms[name] = before, net.gradient_norms(*few)
 
@@ -157,7 +159,7 @@ def main(run: Run) -> None:
                 style = (
                     {"color": "black", "linestyle": "--", "zorder": 3} if name == "plain" else {}
                 )
-                axes.plot(np.maximum(curves[when] / curves[when].max(), 1e-14), label=name, **style)
+                axes.plot(curves[when] / (curves[when].max() or 1) + 1e-14, label=name, **style)
             log_scale(axes)
             axes.set(title=title, xlabel="lag", ylabel="‖∂loss/∂x‖ ÷ its largest", ylim=(1e-12, 3))
         both[1].legend(loc="center left", bbox_to_anchor=(1, 0.5))

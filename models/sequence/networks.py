@@ -84,8 +84,11 @@ class Reader(nn.Module):
         inputs = np.concatenate([Tensor(last), x])
         h = nn.dropout(np.concatenate([hx[0][-1:], h[:-1]]), self.dropout, noisy)
         summaries = np.concatenate([h, inputs[:-1]], axis=-1) if self.shortcut else h
-        last = inputs.data[-1] if lengths is None else inputs.data[lengths, np.arange(len(lengths))]
-        return summaries, [last[None], *map(mg.raw, after if len(hx) == 2 else [after])]
+        end = (-1,) if lengths is None else (lengths, np.arange(len(lengths)))
+        return summaries, [
+            mg.raw(inputs)[end][None],
+            *map(mg.raw, after if len(hx) == 2 else [after]),
+        ]
 
     def summary(self, state: State) -> Array:
         """The summary (B, n_features) of all that has been read."""

@@ -67,6 +67,11 @@ class NADE(Strategy):
     def orders(self) -> Array:
         """All orders of the missing steps if there are at most `n_samples`, or else so many."""
         count, wanted = len(self.places), self.effort.n_samples
+        if wanted * count**2 > 10**8:
+            raise ValueError(
+                f"{wanted} orders of {count} missing steps are too many to score: "
+                "n_samples times the square of the missing steps may be at most 10⁸"
+            )
         if count <= 20 and math.factorial(count) <= wanted:
             return np.array(list(itertools.permutations(range(count))))
         return np.argsort(mg.random.current().uniform((wanted, count), device="cpu"), axis=1)

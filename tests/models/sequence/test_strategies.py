@@ -183,6 +183,8 @@ def test_random_orders_approach_all_orders():
     exact = scores(model, [SEQUENCE], missing, 720)
     assert_allclose(scores(model, [SEQUENCE], missing, 719), exact, rtol=0.15)
     assert scores(model, [SEQUENCE], missing, 1) != exact
+    with pytest.raises(ValueError, match="too many"):
+        scores(model, [np.zeros(1000, int)], np.ones(1000, bool))
 
 
 @pytest.mark.parametrize("strategy", ["gsn", "nade"])
