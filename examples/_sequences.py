@@ -18,6 +18,20 @@ class Corpus(NamedTuple):
     alphabet: models.Alphabet | None  # None for music
 
 
+def made_up_sentences(count: int) -> str:
+    """Such as "the quick brown fox jumps over the lazy dog.", with every word drawn at random."""
+    article = "the a one that every"
+    quality = "quick quiet queer lazy little large happy hungry sleepy silly young wild"
+    colour = "brown black blue grey green golden white red"
+    animal = "fox frog dog duck cat cow crow horse hare mouse moose zebra"
+    verb = "jumps runs walks looks leaps sits sings swims waits hides"
+    place = "over under near behind beside past with"
+    slots = [article, quality, colour, animal, verb, place, article, quality, animal]
+    rng = np.random.default_rng(0)
+    columns = [rng.choice(words.split(), count) for words in slots]
+    return " ".join(" ".join(words) + "." for words in zip(*columns, strict=True))
+
+
 def read_corpus(args: argparse.Namespace) -> Corpus:
     """Piano rolls, or text cut 90:5:5, in 96 symbols of which one stands for all rare ones."""
     if args.data:
@@ -29,9 +43,7 @@ def read_corpus(args: argparse.Namespace) -> Corpus:
     if args.data or args.data_dir:
         text = "".join(path.read_text(encoding="utf-8") for path in paths)
     else:
-        from pydoc_data.topics import topics
-
-        text = " ".join(" ".join(dict.fromkeys(topics.values())).split())[:130_000]
+        text = made_up_sentences(2000)
     if len(text) < 40 * GAP:
         source = args.data or f"{args.data_dir}/*.txt"
         raise ValueError(f"{source} has {len(text)} characters, but at least {40 * GAP} are needed")

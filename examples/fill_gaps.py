@@ -1,7 +1,7 @@
 """Fill gaps in text or music with recurrent networks (Berglund 2017, §2.6.1 and Table 2.6).
 
 Trains a one-way network and three two-way networks of the same size, and scores six strategies on
-held-out gaps of five steps. By default the text is the start of Python's own help pages.
+held-out gaps of five steps. By default the text is made up: random sentences about animals.
 
     python examples/fill_gaps.py --text "the qu___ brown fox"
     python examples/fill_gaps.py --data book.txt            # or --data-dir, for all its .txt files
@@ -33,7 +33,7 @@ parser.add_argument("--split", choices=["valid", "test"], default="test", help="
 
 # The Markov chains cost far more than the other strategies: (share of the gaps, chains, sweeps).
 CHAINS = {
-    "quick": {"gsn": (1 / 2, 50, 4), "bayesian_mcmc": (1 / 30, 8, 2)},
+    "quick": {"gsn": (1, 100, 10), "bayesian_mcmc": (1 / 4, 24, 2)},
     "text": {"gsn": (1 / 5, 150, 8), "bayesian_mcmc": (1 / 40, 32, 2)},
     "music": {"gsn": (1 / 8, 100, 4)},
 }
@@ -99,7 +99,7 @@ def main(run: Run) -> None:
         if alphabet:
             raise ValueError("--midi needs music as the data")
         import mido  # noqa: F401 (so that its absence shows before training)
-    excerpts, masks = random_gaps(splits[args.split], args.gaps or (300 if quick else 4000))
+    excerpts, masks = random_gaps(splits[args.split], args.gaps or (200 if quick else 4000))
 
     kind = "quick" if quick else "text" if alphabet else "music"
     hidden = args.hidden or (684 if args.paper else {"quick": 40, "text": 96, "music": 64}[kind])
@@ -136,7 +136,7 @@ def main(run: Run) -> None:
     save_scores(run.path("scores.png"), losses)
 
     if alphabet:
-        text = args.text or "the name of the fu___ion is"
+        text = args.text or "the qu___ brown fox"
         print(f"Completions of {text!r} by NADE, with their probabilities:")
         for line, probability in complete(trained["nade"], alphabet, text):
             print(f"  {probability:6.1%}  {line!r}")
