@@ -24,7 +24,7 @@ parser.add_argument(
     "--denoising", choices=["full", "gamma", "bottom"], help="default: as published"
 )
 parser.add_argument("--labels", type=positive, help="how many labels to keep")
-parser.add_argument("--rows", type=positive, help="train on only the first so many rows")
+parser.add_argument("--rows", type=positive, help="train and test on at most so many rows")
 parser.add_argument("--batch-size", type=positive, default=100)
 
 
@@ -56,9 +56,10 @@ def whitened_cifar(run: Run) -> Images:
 def main(run: Run) -> None:
     args, large = run.args, run.args.network == "conv-large"
     images = whitened_cifar(run) if large else run.images(labelled=True)
-    train, width = images.train[: args.rows], images.train[0].size
+    images = Images(images.name, *[array[: args.rows] for array in images[1:]])
+    train, width = images.train, images.train[0].size
     usual = {"digits": 50, "mnist": 100, "fashion": 100, "cifar10": 4000}.get(images.name)
-    labels = keep_labels(images.train_labels[: args.rows], args.labels or usual, args.seed)
+    labels = keep_labels(images.train_labels, args.labels or usual, args.seed)
     n_labels, scored = int(np.sum(labels >= 0)), images.test_labels >= 0
     if not scored.any():
         raise ValueError("none of the rows held out for testing has a label")

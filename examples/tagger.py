@@ -20,7 +20,7 @@ from minigrad.backend import Array
 
 parser = flags(__doc__)
 parser.add_argument("--widths", type=positive, nargs="+", help="the Ladder's, from the bottom up")
-parser.add_argument("--rows", type=positive, help="how many images to train on")
+parser.add_argument("--rows", type=positive, help="train and test on at most so many images")
 parser.add_argument("--batch-size", type=positive)
 parser.add_argument("--lr", type=float)
 parser.add_argument("--labels", type=positive, default=1000, help="on textures (default: 1000)")
@@ -38,7 +38,7 @@ class Scenes(NamedTuple):
 def load(run: Run, name: str) -> tuple[Scenes, Scenes]:
     """The training and the test scenes. They do not depend on --seed."""
     args = run.args
-    n_test = 10000 if args.paper else 1000
+    n_test = min(10000 if args.paper else 1000, args.rows or 10000)
     if name == "shapes":
         train, _ = data.shapes(args.rows or (50000 if args.paper else 12000), seed=0)
         test, groups = data.shapes(n_test, seed=2)

@@ -70,7 +70,8 @@ def top_k_error(probabilities: Any, labels: Any) -> Array:
     objects this is the top-2 error of Berglund (2017), Table 2.5, and with one the usual error.
     """
     probabilities = data.check_rows(probabilities, name="probabilities")
-    labels = check_label_sets(labels, *probabilities.shape, allow_unlabelled=False)
+    n_rows, n_classes = probabilities.shape
+    labels = check_label_sets(labels, n_rows, n_classes, allow_unlabelled=False)
     ranks = np.argsort(np.argsort(-probabilities, axis=1, kind="stable"), axis=1)
     k = 1 + np.count_nonzero(np.diff(np.sort(labels, axis=1), axis=1), axis=1)
     return np.mean(np.take_along_axis(ranks, labels, axis=1) >= k[:, None], axis=1)
