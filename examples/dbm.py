@@ -36,8 +36,9 @@ def main(run: Run) -> None:
         layers = range(1, len(dbm.sizes))
         return {f"layer {i}": dbm.transform(test[:200], layer=i).std(axis=0).mean() for i in layers}
 
-    epochs = args.epochs or (20 if large else 150)
-    dbm.fit(images.train, epochs=epochs, lr=args.lr, evaluate=evaluate, **run.training())
+    options = run.training()
+    options["evaluate"] = evaluate
+    dbm.fit(images.train, epochs=args.epochs or (20 if large else 150), lr=args.lr, **options)
     mg.save(dbm, run.path("dbm.npz"))
 
     save_tiles(run.path("samples.png"), dbm.sample(100, probabilities=True), "Samples of the DBM")

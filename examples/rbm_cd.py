@@ -45,6 +45,8 @@ def main(run: Run) -> None:
         scores = rbm.log_likelihood(test) if exact else rbm.pseudo_log_likelihood(test[:100])
         return {watched: scores.mean(), "bits_per_unit": rbm.mutual_information(test[:1000]).mean()}
 
+    options = run.training()  # a progress bar, and a checkpoint after each epoch
+    options["evaluate"] = evaluate
     rbm.fit(
         images.train,
         epochs=args.epochs or (80 if args.paper else 20 if large else 100),
@@ -52,8 +54,7 @@ def main(run: Run) -> None:
         method=args.method,
         k=(args.k, args.final_k or args.k),
         gradient=args.gradient,
-        evaluate=evaluate,
-        **run.training(),
+        **options,
     )
     mg.save(rbm, run.path("rbm.npz"))
 

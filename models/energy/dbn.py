@@ -86,7 +86,8 @@ class DBN(Model):
 
     def log_partition(self, method: str = "auto", *, start: Any = None, **options: Any) -> Estimate:
         """That of the top RBM: see `RBM.log_partition`. `start` holds rows of data."""
-        return self.rbms[-1].log_partition(method, start=self._top_visible(start), **options)
+        top: RBM = self.rbms[-1]
+        return top.log_partition(method, start=self._top_visible(start), **options)
 
     def _top_visible(self, rows: Any) -> Array:
         if rows is None:
