@@ -136,11 +136,8 @@ class Tensor(ArrayMethods):
                     leaf.grad = grad if leaf.grad is None else leaf.grad + grad
 
     def __float__(self) -> float:
-        if self.node is not None and inside_transform.get() and is_recording.get():
-            raise TypeError(
-                "float() would lose this tensor's gradient: compute with NumPy's functions "
-                "(np.exp, not math.exp), or use .item() to read the value on purpose"
-            )
+        if self.node is not None and is_recording.get():
+            safety.check_float_conversion(inside_transform.get())
         return float(self.item())
 
     def __reduce__(self) -> tuple[Any, ...]:

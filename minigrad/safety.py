@@ -6,6 +6,8 @@ into a plain array cannot be seen, so the graph keeps a private copy of it.
 """
 
 import itertools
+import opcode
+import sys
 import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -101,6 +103,21 @@ def as_result(name: str, out: Any) -> Array:
     if not backend.is_array(out):
         raise TypeError(f"{name} must return one array, not a {type(out).__name__}")
     return out
+
+
+def check_float_conversion(inside_transform: bool) -> None:
+    """Allow `float(loss)`, but not the conversions that Python or NumPy make unasked."""
+    caller = sys._getframe(1).f_back  # NumPy calls `float` for `array[i] = x`, so look at that line
+    if caller and opcode.opname[caller.f_code.co_code[caller.f_lasti]] == "STORE_SUBSCR":
+        raise TypeError(
+            "assigning a tracked tensor into a NumPy array would lose its gradient: collect the "
+            "values with np.stack, use minigrad.replace, or store x.item() on purpose"
+        )
+    if inside_transform:
+        raise TypeError(
+            "float() would lose this tensor's gradient: compute with NumPy's functions "
+            "(np.exp, not math.exp), or use .item() to read the value on purpose"
+        )
 
 
 def check_one_device(name: str, values: list[Any]) -> None:

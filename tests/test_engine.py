@@ -245,6 +245,22 @@ def test_a_gradient_is_never_lost_in_silence(lose, way_out):
         lose(leaf([1.0, 2.0]))
 
 
+def test_a_scalar_can_be_read_but_not_assigned_into_an_array():
+    x, array = leaf(2.0), np.zeros(2)
+    array[0] = float(x)
+    with pytest.raises((TypeError, ValueError)) as caught:  # NumPy wraps our error in its own
+        array[1] = x
+    assert "np.stack" in str(caught.value.__cause__ or caught.value)
+    assert array.tolist() == [2, 0]
+
+
+def test_an_idle_relu_passes_no_infinity(device):
+    x = leaf([-1.0, 4.0])
+    with np.errstate(divide="ignore"):
+        np.sqrt(mg.relu(x)).sum().backward()
+    assert x.grad.tolist() == [0, 0.25]
+
+
 def test_integers_cannot_require_a_gradient():
     with pytest.raises(TypeError, match="dtype=float"):
         leaf([1, 2])

@@ -1,6 +1,6 @@
 """`Module`, the base of layers and models, and `Parameter`, the tensors that they learn."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -83,6 +83,19 @@ class Module(Saveable):
 
     def parameters(self) -> Iterator[Parameter]:
         return (parameter for _, parameter in self.named_parameters())
+
+    def named_buffers(self) -> Iterator[tuple[str, Tensor]]:
+        return ((name, t) for name, t in self._named_tensors() if not isinstance(t, Parameter))
+
+    def buffers(self) -> Iterator[Tensor]:
+        return (buffer for _, buffer in self.named_buffers())
+
+    def apply(self, function: Callable[["Module"], object]) -> Self:
+        """Call `function` on every module, children first: the usual way to initialise a net."""
+        for child in self.children():
+            child.apply(function)
+        function(self)
+        return self
 
     def register_buffer(self, name: str, value: Any) -> None:
         """PyTorch's spelling of `self.name = tensor`."""

@@ -66,7 +66,7 @@ define(np.degrees, lambda g, out, a: g / DEGREE)
 
 define(np.sinh, lambda g, out, a: g * np.cosh(a))
 define(np.cosh, lambda g, out, a: g * np.sinh(a))
-define(np.tanh, lambda g, out, a: g * (1 - out * out))
+define(np.tanh, lambda g, out, a: g - g * out * out)
 define(np.arcsinh, lambda g, out, a: g / np.hypot(a, 1))
 define(np.arccosh, lambda g, out, a: g / (np.sqrt(a - 1) * np.sqrt(a + 1)))
 define(np.arctanh, lambda g, out, a: g / ((1 - a) * (1 + a)))

@@ -6,7 +6,7 @@ import numpy as np
 
 from minigrad import backend
 from minigrad.backend import Array
-from minigrad.engine import primitive
+from minigrad.engine import primitive, raw
 from minigrad.ops.operands import reduced_axes
 
 
@@ -48,7 +48,10 @@ def relu(a: Array) -> Array:
     return np.maximum(a, 0)
 
 
-relu.vjp(lambda g, out, a: g * (a > 0))
+@relu.vjp
+def _(g: Array, out: Array, a: Array) -> Array:
+    # A product is several times faster than `where`, but √relu(a) sends back ∞, and ∞·0 is NaN.
+    return g * (a > 0) if backend.surely_finite(raw(g)) else np.where(a > 0, g, 0)
 
 
 def _shift(a: Array, axis: Any) -> Array:

@@ -30,6 +30,13 @@ def test_plain_input_takes_the_layers_dtype_and_device(x, device):
     assert_allclose(y.numpy()[0], layer.weight.numpy()[:, 0] + layer.bias.numpy(), rtol=1e-6)
 
 
+def test_apply_visits_children_first_and_buffers_are_not_parameters():
+    net, seen = Tied(), []
+    assert net.apply(seen.append) is net
+    assert seen == [net.first, net.second, net]
+    assert [name for name, _ in net.named_buffers()] == ["calls"]
+
+
 def test_wrong_width_is_named():
     with pytest.raises(ValueError, match=r"2 features, got shape \(1, 3\)"):
         nn.Linear(2, 3)([[1, 2, 3]])
