@@ -1,7 +1,7 @@
 """Complete the lower halves of digits from their upper halves (Berglund 2017, Table 3.1).
 
 An ordinary network can only blur all possible completions together. Binary stochastic units make
-a mixture, if they are trained with several samples: with M = 1 they turn deterministic.
+a mixture, if they are trained with several samples: M = 1 drives them deterministic.
 """
 
 import numpy as np

@@ -142,7 +142,7 @@ class SFNN(Model):
         *,
         epochs: int = 20,
         batch_size: int = 100,
-        lr: float = 0.02,
+        lr: float = 0.015,
         schedule: Schedule | None = _DECAY,
         binarize: bool = False,
         **options: Unpack[optim.TrainOptions],
