@@ -24,6 +24,7 @@ from minigrad.models.denoising.corruption import (
 )
 from minigrad.models.model import Model
 
+_DECAY = optim.linear_decay()
 _MOST_VALUES = 2**30  # in one result: 4 GB of float32
 
 
@@ -122,7 +123,7 @@ class DenoisingChain(Model):
         epochs: int = 20,
         batch_size: int = 100,
         lr: float = 3e-3,
-        schedule: optim.schedules.Schedule | None = None,
+        schedule: optim.schedules.Schedule | None = _DECAY,
         **options: Unpack[optim.TrainOptions],
     ) -> Self:
         """Minimise `loss` by Adam, with a learning rate that by default falls linearly to 0.
@@ -133,7 +134,7 @@ class DenoisingChain(Model):
         rows, optimizer = self._visible(data), optim.Adam(self.parameters(), lr)
         if not np.any(self.visible_bias.data):
             self._start_from_marginals(rows)
-        settings = {"batch_size": batch_size, "schedule": schedule or optim.linear_decay()}
+        settings = {"batch_size": batch_size, "schedule": schedule}
         self._train(self.loss, optimizer, (rows,), epochs=epochs, **settings, **options)
         return self
 

@@ -39,9 +39,9 @@ class DAE(DenoisingChain):
     def _denoise(self, corrupted: Array, hidden: None) -> tuple[Array, None]:
         return self._encode(corrupted) @ self.encoder.weight + self.visible_bias, None
 
-    def transform(self, x: Any) -> Array:
+    def transform(self, data: Any) -> Array:
         """The hidden layer for uncorrupted rows: (rows, n_hidden)."""
-        return self._report(self._encode, self._visible(x))
+        return self._report(self._encode, self._visible(data))
 
     def score_estimate(self, x: Any) -> Array:
         """(r(x) − x) / σ², an estimate of ∂ log p(x) / ∂x: (rows, n_visible).

@@ -75,7 +75,7 @@ class GSN(DenoisingChain):
                 h[level] = self.post_noise(np.tanh(self.pre_noise(a, self.rng)), self.rng)
         return h[1] @ self.layers[0].weight + self.visible_bias, h[1:]
 
-    def transform(self, x: Any) -> Array:
+    def transform(self, data: Any) -> Array:
         """The top layer after one upward pass with no noise: (rows, n_hidden[-1])."""
 
         def upward(h: Array) -> Array:
@@ -83,4 +83,4 @@ class GSN(DenoisingChain):
                 h = np.tanh(layer(h))
             return h
 
-        return self._report(upward, self._visible(x))
+        return self._report(upward, self._visible(data))
