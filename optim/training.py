@@ -12,6 +12,7 @@ import numpy as np
 import minigrad as mg
 from minigrad import backend, nn
 from minigrad.backend import Array
+from minigrad.data import check_counts
 from minigrad.optim.batches import Shuffler
 from minigrad.optim.optimizer import Optimizer
 from minigrad.optim.parallel import Ranks
@@ -73,8 +74,9 @@ def train(
     Random numbers come from the current generator. Losses stay on the device until an epoch ends.
     If one is not finite, FloatingPointError names the step, and the checkpoint is left as it was.
     """
-    if epochs < 0 or batch_size < 1:
-        raise ValueError(f"need epochs ≥ 0 and batch_size ≥ 1, got {epochs} and {batch_size}")
+    if not isinstance(epochs, int | np.integer) or epochs < 0:
+        raise ValueError(f"epochs must be a whole number, at least 0, got {epochs!r}")
+    check_counts(batch_size=batch_size)
     if resume and checkpoint is None:
         raise ValueError("resume=True needs the path of a checkpoint")
     rng, first, ranks = mg.random.current(), next(optimizer.parameters()), Ranks(comm)
