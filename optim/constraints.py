@@ -10,6 +10,7 @@ import numpy as np
 
 from minigrad import Tensor
 from minigrad.backend import Array
+from minigrad.optim.optimizer import gradient_of
 
 Tensors = Tensor | Iterable[Tensor]
 
@@ -22,7 +23,7 @@ def _listed(tensors: Tensors) -> list[Tensor]:
 
 
 def _gradients(parameters: Tensors) -> list[Tensor]:
-    return [p.grad for p in _listed(parameters) if p.grad is not None and p.size]
+    return [gradient_of(p) for p in _listed(parameters) if p.grad is not None and p.size]
 
 
 def _limit(name: str, value: float) -> float:

@@ -47,9 +47,11 @@ class Optimizer(mg.Saveable):
         for group in self.param_groups:
             yield from group["params"]
 
-    def zero_grad(self) -> None:
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drop the gradients. With `set_to_none=False` they become zeros, which `step` follows."""
         for parameter in self.parameters():
-            parameter.grad = None
+            dropped = set_to_none or parameter.grad is None
+            parameter.grad = None if dropped else Tensor(np.zeros_like(parameter.data))
 
     def backward(self, loss: Callable[[], Array]) -> Array:
         """Call `loss`, fill in `.grad`, and return the value. Newton and T1-T2 do more here."""
@@ -64,8 +66,9 @@ class Optimizer(mg.Saveable):
             settings = group | {"lr": float(group["lr"] * self.lr_scale)}
             for parameter, state in zip(group["params"], states, strict=False):
                 if parameter.grad is not None:
+                    g = gradient_of(parameter).data
                     state["step"] = state.get("step", 0) + 1
-                    self.update(parameter.edit(), parameter.grad.data, state, settings)
+                    self.update(parameter.edit(), g, state, settings)
 
     def update(self, p: Array, g: Array, state: dict[str, Any], settings: dict[str, Any]) -> None:
         """Change the raw array `p` in place, given its gradient `g`, which must stay as it is.
@@ -121,6 +124,16 @@ class Optimizer(mg.Saveable):
         self.param_groups = groups
 
 
+def gradient_of(parameter: Tensor) -> Tensor:
+    """`parameter.grad` as a tensor. A user may have set it to an array, say one from `mg.grad`."""
+    if not isinstance(parameter.grad, Tensor):
+        parameter.grad = mg.tensor(parameter.grad, parameter.dtype, parameter.device)
+    grad: Tensor = parameter.grad
+    if grad.data.shape != parameter.data.shape:
+        raise ValueError(f"a parameter of shape {parameter.shape} has a .grad of {grad.shape}")
+    return grad
+
+
 def _loaded(saved: Mapping[str, Any], parameter: Tensor) -> dict[str, Any]:
     """One parameter's state, copied to where the parameter is."""
     state: dict[str, Any] = {}
@@ -141,6 +154,9 @@ def _complete(group: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]
     if not all(isinstance(p, Tensor) and p.is_leaf for p in group["params"]):
         raise TypeError("an optimiser updates leaf tensors, such as a module's parameters()")
     for name in defaults:
-        if not np.all(np.asarray(group[name]) >= 0):
+        value = np.asarray(group[name])
+        if value.dtype.kind not in "biuf" or not np.isfinite(value).all():
+            raise ValueError(f"{name} must be a finite number, got {group[name]!r}")
+        if (value < 0).any():
             raise ValueError(f"{name} must not be negative, got {group[name]}")
     return group

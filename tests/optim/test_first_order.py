@@ -77,6 +77,35 @@ def test_saved_state_continues_bit_for_bit(kind, options, tmp_path, device):
     assert ends[1:] == ends[:-1]
 
 
+@each_optimizer
+def test_a_gradient_set_by_hand_may_be_an_array(kind, options):
+    ours, theirs, given = parameter([1, 2]), parameter([1, 2]), np.array([3.0, -4.0])
+    ours.grad, theirs.grad = given, mg.tensor(given)
+    for p in (ours, theirs):
+        optim.clip_grad_norm_(p, 1.0)
+        kind([p], **options).step()
+    assert ours.tolist() == theirs.tolist() != [1, 2] and given.tolist() == [3, -4]
+    ours.grad = np.ones(1)
+    with pytest.raises(ValueError, match=r"shape \(2,\) has a .grad of \(1,\)"):
+        kind([ours], **options).step()
+
+
+def test_zeroed_gradients_let_momentum_carry_on():
+    p = parameter([0.0])
+    optimizer = optim.SGD([p], lr=1, momentum=0.5)
+    p.sum().backward()
+    for set_to_none, expected in [(False, -1), (True, -1.5), (False, -1.5), (True, -1.5)]:
+        optimizer.step()
+        optimizer.zero_grad(set_to_none)
+        assert p.item() == expected
+
+
+@pytest.mark.parametrize("lr", [math.inf, math.nan, "1e-3", None])
+def test_a_setting_must_be_a_finite_number(lr):
+    with pytest.raises(ValueError, match="lr must be a finite number"):
+        optim.Adam([parameter([0.0])], lr=lr)
+
+
 def test_a_state_that_does_not_fit_changes_nothing():
     def stepped(kind, *shapes):
         optimizer = kind([parameter(np.zeros(shape)) for shape in shapes])
