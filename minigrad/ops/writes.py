@@ -36,7 +36,15 @@ def augmented_assign(ufunc: Any, x: Tensor, other: Any) -> Array:
             "update it under no_grad, or write x = x + ... for a new value"
         )
     if is_tracked(x) or is_tracked(other):
-        return ufunc(x, other)
+        result = ufunc(x, other)
+        if not x.ndim:  # like a NumPy scalar, which `+=` simply replaces
+            return result
+        if result.shape != x.shape:
+            raise ValueError(
+                f"a result of shape {result.shape} does not fit in place of one of {x.shape}: "
+                "if the broadcasting is meant, write x = x + ..."
+            )
+        return result.astype(x.dtype, copy=False) if x.dtype.kind == "f" else result
     ufunc(x.data, raw(other), out=x.edit())
     return x
 

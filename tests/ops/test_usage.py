@@ -109,6 +109,19 @@ def test_adding_a_tracked_value_rebinds_the_name():
     assert x.grad.item() == 5
 
 
+def test_adding_a_tracked_value_keeps_the_shape_and_dtype_as_numpy_does():
+    x, total = tracked(), mg.zeros((2, 2))
+    total += x
+    total.sum().backward()
+    assert (total.dtype, x.grad.dtype, x.grad.tolist()) == (np.float32, np.float64, [[1, 1]] * 2)
+    row = x[0]
+    with pytest.raises(ValueError, match="does not fit"):
+        row += x
+    number = x[0, 0]
+    number += x
+    assert number.shape == (2, 2)
+
+
 def test_gradients_cross_devices_and_dtypes(gpu):
     x = tracked(device="cpu")
     (x.to("gpu").astype(np.float32) * 2).sum().backward()
