@@ -18,6 +18,11 @@ class _Container(Module):
             )
         setattr(self, key, member)
 
+    def _add_named(self, key: str, member: Any) -> None:
+        if not key or key.startswith("_") or "." in key or hasattr(type(self), key):
+            raise ValueError(f"{key!r} cannot name a module: it is empty, dotted or reserved")
+        self._add(key, member)
+
     def _members(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if isinstance(value, self._holds)}
 
@@ -37,7 +42,10 @@ class ModuleList(_Container):
         self.extend(modules)
 
     def append(self, member: Any) -> Self:
-        self._add(str(len(self)), member)
+        number = len(self)
+        while str(number) in vars(self):  # a slice of a `Sequential` keeps its members' numbers
+            number += 1
+        self._add(str(number), member)
         return self
 
     def extend(self, members: Iterable[Any]) -> Self:
@@ -62,14 +70,22 @@ class ParameterList(ModuleList):
 
 
 class Sequential(ModuleList):
-    """Modules applied one after another. A slice of it is a `Sequential` with the same layers."""
+    """Modules applied one after another. They are numbered, or named by one dict of them.
 
-    def __init__(self, *modules: Module):
-        super().__init__(modules)
+    A slice of it is a `Sequential` with the same layers, under the same names.
+    """
+
+    def __init__(self, *modules: Module | Mapping[str, Module]):
+        if len(modules) == 1 and isinstance(modules[0], Mapping):
+            for key, module in modules[0].items():
+                self._add_named(key, module)
+        else:
+            super().__init__(modules)
 
     def __getitem__(self, index: int | slice) -> Any:
-        chosen = super().__getitem__(index)
-        return Sequential(*chosen) if isinstance(index, slice) else chosen
+        if isinstance(index, slice):
+            return Sequential(dict(list(self._members().items())[index]))
+        return super().__getitem__(index)
 
     def forward(self, x: Any) -> Array:
         if backend.is_array(x) and x.dtype.kind == "f":
@@ -87,9 +103,7 @@ class ModuleDict(_Container):
             self[key] = module
 
     def __setitem__(self, key: str, module: Module) -> None:
-        if not key or key.startswith("_") or "." in key or hasattr(type(self), key):
-            raise ValueError(f"{key!r} cannot name a module: it is empty, dotted or reserved")
-        self._add(key, module)
+        self._add_named(key, module)
 
     def __getitem__(self, key: str) -> Any:
         return self._members()[key]

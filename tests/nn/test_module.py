@@ -78,3 +78,13 @@ def test_containers():
         nn.Sequential(mg.relu)
     with pytest.raises(ValueError, match="reserved"):
         nn.ModuleDict({"train": a})
+
+
+def test_a_sequential_takes_names_and_its_slices_keep_them(tmp_path):
+    net = nn.Sequential({"wide": nn.Linear(2, 3), "bend": nn.Tanh()}).append(nn.Linear(3, 1))
+    assert list(net.state_dict()) == ["wide.weight", "wide.bias", "2.weight", "2.bias"]
+    top = net[1:].append(nn.ReLU())
+    assert [name for name, _ in top.named_children()] == ["bend", "2", "3"]
+    mg.save(net, tmp_path / "net.npz")
+    x = np.ones((1, 2))
+    assert mg.load(tmp_path / "net.npz")(x).item() == top[:2](net.wide(x)).item()
