@@ -14,8 +14,9 @@ class Model(nn.Module):
     """Base class of the models. All of them use the same verbs:
 
     `fit(data, epochs=, batch_size=, lr=, ...)` trains and returns the model, and `history` then
-    has a dict for each epoch. `loss(batch)` is the differentiable objective, for a loop of your
-    own. `log_likelihood`, `transform`, `sample` and `predict` return NumPy arrays.
+    has a dict for each epoch of that call. `schedule=None` keeps the learning rate constant.
+    `loss(batch)` is the differentiable objective, for a loop of your own. `log_likelihood`,
+    `transform`, `sample` and `predict` return NumPy arrays.
     """
 
     def __init__(self, seed: int | None):
@@ -30,12 +31,18 @@ class Model(nn.Module):
     def dtype(self) -> Any:
         return next(self.parameters()).dtype
 
-    def _rows(self, values: Any, width: int | None, unit_interval: bool = False) -> Array:
+    def _rows(
+        self, values: Any, width: int | None, unit_interval: bool = False, name: str = "data"
+    ) -> Array:
         """A user's rows, checked, as a raw array of the model's dtype on its device."""
-        values = mg.raw(values)
-        if backend.device_of(values) == "gpu":
-            values = backend.asarray(values, "cpu")
-        rows = data.check_rows(values, width, unit_interval=unit_interval)
+        rows = data.check_rows(mg.raw(values), width, unit_interval=unit_interval, name=name)
+        if rows.itemsize > self.dtype.itemsize:
+            largest = float(max(rows.max(), -rows.min()))
+            if largest > float(np.finfo(self.dtype).max):
+                raise ValueError(
+                    f"{name} holds a value of size {largest:g}, too large for {self.dtype}: "
+                    "rescale it"
+                )
         return backend.asarray(rows, self.device, self.dtype)
 
     def _train(
