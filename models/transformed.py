@@ -10,7 +10,7 @@ import numpy as np
 import minigrad as mg
 from minigrad import Tensor, nn, optim
 from minigrad.backend import Array
-from minigrad.data import check_labels
+from minigrad.data import check_counts, check_labels
 from minigrad.models.model import Model
 from minigrad.optim.schedules import Schedule
 
@@ -49,8 +49,9 @@ class TransformedMLP(Model):
         device: str | None = None,
         dtype: Any = np.float32,
     ):
-        if len(sizes) < 2 or min(sizes) < 1:
-            raise ValueError(f"sizes must be positive and run from inputs to classes, got {sizes}")
+        if len(sizes) < 2:
+            raise ValueError(f"sizes must run from inputs to classes, got {sizes}")
+        check_counts(**{f"sizes[{i}]": size for i, size in enumerate(sizes)})
         if not input_noise >= 0:
             raise ValueError(f"input_noise must not be negative, got {input_noise}")
         super().__init__(seed)
@@ -91,18 +92,18 @@ class TransformedMLP(Model):
         """Logits, of shape (rows, classes), with no noise."""
         return self._preactivations(self.as_input(x))[-1]
 
-    def loss(self, x: Any, labels: Any) -> Array:
+    def loss(self, batch: Any, labels: Any) -> Array:
         """The mean cross-entropy, with Gaussian noise on the inputs in training mode."""
-        x = self.as_input(x)
+        batch = self.as_input(batch)
         if self.training and self.input_noise:
-            x = x + Tensor(self.input_noise * self.rng.normal_like(x))
-        return nn.cross_entropy(self(x), labels)
+            batch = batch + Tensor(self.input_noise * self.rng.normal_like(batch))
+        return nn.cross_entropy(self(batch), labels)
 
-    def reparametrize(self, rows: Any) -> None:
+    def reparametrize(self, data: Any) -> None:
         """Set the input's mean, α, β and perhaps γ from these rows. The outputs do not change."""
         if not self.transformed:
             raise ValueError("a plain MLP has no shortcuts to compensate with")
-        self._reparametrize(self._rows(rows, self.sizes[0]))
+        self._reparametrize(self._rows(data, self.sizes[0]))
 
     def _reparametrize(self, x: Array) -> None:
         with mg.no_grad():

@@ -52,7 +52,7 @@ class _NumberAxis:
     def setting(self, u: float) -> Any:
         kind = int if self.bounds.integer else float
         ends = {0.0: self.bounds.low, 1.0: self.bounds.high}  # exactly, which exp(log) is not
-        return kind(ends.get(u, self._values(u)))
+        return kind(ends[u] if u in ends else self._values(u))
 
     def features(self, u: Array) -> Array:
         return ((self._warp(self._values(u)) - self.start) / self.width)[:, None]
