@@ -134,8 +134,8 @@ def main(run: Run) -> None:
         if len(saved) < len(run.args.score):
             raise ValueError("the files of --score need different names, which label the results")
         for name, model in saved.items():
-            bottom = model.rbms[0] if isinstance(model, models.DBN) else model
-            if not isinstance(bottom, Scored) or bottom.n_visible != rows.shape[1]:
+            bottom: Any = model.rbms[0] if isinstance(model, models.DBN) else model
+            if not isinstance(model, Scored) or bottom.n_visible != rows.shape[1]:
                 raise ValueError(
                     f"{name} is no GSN, DAE, RBM, DBN or DBM for {rows.shape[1]} columns"
                 )
