@@ -141,7 +141,8 @@ def main(run: Run) -> None:
             before = net.gradient_norms(*few)
             metrics[f"{name}_updates"] = STEPS_PER_EPOCH * len(train(run, name, net))
         metrics[f"{name}_accuracy"] = accuracies[name] = net.accuracy(*test)
-        norms[name] = before, net.gradient_norms(*few)
+        if not name.startswith("without"):  # there are colours for ten lines
+            norms[name] = before, net.gradient_norms(*few)
 
     with figure(
         run.path("accuracy.png"), title=f"Recalling a symbol after {args.lag} steps"
