@@ -9,10 +9,13 @@ import numpy as np
 import minigrad as mg
 from minigrad import backend, nn, optim
 from minigrad.backend import Array
+from minigrad.data import check_counts
 from minigrad.models.model import Model
 from minigrad.models.sequence.gaps import Effort, Gaps, Strategy, pieces
 from minigrad.models.sequence.outputs import OUTPUTS
 from minigrad.models.sequence.windows import Batch, Windows, padded, real_steps
+
+_DECAY = optim.linear_decay()
 
 
 class SequenceModel(Model):
@@ -31,8 +34,7 @@ class SequenceModel(Model):
         super().__init__(seed)
         if output not in OUTPUTS:
             raise ValueError(f'output must be "categorical" or "bernoulli", not {output!r}')
-        if n_visible < 1:
-            raise ValueError(f"n_visible must be at least 1, got {n_visible}")
+        check_counts(n_visible=n_visible)
         self.n_visible, self.output = n_visible, output
         self.distribution = OUTPUTS[output](n_visible)
         self.bias = nn.Parameter(mg.zeros(n_visible, dtype, device))
@@ -66,7 +68,7 @@ class SequenceModel(Model):
         carry: bool = False,
         clip: float | None = 5.0,
         optimizer: optim.Optimizer | None = None,
-        schedule: Callable[[float], float] | None = None,
+        schedule: Callable[[float], float] | None = _DECAY,
         **options: Unpack[optim.TrainOptions],
     ) -> Self:
         """Train on windows of `length` steps, by Adam with a rate that falls linearly to 0.
@@ -77,8 +79,9 @@ class SequenceModel(Model):
         optimizer: one over this model's parameters, in place of Adam and `lr`.
         """
         checked = self._checked(sequences)
-        if length < 1 or (clip is not None and clip <= 0):
-            raise ValueError(f"need length ≥ 1 and clip > 0, got {length} and {clip}")
+        check_counts(length=length)
+        if clip is not None and not clip > 0:
+            raise ValueError(f"clip must be positive or None, got {clip}")
         if carry and options.get("comm") is not None:
             raise ValueError("carry=True keeps its state in one process, so it cannot use comm=")
         carrying_loss = self._carrying_loss() if carry else None
@@ -98,7 +101,7 @@ class SequenceModel(Model):
             Windows(checked, length, batch_size, carry, self.device),
             epochs=epochs,
             batch_size=batch_size,
-            schedule=schedule or optim.linear_decay(),
+            schedule=schedule,
             before_step=None if clip is None else lambda: optim.clip_grad_norm_(parameters, clip),
             **options,
         )
@@ -131,7 +134,10 @@ class SequenceModel(Model):
             known = backend.asarray(mg.raw(sequence), "cpu").copy()
             known[mask] = 0
         known = self.distribution.check(known, "the sequence")
-        filled = np.repeat(known[None], max(n_samples, 0), axis=0)
+        if known.dtype.kind == "f":
+            known = known.astype(self.dtype)
+        check_counts(n_samples=n_samples)
+        filled = np.repeat(known[None], n_samples, axis=0)
         effort = Effort(n_samples, sweeps, lookahead)
         with self.rng, mg.no_grad():
             for _, solver in self._solvers([known], [mask], strategy, effort, context):
@@ -171,8 +177,7 @@ class SequenceModel(Model):
 
     def sample(self, n: int, length: int, *, sweeps: int = 10) -> Array:
         """`n` new sequences: the fillings of one gap that is the whole sequence."""
-        if length < 1:
-            raise ValueError(f"length must be at least 1, got {length}")
+        check_counts(n=n, length=length)
         blank = np.zeros(length if self.output == "categorical" else (length, self.n_visible), int)
         return self.fill(blank, np.ones(length, bool), n, sweeps=sweeps)
 
@@ -189,8 +194,9 @@ class SequenceModel(Model):
         if name not in self.strategies:
             known = " or ".join(self.strategies)
             raise ValueError(f"{type(self).__name__} has no strategy {name!r}: use {known}")
-        if min(effort) < 1 or context < 0:
-            raise ValueError(f"need n_samples, sweeps, lookahead ≥ 1 and context ≥ 0, got {effort}")
+        check_counts(**effort._asdict())
+        if not isinstance(context, int | np.integer) or context < 0:
+            raise ValueError(f"context must be a whole number, at least 0, got {context!r}")
 
         groups, spans = defaultdict(list), {}
         for number, mask in enumerate(masks):

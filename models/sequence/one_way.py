@@ -1,12 +1,13 @@
 """Models of P(x_t | the steps before t), and the three strategies that use them."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self, Unpack
 
 import numpy as np
 
 import minigrad as mg
-from minigrad import Tensor, backend
+from minigrad import Tensor, backend, optim
 from minigrad.backend import Array
 from minigrad.models.sequence.gaps import Effort, Gaps, Strategy, Sweeping, pieces
 from minigrad.models.sequence.model import SequenceModel
@@ -134,6 +135,9 @@ class OneGram(SequenceModel):
 
     def fit(self, sequences: Sequence[Any], **ignored: Any) -> Self:
         """Count the symbols or notes. The other models' options have nothing to change here."""
+        known = {*inspect.signature(super().fit).parameters, *optim.TrainOptions.__annotations__}
+        if unknown := sorted(set(ignored) - known):
+            raise TypeError(f"fit() got an unexpected keyword argument {unknown[0]!r}")
         self._count(self._checked(sequences))
         return self
 
