@@ -162,6 +162,13 @@ def test_a_dbn_s_likelihood_bound_and_samples(sizes):
     np.testing.assert_allclose(means.mean(axis=0), p @ v, atol=0.03)  # Hoeffding: 10⁻⁷
 
 
+def test_a_dbn_samples_every_layer_on_the_way_down():
+    dbn = models.DBN([2, 1, 1, 1])  # both pixels copy a unit that is a coin toss
+    dbn.rbms[0].load_state_dict({"weight": [[80], [80]], "visible_bias": [-40, -40]}, strict=False)
+    v = dbn.sample(200, steps=1)
+    assert (v[:, 0] == v[:, 1]).all() and 0 < v.mean() < 1
+
+
 def test_importance_sampling_tightens_a_large_dbn_s_bound():
     dbn, v = tiny("dbn", [2, 11, 2], scale=0.3), np.repeat(states(2), 50, axis=0)
     exact = np.log(dbn_distribution(dbn)).mean()
