@@ -10,6 +10,7 @@ import numpy as np
 import minigrad as mg
 from minigrad import Tensor, nn, optim, stochastic
 from minigrad.backend import Array
+from minigrad.data import check_counts
 from minigrad.models.model import Model
 from minigrad.optim.schedules import Schedule
 
@@ -73,8 +74,9 @@ class SFNN(Model):
         dtype: Any = np.float32,
     ):
         super().__init__(seed)
-        if len(sizes) < 3 or min(sizes) < 1:
+        if len(sizes) < 3:
             raise ValueError(f"sizes must be positive widths (input, hidden, …, output): {sizes}")
+        check_counts(**{f"sizes[{i}]": size for i, size in enumerate(sizes)})
         if output not in ("bernoulli", "gaussian"):
             raise ValueError(f'output must be "bernoulli" or "gaussian", not {output!r}')
         self.sizes, self.output, self.n_samples = list(sizes), output, n_samples
@@ -178,9 +180,12 @@ class SFNN(Model):
             self.log_std.edit()[...] = np.log(np.maximum(y.std(axis=0), 1e-3))
         self.layers[-1].bias.edit()[...] = bias
 
+    def _inputs(self, inputs: Any, grey: bool = False) -> Array:
+        return self._rows(inputs, self.sizes[0], grey, "inputs")
+
     def _pairs(self, inputs: Any, targets: Any, grey: bool = False) -> tuple[Array, Array]:
-        x = self._rows(inputs, self.sizes[0], grey)
-        y = self._rows(targets, self.sizes[-1], grey or self.output == "bernoulli")
+        x = self._inputs(inputs, grey)
+        y = self._rows(targets, self.sizes[-1], grey or self.output == "bernoulli", "targets")
         if len(x) != len(y):
             raise ValueError(f"there are {len(y)} targets for {len(x)} inputs")
         return x, y
@@ -216,7 +221,7 @@ class SFNN(Model):
                 return self.rng.bernoulli(y)
             return y + np.exp(self.log_std.data) * self.rng.normal_like(y)
 
-        return self._report(draw, self._rows(inputs, self.sizes[0]), rows=_rows_at_once(n))
+        return self._report(draw, self._inputs(inputs), rows=_rows_at_once(n))
 
     def entropy(self, inputs: Any) -> Array:
         """The entropy in bits of a row's average binary unit, given the layer below: (rows,).
@@ -234,7 +239,7 @@ class SFNN(Model):
             self._hidden(x, draw)
             return total / (math.log(2) * max(sum(self.n_stochastic), 1))
 
-        return self._report(measure, self._rows(inputs, self.sizes[0]))
+        return self._report(measure, self._inputs(inputs))
 
     def _mean(self, a: Array) -> Array:
         return mg.sigmoid(a) if self.output == "bernoulli" else a
@@ -243,7 +248,7 @@ class SFNN(Model):
         def part(size: int, x: Array) -> Array:
             return compute(np.broadcast_to(x, (size, *x.shape))).sum(axis=0) / n_samples
 
-        x = self._rows(inputs, self.sizes[0])
+        x = self._inputs(inputs)
         return self._in_parts(part, lambda parts: parts.sum(axis=0), n_samples, x)
 
     def _in_parts(
@@ -258,8 +263,7 @@ class SFNN(Model):
 
 
 def _rows_at_once(n_samples: int) -> int:
-    if n_samples < 1:
-        raise ValueError(f"the number of samples must be at least 1, got {n_samples}")
+    check_counts(**{"the number of samples": n_samples})
     return max(_SAMPLES_AT_ONCE // n_samples, 1)
 
 

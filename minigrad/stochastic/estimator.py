@@ -1,6 +1,7 @@
 """The interface of a gradient estimator."""
 
 from minigrad.backend import Array
+from minigrad.data import check_counts
 from minigrad.engine import Tensor, primitive
 from minigrad.saveable import Saveable
 from minigrad.stochastic.objective import Objective
@@ -21,8 +22,7 @@ class Estimator(Saveable):
     def check(self, n_samples: int, categorical: bool = False) -> None:
         """Raise a ValueError that says why, if the estimator cannot work in this setting."""
         name = type(self).__name__
-        if n_samples < 1:
-            raise ValueError(f"n_samples must be at least 1, got {n_samples}")
+        check_counts(n_samples=n_samples)
         if n_samples < self.min_samples:
             raise ValueError(
                 f"{name} needs n_samples ≥ {self.min_samples}, got {n_samples}: {self.why_several}"

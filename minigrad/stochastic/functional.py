@@ -1,6 +1,5 @@
 """Stochastic units and expectations, with an estimator chosen by name or given as an object."""
 
-import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -142,6 +141,6 @@ def objective_for(
     estimator: Estimator, network: Network, n_samples: int | None, log: bool, categorical: bool
 ) -> Objective:
     """The objective to hand to `estimator`, once it is known to work there."""
-    n_samples = estimator.min_samples if n_samples is None else operator.index(n_samples)
+    n_samples = estimator.min_samples if n_samples is None else n_samples
     estimator.check(n_samples, categorical)
     return Objective(network, n_samples, log, categorical)
