@@ -178,6 +178,11 @@ def test_fit_takes_the_shared_options(row):
     assert [(epoch["epoch"], epoch["answer"]) for epoch in model.history[:2]] == [(1, 42), (2, 42)]
 
 
+@every_iterative_model
+def test_no_schedule_means_a_constant_rate(row):
+    assert_same(row.fit(row.new(), schedule=None), row.fit(row.new(), schedule=lambda done: 1.0))
+
+
 @every_model
 def test_loss_is_a_differentiable_scalar(row):
     model = row.new()
@@ -324,6 +329,12 @@ def test_bad_labels_are_refused(row):
         assert_refused(model, "label", row.fit, model, (X, bad))
 
 
+@every_model
+def test_a_misspelt_option_is_refused(row):
+    with pytest.raises(TypeError, match="epocs"):
+        row.fit(row.new(), epocs=1)
+
+
 BAD_OPTIONS = [
     *[("epochs", value) for value in (-1, 1.5)],
     *[("batch_size", value) for value in (0, 2.5)],
@@ -339,6 +350,18 @@ def test_bad_options_are_refused_by_name_and_a_second_try_is_unaffected(row):
         with pytest.raises(ValueError, match=name):
             row.fit(model, **{name: value})
     assert_same(row.fit(model), row.trained())
+
+
+def resized(sizes, size):
+    """Constructor arguments with another first size."""
+    return [[size, *sizes[0][1:]]] if isinstance(sizes[0], list) else [size, *sizes[1:]]
+
+
+@every_model
+def test_bad_sizes_are_refused(row):
+    for size in (0, -1, 2.5):
+        with pytest.raises(ValueError, match=r"n_visible|sizes|input"):
+            row.cls(*resized(row.sizes, size), **row.options)
 
 
 @every_model
@@ -433,6 +456,23 @@ def test_a_header_that_claims_a_huge_size_is_refused_before_allocation(row, tmp_
 
 
 # ----------------------------------------------------------------------- dtypes, devices, threads
+
+
+def float_types(value):
+    if isinstance(value, dict | list):
+        return set().union(*map(float_types, value.values() if isinstance(value, dict) else value))
+    return (
+        {value.dtype.name} if isinstance(value, np.ndarray) and value.dtype.kind == "f" else set()
+    )
+
+
+@every_model
+def test_float64_throughout(row, tmp_path):
+    moved = through_a_file(row.trained().to(np.float64), tmp_path / "model.npz")
+    for model in (row.new(dtype=np.float64), moved):
+        row.fit(model)
+        assert row.loss(model).dtype == model.dtype == np.float64
+        assert float_types(state([model, row.outputs(model)])) == {"float64"}
 
 
 @every_model
