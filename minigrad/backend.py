@@ -9,7 +9,7 @@ import functools
 import importlib
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeAlias
@@ -156,7 +156,9 @@ def allocation_limit(entries: int) -> Iterator[None]:
 
 def reserve(shape: Shape) -> tuple[int, ...]:
     """Announce a new array, before it is allocated. Returns the shape as a tuple."""
-    sizes = (int(shape),) if isinstance(shape, int | np.integer) else tuple(shape)
+    sizes = tuple(shape) if isinstance(shape, Iterable) else (shape,)
+    if not all(isinstance(size, int | np.integer) and size >= 0 for size in sizes):
+        raise ValueError(f"sizes must be whole numbers, at least 0, got {shape}")
     if (left := _allowance.get()) != math.inf:
         if (left := left - max(math.prod(sizes), 1)) < 0:
             raise MemoryError(f"an array of shape {sizes} is more than the stored data can fill")

@@ -47,10 +47,10 @@ def call(numpy_function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         try:
             inspect.signature(function).bind(*args, **kwargs)
         except TypeError as mismatch:
-            raise TypeError(
-                f"{name_of(numpy_function)} on tensors: {mismatch}. "
-                "Leave that argument out, or pass x.numpy() if no gradient is needed"
-            ) from None
+            advice = "Leave that argument out, or pass x.numpy() if no gradient is needed"
+            if {"dim", "keepdim"} & set(kwargs):
+                advice = "NumPy calls these axis= and keepdims="
+            raise TypeError(f"{name_of(numpy_function)} on tensors: {mismatch}. {advice}") from None
         raise
 
 

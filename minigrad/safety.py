@@ -99,7 +99,10 @@ def as_result(name: str, out: Any) -> Array:
     if isinstance(out, np.generic | float | int):
         return np.asarray(out)
     if isinstance(out, ArrayMethods):
-        raise TypeError(f"{name} used a tensor that is not among its arguments: pass it as one")
+        raise TypeError(
+            f"{name} used a tensor that is not among its arguments: pass it as one. "
+            "If you assigned a tensor to x.data, write x.edit()[...] = values.data instead"
+        )
     if not backend.is_array(out):
         raise TypeError(f"{name} must return one array, not a {type(out).__name__}")
     return out

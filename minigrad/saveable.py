@@ -29,7 +29,7 @@ class Saveable:
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         self = super().__new__(cls)
-        self._call = (args, kwargs)
+        self._call = _copy_containers((args, kwargs))  # the caller may go on to change a list
         return self
 
     def _arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -48,6 +48,14 @@ class Saveable:
 
     def _state(self) -> dict[str, Any]:
         return {k: v for k, v in vars(self).items() if not k.startswith("_") and is_data(v)}
+
+
+def _copy_containers(value: Any) -> Any:
+    if type(value) is dict:
+        return {key: _copy_containers(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_copy_containers, value))
+    return value
 
 
 def class_name(cls: type) -> str:

@@ -26,17 +26,16 @@ class Ranks:
         self.comm: Any = comm if comm is not None and comm.size > 1 else None
         self.is_first = self.comm is None or comm.rank == 0
 
-    def check(self, optimizer: Optimizer, setup: dict[str, Any]) -> None:
+    def check(self, optimizer: Optimizer, setup: dict[str, Any], own_batches: bool) -> None:
         """Refuse work that cannot be shared out, or that the ranks disagree about."""
         if self.comm is None:
             return
-        if setup["rows"] is None:
+        if own_batches:
             raise ValueError("training over MPI needs data as a tuple of arrays, to share out rows")
         if isinstance(optimizer, SecondOrder):
             raise ValueError(f"{type(optimizer).__name__} does not run over MPI: use one process")
-        own = setup | {"shapes": [p.shape for p in optimizer.parameters()]}
-        if own != (first := self.from_first(own)):
-            raise ValueError(f"rank {self.comm.rank} is set up for {own}, but rank 0 for {first}")
+        if setup != (first := self.from_first(setup)):
+            raise ValueError(f"rank {self.comm.rank} is set up for {setup}, but rank 0 for {first}")
 
     def from_first(self, value: Any) -> Any:
         """Rank 0's `value`."""

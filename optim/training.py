@@ -56,7 +56,8 @@ def train(
     """Minimise `loss(*batch)`. Returns a dict for each epoch: `epoch`, `loss` and any metrics.
 
     data:        a tuple of arrays with one row per example. They move to the model's device once,
-                 and are shuffled each epoch. Or a function that returns one epoch's batches.
+                 and are shuffled each epoch. Or a function that returns one epoch's batches; if it
+                 has an attribute `n_rows`, a checkpoint made with another number is refused.
     schedule:    the learning-rate factor, given the fraction of training done.
     before_step: called when the gradients are ready: the place to clip or transform them.
     after_step:  called after each update: the place for constraints.
@@ -114,9 +115,10 @@ def train(
             "model": type(model).__name__,
             "optimizer": type(optimizer).__name__,
             "batch_size": batch_size,
-            "rows": None if callable(data) else len(data[0]),
+            "rows": getattr(data, "n_rows", None) if callable(data) else len(data[0]),
+            "shapes": [parameter.shape for parameter in optimizer.parameters()],
         }
-        ranks.check(optimizer, setup)
+        ranks.check(optimizer, setup, own_batches=callable(data))
         checkpoint = checkpoint if ranks.is_first else None
         history: History = []
         if resume and checkpoint is not None and Path(checkpoint).exists():
@@ -163,7 +165,10 @@ def _evaluate(
     model.eval()
     try:
         with mg.no_grad():
-            return {name: float(value) for name, value in evaluate().items()}
+            metrics = evaluate()
+        if not isinstance(metrics, Mapping):
+            raise TypeError(f'evaluate must return a dict, such as {{"error": 0.1}}, not {metrics}')
+        return {name: float(value) for name, value in metrics.items()}
     finally:
         model.train()
         rng.state = state
@@ -176,8 +181,10 @@ def _resume(
     if not isinstance(saved, dict) or not {"setup", "history", *objects} <= set(saved):
         raise ValueError(f"cannot resume from {path}: it is not a checkpoint of this training")
     if saved["setup"] != setup:
+        key = next(key for key in setup if saved["setup"].get(key) != setup[key])
         raise ValueError(
-            f"cannot resume from {path}: it was made with {saved['setup']}, not {setup}"
+            f"cannot resume from {path}: it was made with {key} {saved['setup'].get(key)}, "
+            f"not {setup[key]}"
         )
     history: History = saved["history"]
     if len(history) > epochs:

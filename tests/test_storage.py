@@ -85,6 +85,13 @@ def test_a_file_from_the_gpu_opens_on_the_cpu(path, gpu):
     assert_equal(loaded.state_dict(), layer.state_dict())
 
 
+def test_arguments_are_saved_as_they_were_given(path):
+    shape = [2, 3]
+    layer = nn.LayerNorm(shape)
+    shape.append(10**9)
+    assert round_trip(layer, path).weight.shape == (2, 3)
+
+
 def test_loading_draws_no_random_numbers(path):
     mg.save(nn.Linear(2, 2), path)
     state = mg.random.current().state

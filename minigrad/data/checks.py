@@ -21,7 +21,8 @@ def check_rows(
     if rows.size == 0:
         raise ValueError(f"{name} is empty (shape {rows.shape})")
     if rows.ndim != 2:
-        fix = "x.reshape(len(x), -1)" if rows.ndim > 2 else "x.reshape(1, -1) for a single row"
+        single = "x.reshape(1, -1) for a single row, or x.reshape(-1, 1) for a single column"
+        fix = "x.reshape(len(x), -1)" if rows.ndim > 2 else single
         raise ValueError(
             f"{name} must have 2 axes (rows, columns), but its shape is {rows.shape}: use {fix}"
         )

@@ -39,6 +39,14 @@ class Module(Saveable):
     def __call__(self, *args: Any, **kwargs: Any) -> Array:
         return self.forward(*args, **kwargs)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(vars(self).get(name), Parameter) and not isinstance(value, Parameter | None):
+            raise TypeError(
+                f"{name} is a Parameter, and would no longer be trained: assign nn.Parameter(...), "
+                f"or change its values with {name}.edit()[...] = values"
+            )
+        super().__setattr__(name, value)
+
     def named_children(self) -> Iterator[tuple[str, "Module"]]:
         for name, value in vars(self).items():
             if isinstance(value, Module):
@@ -62,7 +70,7 @@ class Module(Saveable):
             for name, value in vars(module).items():
                 if name.startswith("_") and not isinstance(value, Parameter):
                     continue
-                if isinstance(value, Tensor):
+                if isinstance(value, Tensor) and value.is_leaf:  # not a result kept by `forward`
                     yield f"{path}.{name}" if path else name, value
                 elif isinstance(value, list | tuple | dict):
                     items = value.values() if isinstance(value, dict) else value
@@ -131,9 +139,10 @@ class Module(Saveable):
     def eval(self) -> Self:
         return self.train(False)
 
-    def zero_grad(self) -> None:
+    def zero_grad(self, set_to_none: bool = True) -> None:
         for parameter in self.parameters():
-            parameter.grad = None
+            forget = set_to_none or parameter.grad is None
+            parameter.grad = None if forget else Tensor(np.zeros_like(parameter.data))
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """Freeze or unfreeze every parameter."""
@@ -145,6 +154,8 @@ class Module(Saveable):
         """Move parameters and buffers to "cpu" or "gpu", or change their float type, in place."""
         if device is not None and not isinstance(device, str):
             device, dtype = None, device
+        if dtype is not None and np.dtype(dtype).kind != "f":
+            raise TypeError(f"a module's dtype must be a float type, not {np.dtype(dtype)}")
         for _, value in self._named_tensors():
             new_dtype = dtype if value.dtype.kind == "f" else None
             value.data = backend.asarray(value.data, device or value.device, new_dtype)

@@ -37,6 +37,22 @@ def test_apply_visits_children_first_and_buffers_are_not_parameters():
     assert [name for name, _ in net.named_buffers()] == ["calls"]
 
 
+def test_slips_that_would_stop_learning_are_errors():
+    layer = nn.Linear(2, 2)
+    with pytest.raises(TypeError, match="no longer be trained"):
+        layer.weight = np.zeros((2, 2))
+    with pytest.raises(TypeError, match="float type"):
+        layer.to(np.int32)
+    with pytest.raises(ValueError, match="whole numbers"):
+        nn.Linear(2.5, 2)
+
+
+def test_a_kept_activation_is_not_state():
+    layer = nn.Linear(2, 2)
+    layer.last = layer([[1, 2]])
+    assert list(layer.state_dict()) == ["weight", "bias"]
+
+
 def test_wrong_width_is_named():
     with pytest.raises(ValueError, match=r"2 features, got shape \(1, 3\)"):
         nn.Linear(2, 3)([[1, 2, 3]])
