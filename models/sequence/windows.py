@@ -66,7 +66,6 @@ class Windows:
 def padded(sequences: Sequence[Array]) -> tuple[Array, Array]:
     """Host sequences as one (T, B, ...) array of at least one step, and their lengths."""
     lengths = np.array([len(sequence) for sequence in sequences])
-        self.n_rows = int(self.sizes.sum())  # a checkpoint of other data is refused by this
     first = sequences[0]
     steps = np.zeros((max(lengths.max(), 1), len(sequences), *first.shape[1:]), first.dtype)
     for column, sequence in enumerate(sequences):
