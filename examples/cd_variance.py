@@ -116,7 +116,7 @@ def main(run: Run) -> None:
                     metrics[f"{panel}_{k}_{stage}"] = mean[k - 1]
                     metrics[f"{panel}_{k}_{stage}_stderr"] = error[k - 1]
             axes.axhline(panel != "bias", color="gray", linestyle="--", label="exact sampling")
-            axes.set(title=title, xlabel="k", ylim=(0, 1.1) if "cd" in panel.split("_") else None)
+            axes.set(title=title, xlabel="k", ylim=(0, 1.1 * axes.get_ylim()[1]))
             axes.legend()
     run.report(**metrics)
 

@@ -45,6 +45,8 @@ class DBN(Model):
                 RBM(*pair, visible="binary" if level else visible, device=device, dtype=dtype)
                 for level, pair in enumerate(itertools.pairwise(self.sizes))
             )
+        for rbm in self.rbms:  # one stream, so that an `evaluate` which uses any RBM disturbs none
+            rbm.rng = self.rng
 
     def fit(
         self, data: Any, *, epochs: int | Sequence[int] = 20, **options: Unpack[FitOptions]
@@ -94,14 +96,16 @@ class DBN(Model):
             return None
         return self._report(lambda v: self._sample_up(v)[0][-1], self.rbms[0]._visible(rows))
 
-    def lower_bound(self, v: Any, log_z: float | None = None, *, n_samples: int = 5) -> Array:
+    def lower_bound(self, data: Any, log_z: float | None = None, *, n_samples: int = 5) -> Array:
         """E_q[log P(v, h) − log q(h | v)] ≤ log P(v) for each row, as a mean over draws of h."""
         check_counts(n_samples=n_samples)
-        rows = self.rbms[0]._visible(v)
+        rows = self.rbms[0]._visible(data)
         bound = self._report(lambda v: self._log_weights(v, n_samples).mean(axis=0), rows)
         return bound - self.rbms[-1]._log_z(log_z)
 
-    def log_likelihood(self, v: Any, log_z: float | None = None, *, n_samples: int = 20) -> Array:
+    def log_likelihood(
+        self, data: Any, log_z: float | None = None, *, n_samples: int = 20
+    ) -> Array:
         """log P(v) for each row. Without `log_z`, each call runs `log_partition`.
 
         The layers between the data and the top are enumerated if they have at most 10 units. If
@@ -109,7 +113,7 @@ class DBN(Model):
         and the truth, and reaches the truth as `n_samples` grows.
         """
         check_counts(n_samples=n_samples)
-        rows, middle = self.rbms[0]._visible(v), self.sizes[1:-1]
+        rows, middle = self.rbms[0]._visible(data), self.sizes[1:-1]
 
         def enumerated(v: Array) -> Array:
             def log_density(h: Array) -> Array:
@@ -125,11 +129,11 @@ class DBN(Model):
             return self._report(enumerated, rows, rows=16) - self.rbms[-1]._log_z(log_z)
         return self._report(sampled, rows) - self.rbms[-1]._log_z(log_z)
 
-    def transform(self, v: Any) -> Array:
+    def transform(self, data: Any) -> Array:
         """The top layer's means, after one upward pass of means."""
         for rbm in self.rbms:
-            v = rbm.transform(v)
-        return v
+            data = rbm.transform(data)
+        return data
 
     def sample(
         self, n: int, *, steps: int = 1000, start: Any = None, probabilities: bool = False

@@ -83,15 +83,15 @@ class RBM(EnergyModel):
             Block(self.units[1], self.hidden_bias.data, hidden_base, lambda v: v @ w),
         )
 
-    def log_likelihood(self, v: Any, log_z: float | None = None) -> Array:
+    def log_likelihood(self, data: Any, log_z: float | None = None) -> Array:
         """log P(v) = −F(v) − log Z for each row, in nats. Binary units need rows of 0 and 1.
 
         It is exact if a binary layer has at most 20 units. Otherwise each call runs AIS, unless it
         is given `log_z` from `log_partition`.
         """
-        return -self.free_energy(mg.raw(v)) - self._log_z(log_z)
+        return -self.free_energy(mg.raw(data)) - self._log_z(log_z)
 
-    def pseudo_log_likelihood(self, v: Any) -> Array:
+    def pseudo_log_likelihood(self, data: Any) -> Array:
         """Σ_i log P(v_i | all other visible units) for each row, exactly. It needs no Z."""
         if not self.units[0].binary:
             raise ValueError("the pseudo-likelihood needs binary visible units")
@@ -103,11 +103,13 @@ class RBM(EnergyModel):
             gain = flip * self.visible_bias.data + flipped - hidden.log_normalizer(a)[:, None]
             return -mg.softplus(gain).sum(axis=1)  # gain = F(v) − F(v with unit i flipped)
 
-        return self._report(score, self._visible(v), rows=max(1, 2**18 // w.size))
+        return self._report(score, self._visible(data), rows=max(1, 2**18 // w.size))
 
-    def transform(self, v: Any) -> Array:
+    def transform(self, data: Any) -> Array:
         """The hidden units' means, P(h = 1 | v) = σ(vW + c) (Eq. 2.11)."""
-        return self._report(lambda v: self.units[1].mean(self._hidden_input(v)), self._visible(v))
+        return self._report(
+            lambda v: self.units[1].mean(self._hidden_input(v)), self._visible(data)
+        )
 
     def _encode(self, v: Array) -> Array:
         """Training data for an RBM above this one: the hidden means, given v as `fit` reads it."""

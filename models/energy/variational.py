@@ -28,22 +28,22 @@ class MeanFieldModel(EnergyModel):
         """E for each row of states or means, given layer by layer."""
         raise NotImplementedError
 
-    def transform(self, v: Any, *, layer: int = -1, steps: int = 30) -> Array:
+    def transform(self, data: Any, *, layer: int = -1, steps: int = 30) -> Array:
         """The mean-field means of a hidden layer, the top one by default. The first is 1."""
         if not -len(self.units) < layer < len(self.units):
             raise ValueError(f"layer must lie from 1 to {len(self.units) - 1}, got {layer}")
-        return self._report(lambda v: self._mean_field(v, steps)[layer], self._visible(v))
+        return self._report(lambda v: self._mean_field(v, steps)[layer], self._visible(data))
 
-    def lower_bound(self, v: Any, log_z: float | None = None, *, steps: int = 30) -> Array:
+    def lower_bound(self, data: Any, log_z: float | None = None, *, steps: int = 30) -> Array:
         """The variational bound on log P(v) for each row. It is a bound only if log Z is right."""
 
         def bound(v: Array) -> Array:
             layers = self._mean_field(v, steps)
             return sum(binary_entropy(q).sum(axis=1) for q in layers[1:]) - self._energy(layers)
 
-        return self._report(bound, self._visible(v)) - self._log_z(log_z)
+        return self._report(bound, self._visible(data)) - self._log_z(log_z)
 
-    def log_likelihood(self, v: Any, log_z: float | None = None) -> Array:
+    def log_likelihood(self, data: Any, log_z: float | None = None) -> Array:
         """log P(v) for each row if at most 10 hidden units need enumerating, else `lower_bound`.
 
         Without `log_z`, each call runs `log_partition`.
@@ -51,7 +51,7 @@ class MeanFieldModel(EnergyModel):
         path = self.path()
         n_free = path.n_units - self.n_visible  # the rest of a chain's state
         if n_free > CHEAP_UNITS_PER_ROW:
-            return self.lower_bound(v, log_z)
+            return self.lower_bound(data, log_z)
 
         def log_marginal(v: Array) -> Array:
             def log_density(h: Array) -> Array:
@@ -60,4 +60,4 @@ class MeanFieldModel(EnergyModel):
 
             return log_sum_over_states(log_density, n_free, self.device)
 
-        return self._report(log_marginal, self._visible(v), rows=16) - self._log_z(log_z)
+        return self._report(log_marginal, self._visible(data), rows=16) - self._log_z(log_z)

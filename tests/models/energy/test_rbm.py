@@ -41,7 +41,7 @@ def test_the_first_things_that_a_user_tries():
         {"method": "cd", "k": (1, 5)},
         {"method": "tempering", "n_chains": 20},
         {"gradient": "enhanced"},
-        {"gradient": "plain", "momentum": 0.5, "weight_decay": 1e-4},
+        {"gradient": "plain", "momentum": 0.5, "weight_decay": 1e-4, "epochs": 50},
         {"batch_size": 10, "epochs": 2},
     ],
     ids=str,
