@@ -1,32 +1,47 @@
-# Every target sets up what it needs in .venv. Only Python 3.11 or later is required.
+# Every target installs what it needs into .venv. Only Python 3.11 or later is required.
 PYTHON ?= python3
-VENV ?= .venv
-BIN := $(VENV)/bin
+BIN := .venv/bin
 
-.PHONY: example test test-slow lint typecheck
+.PHONY: example test test-slow test-oldest crosscheck lint typecheck docs benchmark
 
-example: $(VENV)/.examples
+example: .venv/.examples
 	$(BIN)/python examples/rbm_cd.py $(ARGS)
 
-test: $(VENV)/.test
-	$(BIN)/python -m pytest -n auto -m "not slow"
+test: .venv/.test
+	$(BIN)/pytest
 
-test-slow: $(VENV)/.test
-	$(BIN)/python -m pytest -n auto -m slow
+test-slow: .venv/.test .venv/.cluster
+	$(BIN)/pytest -m slow
 
-lint:
-	ruff check .
-	ruff format --check .
+test-oldest:
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/pip install --quiet --editable ".[test]" "numpy==2.0.0"
+	.venv-oldest/bin/pytest
+
+crosscheck: .venv/.test .venv/.crosscheck
+	$(BIN)/pytest tests/crosscheck
+
+lint: .venv/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
 
 # mypy cannot follow the move of optim/ and models/ into the package, so it checks a copy.
-typecheck:
+typecheck: .venv/.lint .venv/.examples
 	rm -rf build/typecheck/minigrad build/typecheck/examples && mkdir -p build/typecheck
 	cp -r minigrad examples build/typecheck && cp -r optim models build/typecheck/minigrad
-	cd build/typecheck && PYTHONPATH= mypy --config-file ../../pyproject.toml minigrad examples/*.py
+	cd build/typecheck && ../../$(BIN)/mypy --config-file ../../pyproject.toml minigrad examples/*.py
+
+docs: .venv/.docs
+	rm -rf build/docs && mkdir -p build/docs
+	cp -r minigrad build/docs && cp -r optim models build/docs/minigrad
+	$(BIN)/mkdocs build --strict --quiet
+
+benchmark: .venv/.benchmark
+	$(BIN)/python benchmarks/run.py $(ARGS)
 
 $(BIN)/python:
-	$(PYTHON) -m venv $(VENV)
+	$(PYTHON) -m venv .venv
 
-$(VENV)/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+.venv/.%: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable ".[$*]"
 	touch $@

@@ -1,0 +1,51 @@
+"""The public names and signatures are a promise. `python -m tests.test_public_api` lists them."""
+
+import inspect
+from pathlib import Path
+
+import minigrad as mg
+from minigrad.nn import init
+
+PACKAGES = [mg, mg.random, mg.nn, init, mg.optim, mg.models, mg.stochastic, mg.data]
+
+
+def parameters(function):
+    """A signature without its annotations, and with plain defaults only."""
+    plain = int | float | str | tuple | None
+    shown = []
+    for p in inspect.signature(function).parameters.values():
+        default = p.default if p.default is p.empty or isinstance(p.default, plain) else ...
+        if p.name != "self":
+            shown.append(p.replace(annotation=p.empty, default=default))
+    return str(inspect.Signature(shown)).replace("Ellipsis", "...")
+
+
+def describe(name, value):
+    if not inspect.isclass(value):
+        yield name + (parameters(value) if callable(value) else "")
+        return
+    ours = [cls for cls in value.__mro__ if cls.__module__.startswith("minigrad")]
+    yield name + (parameters(value.__init__) if any("__init__" in vars(c) for c in ours) else "")
+    # What a class inherits from one of the three public base classes is listed there.
+    bases = [cls for cls in (mg.Tensor, mg.nn.Module, mg.optim.Optimizer) if cls is not value]
+    own = [cls for cls in ours if not any(cls in base.__mro__ for base in bases)] or ours[:1]
+    for member in sorted({key for cls in own for key in vars(cls) if not key.startswith("_")}):
+        attribute = inspect.getattr_static(value, member)
+        yield f"{name}.{member}" + (parameters(attribute) if inspect.isfunction(attribute) else "")
+
+
+def public_api():
+    for package in PACKAGES:
+        for name in sorted(package.__all__):
+            value = getattr(package, name)
+            if not inspect.ismodule(value) and name != "History":
+                yield from describe(f"{package.__name__}.{name}", value)
+
+
+def test_the_public_api_is_the_recorded_one():
+    recorded = (Path(__file__).parent / "public_api.txt").read_text(encoding="utf-8")
+    assert list(public_api()) == recorded.splitlines()
+
+
+if __name__ == "__main__":
+    print(*public_api(), sep="\n")
