@@ -1,8 +1,56 @@
 """The models of the two texts. `Model` lists the verbs that they share."""
 
-from minigrad.models.denoising import *  # noqa: F403
-from minigrad.models.energy import *  # noqa: F403
-from minigrad.models.model import Model as Model
-from minigrad.models.sequence import *  # noqa: F403
-from minigrad.models.sfnn import SFNN as SFNN
-from minigrad.models.transformed import TransformedMLP as TransformedMLP
+from minigrad.models.denoising import (
+    DAE,
+    GSN,
+    Corruption,
+    GaussianCorruption,
+    Ladder,
+    MaskingCorruption,
+    SaltAndPepperCorruption,
+    Tagger,
+    adjusted_mutual_information,
+    parzen_bandwidth,
+    parzen_log_likelihood,
+    top_k_error,
+)
+from minigrad.models.energy import DBM, DBN, RBM, BoltzmannMachine
+from minigrad.models.model import Model
+from minigrad.models.sequence import (
+    Alphabet,
+    BidirectionalNADE,
+    BidirectionalRNN,
+    OneGram,
+    OneWayRNN,
+    propagation_penalty,
+)
+from minigrad.models.sfnn import SFNN
+from minigrad.models.transformed import TransformedMLP
+
+__all__ = [
+    "DAE",
+    "DBM",
+    "DBN",
+    "GSN",
+    "RBM",
+    "SFNN",
+    "Alphabet",
+    "BidirectionalNADE",
+    "BidirectionalRNN",
+    "BoltzmannMachine",
+    "Corruption",
+    "GaussianCorruption",
+    "Ladder",
+    "MaskingCorruption",
+    "Model",
+    "OneGram",
+    "OneWayRNN",
+    "SaltAndPepperCorruption",
+    "Tagger",
+    "TransformedMLP",
+    "adjusted_mutual_information",
+    "parzen_bandwidth",
+    "parzen_log_likelihood",
+    "propagation_penalty",
+    "top_k_error",
+]

@@ -20,26 +20,28 @@ def parameters(function):
     return str(inspect.Signature(shown)).replace("Ellipsis", "...")
 
 
-def describe(name, value):
+def describe(name, value, listed):
     if not inspect.isclass(value):
         yield name + (parameters(value) if callable(value) else "")
         return
     ours = [cls for cls in value.__mro__ if cls.__module__.startswith("minigrad")]
     yield name + (parameters(value.__init__) if any("__init__" in vars(c) for c in ours) else "")
-    # What a class inherits from one of the three public base classes is listed there.
-    bases = [cls for cls in (mg.Tensor, mg.nn.Module, mg.optim.Optimizer) if cls is not value]
-    own = [cls for cls in ours if not any(cls in base.__mro__ for base in bases)] or ours[:1]
-    for member in sorted({key for cls in own for key in vars(cls) if not key.startswith("_")}):
-        attribute = inspect.getattr_static(value, member)
-        yield f"{name}.{member}" + (parameters(attribute) if inspect.isfunction(attribute) else "")
+    for cls in ours:
+        if cls in listed:  # what several classes inherit is listed under the first of them
+            continue
+        listed.add(cls)
+        for key, member in sorted(vars(cls).items()):
+            if not key.startswith("_") and inspect.getattr_static(value, key) is member:
+                yield f"{name}.{key}" + (parameters(member) if inspect.isfunction(member) else "")
 
 
 def public_api():
+    listed = set()
     for package in PACKAGES:
         for name in sorted(package.__all__):
             value = getattr(package, name)
             if not inspect.ismodule(value) and name != "History":
-                yield from describe(f"{package.__name__}.{name}", value)
+                yield from describe(f"{package.__name__}.{name}", value, listed)
 
 
 def test_the_public_api_is_the_recorded_one():

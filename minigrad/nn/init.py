@@ -12,6 +12,23 @@ from minigrad import backend, random
 from minigrad.backend import Array
 from minigrad.engine import Tensor
 
+__all__ = [
+    "calculate_gain",
+    "constant_",
+    "eye_",
+    "kaiming_normal_",
+    "kaiming_uniform_",
+    "normal_",
+    "ones_",
+    "orthogonal_",
+    "sparse_",
+    "spectral_radius_",
+    "uniform_",
+    "xavier_normal_",
+    "xavier_uniform_",
+    "zeros_",
+]
+
 AnyTensor = TypeVar("AnyTensor", bound=Tensor)
 
 

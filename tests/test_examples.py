@@ -1,0 +1,94 @@
+"""Every example runs with no flags and beats its baseline; the shared flags do what they say."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+pytestmark = pytest.mark.slow
+
+ROOT = Path(__file__).parent.parent
+ENVIRONMENT = os.environ | {"PYTHONPATH": str(ROOT)}
+
+# For each example, two metrics of which the first must be the smaller.
+LESS_THAN = {
+    "autodiff_tour": ("test_error", "test_error_majority_class"),
+    "cd_variance": ("cd_1_late", "unrelated_cd_1_late"),
+    "curvature": ("transformed_loss", "sgd_loss"),
+    "dbm": ("test_nll", "independent_nll"),
+    "dbn": ("test_nll", "independent_nll"),
+    "estimators": ("disarm_variance", "reinforce_variance"),
+    "fill_gaps": ("gsn_nll", "one_way_nll"),
+    "gsn": ("independent_pixels_parzen", "parzen"),
+    "gsn_theorem": ("ergodic_total_variation", "not_ergodic_total_variation"),
+    "ladder": ("test_error", "supervised_error"),
+    "mlp": ("test_error", "baseline_test_error"),
+    "rbm_cd": ("independent_log_likelihood", "test_log_likelihood"),
+    "rnn_tricks": ("plain_accuracy", "combined_accuracy"),
+    "search": ("hartmann6_gp_regret", "hartmann6_random_regret"),
+    "sfnn": ("test_nll", "deterministic_nll"),
+    "t1t2": ("tuned_loss", "initial_loss"),
+    "tagger": ("untrained_ami", "ami"),
+}
+
+
+def command(name, out, *flags):
+    return [sys.executable, ROOT / "examples" / f"{name}.py", "--out", out, *flags]
+
+
+def run(name, out, *flags):
+    return subprocess.run(
+        command(name, out, *flags), env=ENVIRONMENT, capture_output=True, text=True
+    )
+
+
+def metrics(name, out, *flags):
+    result = run(name, out, *flags)
+    assert result.returncode == 0, result.stderr[-2000:]
+    return json.loads((out / "metrics.json").read_text())
+
+
+@pytest.mark.parametrize("name", sorted(p.stem for p in (ROOT / "examples").glob("[a-z]*.py")))
+def test_the_default_run_learns(name, tmp_path):
+    found = metrics(name, tmp_path)
+    smaller, larger = LESS_THAN[name]
+    assert found[smaller] < found[larger]
+    assert not any(isinstance(value, list | dict) for value in found.values())
+    assert list(tmp_path.glob("*.png"))
+
+
+@pytest.mark.parametrize("interruption", [signal.SIGINT, signal.SIGKILL])
+def test_resuming_gives_the_result_of_an_unbroken_run(interruption, tmp_path):
+    broken, flags = tmp_path / "broken", ("--epochs", "40", "--hidden", "10")
+    with subprocess.Popen(command("rbm_cd", broken, *flags), env=ENVIRONMENT) as process:
+        while process.poll() is None and not list(broken.glob("*.checkpoint.npz")):
+            time.sleep(0.005)
+        process.send_signal(interruption)
+    assert not (broken / "metrics.json").exists()
+    assert "--seed 0, not 1" in run("rbm_cd", broken, *flags, "--resume", "--seed", "1").stderr
+    assert metrics("rbm_cd", broken, *flags, "--resume") == metrics("rbm_cd", tmp_path, *flags)
+
+
+def test_a_missing_gpu_ends_in_one_line(tmp_path, monkeypatch):
+    monkeypatch.setitem(ENVIRONMENT, "CUDA_VISIBLE_DEVICES", "")
+    result = run("rbm_cd", tmp_path, "--device", "gpu")
+    assert result.returncode == 1
+    assert len(result.stderr.splitlines()) == 1
+    assert "CuPy" in result.stderr
+
+
+@pytest.mark.parametrize(("value", "cause"), [(np.nan, "NaN in row 3"), (255, "[0, 1]")])
+def test_bad_data_is_named_before_anything_is_written(value, cause, tmp_path):
+    rows = np.zeros((10, 4))
+    rows[3, 1] = value
+    np.save(tmp_path / "rows.npy", rows)
+    result = run("rbm_cd", tmp_path / "out", "--data", tmp_path / "rows.npy")
+    assert result.returncode == 1
+    assert cause in result.stderr
+    assert not (tmp_path / "out").exists()
