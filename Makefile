@@ -34,7 +34,7 @@ typecheck: .venv/.lint .venv/.examples
 docs: .venv/.docs
 	rm -rf build/docs && mkdir -p build/docs
 	cp -r minigrad build/docs && cp -r optim models build/docs/minigrad
-	$(BIN)/mkdocs build --strict --quiet
+	$(BIN)/mkdocs build --strict
 
 benchmark: .venv/.benchmark
 	$(BIN)/python benchmarks/run.py $(ARGS)
