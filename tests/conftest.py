@@ -6,6 +6,7 @@ import sys
 
 # Before NumPy loads: the matrices here are small, and idle BLAS threads spin on other tests' cores.
 os.environ.update(OPENBLAS_NUM_THREADS="1", OMP_NUM_THREADS="1", MKL_NUM_THREADS="1")
+os.environ["UCX_TLS"] = "self,sm"  # MPI stays in shared memory
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -29,8 +30,7 @@ settings.load_profile("quick")
 def fresh_state():
     """Every test starts on the CPU, from seed 0."""
     backend.set_device("cpu")
-    if hasattr(mg, "seed"):
-        mg.seed(0)
+    mg.seed(0)
     yield
     backend.set_device("cpu")
 

@@ -66,7 +66,11 @@ def test_the_default_run_learns(name, tmp_path):
 @pytest.mark.parametrize("interruption", [signal.SIGINT, signal.SIGKILL])
 def test_resuming_gives_the_result_of_an_unbroken_run(interruption, tmp_path):
     broken, flags = tmp_path / "broken", ("--epochs", "40", "--hidden", "10")
-    with subprocess.Popen(command("rbm_cd", broken, *flags), env=ENVIRONMENT) as process:
+    with subprocess.Popen(
+        command("rbm_cd", broken, *flags),
+        env=ENVIRONMENT,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # CI may ignore it
+    ) as process:
         while process.poll() is None and not list(broken.glob("*.checkpoint.npz")):
             time.sleep(0.005)
         process.send_signal(interruption)
