@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.workloads import Step
+from workloads import Step
 
 VISIBLE, HIDDEN, BATCH, STEPS, LR, SATURATE = 784, 500, 100, 20, 0.01, 1e6
 BETAS = [float(beta) for beta in np.linspace(0, 1, STEPS + 1)]

@@ -71,7 +71,7 @@ class Tagger(Model):
         self.sizes, self.visible, self.noise = [int(n) for n in sizes], visible, float(noise)
         self.n_groups, self.n_iterations = n_groups, n_iterations
         self.foreground, self.n_classes = foreground, n_classes
-        self.data_mean = 0.5  # where every z starts; `fit` measures it
+        self.data_mean = mg.full((), 0.5, dtype, device)  # where every z starts; `fit` measures it
 
         n_visible, bottom = self.sizes[:2]
         binary = visible == "bernoulli"
@@ -93,7 +93,7 @@ class Tagger(Model):
     def iterate(self, noisy: Array, masks: Array, n_iterations: int) -> Iterator[Beliefs]:
         """The TAG iterations (Figure 2.6), from first `masks` of shape (groups, rows, elements)."""
         shape, norm = masks.shape, self.network.norm
-        means = mg.full(shape, self.data_mean, self.dtype, self.device)
+        means = np.broadcast_to(self.data_mean, shape)
         even = 1 / self.n_groups
         for _ in range(n_iterations):
             delta_z, likelihood = self.mixture.hints(noisy, means, masks)
@@ -176,7 +176,7 @@ class Tagger(Model):
 
         batches = paired_batches(len(rows), len(known), batch_size, self.rng, self.device)
         optimizer = optim.Adam(self.parameters(), lr=lr)
-        self.data_mean = float(rows.mean())
+        self.data_mean.edit()[...] = rows.mean()
         self._train(
             loss,
             optimizer,
@@ -213,7 +213,6 @@ class Tagger(Model):
             dtype=self.dtype,
         )
         taller.load_state_dict(self.state_dict(), strict=False)
-        taller.data_mean = self.data_mean
         return taller
 
     def group(

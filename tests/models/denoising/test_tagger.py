@@ -141,6 +141,13 @@ def test_class_probabilities_sum_the_groups_and_leave_out_no_object():
     np.testing.assert_allclose(model.predict_proba(X), shares / shares.sum(axis=1, keepdims=True))
 
 
+def test_a_state_dict_holds_all_that_the_output_depends_on():
+    model, copy = tiny().fit(X, epochs=2), tiny(seed=1)
+    copy.load_state_dict(model.state_dict())
+    copy.rng.state = model.rng.state
+    assert np.array_equal(copy.group(X), model.group(X))
+
+
 def test_a_class_head_keeps_what_was_learned():
     model = tiny("gaussian").fit(X, epochs=1)
     before = model.state_dict()
