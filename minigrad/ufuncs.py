@@ -5,14 +5,33 @@ On small arrays the bookkeeping costs more than the arithmetic. These subclasses
 Any other call takes the general path, which is also their test oracle. You can skip this file.
 """
 
+import functools
 from typing import Any
 
+import numpy as np
 from numpy import ndarray
 
 from minigrad.backend import Array
 from minigrad.engine import Node, Primitive, Rule, Tensor, is_recording, observer
+from minigrad.safety import clock
 
 _NO_KEYWORDS: dict[str, Any] = {}
+_blank = object.__new__
+
+
+def _recorded(op: Primitive, args: tuple[Any, ...], out: Array, parents: dict[int, Node]) -> Tensor:
+    """`Tensor(out, Node(op, args, {}, out, parents))`, without the calls of two constructors."""
+    node, result = _blank(Node), _blank(Tensor)
+    node.op, node.args, node.kwargs = op, args, _NO_KEYWORDS
+    node.out, node.parents, node.time = out, parents, next(clock)
+    result.data, result.node, result.grad = out, node, None
+    return result
+
+
+@functools.lru_cache(maxsize=256)
+def _constant(number: float, dtype: Any) -> Array:
+    """A number as a 0-d array. NumPy would make one each time, which doubles a small op's cost."""
+    return np.broadcast_to(np.array(number, dtype), ())  # read-only, since graphs share it
 
 
 class Unary(Primitive):
@@ -24,7 +43,7 @@ class Unary(Primitive):
         x = a.data
         if type(x) is ndarray and x.ndim and a.node and is_recording.get() and not observer.get():
             out = self.forward(x)
-            return Tensor(out, Node(self, (x,), _NO_KEYWORDS, out, {0: a.node}))
+            return _recorded(self, (x,), out, {0: a.node})
         return self(a)
 
     def pullback(self, g: Array, out: Array, wanted: Any, args: Any, kwargs: Any) -> Any:
@@ -54,7 +73,7 @@ class Binary(Primitive):
         out = self.forward(x, y)
         if type(out) is not ndarray:  # NumPy gives a scalar for 0-d arrays
             out = out[...]
-        return Tensor(out, Node(self, (x, y), _NO_KEYWORDS, out, parents))
+        return _recorded(self, (x, y), out, parents)
 
     def pullback(self, g: Array, out: Array, wanted: Any, args: Any, kwargs: Any) -> Any:
         a, b = args
@@ -64,8 +83,28 @@ class Binary(Primitive):
         )
 
 
+class Arithmetic(Binary):
+    """+, −, × and ÷, which often have a number on one side. 0 is left out, as it equals −0."""
+
+    def call(self, a: Any, b: Any) -> Array:
+        if type(b) is float or type(b) is int:
+            tensor, number, at = a, b, 0
+        elif type(a) is float or type(a) is int:
+            tensor, number, at = b, a, 1
+        else:
+            return Binary.call(self, a, b)
+        x, node = tensor.data, tensor.node
+        usual = type(x) is ndarray and x.ndim and node and number
+        if not usual or not is_recording.get() or observer.get():
+            return Binary.call(self, a, b)
+        c = _constant(number, x.dtype)
+        args = (c, x) if at else (x, c)
+        return _recorded(self, args, self.forward(*args), {at: node})
+
+
 def from_ufunc(ufunc: Any, *rules: Rule, selects: bool = False) -> Unary | Binary:
     """The op for a ufunc of one or two arguments, given a rule for each."""
     if len(rules) == 1:
         return Unary(ufunc, rules[0], selects)
-    return Binary(ufunc, rules[0], rules[1], selects)
+    kind = Arithmetic if ufunc in (np.add, np.subtract, np.multiply, np.divide) else Binary
+    return kind(ufunc, rules[0], rules[1], selects)

@@ -345,3 +345,14 @@ def test_the_ufunc_short_cut_equals_the_general_path(shape, kind, order):
         return out.tolist(), [a.grad.tolist() for a in args if getattr(a, "grad", None) is not None]
 
     assert run(op.call) == run(op)
+
+
+@pytest.mark.parametrize("ufunc", [np.add, np.subtract, np.multiply, np.divide])
+def test_arithmetic_with_a_number_gives_numpys_bits(ufunc):
+    for number in (0.1, 3, 0.0, -0.0, np.inf):
+        for dtype in (np.float32, np.float64, np.float16):  # each needs its own rounding of 0.1
+            values = np.array([-0.0, 1.7], dtype)
+            x = mg.tensor(values, requires_grad=True)
+            with np.errstate(all="ignore"):
+                assert ufunc(x, number).numpy().tobytes() == ufunc(values, number).tobytes()
+                assert ufunc(number, x).numpy().tobytes() == ufunc(number, values).tobytes()

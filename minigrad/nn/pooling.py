@@ -17,9 +17,10 @@ def _combine(ufunc: Any, x: Array, windows: Windows) -> Array:
     """Reduce each window of a raw image, in one pass for each entry of the kernel."""
     first, *rest = (x[tap] for tap in windows.taps())
     out = new_images(first.shape, x)
-    out[...] = first
+    if not rest:
+        out[...] = first
     for pixels in rest:
-        ufunc(out, pixels, out=out)
+        first = ufunc(first, pixels, out=out)
     return out
 
 
