@@ -41,7 +41,7 @@ def main(run: Run) -> None:
     dbm.fit(images.train, epochs=args.epochs or (20 if large else 150), lr=args.lr, **options)
     mg.save(dbm, run.path("dbm.npz"))
 
-    save_tiles(run.path("samples.png"), dbm.sample(100, probabilities=True), "Samples of the DBM")
+    save_tiles(run.path("samples.png"), dbm.sample(100, means=True), "Samples of the DBM")
     curves = {name: [epoch[name] for epoch in dbm.history] for name in evaluate()}
     ylabel = "standard deviation of a unit's mean over images"
     save_curves(run.path("layers.png"), curves, ylabel, "How much each hidden layer responds")

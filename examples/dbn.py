@@ -31,7 +31,7 @@ def main(run: Run) -> None:
     dbn.fit(images.train, epochs=epochs, lr=args.lr, **run.training())
     mg.save(dbn, run.path("dbn.npz"))
 
-    save_tiles(run.path("samples.png"), dbn.sample(100, probabilities=True), "Samples of the DBN")
+    save_tiles(run.path("samples.png"), dbn.sample(100, means=True), "Samples of the DBN")
     metrics = score_stack(dbn, images.train, test, args)
     if images.train_labels.min() >= 0:  # a file of your own has no labels
         untrained = models.DBN(dbn.sizes, seed=args.seed)

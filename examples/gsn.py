@@ -84,7 +84,7 @@ def train(run: Run, rows: Array, validation: Array) -> models.GSN | models.DAE:
 def draw_centres(model: Scored, start: Array, n: int) -> Array:
     """The visible probabilities at `n` consecutive steps of one chain, as published."""
     if isinstance(model, models.GSN | models.DAE):
-        return model.chain(start, n, probabilities=True)[:, 0]
+        return model.chain(start, n, means=True)[:, 0]
     # A Gibbs chain, annealed into a mode first. A DBN runs it in its top RBM, and then descends.
     stack: list[Any] = list(model.rbms) if isinstance(model, models.DBN) else [model]
     path = stack.pop().path()
@@ -107,7 +107,7 @@ def draw_pictures(run: Run, model: models.GSN | models.DAE, samples: Array, test
         stride = max(1, len(samples) // 144)
         show_tiles(right, samples[::stride][:144], f"One step in every {stride}", columns=12)
     known = np.arange(test.shape[1]) < test.shape[1] // 2
-    steps = model.chain(test[:10], 64, known=known, probabilities=True)[[0, 1, 3, 7, 15, 31, 63]]
+    steps = model.chain(test[:10], 64, known=known, means=True)[[0, 1, 3, 7, 15, 31, 63]]
     tiles = np.stack([test[:10], np.where(known, test[:10], 0.5), *steps], axis=1)
     title = "Original, top half given, then steps 1, 2, 4, ... 64"
     save_tiles(run.path("inpainting.png"), tiles.reshape(-1, len(known)), title, columns=9)

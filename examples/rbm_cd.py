@@ -62,7 +62,7 @@ def main(run: Run) -> None:
     baseline = independent_log_likelihood(images.train, test)
     bits = rbm.mutual_information(test)
 
-    save_tiles(run.path("samples.png"), rbm.sample(100, probabilities=True), "Samples of the RBM")
+    save_tiles(run.path("samples.png"), rbm.sample(100, means=True), "Samples of the RBM")
     draw_filters(run, rbm, bits)
     save_curves(
         run.path("learning_curve.png"),

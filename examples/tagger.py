@@ -128,7 +128,7 @@ def main(run: Run) -> None:
         widths, epochs, batch_size, lr = [3000, 2000, 1000], 150, 100, 1e-3
     model = models.Tagger(
         [train.images.shape[1], *(args.widths or widths)],
-        visible="bernoulli" if binary else "gaussian",
+        output="bernoulli" if binary else "gaussian",
         norm="batch" if args.paper else "layer",
         foreground=binary and not args.paper,
         seed=args.seed,

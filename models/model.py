@@ -15,8 +15,9 @@ class Model(nn.Module):
 
     `fit(data, epochs=, batch_size=, lr=, ...)` trains and returns the model, and `history` then
     has a dict for each epoch of that call. `schedule=None` keeps the learning rate constant.
-    `loss(batch)` is the differentiable objective, for a loop of your own. `log_likelihood`,
-    `transform`, `sample` and `predict` return NumPy arrays.
+    `loss(batch)` is the differentiable objective, for a loop of your own. It checks the values of
+    an array but not of a tensor, since that would make a GPU wait. `log_likelihood`, `transform`,
+    `sample` and `predict` return NumPy arrays.
     """
 
     def __init__(self, seed: int | None):

@@ -134,6 +134,8 @@ class SFNN(Model):
 
     def loss(self, inputs: Any, targets: Any) -> Array:
         """The M-sample criterion (Eq. 3.75), averaged over rows, with the estimator's gradient."""
+        if not isinstance(inputs, Tensor) and not isinstance(targets, Tensor):
+            inputs, targets = self._pairs(inputs, targets)
         with self.rng:
             return -self._criterion(inputs, targets, self.estimator, self.n_samples).mean()
 

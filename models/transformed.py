@@ -94,7 +94,9 @@ class TransformedMLP(Model):
 
     def loss(self, batch: Any, labels: Any) -> Array:
         """The mean cross-entropy, with Gaussian noise on the inputs in training mode."""
-        batch = self.as_input(batch)
+        batch = self.as_input(
+            batch if isinstance(batch, Tensor) else self._rows(batch, self.sizes[0])
+        )
         if self.training and self.input_noise:
             batch = batch + Tensor(self.input_noise * self.rng.normal_like(batch))
         return nn.cross_entropy(self(batch), labels)

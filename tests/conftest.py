@@ -44,6 +44,11 @@ def why_no_card():
     return None
 
 
+def pytest_report_header():
+    reason = why_no_card()
+    return f"tests on real CuPy are skipped: {reason}" if reason else "a CUDA card is present"
+
+
 def switch_to(kind, monkeypatch):
     if kind == "double":
         monkeypatch.setitem(sys.modules, "cupy", fake_cupy)

@@ -17,6 +17,7 @@ import minigrad as mg
 from minigrad import backend, nn, optim
 from minigrad.backend import Array
 from minigrad.data import check_counts
+from minigrad.data.checks import as_numbers
 from minigrad.models.denoising.corruption import (
     Corruption,
     GaussianCorruption,
@@ -110,7 +111,7 @@ class DenoisingChain(Model):
         The chain starts at x. Its later steps visit the places that the model wrongly drifts to,
         and so teach it to walk back from them. One step is the ordinary denoising criterion.
         """
-        x = self.as_input(batch)
+        x = self.as_input(batch if isinstance(batch, mg.Tensor) else self._visible(batch))
         if x.ndim != 2 or x.shape[1] != self.n_visible:
             raise ValueError(f"expected rows of width {self.n_visible}, got shape {x.shape}")
         steps = islice(self._walk(x.data), self.walkback)
@@ -147,18 +148,17 @@ class DenoisingChain(Model):
             self.visible_bias.edit()[...] = mean
             self.log_std.edit()[...] = np.log(rows.std(axis=0) + 1e-3)
 
-    def reconstruct(self, x: Any) -> Array:
-        """r(x̃), the mean of P(x | x̃), taking the rows `x` as corrupted already."""
-        rows = self._rows(x, self.n_visible)
+    def reconstruct(self, data: Any) -> Array:
+        """r(x̃), the mean of P(x | x̃), taking the rows as corrupted already."""
+        rows = self._rows(data, self.n_visible)
         return self._report(lambda part: self._mean(self._denoise(part, None)[0]), rows)
 
-    def chain(
-        self, start: Any, steps: int, *, known: Any = None, probabilities: bool = False
-    ) -> Array:
+    def chain(self, start: Any, steps: int, *, known: Any = None, means: bool = False) -> Array:
         """Consecutive samples of one chain per row of `start`: (steps, rows, n_visible).
 
-        `probabilities` gives the means that they were drawn from, here and in `sample` and
-        `inpaint`. `known` clamps entries, as in `inpaint`.
+        `means` gives the means that they were drawn from, here and in `sample` and `impute`.
+        `known` is a boolean mask, for one row or for all, of the entries to clamp. The others then
+        start from noise.
         """
         check_counts(steps=steps)
         x, known = self._clamped(start, known)
@@ -166,33 +166,29 @@ class DenoisingChain(Model):
         states = backend.array_module(self.device).empty((steps, *x.shape), self.dtype)
         with mg.no_grad():
             for step, (_, mean, sample) in enumerate(islice(self._walk(x, known), steps)):
-                states[step] = mean if probabilities else sample
+                states[step] = mean if means else sample
         return backend.asarray(states, "cpu")
 
-    def sample(self, n: int, *, steps: int = 200, probabilities: bool = False) -> Array:
+    def sample(self, n: int, *, steps: int = 200, means: bool = False) -> Array:
         """`n` independent rows: the ends of chains that start from uniform noise."""
         check_counts(n=n, steps=steps)
         _check_size(n, self.n_visible)
         noise = self.rng.uniform((n, self.n_visible), self.dtype, self.device)
-        return self._report(lambda x: self._end(x, None, steps, probabilities), noise)
+        return self._report(lambda x: self._end(x, None, steps, means), noise)
 
-    def inpaint(
-        self, x: Any, known: Any, *, steps: int = 200, probabilities: bool = False
-    ) -> Array:
-        """Sample the missing entries of `x` given the others, by clamping those (Proposition 1).
+    def impute(self, data: Any, *, steps: int = 200, means: bool = False) -> Array:
+        """`data` with each NaN replaced by a draw from P(missing | known).
 
-        `known` is a boolean mask for one row or for all. Other entries are ignored and may be NaN.
+        This is in-painting: the chain resets the known entries after each step (Proposition 1).
         """
         check_counts(steps=steps)
-        if known is None:
-            raise ValueError("known must be a boolean mask of the entries to keep, got None")
-        return self._report(
-            lambda rows, mask: self._end(rows, mask, steps, probabilities), *self._clamped(x, known)
-        )
+        values = as_numbers(mg.raw(data), "data")
+        rows, known = self._clamped(values, ~np.isnan(values))
+        return self._report(lambda x, mask: self._end(x, mask, steps, means), rows, known)
 
-    def _end(self, x: Array, known: Array, steps: int, probabilities: bool) -> Array:
+    def _end(self, x: Array, known: Array, steps: int, means: bool) -> Array:
         _, mean, sample = next(islice(self._walk(x, known), steps - 1, None))
-        return mean if probabilities else sample
+        return mean if means else sample
 
     def _visible(self, values: Any) -> Array:
         return self._rows(values, self.n_visible, unit_interval=self.log_std is None)

@@ -43,7 +43,7 @@ class DAE(DenoisingChain):
         """The hidden layer for uncorrupted rows: (rows, n_hidden)."""
         return self._report(self._encode, self._visible(data))
 
-    def score_estimate(self, x: Any) -> Array:
+    def score_estimate(self, data: Any) -> Array:
         """(r(x) − x) / σ², an estimate of ∂ log p(x) / ∂x: (rows, n_visible).
 
         For the best r this is exactly the score of the data smoothed by the corruption, which
@@ -54,5 +54,5 @@ class DAE(DenoisingChain):
             raise ValueError("the score estimate needs Gaussian corruption and walkback=1")
         return self._report(
             lambda part: (self._mean(self._denoise(part, None)[0]) - part) / noise.std**2,
-            self._rows(x, self.n_visible),
+            self._rows(data, self.n_visible),
         )

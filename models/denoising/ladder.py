@@ -1,17 +1,19 @@
 """The Ladder network: a classifier that also learns from unlabelled rows, by denoising."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Self, Unpack
 
 import numpy as np
 
 import minigrad as mg
-from minigrad import Tensor, backend, data, nn, optim
+from minigrad import Tensor, backend, nn, optim
 from minigrad.backend import Array
+from minigrad.data.checks import as_numbers, check_labels
 from minigrad.models.denoising.combinator import EPS, batch_axes, denoising_cost, per_unit
 from minigrad.models.denoising.corruption import GaussianCorruption
 from minigrad.models.denoising.ladder_network import LadderNetwork, normalize
+from minigrad.models.denoising.paired_batches import PairedBatches, full_batches
 from minigrad.models.model import Model
 from minigrad.optim.schedules import Schedule
 
@@ -63,31 +65,6 @@ def _cost_weights(denoising: str | Sequence[float], n_layers: int) -> list[float
             f"{n_layers + 1} entries of sizes, not {denoising!r}"
         )
     return [float(weight) for weight in weights]
-
-
-def full_batches(n_rows: int, size: int, steps: int, rng: Any, device: str) -> Array:
-    """Row numbers of shape (steps, size), from shuffled rounds through the rows.
-
-    No batch is short, because batch statistics of a few rows are poor.
-    """
-    rounds = math.ceil(steps * size / n_rows)
-    order = np.argsort(rng.uniform((rounds, n_rows), np.float64, device), axis=1)
-    return order.reshape(-1)[: steps * size].reshape(steps, size)
-
-
-def paired_batches(
-    n_rows: int, n_labelled: int, size: int, rng: Any, device: str
-) -> Callable[[], Any]:
-    """Makes an epoch: one round through all rows, each batch beside one of labelled rows."""
-    data.check_counts(batch_size=size)
-    steps = math.ceil(n_rows / size)
-
-    def epoch() -> list[tuple[Array, ...]]:
-        counts = [n for n in (n_rows, n_labelled) if n]
-        numbers = [full_batches(n, min(size, n), steps, rng, device) for n in counts]
-        return list(zip(*numbers, strict=True))
-
-    return epoch
 
 
 class Ladder(Model):
@@ -144,11 +121,11 @@ class Ladder(Model):
         self.unit_means = mg.zeros(n_units, dtype, device)
         self.unit_variances = mg.ones(n_units, dtype, device)
 
-    def loss(self, x: Any, labels: Any, unlabelled: Any = None) -> Array:
-        """The cost of labelled rows `x` and of `unlabelled` rows, which default to `x` again."""
-        batches = [self._batch(x)]
+    def loss(self, batch: Any, labels: Any, unlabelled: Any = None) -> Array:
+        """The cost of a labelled batch and of `unlabelled` rows, by default the same ones."""
+        batches = [self._batch(batch)]
         if any(self.denoising):
-            batches += [self._batch(x if unlabelled is None else unlabelled)] * 2
+            batches += [self._batch(batch if unlabelled is None else unlabelled)] * 2
 
         def to_z(number: int, layer: int, before: Array) -> Array:
             z = normalize(before) if layer else before
@@ -168,7 +145,7 @@ class Ladder(Model):
 
     def fit(
         self,
-        x: Any,
+        data: Any,
         labels: Any,
         *,
         epochs: int = 20,
@@ -181,8 +158,8 @@ class Ladder(Model):
 
         An epoch is one round through all rows. Each step also takes a batch of labelled ones.
         """
-        rows = self._images(x)
-        labels = data.check_labels(labels, len(rows), self.n_classes, allow_unlabelled=True)
+        rows = self._images(data)
+        labels = check_labels(labels, len(rows), self.n_classes, allow_unlabelled=True)
         known = np.flatnonzero(labels >= 0)
         if min(len(known), batch_size) < 2:
             raise ValueError(
@@ -204,7 +181,7 @@ class Ladder(Model):
                 return evaluate()
 
             options["evaluate"] = calibrate_and_evaluate
-        batches = paired_batches(len(rows), len(known), batch_size, self.rng, self.device)
+        batches = PairedBatches(len(rows), len(known), batch_size, self.rng, self.device)
         optimizer = optim.Adam(self.parameters(), lr=lr)
         self._train(
             loss,
@@ -218,12 +195,12 @@ class Ladder(Model):
         self._calibrate(examples, batch_size)
         return self
 
-    def calibrate(self, x: Any, batch_size: int = 100) -> Self:
-        """Store the clean encoder's mean batch statistics on `x`, for `predict` to normalise with.
+    def calibrate(self, data: Any, batch_size: int = 100) -> Self:
+        """Store the clean encoder's mean batch statistics on `data`, for `predict` to use.
 
         `fit` does this on the labelled rows. Call it after a training loop of your own.
         """
-        self._calibrate(self._images(x), batch_size)
+        self._calibrate(self._images(data), batch_size)
         return self
 
     def _calibrate(self, rows: Array, batch_size: int) -> None:
@@ -256,13 +233,13 @@ class Ladder(Model):
 
         return self.network.encode([self._shaped(self.as_input(x))], to_z)[0].logits
 
-    def predict_proba(self, x: Any) -> Array:
+    def predict_proba(self, data: Any) -> Array:
         """The probability of each class, of shape (rows, classes)."""
-        return self._report(lambda rows: mg.softmax(self(rows)), self._images(x), rows=200)
+        return self._report(lambda rows: mg.softmax(self(rows)), self._images(data), rows=200)
 
-    def predict(self, x: Any) -> Array:
+    def predict(self, data: Any) -> Array:
         """The most probable class of each row."""
-        return self.predict_proba(x).argmax(axis=1)
+        return self.predict_proba(data).argmax(axis=1)
 
     def _shaped(self, x: Array) -> Array:
         """Flat rows or images, in the shape of the input layer."""
@@ -272,7 +249,7 @@ class Ladder(Model):
         return x.reshape(len(x), *shape)
 
     def _batch(self, x: Any) -> Array:
-        batch = self._shaped(self.as_input(x))
+        batch = self._shaped(self.as_input(x if isinstance(x, Tensor) else self._images(x)))
         if len(batch) < 2:
             raise ValueError(f"batch normalisation needs at least 2 rows, got {len(batch)}")
         return batch
@@ -280,7 +257,7 @@ class Ladder(Model):
     def _images(self, x: Any) -> Array:
         """A user's rows or images, checked, on the model's device."""
         x = mg.raw(x)
-        x = x if backend.is_array(x) else data.checks.as_numbers(x, "data")
+        x = x if backend.is_array(x) else as_numbers(x, "data")
         if x.ndim == 4:
             x = self._shaped(x).reshape(len(x), math.prod(x.shape[1:]))
         return self._shaped(self._rows(x, math.prod(self.network.shapes[0])))

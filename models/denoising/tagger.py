@@ -6,13 +6,14 @@ from typing import Any, NamedTuple, Self, Unpack
 import numpy as np
 
 import minigrad as mg
-from minigrad import Tensor, backend, data, nn, optim
+from minigrad import Tensor, backend, nn, optim
 from minigrad.backend import Array
+from minigrad.data import check_counts
 from minigrad.models.denoising.grouping_scores import check_label_sets
-from minigrad.models.denoising.ladder import paired_batches
 from minigrad.models.denoising.ladder_layers import dense, is_count
 from minigrad.models.denoising.ladder_network import LadderNetwork, normalize
 from minigrad.models.denoising.mixtures import BernoulliMixture, GaussianMixture
+from minigrad.models.denoising.paired_batches import PairedBatches
 from minigrad.models.model import Model
 from minigrad.optim.schedules import Schedule
 
@@ -33,7 +34,7 @@ class Tagger(Model):
     corrupted input. It is trained only to denoise, which is easiest with one object to a group.
 
     sizes:      the input's width, then that of the Ladder's bottom layer, then its other layers.
-    visible:    "bernoulli" for data of 0s and 1s, or "gaussian" for values in about [0, 1].
+    output:     "bernoulli" for data of 0s and 1s, or "gaussian" for values in about [0, 1].
     noise:      the probability that a bit is flipped, or the Gaussian noise's standard deviation.
     norm:       "layer", or "batch" as in the dissertation. Batch statistics are used in testing
                 too, so a result then depends on the other rows in its batch of 100.
@@ -47,7 +48,7 @@ class Tagger(Model):
         self,
         sizes: Sequence[int],
         *,
-        visible: str = "bernoulli",
+        output: str = "bernoulli",
         noise: float = 0.2,
         n_groups: int = 4,
         n_iterations: int = 3,
@@ -61,20 +62,20 @@ class Tagger(Model):
         super().__init__(seed)
         if len(sizes) < 3 or not all(map(is_count, sizes)):
             raise ValueError(f"sizes needs the input's width and 2 or more others, got {sizes!r}")
-        if visible not in ("bernoulli", "gaussian"):
-            raise ValueError(f'visible must be "bernoulli" or "gaussian", not {visible!r}')
-        if foreground and visible != "bernoulli":
-            raise ValueError('foreground=True is for binary data: it needs visible="bernoulli"')
-        data.check_counts(n_groups=n_groups, n_iterations=n_iterations)
+        if output not in ("bernoulli", "gaussian"):
+            raise ValueError(f'output must be "bernoulli" or "gaussian", not {output!r}')
+        if foreground and output != "bernoulli":
+            raise ValueError('foreground=True is for binary data: it needs output="bernoulli"')
+        check_counts(n_groups=n_groups, n_iterations=n_iterations)
         if n_classes is not None:
-            data.check_counts(n_classes=n_classes)
-        self.sizes, self.visible, self.noise = [int(n) for n in sizes], visible, float(noise)
+            check_counts(n_classes=n_classes)
+        self.sizes, self.output, self.noise = [int(n) for n in sizes], output, float(noise)
         self.n_groups, self.n_iterations = n_groups, n_iterations
         self.foreground, self.n_classes = foreground, n_classes
         self.data_mean = mg.full((), 0.5, dtype, device)  # where every z starts; `fit` measures it
 
         n_visible, bottom = self.sizes[:2]
-        binary = visible == "bernoulli"
+        binary = output == "bernoulli"
         self.mixture = BernoulliMixture(noise) if binary else GaussianMixture(noise, device, dtype)
         layers = self.sizes[1:] + ([n_classes + 1] if n_classes else [])
         with self.rng:
@@ -118,19 +119,19 @@ class Tagger(Model):
         """`iterate` from random masks, which are all that tells the groups apart."""
         n_groups = self.n_groups if n_groups is None else n_groups
         n_iterations = self.n_iterations if n_iterations is None else n_iterations
-        data.check_counts(n_groups=n_groups, n_iterations=n_iterations)
+        check_counts(n_groups=n_groups, n_iterations=n_iterations)
         scores = self.rng.normal((n_groups, *x.shape), self.dtype, self.device)
         return list(self.iterate(self.as_input(x), Tensor(mg.softmax(scores, 0)), n_iterations))
 
-    def loss(self, x: Any) -> Array:
+    def loss(self, batch: Any) -> Array:
         """The denoising cost, −log q(x | x̃), as a mean over elements, rows and iterations."""
-        x = self._batch(x)
+        x = self._batch(batch)
         steps = self._infer(self.mixture.corruption(x, self.rng))
         return sum(self.mixture.cost(x, step.means, step.masks) for step in steps) / len(steps)
 
-    def class_loss(self, x: Any, labels: Any) -> Array:
-        """The last iteration's cross-entropy on corrupted `x`. `labels` is (rows, objects)."""
-        x = self._batch(x)
+    def class_loss(self, batch: Any, labels: Any) -> Array:
+        """The last iteration's cross-entropy on corrupted rows. `labels` is (rows, objects)."""
+        x = self._batch(batch)
         if not isinstance(labels, Tensor):
             labels = mg.tensor(self._labels(labels, len(x), False), device=self.device)
         scores = self._class_scores(self._infer(self.mixture.corruption(x, self.rng))[-1])
@@ -143,7 +144,7 @@ class Tagger(Model):
 
     def fit(
         self,
-        x: Any,
+        data: Any,
         labels: Any = None,
         *,
         epochs: int = 10,
@@ -157,7 +158,7 @@ class Tagger(Model):
 
         `labels` has a class for each row, or a column for each object. −1 marks an unlabelled row.
         """
-        rows = self._checked(x)
+        rows = self._checked(data)
         known = np.empty(0, np.int64)
         if labels is not None:
             labels = self._labels(labels, len(rows), True)
@@ -174,7 +175,7 @@ class Tagger(Model):
             batch = Tensor(examples[labelled]), Tensor(classes[labelled])
             return cost + class_weight * self.class_loss(*batch)
 
-        batches = paired_batches(len(rows), len(known), batch_size, self.rng, self.device)
+        batches = PairedBatches(len(rows), len(known), batch_size, self.rng, self.device)
         optimizer = optim.Adam(self.parameters(), lr=lr)
         self.data_mean.edit()[...] = rows.mean()
         self._train(
@@ -201,7 +202,7 @@ class Tagger(Model):
             raise ValueError("this Tagger has a class head already")
         taller = Tagger(
             [*self.sizes, *sizes],
-            visible=self.visible,
+            output=self.output,
             noise=self.noise if noise is None else noise,
             n_groups=self.n_groups,
             n_iterations=self.n_iterations if n_iterations is None else n_iterations,
@@ -216,7 +217,7 @@ class Tagger(Model):
         return taller
 
     def group(
-        self, x: Any, *, n_groups: int | None = None, n_iterations: int | None = None
+        self, data: Any, *, n_groups: int | None = None, n_iterations: int | None = None
     ) -> tuple[Array, Array]:
         """Masks and reconstructions, each of shape (rows, iterations, groups, elements).
 
@@ -228,31 +229,31 @@ class Tagger(Model):
             steps = self._infer(rows, n_groups, n_iterations)
             return np.moveaxis(np.stack([np.stack([s.masks, s.means]) for s in steps]), 3, 0)
 
-        result = self._report(both, self._checked(x), rows=100)
+        result = self._report(both, self._checked(data), rows=100)
         return result[:, :, 0], result[:, :, 1]
 
     def transform(
-        self, x: Any, *, n_groups: int | None = None, n_iterations: int | None = None
+        self, data: Any, *, n_groups: int | None = None, n_iterations: int | None = None
     ) -> Array:
         """The group of each element, (rows, elements): its largest mask at the last iteration."""
 
         def winners(rows: Array) -> Array:
             return mg.raw(self._infer(rows, n_groups, n_iterations)[-1].masks).argmax(axis=0)
 
-        return self._report(winners, self._checked(x), rows=100)
+        return self._report(winners, self._checked(data), rows=100)
 
-    def predict_proba(self, x: Any) -> Array:
+    def predict_proba(self, data: Any) -> Array:
         """Each class's share of the objects in a row, of shape (rows, classes)."""
         self._n_classes()
 
         def shares(rows: Array) -> Array:
             return mg.softmax(self._class_scores(self._infer(rows)[-1]))
 
-        return self._report(shares, self._checked(x), rows=100)
+        return self._report(shares, self._checked(data), rows=100)
 
-    def predict(self, x: Any) -> Array:
+    def predict(self, data: Any) -> Array:
         """The most probable class of each row."""
-        return self.predict_proba(x).argmax(axis=1)
+        return self.predict_proba(data).argmax(axis=1)
 
     def _n_classes(self) -> int:
         if self.n_classes is None:
@@ -271,6 +272,6 @@ class Tagger(Model):
 
     def _checked(self, x: Any) -> Array:
         rows = self._rows(x, self.sizes[0])
-        if self.visible == "bernoulli" and not bool(((rows == 0) | (rows == 1)).all()):
-            raise ValueError('the data must be 0s and 1s: threshold it, or use visible="gaussian"')
+        if self.output == "bernoulli" and not bool(((rows == 0) | (rows == 1)).all()):
+            raise ValueError('the data must be 0s and 1s: threshold it, or use output="gaussian"')
         return rows

@@ -219,14 +219,12 @@ class EnergyModel(Model):
 
     # --------------------------------------------------------------------------------- sampling
 
-    def sample(
-        self, n: int, *, steps: int = 1000, start: Any = None, probabilities: bool = False
-    ) -> Array:
+    def sample(self, n: int, *, steps: int = 1000, start: Any = None, means: bool = False) -> Array:
         """`n` rows, each the end of its own chain of `steps` Gibbs steps.
 
         The chains are annealed from the base distribution during the first half of the steps, so
         that they spread over the modes, or else they begin at the rows of `start`, taken in turn.
-        With `probabilities`, the last step gives the visible units' means and not a draw.
+        With `means`, the last step gives the visible units' means and not a draw.
         """
         check_counts(n=n, steps=steps)
         path = self.path()
@@ -234,7 +232,7 @@ class EnergyModel(Model):
         def run(x: Array) -> Array:
             x = x if start is None else self._chain_states(x)
             x = self._run_chains(x, steps - 1, anneal=start is None)
-            return (path.conditional_mean if probabilities else path.transition)(x)
+            return (path.conditional_mean if means else path.transition)(x)
 
         if start is None:
             with self.rng:
@@ -250,10 +248,10 @@ class EnergyModel(Model):
             x = path.transition(x, min(1.0, 2 * (step + 1) / steps) if anneal else 1.0)
         return x
 
-    def impute(self, data: Any, *, steps: int = 200, probabilities: bool = False) -> Array:
+    def impute(self, data: Any, *, steps: int = 200, means: bool = False) -> Array:
         """`data` with each NaN replaced by a draw from P(missing | known), by clamped sampling.
 
-        With `probabilities`, by its mean over the second half of the chain.
+        With `means`, by its mean over the second half of the chain.
         """
         check_counts(steps=steps)
         values = as_numbers(mg.raw(data), "data")
@@ -267,9 +265,9 @@ class EnergyModel(Model):
             clamped[:, :width] = known
             for step in range(steps):
                 x = path.transition(x, 1.0, clamped)
-                if probabilities and step >= steps // 2:
+                if means and step >= steps // 2:
                     total = total + path.conditional_mean(x) / (steps - steps // 2)
-            return np.where(clamped, x, total if probabilities else x)[:, :width]
+            return np.where(clamped, x, total if means else x)[:, :width]
 
         return self._report(fill, rows, backend.asarray(~missing, self.device))
 

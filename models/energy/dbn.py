@@ -135,18 +135,16 @@ class DBN(Model):
             data = rbm.transform(data)
         return data
 
-    def sample(
-        self, n: int, *, steps: int = 1000, start: Any = None, probabilities: bool = False
-    ) -> Array:
+    def sample(self, n: int, *, steps: int = 1000, start: Any = None, means: bool = False) -> Array:
         """Ancestral sampling: `RBM.sample` at the top, and then one pass down."""
         *lower, top = self.rbms
         start = self._top_visible(start)
-        x = top.sample(n, steps=steps, start=start, probabilities=probabilities and not lower)
+        x = top.sample(n, steps=steps, start=start, means=means and not lower)
 
         def descend(x: Array) -> Array:
             for rbm in reversed(lower):
                 units, a = rbm.units[0], rbm.path().kept.input(x)
-                x = units.mean(a) if probabilities and rbm is lower[0] else units.sample(a)
+                x = units.mean(a) if means and rbm is lower[0] else units.sample(a)
             return x
 
         return self._report(descend, top._visible(x))

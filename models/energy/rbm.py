@@ -50,14 +50,14 @@ class RBM(EnergyModel):
         own = v @ self.visible_bias + visible.log_measure(v)
         return -(own + hidden.log_normalizer(hidden_input))
 
-    def free_energy(self, v: Any) -> Array:
+    def free_energy(self, data: Any) -> Array:
         """F(v) = −log Σ_h exp(−E(v, h)) = −bᵀv − Σ_j softplus(vW + c)_j, for each row.
 
         An array gives a NumPy array, and a tensor gives a tensor that can be differentiated.
         """
-        if isinstance(v, Tensor):
-            return self._free_energy(self._batch(v))
-        return self._report(self._free_energy, self._visible(v))
+        if isinstance(data, Tensor):
+            return self._free_energy(self._batch(data))
+        return self._report(self._free_energy, self._visible(data))
 
     def loss(self, batch: Any) -> Array:
         """The mean free energy of the batch, minus that of `sampler`'s negative particles.

@@ -163,6 +163,17 @@ def test_constructors_share_their_keywords(row):
         assert parameters[name].default is default
 
 
+@every_model
+def test_methods_share_their_first_argument(row):
+    expected = {"fit": "data", "loss": "batch"} | {name: "data" for name, _, _ in row.reports}
+    if row.cls is models.SFNN:
+        expected = dict.fromkeys(expected, "inputs")
+    elif row.data[0] is TEXTS or row.data[0] is ROLLS:
+        expected = dict.fromkeys(expected, "sequences")
+    found = {name: [*inspect.signature(getattr(row.cls, name)).parameters][1] for name in expected}
+    assert found == expected
+
+
 @every_iterative_model
 def test_fit_takes_the_shared_options(row):
     model, seen = row.new(), []
@@ -322,6 +333,12 @@ def test_bad_data_is_refused_by_name_and_changes_nothing(row):
             assert_refused(model, words, getattr(model, name), bad, *arrays[1:], **keywords)
 
 
+@every_model
+def test_loss_refuses_an_array_with_nan(row):
+    with pytest.raises(ValueError, match=r"(?i)nan"):
+        row.loss(row.new(), lambda array: with_entry(array, np.nan))
+
+
 @every_classifier
 def test_bad_labels_are_refused(row):
     model = row.new()
@@ -421,6 +438,14 @@ def test_an_interrupted_run_resumes_bit_for_bit(row, tmp_path):
     resumed = run(lambda done: steps.append(done) or 1 - done, checkpoint=path, resume=True)
     assert steps[0] == 0.5
     assert_same(resumed, run(lambda done: 1 - done))
+
+
+@every_iterative_model
+def test_resuming_on_other_data_is_refused(row, tmp_path):
+    path, twice = tmp_path / "run.npz", [np.concatenate([array] * 2) for array in row.data]
+    row.fit(row.new(), checkpoint=path)
+    with pytest.raises(ValueError, match=r"cannot resume.*rows"):
+        row.fit(row.new(), twice, epochs=2, checkpoint=path, resume=True)
 
 
 def claims(kwargs):

@@ -69,7 +69,7 @@ def test_samples_follow_the_chains_exact_stationary_distribution(device, clamped
         return np.linalg.matrix_power(corrupt @ factorial(means), 100)[7]
 
     if clamped:
-        samples = dae.inpaint([[1, np.nan, np.nan]] * 10_000, [True, False, False], steps=30)
+        samples = dae.impute([[1, np.nan, np.nan]] * 10_000, steps=30)
     else:
         samples = dae.sample(10_000, steps=30)
     assert follows(stationary(0.2), samples)
@@ -110,7 +110,7 @@ def test_a_gsn_updates_the_odd_layers_and_then_the_even_ones(sizes, noisy_first)
     gsn = GSN(6, sizes, corruption=recorded(0.1), noisy_first_layer=noisy_first, dtype=np.float64)
     gsn.pre_noise, gsn.post_noise = recorded(0.2), recorded(0.3)
     w, depth = randomised(gsn), len(sizes)
-    means = gsn.chain(ROWS, 5, probabilities=True)
+    means = gsn.chain(ROWS, 5, means=True)
     h = [None, *(np.zeros((len(ROWS), size)) for size in sizes)]
     for x, mean in zip(gsn.corruption._inputs, means, strict=True):
         h[0] = x + 0.1
@@ -155,7 +155,7 @@ def test_a_gsn_with_default_settings_inpaints_better_than_the_mean_image():
     train, test = np.split(data.digits()[0].round(), [1500])
     gsn = GSN(64, [64, 16], seed=0).fit(train, epochs=30)
     known = np.arange(64) % 3 > 0
-    filled = gsn.chain(test, 30, known=known, probabilities=True).mean(axis=0)  # E[x | known]
+    filled = gsn.chain(test, 30, known=known, means=True).mean(axis=0)  # E[x | known]
     np.testing.assert_array_equal(filled[:, known], test[:, known])
     errors = [np.mean((guess - test)[:, ~known] ** 2) for guess in (filled, train.mean(axis=0))]
     assert errors[0] < 0.9 * errors[1]
@@ -167,7 +167,7 @@ def test_every_verb_works_on_either_device(device, build):
     results = {
         (3, 6): model.sample(3, steps=2),
         (2, 1, 6): model.chain(ROWS[:1], 2),
-        (23, 6): model.inpaint(ROWS, ROWS, steps=2),
+        (23, 6): model.impute(np.where(ROWS, ROWS, np.nan), steps=2),
         (12, 6): model.reconstruct(ROWS[::2].astype(int)),
         (23, 3 if isinstance(model, GSN) else 4): model.transform(ROWS),
     }
@@ -192,9 +192,9 @@ def test_a_saved_or_pickled_model_carries_on_alike(tmp_path, build):
     model = build(corruption=MaskingCorruption(0.3)).fit(ROWS, epochs=1)
     mg.save(model, tmp_path / "model.npz")
     copies = [mg.load(tmp_path / "model.npz"), pickle.loads(pickle.dumps(model))]
-    expected = model.chain(ROWS, 3, probabilities=True)
+    expected = model.chain(ROWS, 3, means=True)
     for copy in copies:
-        np.testing.assert_array_equal(copy.chain(ROWS, 3, probabilities=True), expected)
+        np.testing.assert_array_equal(copy.chain(ROWS, 3, means=True), expected)
 
 
 @every_model
@@ -220,12 +220,13 @@ def test_a_second_fit_continues_from_the_first():
         (lambda: GSN(6, 4), "list the layers"),
         (lambda: GSN(6, [4], walkback=0), "walkback"),
         (lambda: DAE(6, 4).fit(255 * ROWS), "255"),
-        (lambda: DAE(5, 4).loss(ROWS), "width 5"),
+        (lambda: DAE(5, 4).loss(ROWS), "5 are expected"),
+        (lambda: DAE(5, 4).loss(mg.tensor(ROWS)), "width 5"),
         (lambda: DAE(6, 4).sample(0), "n must be"),
         (lambda: DAE(6, 4).chain(ROWS, 10**9), "over the limit"),
         (lambda: DAE(6, 4).sample(10**9), "over the limit"),
-        (lambda: DAE(6, 4).inpaint(ROWS, [0, 2, 4]), "boolean mask"),
-        (lambda: DAE(6, 4).inpaint(ROWS * np.nan, [True] * 6), "NaN"),
+        (lambda: DAE(6, 4).chain(ROWS, 1, known=[0, 2, 4]), "boolean mask"),
+        (lambda: DAE(6, 4).chain(ROWS * np.nan, 1, known=[True] * 6), "NaN"),
         (lambda: DAE(6, 4).score_estimate(ROWS), "Gaussian corruption"),
         (lambda: DAE(6, 4, output="gaussian", walkback=2).score_estimate(ROWS), "walkback=1"),
     ],

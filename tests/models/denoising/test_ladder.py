@@ -6,8 +6,9 @@ import pytest
 import minigrad as mg
 from minigrad import data
 from minigrad.models import Ladder
-from minigrad.models.denoising.ladder import ARCHITECTURES, paired_batches
+from minigrad.models.denoising.ladder import ARCHITECTURES
 from minigrad.models.denoising.ladder_layers import Layer
+from minigrad.models.denoising.paired_batches import PairedBatches
 
 DENSE = [36, 7, 5, 3]
 CONV = [(1, 6, 6), ("conv", 2, 2, "full"), "pool", ("conv", 3, 3, "valid"), "mean", 3]
@@ -156,7 +157,7 @@ def test_pooling_is_undone_by_copying():
 
 def test_an_epoch_has_only_full_batches_and_meets_every_row():
     rows, labelled = map(
-        np.array, zip(*paired_batches(11, 3, 5, mg.random.Generator(0), "cpu")(), strict=True)
+        np.array, zip(*PairedBatches(11, 3, 5, mg.random.Generator(0), "cpu")(), strict=True)
     )
     assert rows.shape == (3, 5) and set(rows.flat) == set(range(11))
     assert np.sort(labelled).tolist() == [[0, 1, 2]] * 3

@@ -12,25 +12,25 @@ X = RNG.random((9, 6)) > 0.5
 LABELS = np.array([[0, 1], [2, 2], [1, 0], *[[-1, -1]] * 6])
 MASKS, MEANS = mg.softmax(RNG.normal(size=(3, 9, 6)), axis=0), RNG.random((3, 9, 6))
 each_kind = pytest.mark.parametrize(
-    ("visible", "norm"), [("bernoulli", "batch"), ("gaussian", "layer")]
+    ("output", "norm"), [("bernoulli", "batch"), ("gaussian", "layer")]
 )
 
 
-def tiny(visible="bernoulli", norm="layer", seed=0, **options):
-    return Tagger([6, 8, 5, 4], visible=visible, norm=norm, seed=seed, **options)
+def tiny(output="bernoulli", norm="layer", seed=0, **options):
+    return Tagger([6, 8, 5, 4], output=output, norm=norm, seed=seed, **options)
 
 
-def shaken(visible, norm, **options):
+def shaken(output, norm, **options):
     """A new model's decoder outputs a constant, which would hide most mistakes."""
-    model, rng = tiny(visible, norm, dtype=np.float64, **options), np.random.default_rng(1)
+    model, rng = tiny(output, norm, dtype=np.float64, **options), np.random.default_rng(1)
     for parameter in model.parameters():
         parameter.edit()[...] += 0.3 * rng.normal(size=parameter.shape)
     return model
 
 
 @each_kind
-def test_masks_sum_to_one_for_any_number_of_groups_and_iterations(visible, norm, device):
-    model = tiny(visible, norm).fit(X, epochs=2, batch_size=4)
+def test_masks_sum_to_one_for_any_number_of_groups_and_iterations(output, norm, device):
+    model = tiny(output, norm).fit(X, epochs=2, batch_size=4)
     masks, means = model.group(X, n_groups=5, n_iterations=2)
     assert masks.shape == means.shape == (9, 2, 5, 6)
     assert masks.min() >= 0 and masks.std() > 0.01
@@ -39,8 +39,8 @@ def test_masks_sum_to_one_for_any_number_of_groups_and_iterations(visible, norm,
 
 
 @each_kind
-def test_permuting_the_groups_permutes_the_output(visible, norm):
-    model, order = shaken(visible, norm), [2, 0, 1]
+def test_permuting_the_groups_permutes_the_output(output, norm):
+    model, order = shaken(output, norm), [2, 0, 1]
     *_, first = model.iterate(X * 1.0, mg.tensor(MASKS), 3)
     *_, second = model.iterate(X * 1.0, mg.tensor(MASKS[order]), 3)
     for a, b in zip(first, second, strict=True):
@@ -101,8 +101,8 @@ def test_binary_noise_is_the_chance_of_a_flip():
 
 
 @each_kind
-def test_the_gradient_flows_through_every_iteration(visible, norm):
-    model = shaken(visible, norm, n_classes=3)
+def test_the_gradient_flows_through_every_iteration(output, norm):
+    model = shaken(output, norm, n_classes=3)
     state, rng = model.rng.state, np.random.default_rng(2)
 
     def loss():
@@ -160,11 +160,11 @@ def test_a_class_head_keeps_what_was_learned():
 
 
 @each_kind
-def test_saving_pickling_and_resuming(visible, norm, tmp_path):
+def test_saving_pickling_and_resuming(output, norm, tmp_path):
     options = {"epochs": 3, "batch_size": 4, "checkpoint": tmp_path / "checkpoint.npz"}
-    whole = tiny(visible, norm, n_classes=3).fit(X, LABELS, epochs=3, batch_size=4)
-    tiny(visible, norm, n_classes=3).fit(X, LABELS, stop=lambda history: True, **options)
-    resumed = tiny(visible, norm, 1, n_classes=3).fit(X, LABELS, resume=True, **options)
+    whole = tiny(output, norm, n_classes=3).fit(X, LABELS, epochs=3, batch_size=4)
+    tiny(output, norm, n_classes=3).fit(X, LABELS, stop=lambda history: True, **options)
+    resumed = tiny(output, norm, 1, n_classes=3).fit(X, LABELS, resume=True, **options)
     mg.save(whole, tmp_path / "tagger.npz")
     copies = resumed, mg.load(tmp_path / "tagger.npz"), pickle.loads(pickle.dumps(whole))
     expected = whole.group(X)
@@ -173,10 +173,10 @@ def test_saving_pickling_and_resuming(visible, norm, tmp_path):
 
 
 @each_kind
-def test_steps_stay_on_the_device(visible, norm, transfers):
+def test_steps_stay_on_the_device(output, norm, transfers):
     counts = []
     for batch_size in (9, 3):
-        model = tiny(visible, norm, n_classes=3)
+        model = tiny(output, norm, n_classes=3)
         transfers.reset()
         model.fit(X, LABELS, epochs=1, batch_size=batch_size)
         counts.append((transfers.to_host, transfers.to_device))
@@ -187,7 +187,7 @@ def test_steps_stay_on_the_device(visible, norm, transfers):
     ("call", "message"),
     [
         (lambda: Tagger([6, 8]), "2 or more others"),
-        (lambda: tiny(visible="poisson"), "visible must be"),
+        (lambda: tiny(output="poisson"), "output must be"),
         (lambda: tiny(norm="group"), "norm must be"),
         (lambda: tiny("gaussian", foreground=True), "for binary data"),
         (lambda: tiny(noise=0.5), "between 0 and 0.5"),

@@ -157,7 +157,7 @@ def test_a_dbn_s_likelihood_bound_and_samples(sizes):
     bounds = dbn.lower_bound(np.tile(v, (2000, 1))).reshape(2000, -1)
     assert (bounds.mean(axis=0) < np.log(p) + 5 * bounds.std(axis=0) / 2000**0.5 + 1e-12).all()
     assert oracle.follows(dbn.sample(10_000, steps=30), p)
-    means = dbn.sample(10_000, steps=30, start=v, probabilities=True)
+    means = dbn.sample(10_000, steps=30, start=v, means=True)
     assert 0 < means.min() < means.max() < 1
     np.testing.assert_allclose(means.mean(axis=0), p @ v, atol=0.03)  # Hoeffding: 10⁻⁷
 

@@ -33,7 +33,7 @@ def test_chains_forget_where_they_began(kind, sizes):
     assert follows(model.sample(N, steps=30), p)
     assert not follows(model.sample(N, steps=1, start=start), p)
     # Hoeffding: a mean of N values in [0, 1] is 0.03 off with probability 3·10⁻⁸.
-    means = model.sample(N, steps=30, probabilities=True)
+    means = model.sample(N, steps=30, means=True)
     assert 0 < means.min() < means.max() < 1
     np.testing.assert_allclose(means.mean(axis=0), p @ oracle.states(3), atol=0.03)
 
@@ -136,7 +136,7 @@ def test_clamped_sampling_gives_the_conditional(kind, sizes):
     p /= p.sum()
     data = np.tile([np.nan, 1, np.nan], (N, 1))
     assert follows(model.impute(data, steps=20), p)
-    means = model.impute(data, steps=20, probabilities=True)
+    means = model.impute(data, steps=20, means=True)
     np.testing.assert_allclose(means.mean(axis=0), p @ oracle.states(3), atol=0.03)  # 10⁻⁷
     assert (means[:, 1] == 1).all() and np.isnan(data[:, 0]).all()
 

@@ -114,9 +114,9 @@ def test_every_verb_on_every_device(kind, device):
     for options in {"method": "ais"}, {"method": "reverse_ais", "start": ROWS > 0.5}:
         assert model.log_partition(steps=20, **options) == pytest.approx(exact, abs=1)
     results = [model.log_likelihood(v), model.transform(v), model.sample(3, steps=2)]
-    results.append(model.sample(3, steps=2, start=v[:2], probabilities=True))
+    results.append(model.sample(3, steps=2, start=v[:2], means=True))
     if kind != "dbn":
-        results.append(model.impute(np.where(v, np.nan, 0), steps=2, probabilities=True))
+        results.append(model.impute(np.where(v, np.nan, 0), steps=2, means=True))
     if kind == "rbm":
         results += [model.pseudo_log_likelihood(v), model.mutual_information(v)]
     else:
