@@ -215,3 +215,17 @@ def test_only_a_progress_bar_prints(capsys):
     pytest.importorskip("tqdm")
     run(epochs=2, progress=True)
     assert "epoch 2.0/2" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_hundred_thousand_steps_leave_nothing_behind():
+    """One object left by every hundredth step would show."""
+    net, rows = nn.Linear(2, 1), np.ones((5000, 2))
+
+    def blocks():
+        return {"blocks": sys.getallocatedblocks()}
+
+    optimizer = optim.Adam(net.parameters())
+    options = {"epochs": 21, "batch_size": 1, "evaluate": blocks}
+    history = optim.train(net, lambda x: np.mean(net(x) ** 2), optimizer, (rows,), **options)
+    assert history[-1]["blocks"] - history[0]["blocks"] < 1000
