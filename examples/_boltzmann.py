@@ -1,9 +1,9 @@
-"""What the Boltzmann-machine examples share: binary test rows, a baseline, and log Z."""
+"""What the Boltzmann-machine examples share: flags, a saved first layer, and log Z."""
 
 import argparse
 from pathlib import Path
 
-import numpy as np
+from _binary import independent_log_likelihood
 from _common import positive
 
 import minigrad as mg
@@ -31,18 +31,6 @@ def load_rbm(path: Path, sizes: list[int]) -> models.RBM:
     if not isinstance(rbm, models.RBM) or list(rbm.weight.shape) != sizes[:2]:
         raise ValueError(f"{path} must hold an RBM of {sizes[0]} visible, {sizes[1]} hidden units")
     return rbm
-
-
-def binarize(grey: Array) -> Array:
-    """Pixels sampled from their grey levels, the same in every run so that runs can be compared."""
-    return np.random.default_rng(0).random(grey.shape, np.float32) < grey
-
-
-def independent_log_likelihood(train: Array, test: Array) -> float:
-    """The baseline: mean log P(test row) if each pixel is on by itself, at its training rate."""
-    on = (train.sum(axis=0, dtype=np.float64) + 1) / (len(train) + 2)
-    seen = test.mean(axis=0)
-    return float(seen @ np.log(on) + (1 - seen) @ np.log(1 - on))
 
 
 def log_partition(

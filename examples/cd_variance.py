@@ -10,7 +10,7 @@ on an RBM small enough to enumerate. --paper uses MNIST at 14x14, 500 epochs and
 import math
 
 import numpy as np
-from _boltzmann import binarize
+from _binary import binarize
 from _common import Run, flags, launch, positive
 from _figures import figure
 

@@ -6,7 +6,8 @@
 `test_nll` is exact for a small machine. For a large one it is the variational bound, `bound_nll`.
 """
 
-from _boltzmann import add_stack_flags, binarize, load_rbm, score_stack
+from _binary import binarize
+from _boltzmann import add_stack_flags, load_rbm, score_stack
 from _common import Run, flags, launch
 from _figures import save_curves, save_tiles
 

@@ -6,7 +6,8 @@
 `bound_nll` is the variational bound. `test_nll` tightens it by importance sampling.
 """
 
-from _boltzmann import add_stack_flags, binarize, load_rbm, score_stack
+from _binary import binarize
+from _boltzmann import add_stack_flags, load_rbm, score_stack
 from _common import Images, Run, flags, launch, positive
 from _figures import save_tiles
 

@@ -10,7 +10,8 @@ The gradient comes from differentiating a difference of free energies: see model
 from pathlib import Path
 
 import numpy as np
-from _boltzmann import add_ais_flags, binarize, independent_log_likelihood, load_rbm, log_partition
+from _binary import binarize, independent_log_likelihood
+from _boltzmann import add_ais_flags, load_rbm, log_partition
 from _common import Run, flags, launch, positive
 from _figures import figure, save_curves, save_tiles, show_tiles
 

@@ -5,7 +5,7 @@ a mixture, if they are trained with several samples: M = 1 drives them determini
 """
 
 import numpy as np
-from _boltzmann import binarize, independent_log_likelihood
+from _binary import binarize, independent_log_likelihood
 from _common import Run, flags, launch, positive
 from _figures import figure, save_curves, show_tiles
 

@@ -101,8 +101,9 @@ class Layer:
             return self._convolution(nn.ConvTranspose2d, self.shape[0], self.below[0])
         return CopyBack((2, 2) if self.kind == "pool" else self.below[1:], self.below)
 
-    def _convolution(self, kind: Any, n_in: int, n_out: int) -> nn.Module:
-        layer: nn.Conv2d | nn.ConvTranspose2d
+    def _convolution(
+        self, kind: type[nn.Conv2d | nn.ConvTranspose2d], n_in: int, n_out: int
+    ) -> nn.Module:
         layer = kind(n_in, n_out, self.size, padding=self.padding, bias=False, **self.where)
         bound = math.sqrt(3 / n_in) / self.size  # for a variance of 1 / fan-in
         nn.init.uniform_(layer.weight, -bound, bound)
