@@ -21,7 +21,7 @@ def add_ais_flags(parser: argparse.ArgumentParser) -> None:
 def add_stack_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--hidden", type=positive, nargs="+", metavar="SIZE", help="the hidden layers, upwards")
-    add("--lr", type=float, help="default: chosen from the layers' sizes")
+    add("--lr", type=float, help="default: depends on the layers' sizes")
     add("--first-layer", type=Path, metavar="FILE", help="start from the rbm.npz of rbm_cd.py")
     add_ais_flags(parser)
 

@@ -8,7 +8,7 @@
 
 from _binary import binarize
 from _boltzmann import add_stack_flags, load_rbm, score_stack
-from _common import Run, flags, launch
+from _common import Run, flags, launch, positive
 from _figures import save_curves, save_tiles
 
 import minigrad as mg
@@ -17,6 +17,7 @@ from minigrad import models
 parser = flags(__doc__)
 add_stack_flags(parser)
 parser.add_argument("--pretrain-epochs", type=int, help="for each RBM; 0 starts from noise")
+parser.add_argument("--k", type=positive, help="Gibbs steps per update (default: 1; 5 on MNIST)")
 
 
 def main(run: Run) -> None:
@@ -39,7 +40,10 @@ def main(run: Run) -> None:
 
     options = run.training()
     options["evaluate"] = evaluate
-    dbm.fit(images.train, epochs=args.epochs or (20 if large else 150), lr=args.lr, **options)
+    # A large machine's chains mix slowly. With longer steps or fewer sweeps they miss whole modes,
+    # whose probability then grows unchecked.
+    epochs, lr, k = (20, 0.01, 5) if large else (150, None, 1)
+    dbm.fit(images.train, epochs=args.epochs or epochs, lr=args.lr or lr, k=args.k or k, **options)
     mg.save(dbm, run.path("dbm.npz"))
 
     save_tiles(run.path("samples.png"), dbm.sample(100, means=True), "Samples of the DBM")
