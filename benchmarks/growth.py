@@ -6,8 +6,10 @@ peak that `tracemalloc` sees in one call, inputs excluded.
 
 import copy
 import itertools
+import os
 import subprocess
 import sys
+import tempfile
 import time
 import tracemalloc
 
@@ -101,10 +103,13 @@ def trainer(model, loss, batches):
 
 
 def import_time():
-    for imported in ("minigrad", "minigrad.nn, minigrad.optim, minigrad.models, minigrad.data"):
-        program = f"import numpy, time; t = time.time(); import {imported}; print(time.time() - t)"
-        runs = [subprocess.check_output([sys.executable, "-c", program]) for _ in range(ROUNDS)]
-        print(f"\nimport {imported}: {1e3 * np.median([*map(float, runs)]):.0f} ms after NumPy")
+    """With compiled bytecode, as an installed package has. The first run compiles it."""
+    program = "import numpy, time; t = time.time(); import minigrad; print(time.time() - t)"
+    with tempfile.TemporaryDirectory() as cache:
+        env = os.environ | {"PYTHONPYCACHEPREFIX": cache, "PYTHONDONTWRITEBYTECODE": ""}
+        command = [sys.executable, "-c", program]
+        runs = [float(subprocess.check_output(command, env=env)) for _ in range(ROUNDS + 1)]
+    print(f"\nimport minigrad: {1e3 * np.median(runs[1:]):.0f} ms after NumPy")
 
 
 if __name__ == "__main__":

@@ -69,6 +69,7 @@ def objective(lr):
 
 
 def dask_seconds():
+    import dask
     from distributed import Client, LocalCluster
 
     def timed(executor, trials=24):
@@ -80,6 +81,8 @@ def dask_seconds():
     status_page = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
     alone, expected = timed(None)
     with (
+        # Dask's default makes malloc hand every large temporary back to the system.
+        dask.config.set({"distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None}),
         LocalCluster(2, threads_per_worker=1, scheduler_kwargs=status_page, **loopback) as cluster,
         Client(cluster) as client,
     ):
