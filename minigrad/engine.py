@@ -277,10 +277,10 @@ def primitive(
 ) -> Any:
     """Decorator that makes a function of raw arrays an op. Add its rules with `.vjp`.
 
-    >>> @primitive
-    ... def cube(a): return a**3
-    >>> @cube.vjp
-    ... def _(g, out, a): return g * 3 * a**2
+        >>> @primitive
+        ... def cube(a): return a**3
+        >>> @cube.vjp
+        ... def _(g, out, a): return g * 3 * a**2
 
     `selects` marks an op that may ignore some entries of its input, as `where` does. `elementwise`
     marks one whose NaN or infinite derivative at such an ignored entry can be dropped.

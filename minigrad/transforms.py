@@ -227,8 +227,8 @@ def grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
     `argnums` picks the argument, or a tuple of them. With `has_aux`, `f` returns `(scalar, aux)`
     and the new function returns `(gradient, aux)`.
 
-    >>> float(grad(grad(lambda x: x**3))(2))
-    12.0
+        >>> float(grad(grad(lambda x: x**3))(2))
+        12.0
     """
     both = value_and_grad(f, argnums, has_aux)
 

@@ -1,11 +1,14 @@
-"""Every Python block of the README and the manual runs, page by page, in an empty folder."""
+"""The code in the README, the manual and the docstrings runs. Each page gets an empty folder."""
 
+import doctest
 import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+import minigrad
 
 ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -24,3 +27,10 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
     script.write_text(PAGES[page], encoding="utf-8")
     result = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+def test_the_examples_in_docstrings_hold():
+    modules = [module for name, module in sys.modules.items() if name.startswith(minigrad.__name__)]
+    results = [doctest.testmod(module) for module in modules]
+    assert sum(result.attempted for result in results) > 0
+    assert sum(result.failed for result in results) == 0

@@ -95,8 +95,8 @@ def audit(
 
     See `network_audit` for the options.
 
-    >>> print(audit(lambda h: ((h - 0.4) ** 2).sum(axis=-1), [1.0], "straight_through"))
-    |bias| 0.09086, variance 0.0304, angle 0° (exact, over 2 outcomes)
+        >>> print(audit(lambda h: ((h - 0.4) ** 2).sum(axis=-1), [1.0], "straight_through"))
+        |bias| 0.09086, variance 0.0304, angle 0° (exact, over 2 outcomes)
     """
     leaf = as_logits(logits).detach().astype(np.float64)
     leaf.requires_grad = True

@@ -102,8 +102,8 @@ def expectation(
     log:         estimate log E exp f(h), by log (1/M) Σ exp f (Berglund 2017, Eq. 3.75).
     categorical: the logits have shape (..., n, classes), and each of the n units is one-hot.
 
-    >>> round(expectation(lambda h: h.sum(axis=-1), [0.0, 0.0, 0.0], "exact").item(), 6)
-    1.5
+        >>> round(expectation(lambda h: h.sum(axis=-1), [0.0, 0.0, 0.0], "exact").item(), 6)
+        1.5
     """
     return network_expectation(
         lambda draw: f(draw(logits)),

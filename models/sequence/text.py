@@ -17,8 +17,8 @@ class Alphabet(mg.Saveable):
     With `size`, the `size` − 1 most frequent get a number of their own, and one more symbol,
     shown as �, stands for any other character. Without it, `encode` refuses a new character.
 
-    >>> Alphabet("banana").encode("nab")
-    array([2, 0, 1])
+        >>> Alphabet("banana").encode("nab")
+        array([2, 0, 1])
     """
 
     def __init__(self, text: str, size: int | None = None):
