@@ -8,7 +8,7 @@
 
 from _binary import binarize
 from _boltzmann import add_stack_flags, load_rbm, score_stack
-from _common import Run, flags, launch, positive
+from _common import Run, flags, launch
 from _figures import save_curves, save_tiles
 
 import minigrad as mg
@@ -17,7 +17,6 @@ from minigrad import models
 parser = flags(__doc__)
 add_stack_flags(parser)
 parser.add_argument("--pretrain-epochs", type=int, help="for each RBM; 0 starts from noise")
-parser.add_argument("--k", type=positive, help="Gibbs steps per update (default: 1; 5 on MNIST)")
 
 
 def main(run: Run) -> None:

@@ -29,7 +29,9 @@ def main(run: Run) -> None:
     epochs = [args.epochs or (20 if large else 100)] * len(hidden)
     if args.first_layer:
         dbn.rbms[0], epochs[0] = load_rbm(args.first_layer, dbn.sizes), 0
-    dbn.fit(images.train, epochs=epochs, lr=args.lr, **run.training())
+    # With one Gibbs step, a wide top RBM can grow a mode that its chains never visit.
+    k = args.k or (5 if large else 1)
+    dbn.fit(images.train, epochs=epochs, lr=args.lr, k=k, **run.training())
     mg.save(dbn, run.path("dbn.npz"))
 
     save_tiles(run.path("samples.png"), dbn.sample(100, means=True), "Samples of the DBN")
