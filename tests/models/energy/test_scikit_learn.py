@@ -23,7 +23,7 @@ def test_scikit_learn_s_own_checks(estimator, check):
 def test_it_takes_the_place_of_scikit_learn_s_in_a_pipeline():
     images, labels = data.digits()
     rbm = BernoulliRBM(32, n_iter=10, batch_size=50, learning_rate=None, random_state=0)
-    pipeline = make_pipeline(rbm, LogisticRegression(C=10, max_iter=300))
+    pipeline = make_pipeline(rbm, LogisticRegression(max_iter=300))
     assert pipeline.fit(images[:1400], labels[:1400]).score(images[1400:], labels[1400:]) > 0.8
 
     theirs = neural_network.BernoulliRBM()
