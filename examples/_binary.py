@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from minigrad.backend import Array
+from minigrad.arrays import Array
 
 
 def binarize(grey: Array) -> Array:

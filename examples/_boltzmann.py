@@ -8,7 +8,7 @@ from _common import positive
 
 import minigrad as mg
 from minigrad import models
-from minigrad.backend import Array
+from minigrad.arrays import Array
 from minigrad.models.energy.partition import Estimate
 
 

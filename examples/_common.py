@@ -15,7 +15,7 @@ import numpy as np
 
 import minigrad as mg
 from minigrad import data, optim
-from minigrad.backend import Array
+from minigrad.arrays import Array
 from minigrad.optim.parallel import Ranks
 
 # Flags that may differ between a run and its resumption.

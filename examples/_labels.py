@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from minigrad.backend import Array
+from minigrad.arrays import Array
 
 
 def keep_labels(labels: Array, count: int | None, seed: int) -> Array:

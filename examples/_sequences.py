@@ -8,7 +8,7 @@ import numpy as np
 from _figures import figure
 
 from minigrad import data, models
-from minigrad.backend import Array
+from minigrad.arrays import Array
 
 GAP, CONTEXT = 5, 50
 

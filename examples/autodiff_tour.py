@@ -11,8 +11,7 @@ from _common import Run, flags, launch
 from _figures import figure, log_scale
 
 import minigrad as mg
-from minigrad import backend
-from minigrad.backend import Array
+from minigrad.arrays import Array, devices
 
 parser = flags(__doc__)
 DECAY = 1e-3
@@ -27,7 +26,7 @@ def with_bias(rows: Array, labels: Array) -> tuple[Array, Array]:
     """Rows with a 1 appended and labels as ±1, on the device. Unlabelled rows are left out."""
     rows, labels = rows[labels >= 0], labels[labels >= 0]
     x = np.column_stack([rows, np.ones(len(rows))])
-    return backend.asarray(x), backend.asarray(np.where(labels >= 5, 1.0, -1.0))
+    return devices.asarray(x), devices.asarray(np.where(labels >= 5, 1.0, -1.0))
 
 
 def fit(run: Run) -> dict[str, Any]:
@@ -73,13 +72,13 @@ def higher_orders(run: Run) -> dict[str, Any]:
     def derivative(f: Any) -> Any:  # each entry depends on its own input alone, so sum them
         return mg.grad(lambda x: f(x).sum())
 
-    x = backend.asarray(np.linspace(-4, 4, 401))
+    x = devices.asarray(np.linspace(-4, 4, 401))
     functions: list[Any] = [np.tanh]
     for _ in range(4):
         functions.append(derivative(functions[-1]))
     with figure(run.path("derivatives.png"), title="tanh and its derivatives") as axes:
         for order, f in enumerate(functions):
-            curve = backend.asarray(np.stack([x, f(x)]), "cpu")
+            curve = devices.asarray(np.stack([x, f(x)]), "cpu")
             axes.plot(*curve, label=f"order {order}" if order else "tanh")
         axes.set(xlabel="x", ylabel="value")
         axes.legend()
@@ -107,7 +106,7 @@ def _(g: Array, out: Array, a: Array) -> Array:
 def custom_rule() -> dict[str, Any]:
     """One rule serves every order. The series of W says that W‴(0) = 9."""
     return {
-        "custom_rule_passes_gradcheck": mg.gradcheck(lambert_w, backend.asarray([0.5, 3.0])),
+        "custom_rule_passes_gradcheck": mg.gradcheck(lambert_w, devices.asarray([0.5, 3.0])),
         "custom_rule_third_derivative": mg.grad(mg.grad(mg.grad(lambert_w)))(0.0),
         "custom_rule_third_derivative_exact": 9.0,
     }

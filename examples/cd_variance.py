@@ -16,7 +16,7 @@ from _figures import figure
 
 import minigrad as mg
 from minigrad import models
-from minigrad.backend import Array
+from minigrad.arrays import Array
 from minigrad.models.energy.partition import log_sum_over_states
 
 parser = flags(__doc__)

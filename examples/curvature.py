@@ -17,7 +17,7 @@ from _figures import figure, log_scale
 
 import minigrad as mg
 from minigrad import models, nn, optim
-from minigrad.backend import Array
+from minigrad.arrays import Array
 
 TRIED = {  # learning rates, or dampings for the two second-order methods
     "sgd": [0.2, 0.3, 0.45, 0.7, 1.0],

@@ -14,7 +14,7 @@ from _figures import figure, log_scale
 
 import minigrad as mg
 from minigrad import models, nn, stochastic
-from minigrad.backend import Array
+from minigrad.arrays import Array
 
 parser = flags(__doc__)
 

@@ -20,7 +20,7 @@ from _sequences import GAP, mean_and_error, random_gaps, read_corpus, save_rolls
 
 import minigrad as mg
 from minigrad import data, models, optim
-from minigrad.backend import Array
+from minigrad.arrays import Array
 
 parser = flags(__doc__)
 parser.add_argument("--text", help="a line to complete, with _ for each missing character")

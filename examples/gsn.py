@@ -16,8 +16,8 @@ from _common import Run, flags, launch, positive
 from _figures import figure, save_curves, save_tiles, show_tiles
 
 import minigrad as mg
-from minigrad import backend, models, optim
-from minigrad.backend import Array
+from minigrad import models, optim
+from minigrad.arrays import Array, devices
 
 Scored = models.GSN | models.DAE | models.RBM | models.DBN | models.DBM
 
@@ -96,7 +96,7 @@ def draw_centres(model: Scored, start: Array, n: int) -> Array:
     for rbm in reversed(stack):
         means = rbm.units[0].mean(x @ rbm.weight.data.T + rbm.visible_bias.data)
         x = mg.random.current().bernoulli(means)  # only hidden layers, which are binary, use it
-    return backend.asarray(means, "cpu")
+    return devices.asarray(means, "cpu")
 
 
 def draw_pictures(run: Run, model: models.GSN | models.DAE, samples: Array, test: Array) -> None:

@@ -14,7 +14,7 @@ from _figures import figure, log_scale, save_curves
 
 import minigrad as mg
 from minigrad import models
-from minigrad.backend import Array
+from minigrad.arrays import Array
 
 CONNECTED = np.array([2, 9, 14, 6, 3, 5, 18, 25, 12, 6]) / 100
 SEPARATED = np.array([10, 20, 10, 0, 0, 0, 0, 15, 30, 15]) / 100

@@ -16,7 +16,7 @@ from _figures import figure, save_curves, save_tiles, show_tiles
 
 import minigrad as mg
 from minigrad import nn, optim
-from minigrad.backend import Array
+from minigrad.arrays import Array
 
 parser = flags(__doc__)
 parser.add_argument("--model", choices=["mlp", "conv"], default="mlp")

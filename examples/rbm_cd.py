@@ -17,7 +17,7 @@ from _figures import figure, save_curves, save_tiles, show_tiles
 
 import minigrad as mg
 from minigrad import models
-from minigrad.backend import Array
+from minigrad.arrays import Array
 
 parser = flags(__doc__)
 parser.add_argument("--hidden", type=positive, help="default: 16, or 500 for MNIST-sized rows")

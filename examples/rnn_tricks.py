@@ -19,7 +19,7 @@ from _figures import figure, log_scale
 
 import minigrad as mg
 from minigrad import models, nn, optim
-from minigrad.backend import Array
+from minigrad.arrays import Array
 
 TRICKS = [
     "clipping",  # of the gradient's norm

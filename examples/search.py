@@ -19,7 +19,7 @@ from _figures import figure, log_scale
 
 import minigrad as mg
 from minigrad import nn, optim
-from minigrad.backend import Array
+from minigrad.arrays import Array
 
 METHODS: tuple[Literal["grid", "random", "gp"], ...] = ("grid", "random", "gp")
 

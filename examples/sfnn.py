@@ -11,7 +11,7 @@ from _figures import figure, save_curves, show_tiles
 
 import minigrad as mg
 from minigrad import models, stochastic
-from minigrad.backend import Array
+from minigrad.arrays import Array
 
 parser = flags(__doc__)
 parser.add_argument("--estimator", choices=stochastic.ESTIMATORS, default="straight_through")

@@ -19,7 +19,7 @@ from _figures import figure
 
 import minigrad as mg
 from minigrad import nn, optim
-from minigrad.backend import Array
+from minigrad.arrays import Array
 
 NOISES, PENALTIES = (0.02, 1.0), (1e-6, 1e-2)  # the ranges of the map and of the random starts
 

@@ -16,7 +16,7 @@ from _labels import keep_labels
 
 import minigrad as mg
 from minigrad import data, models, optim
-from minigrad.backend import Array
+from minigrad.arrays import Array
 
 parser = flags(__doc__)
 parser.add_argument("--widths", type=positive, nargs="+", help="the Ladder's, from the bottom up")

@@ -8,21 +8,21 @@ if not _os.path.isdir(_os.path.join(__path__[0], "optim")):
 
 from minigrad import ops as ops
 from minigrad import random
-from minigrad.anomaly import detect_anomaly
-from minigrad.backend import DeviceError, get_device, set_device
-from minigrad.checking import gradcheck
-from minigrad.checkpointing import checkpoint
-from minigrad.creation import full, ones, zeros
-from minigrad.dispatch import implements
-from minigrad.drawing import to_dot
-from minigrad.engine import Tensor, gradients, no_grad, primitive, raw, tensor
-from minigrad.fusion import fused
+from minigrad.arrays.devices import DeviceError, get_device, set_device
+from minigrad.core.creation import full, ones, zeros
+from minigrad.core.dispatch import implements
+from minigrad.core.engine import Tensor, gradients, no_grad, primitive, raw, tensor
+from minigrad.functional.checking import gradcheck
+from minigrad.functional.checkpointing import checkpoint
+from minigrad.functional.drawing import to_dot
+from minigrad.functional.fusion import fused
+from minigrad.functional.transforms import grad, hessian, hvp, jacobian, jvp, value_and_grad, vjp
+from minigrad.guards.anomaly import detect_anomaly
 from minigrad.ops.indexing import replace
 from minigrad.ops.special import log_softmax, logsumexp, relu, sigmoid, softmax, softplus
 from minigrad.random import seed
-from minigrad.saveable import Saveable
-from minigrad.storage import load, save
-from minigrad.transforms import grad, hessian, hvp, jacobian, jvp, value_and_grad, vjp
+from minigrad.saving.saveable import Saveable
+from minigrad.saving.storage import load, save
 
 # isort: split
 # These are built on the names above. Importing them lets `load` find every built-in class.

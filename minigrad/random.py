@@ -11,10 +11,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from minigrad import backend
-from minigrad.backend import Array, Shape
-from minigrad.engine import Tensor, raw
-from minigrad.saveable import Saveable
+from minigrad.arrays import Array, Shape, devices
+from minigrad.core import Tensor, raw
+from minigrad.saving.saveable import Saveable
 
 __all__ = ["Generator", "Replay", "current", "normal", "seed", "uniform"]
 
@@ -76,7 +75,7 @@ class Generator(Saveable):
         for journal in _thread.journals:
             if self not in journal:
                 journal[self] = self.state
-        module = backend.array_module(device)
+        module = devices.array_module(device)
         if module is np:
             return self._host
         if self._gpu is None:
@@ -89,7 +88,7 @@ class Generator(Saveable):
 
     def uniform(self, shape: Shape, dtype: Any = np.float32, device: str | None = None) -> Array:
         """Uniform numbers strictly between 0 and 1, so that log u and log(1 − u) are finite."""
-        shape, source = backend.reserve(shape), self._source(device)
+        shape, source = devices.reserve(shape), self._source(device)
         if source is not self._host or np.dtype(dtype) != np.float32:
             out = source.random(shape, dtype=dtype)
             return np.maximum(out, float(np.finfo(dtype).epsneg), out=out)
@@ -104,7 +103,7 @@ class Generator(Saveable):
 
     def normal(self, shape: Shape, dtype: Any = np.float32, device: str | None = None) -> Array:
         """Standard normal numbers."""
-        shape, source = backend.reserve(shape), self._source(device)
+        shape, source = devices.reserve(shape), self._source(device)
         count = math.prod(shape)
         if source is not self._host or np.dtype(dtype) != np.float32 or count < 2048:
             return source.standard_normal(shape, dtype=dtype)
@@ -118,11 +117,11 @@ class Generator(Saveable):
 
     def uniform_like(self, a: Array) -> Array:
         """`uniform`, with the shape, dtype and device of an array or tensor."""
-        return self.uniform(a.shape, a.dtype, backend.device_of(raw(a)))
+        return self.uniform(a.shape, a.dtype, devices.device_of(raw(a)))
 
     def normal_like(self, a: Array) -> Array:
         """`normal`, with the shape, dtype and device of an array or tensor."""
-        return self.normal(a.shape, a.dtype, backend.device_of(raw(a)))
+        return self.normal(a.shape, a.dtype, devices.device_of(raw(a)))
 
     def bernoulli(self, p: Array) -> Array:
         """Ones with probability `p` and zeros otherwise, in the dtype of `p`."""
@@ -136,7 +135,7 @@ class Generator(Saveable):
 
     def integers(self, high: int, shape: Shape, device: str | None = None) -> Array:
         """Integers from 0 to `high` − 1."""
-        return self._source(device).integers(0, high, backend.reserve(shape))
+        return self._source(device).integers(0, high, devices.reserve(shape))
 
     def permutation(self, n: int, device: str | None = None) -> Array:
         """0 to n − 1 in a random order."""

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 import minigrad as mg
-from minigrad import backend, data, nn, optim
-from minigrad.backend import Array
+from minigrad import data, nn, optim
+from minigrad.arrays import Array, devices
 
 
 class Model(nn.Module):
@@ -44,7 +44,7 @@ class Model(nn.Module):
                     f"{name} holds a value of size {largest:g}, too large for {self.dtype}: "
                     "rescale it"
                 )
-        return backend.asarray(rows, self.device, self.dtype)
+        return devices.asarray(rows, self.device, self.dtype)
 
     def _train(
         self, loss: Callable[..., Array], optimizer: optim.Optimizer, batches: Any, **options: Any
@@ -60,4 +60,4 @@ class Model(nn.Module):
                 compute(*[array[start : start + rows] for array in arrays])
                 for start in range(0, len(arrays[0]), rows)
             ]
-        return np.concatenate([backend.asarray(mg.raw(part), "cpu") for part in parts])
+        return np.concatenate([devices.asarray(mg.raw(part), "cpu") for part in parts])

@@ -9,7 +9,7 @@ import numpy as np
 
 import minigrad as mg
 from minigrad import Tensor, nn, optim
-from minigrad.backend import Array
+from minigrad.arrays import Array
 from minigrad.data import check_counts, check_labels
 from minigrad.models.model import Model
 from minigrad.optim.schedules import Schedule

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 import minigrad as mg
-from minigrad import Tensor, backend
+from minigrad import Tensor
+from minigrad.arrays import devices
 
 
 class Shuffler:
@@ -19,7 +20,7 @@ class Shuffler:
     def __init__(self, arrays: Sequence[Any], batch_size: int, like: Tensor):
         if not isinstance(arrays, tuple | list):
             raise TypeError("data must be a tuple of arrays, such as (images,) or (images, labels)")
-        arrays = [backend.asarray(mg.raw(array), like.device) for array in arrays]
+        arrays = [devices.asarray(mg.raw(array), like.device) for array in arrays]
         lengths = [len(array) for array in arrays]
         if len(set(lengths)) != 1 or not lengths[0]:
             raise ValueError(f"the arrays need the same, positive number of rows, got {lengths}")

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from minigrad import Tensor
-from minigrad.backend import Array
+from minigrad.arrays import Array
 from minigrad.optim.optimizer import gradient_of
 
 Tensors = Tensor | Iterable[Tensor]

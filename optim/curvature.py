@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 import minigrad as mg
-from minigrad import Tensor, backend
-from minigrad.backend import Array
+from minigrad import Tensor
+from minigrad.arrays import Array, devices
 
 Product = Callable[[Array], Array]
 
@@ -82,7 +82,7 @@ def conjugate_gradients(
     goal, convex = tolerance**2 * error, ~(error < 0)
     for _ in range(iterations):
         active = convex & (error > goal)
-        if backend.device_of(b) == "cpu" and not active:
+        if devices.device_of(b) == "cpu" and not active:
             break
         bent = product(direction)
         own, added = direction @ bent, damping * (direction @ direction)

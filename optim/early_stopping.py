@@ -4,7 +4,7 @@ import math
 
 import minigrad as mg
 from minigrad import nn
-from minigrad.backend import Array
+from minigrad.arrays import Array
 from minigrad.optim.training import History
 
 

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.backend import Array, in_one_pass
+from minigrad.arrays import Array
+from minigrad.arrays.devices import in_one_pass
 from minigrad.optim.optimizer import Optimizer
 
 

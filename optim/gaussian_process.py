@@ -9,7 +9,7 @@ import numpy as np
 
 import minigrad as mg
 from minigrad import Tensor
-from minigrad.backend import Array
+from minigrad.arrays import Array
 from minigrad.optim.first_order import Adam
 from minigrad.optim.ranges import Space
 

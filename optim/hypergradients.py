@@ -9,8 +9,8 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 
 import minigrad as mg
-from minigrad import Tensor, backend, nn
-from minigrad.backend import Array
+from minigrad import Tensor, nn
+from minigrad.arrays import Array, devices
 from minigrad.optim.curvature import conjugate_gradients, flatten, hessian_product, unflatten
 
 Loss = Callable[[], Tensor]
@@ -86,7 +86,7 @@ def implicit_hypergradient(
     solution, convex = conjugate_gradients(
         hessian_product(loss, weights), direction, float(damping), iterations, tolerance
     )
-    if not backend.asarray(convex, "cpu"):
+    if not devices.asarray(convex, "cpu"):
         raise ValueError(
             "the training loss has negative or no curvature at these weights, so they are not at "
             "a strict minimum: train for longer, or raise damping"

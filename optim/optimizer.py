@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 import minigrad as mg
-from minigrad import Tensor, backend
-from minigrad.backend import Array
+from minigrad import Tensor
+from minigrad.arrays import Array, devices
 
 
 class Optimizer(mg.Saveable):
@@ -82,7 +82,7 @@ class Optimizer(mg.Saveable):
         """The running average of that name for one parameter, as a raw array. It starts at 0."""
         if name not in state:
             state[name] = Tensor(np.zeros_like(like))
-        values = backend.asarray(state[name].data, backend.device_of(like), like.dtype)
+        values = devices.asarray(state[name].data, devices.device_of(like), like.dtype)
         state[name].data = values  # it follows a parameter that has moved
         if state.get("step", 0) % 64 == 63:
             # The averages of a dead unit decay into subnormal numbers, on which a CPU can be ten

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import numpy as np
 
 import minigrad as mg
-from minigrad.backend import Array
+from minigrad.arrays import Array
 from minigrad.optim.gaussian_process import propose
 from minigrad.optim.ranges import Range, Space
 from minigrad.optim.trial_log import TrialLog

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 import minigrad as mg
-from minigrad import Tensor, backend
-from minigrad.backend import Array
+from minigrad import Tensor
+from minigrad.arrays import Array, devices
 from minigrad.optim.curvature import flatten, unflatten
 from minigrad.optim.optimizer import Optimizer
 from minigrad.optim.second_order import SecondOrder
-from minigrad.saveable import restore, snapshot
+from minigrad.saving.saveable import restore, snapshot
 
 
 class Ranks:
@@ -73,14 +73,14 @@ class Ranks:
         # One message carries everything. A branch of the model may have run on some ranks only.
         used = np.array([p.grad is not None for p in params], np.float32)
         parts = [np.zeros_like(p.data) if p.grad is None else p.grad.data for p in params]
-        parts = [backend.asarray(part, "cpu") for part in (used, loss, *parts)]
+        parts = [devices.asarray(part, "cpu") for part in (used, loss, *parts)]
         message = flatten(parts)
         message *= weight
         self.comm.Allreduce(MPI.IN_PLACE, message)
         used, mean_loss, *grads = unflatten(message, parts)
         for p, grad, was_used in zip(params, grads, used, strict=True):
-            p.grad = Tensor(backend.asarray(grad, p.device, p.dtype)) if was_used else None
-        return backend.asarray(mean_loss.copy(), params[0].device)
+            p.grad = Tensor(devices.asarray(grad, p.device, p.dtype)) if was_used else None
+        return devices.asarray(mean_loss.copy(), params[0].device)
 
     @contextmanager
     def failing_together(self) -> Iterator[None]:

@@ -7,7 +7,7 @@ import numpy as np
 
 import minigrad as mg
 from minigrad import Tensor
-from minigrad.backend import Array
+from minigrad.arrays import Array
 from minigrad.optim import curvature
 from minigrad.optim.optimizer import Optimizer
 

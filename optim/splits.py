@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.backend import Array
+from minigrad.arrays import Array
 
 
 def _shuffled(n_rows: int, labels: Any, seed: int) -> Array:

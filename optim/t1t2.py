@@ -8,7 +8,7 @@ import numpy as np
 
 import minigrad as mg
 from minigrad import Tensor, nn
-from minigrad.backend import Array
+from minigrad.arrays import Array
 from minigrad.optim.batches import Shuffler
 from minigrad.optim.hypergradients import mixed_derivative, split_roles
 from minigrad.optim.optimizer import Optimizer

@@ -10,14 +10,14 @@ from typing import Any, TypedDict
 import numpy as np
 
 import minigrad as mg
-from minigrad import backend, nn
-from minigrad.backend import Array
+from minigrad import nn
+from minigrad.arrays import Array, devices
 from minigrad.data import check_counts
 from minigrad.optim.batches import Shuffler
 from minigrad.optim.optimizer import Optimizer
 from minigrad.optim.parallel import Ranks
 from minigrad.optim.schedules import Schedule
-from minigrad.saveable import restore, snapshot
+from minigrad.saving.saveable import restore, snapshot
 
 History = list[dict[str, float]]
 Batches = Sequence[Sequence[Any]]
@@ -147,7 +147,7 @@ def _mean_loss(losses: list[Array], optimizer: Optimizer, epoch: int) -> float:
         raise ValueError("the data gave no batches")
     weights_finite = np.stack([np.isfinite(p.data).all() for p in optimizer.parameters()]).all()
     values = np.stack([*(value.reshape(()) for value in losses), weights_finite.astype("float32")])
-    values, finite = np.split(backend.asarray(values, "cpu"), [-1])
+    values, finite = np.split(devices.asarray(values, "cpu"), [-1])
     if not (finite and np.isfinite(values).all()):
         step = min([*np.flatnonzero(~np.isfinite(values)) + 1, len(values)])
         raise FloatingPointError(

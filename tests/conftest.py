@@ -12,7 +12,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import minigrad as mg
-from minigrad import backend
+from minigrad.arrays import devices
 from tests import fake_cupy
 
 settings.register_profile(
@@ -29,17 +29,17 @@ settings.load_profile("quick")
 @pytest.fixture(autouse=True)
 def fresh_state():
     """Every test starts on the CPU, from seed 0."""
-    backend.set_device("cpu")
+    devices.set_device("cpu")
     mg.seed(0)
     yield
-    backend.set_device("cpu")
+    devices.set_device("cpu")
 
 
 @functools.cache
 def why_no_card():
     try:
-        backend.set_device("gpu")
-    except backend.DeviceError as error:
+        devices.set_device("gpu")
+    except devices.DeviceError as error:
         return str(error)
     return None
 
@@ -54,8 +54,8 @@ def switch_to(kind, monkeypatch):
         monkeypatch.setitem(sys.modules, "cupy", fake_cupy)
     elif kind == "cupy" and (reason := why_no_card()):
         pytest.skip(reason)
-    backend.set_device("cpu" if kind == "cpu" else "gpu")
-    return backend.get_device()
+    devices.set_device("cpu" if kind == "cpu" else "gpu")
+    return devices.get_device()
 
 
 @pytest.fixture(params=["cpu", "double", "cupy"])

@@ -11,18 +11,18 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from minigrad import backend
+from minigrad.arrays import devices
 
 
 def on_device(values, dtype=np.float32):
-    return backend.asarray(values, dtype=dtype)
+    return devices.asarray(values, dtype=dtype)
 
 
 def failure(monkeypatch, cupy):
     monkeypatch.setitem(sys.modules, "cupy", cupy)
-    with pytest.raises(backend.DeviceError) as caught:
-        backend.set_device("gpu")
-    assert backend.get_device() == "cpu"
+    with pytest.raises(devices.DeviceError) as caught:
+        devices.set_device("gpu")
+    assert devices.get_device() == "cpu"
     assert "\n" not in str(caught.value)
     return str(caught.value)
 
@@ -44,8 +44,8 @@ def test_a_cupy_that_does_not_load_gives_its_reason_in_one_line(monkeypatch, tmp
     (tmp_path / "cupy.py").write_text("raise ImportError('Failed.\\n  libcudart.so is missing')")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "cupy", raising=False)
-    with pytest.raises(backend.DeviceError, match=r"does not load \(Failed. libcudart.so is"):
-        backend.set_device("gpu")
+    with pytest.raises(devices.DeviceError, match=r"does not load \(Failed. libcudart.so is"):
+        devices.set_device("gpu")
 
 
 @pytest.mark.parametrize(
@@ -62,29 +62,29 @@ def test_no_driver_and_no_card_are_told_apart(monkeypatch, cards, message):
 
 def test_an_unknown_device_is_refused():
     with pytest.raises(ValueError, match='"cpu" or "gpu"'):
-        backend.set_device("cuda")
-    assert backend.get_device() == "cpu"
+        devices.set_device("cuda")
+    assert devices.get_device() == "cpu"
 
 
 def test_arrays_move_both_ways_and_are_not_copied_in_vain(device):
     x = on_device([1, 2])
-    assert backend.device_of(x) == device
-    assert backend.asarray(x) is x
-    assert backend.asarray(x, "cpu").tolist() == [1, 2]
-    assert backend.device_of(pickle.loads(pickle.dumps(x))) == device
+    assert devices.device_of(x) == device
+    assert devices.asarray(x) is x
+    assert devices.asarray(x, "cpu").tolist() == [1, 2]
+    assert devices.device_of(pickle.loads(pickle.dumps(x))) == device
 
 
 @pytest.mark.parametrize("shape", [(3,), (300, 301)])
 @pytest.mark.parametrize("transposed", [False, True])
 def test_a_one_pass_update_reaches_every_entry(device, shape, transposed):
-    @backend.in_one_pass
+    @devices.in_one_pass
     def update(x, step, rate):
         x -= (1 - rate) * step**2
 
     start = np.random.default_rng(0).random(shape, np.float32)
     x, step = on_device(start.copy()), on_device(start)
     update(*((x.T, step.T) if transposed else (x, step)), 0.25)
-    np.testing.assert_allclose(backend.asarray(x, "cpu"), start - 0.75 * start**2, atol=1e-6)
+    np.testing.assert_allclose(devices.asarray(x, "cpu"), start - 0.75 * start**2, atol=1e-6)
 
 
 REFUSED = {
@@ -109,9 +109,9 @@ REFUSED = {
     "a tuple index in np.add.at": lambda x: np.add.at(x, (x.astype(int),), 1),
     "add.at on bytes": lambda x: np.add.at(x.astype(np.int8), x.astype(int), 1),
     "read-only arrays": lambda x: x.flags.writeable,
-    "errstate": lambda x: backend.array_module().errstate,
-    "normal": lambda x: backend.array_module().random.default_rng(0).normal,
-    "pickling a generator": lambda x: pickle.dumps(backend.array_module().random.default_rng(0)),
+    "errstate": lambda x: devices.array_module().errstate,
+    "normal": lambda x: devices.array_module().random.default_rng(0).normal,
+    "pickling a generator": lambda x: pickle.dumps(devices.array_module().random.default_rng(0)),
 }
 
 
@@ -124,7 +124,7 @@ def test_the_double_refuses_what_cupy_refuses(gpu, case):
 def test_reductions_and_entries_stay_on_the_device(gpu):
     x = on_device([1, 2, 3])
     for result in (x.sum(), np.max(x), x[0], x @ x, np.linalg.norm(x), np.allclose(x, x)):
-        assert backend.device_of(result) == "gpu"
+        assert devices.device_of(result) == "gpu"
         assert result.shape == ()
     assert (x * 2.0).dtype == np.float32
     assert (np.float64(2) * x).dtype == np.float64
@@ -135,7 +135,7 @@ def test_index_arrays_wrap_around(gpu):
     index = on_device([4, 4], int)
     assert x[..., index].tolist() == [[1, 1], [4, 4]]
     assert np.take(x, index, axis=0).tolist() == [[0, 1, 2]] * 2
-    backend.array_module().add.at(x, (0, index), 10)
+    devices.array_module().add.at(x, (0, index), 10)
     assert x[0].tolist() == [0, 21, 2]
 
 
@@ -173,9 +173,9 @@ def test_hidden_waits_are_counted(transfers, case):
 
 
 def test_plain_work_moves_nothing_but_a_list_index_does(transfers):
-    x = backend.array_module().ones((3, 3))
+    x = devices.array_module().ones((3, 3))
     x += np.where(x > 0, np.tanh(x @ x.T), 0).sum(axis=0) / x.max()
-    backend.as_strided(x, (2,), (8,))
+    devices.as_strided(x, (2,), (8,))
     assert (transfers.to_device, transfers.to_host) == (0, 0)
     x[[0, 1]]
     assert (transfers.to_device, transfers.to_host) == (1, 0)
@@ -184,4 +184,4 @@ def test_plain_work_moves_nothing_but_a_list_index_does(transfers):
 @pytest.mark.parametrize("update", [lambda x, rate: np.sqrt(x), lambda x, rate: x if rate else -x])
 def test_a_fused_function_has_operators_only(transfers, update):
     with pytest.raises(TypeError):
-        backend.in_one_pass(update)(on_device([1]), 0.5)
+        devices.in_one_pass(update)(on_device([1]), 0.5)

@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import minigrad as mg
 from minigrad import optim
-from minigrad.ufuncs import from_ufunc
+from minigrad.core.ufuncs import from_ufunc
 
 
 def leaf(values, **options):

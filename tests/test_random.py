@@ -8,14 +8,14 @@ from numpy.testing import assert_array_equal
 from scipy import stats
 
 import minigrad as mg
-from minigrad import backend
+from minigrad.arrays import devices
 from minigrad.random import Generator, Replay
 
 FALSE_ALARM = 1e-6  # of each statistical test below
 
 
 def host(array):
-    return backend.asarray(array, "cpu")
+    return devices.asarray(array, "cpu")
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -55,7 +55,7 @@ def test_permutations_are_uniform(device):
 
 
 def test_categorical_draws_follow_their_probabilities(device):
-    p = backend.asarray(np.tile(np.float32([0, 0.2, 0.5, 0.3]), (3000, 1)))
+    p = devices.asarray(np.tile(np.float32([0, 0.2, 0.5, 0.3]), (3000, 1)))
     counts = host(Generator(4).categorical(p)).sum(axis=0)
     assert counts[0] == 0
     assert stats.chisquare(counts[1:], [600, 1500, 900]).pvalue > FALSE_ALARM

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from minigrad import backend
+from minigrad.arrays import devices
 
 
 def check_rows(
@@ -83,7 +83,7 @@ def as_numbers(values: Any, name: str) -> NDArray[Any]:
     if np.ma.isMaskedArray(values) and values.mask.any():
         raise ValueError(f"{name} has masked entries: fill them in or drop their rows")
     try:
-        array: NDArray[Any] = backend.asarray(values, "cpu")
+        array: NDArray[Any] = devices.asarray(values, "cpu")
     except ValueError as error:
         raise ValueError(f"{name} is ragged: its rows must all have the same length") from error
     if array.dtype == object:  # such as a data frame with both boolean and float columns

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.backend import Array
-from minigrad.engine import primitive
+from minigrad.arrays import Array
+from minigrad.core import primitive
 from minigrad.nn.module import Module
 from minigrad.ops.special import log_softmax, relu, sigmoid, softmax, softplus
 

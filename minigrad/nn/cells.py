@@ -8,10 +8,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from minigrad import backend
-from minigrad.backend import Array
-from minigrad.creation import full, zeros
-from minigrad.engine import Tensor, raw
+from minigrad.arrays import Array, devices
+from minigrad.core import Tensor, raw
+from minigrad.core.creation import full, zeros
 from minigrad.nn.linear import affine, fan_in_uniform
 from minigrad.nn.module import Module
 from minigrad.ops.special import relu, sigmoid
@@ -86,12 +85,12 @@ class Recurrent(Module):
             raise ValueError(f'nonlinearity must be "tanh" or "relu", not {nonlinearity!r}')
         self.nonlinearity = self._kind = nonlinearity
         if leak is not None:
-            shares = backend.asarray(raw(leak), "cpu", dtype)
+            shares = devices.asarray(raw(leak), "cpu", dtype)
             in_range = ((shares >= 0) & (shares < 1)).all()
             if shares.shape not in ((), (self.hidden_size,)) or not in_range:
                 raise ValueError(f"leak must be one number in [0, 1), or {self.hidden_size} such")
             self.leak = full(self.hidden_size, 0, dtype, device)
-            self.leak.edit()[...] = backend.asarray(shares, device)
+            self.leak.edit()[...] = devices.asarray(shares, device)
 
     def _checked_input(self, x: Any, layout: str) -> Array:
         """`x` as a tensor with the axes that `layout` names, of which the batch is optional."""

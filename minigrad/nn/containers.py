@@ -3,8 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
-from minigrad import backend
-from minigrad.backend import Array
+from minigrad.arrays import Array, devices
 from minigrad.nn.module import Module, Parameter
 
 
@@ -88,7 +87,7 @@ class Sequential(ModuleList):
         return super().__getitem__(index)
 
     def forward(self, x: Any) -> Array:
-        if backend.is_array(x) and x.dtype.kind == "f":
+        if devices.is_array(x) and x.dtype.kind == "f":
             x = self.as_input(x)  # the first layer may have no weights to take a dtype from
         for module in self:
             x = module(x)

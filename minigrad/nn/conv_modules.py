@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.backend import Array
+from minigrad.arrays import Array
 from minigrad.nn.convolution import conv1d, conv2d, conv_transpose2d
 from minigrad.nn.linear import fan_in_uniform
 from minigrad.nn.module import Module

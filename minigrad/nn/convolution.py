@@ -11,9 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from minigrad import backend
-from minigrad.backend import Array
-from minigrad.fusion import fused
+from minigrad.arrays import Array, devices
+from minigrad.functional.fusion import fused
 from minigrad.nn.windows import PerAxis, Windows, as_batch, batch_last, new_images, per_axis
 from minigrad.ops.indexing import scatter
 
@@ -56,7 +55,7 @@ class _Products:
         self.weight, self.windows, self.groups, self.n = weight, windows, groups, n
         self.matrix = weight.reshape(groups, len(weight) // groups, math.prod(weight.shape[1:]))
         per_window = n * groups * max(self.matrix.shape[1:])
-        self.bands = list(windows.bands(per_window, backend.device_of(weight)))
+        self.bands = list(windows.bands(per_window, devices.device_of(weight)))
 
     def _columns(self, x: Array) -> Iterator[tuple[range, Array]]:
         """X for each band of rows, as a copy of shape (G, C/G·KH·KW, rows·columns·N)."""

@@ -8,9 +8,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from minigrad import backend, random
-from minigrad.backend import Array
-from minigrad.engine import Tensor
+from minigrad import random
+from minigrad.arrays import Array, devices
+from minigrad.core import Tensor
 
 __all__ = [
     "calculate_gain",
@@ -33,7 +33,7 @@ AnyTensor = TypeVar("AnyTensor", bound=Tensor)
 
 
 def _fill(tensor: AnyTensor, values: Array) -> AnyTensor:
-    tensor.edit()[...] = backend.asarray(values, tensor.device, tensor.dtype)
+    tensor.edit()[...] = devices.asarray(values, tensor.device, tensor.dtype)
     return tensor
 
 

@@ -11,9 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from minigrad import backend
-from minigrad.backend import Array
-from minigrad.engine import Tensor, raw
+from minigrad.arrays import Array, devices
+from minigrad.core import Tensor, raw
 
 _Range = tuple[str, float, float]  # what the values are, and their lowest and highest allowed
 _deferred: ContextVar[dict[_Range, tuple[Array, Array]] | None] = ContextVar(
@@ -44,7 +43,7 @@ def check_range(values: Array, name: str, low: float, high: float) -> None:
         return
     allowed, smallest, largest = (name, low, high), values.min(), values.max()
     extremes = _deferred.get()
-    if extremes is None or backend.device_of(values) == "cpu":
+    if extremes is None or devices.device_of(values) == "cpu":
         _require(allowed, smallest, largest)
     else:
         before = extremes.get(allowed, (smallest, largest))
@@ -63,17 +62,17 @@ def as_indices(
 ) -> Array:
     """`values` as a raw int64 array on `device`. Each must be below `count`, or be `ignored`."""
     values = raw(values)
-    values = backend.asarray(values, backend.device_of(values))
+    values = devices.asarray(values, devices.device_of(values))
     if values.dtype.kind not in "iub" and values.size:
         raise TypeError(f"each {name} must be an integer, not {values.dtype}: use .astype(int)")
     values = values.astype(np.int64, copy=False)
     check_range(values if ignored is None else values * (values != ignored), name, 0, count - 1)
-    return backend.asarray(values, device)
+    return devices.asarray(values, device)
 
 
 def indicators(indices: Array, count: int, dtype: Any) -> Array:
     """Unchecked one-hot rows, raw. An index out of range gives a row of zeros."""
-    classes = backend.array_module(backend.device_of(indices)).arange(count)
+    classes = devices.array_module(devices.device_of(indices)).arange(count)
     return (indices[..., None] == classes).astype(dtype)
 
 
@@ -83,7 +82,7 @@ def one_hot(labels: Any, num_classes: int = -1, dtype: Any = np.int64) -> Array:
     A tensor gives a tensor, and anything else an array. By default there are as many classes as
     the largest label needs.
     """
-    device = backend.device_of(raw(labels))
+    device = devices.device_of(raw(labels))
     if num_classes == -1:
         num_classes = max(int(np.max(raw(labels))), 0) + 1
     rows = indicators(as_indices(labels, num_classes, device), num_classes, dtype)

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from minigrad import random
-from minigrad.backend import Array
-from minigrad.fusion import fused
+from minigrad.arrays import Array
+from minigrad.functional.fusion import fused
 from minigrad.nn.labels import as_indices
 from minigrad.nn.module import Module, Parameter
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.backend import Array
-from minigrad.engine import Tensor, tensor
+from minigrad.arrays import Array
+from minigrad.core import Tensor, tensor
 from minigrad.nn import losses
 from minigrad.nn.module import Module
 

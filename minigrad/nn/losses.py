@@ -9,24 +9,23 @@ from typing import Any
 
 import numpy as np
 
-from minigrad import backend
-from minigrad.backend import Array
-from minigrad.engine import Tensor, raw
-from minigrad.fusion import fused
+from minigrad.arrays import Array, devices
+from minigrad.core import Tensor, raw
+from minigrad.functional.fusion import fused
 from minigrad.nn.labels import as_indices, check_range, indicators
 from minigrad.ops.special import log_softmax, sigmoid, softplus
 
 
 def _floats(x: Any) -> Array:
     if not isinstance(x, Tensor):
-        x = backend.asarray(x, backend.device_of(x))
+        x = devices.asarray(x, devices.device_of(x))
     return x if x.dtype.kind == "f" else x.astype(np.float32)
 
 
 def _like(value: Any, prediction: Array, name: str) -> Array:
     """`value`, ready to be combined with `prediction`, to whose shape it must broadcast."""
     if not isinstance(value, Tensor):
-        value = backend.asarray(value, backend.device_of(raw(prediction)), prediction.dtype)
+        value = devices.asarray(value, devices.device_of(raw(prediction)), prediction.dtype)
     value = value.astype(prediction.dtype, copy=False)
     sizes = zip(value.shape[::-1], prediction.shape[::-1], strict=False)
     if value.ndim > prediction.ndim or any(own not in (1, wanted) for own, wanted in sizes):
@@ -38,7 +37,7 @@ def _pair(input: Any, target: Any) -> tuple[Array, Array]:
     """A prediction and its target. Shapes (N,) and (N, 1) are refused, not broadcast to (N, N)."""
     input = _floats(input)
     if isinstance(target, Tensor) and not isinstance(input, Tensor):
-        input = Tensor(backend.asarray(input, target.device).copy())
+        input = Tensor(devices.asarray(input, target.device).copy())
     return input, _like(target, input, "the target")
 
 
@@ -94,7 +93,7 @@ def _class_loss(
     """Turn any kind of target into a weight for each class, and apply `log_loss` to that."""
     input = _floats(input)
     if not isinstance(target, Tensor):
-        target = backend.asarray(target, backend.device_of(target))
+        target = devices.asarray(target, devices.device_of(target))
     if input.ndim == 0:
         raise ValueError("the input needs an axis of classes, but it is a scalar")
     scores = np.moveaxis(input, 1, -1) if input.ndim > 2 else input
@@ -111,7 +110,7 @@ def _class_loss(
         targets = np.moveaxis(targets, 1, -1) if input.ndim > 2 else targets
         counted = 1.0
     elif target.shape == scores.shape[:-1]:
-        labels = as_indices(target, classes, backend.device_of(raw(input)), ignored=ignore_index)
+        labels = as_indices(target, classes, devices.device_of(raw(input)), ignored=ignore_index)
         counted = (labels != ignore_index).astype(input.dtype)[..., None]
         targets = indicators(labels, classes, input.dtype) * counted
         count = (targets if weight is None else targets * weight).sum()

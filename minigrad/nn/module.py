@@ -5,10 +5,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from minigrad import backend
-from minigrad.backend import Array
-from minigrad.engine import Tensor, raw, tensor
-from minigrad.saveable import Saveable
+from minigrad.arrays import Array, devices
+from minigrad.core import Tensor, raw, tensor
+from minigrad.saving.saveable import Saveable
 
 
 class Parameter(Tensor):
@@ -120,7 +119,7 @@ class Module(Saveable):
         if strict and (missing or unexpected):
             raise ValueError(f"state dict does not fit: missing {missing}, unexpected {unexpected}")
         new = {
-            name: backend.asarray(raw(arrays[name]), value.device, value.dtype)
+            name: devices.asarray(raw(arrays[name]), value.device, value.dtype)
             for name, value in own.items()
             if name in arrays
         }
@@ -158,7 +157,7 @@ class Module(Saveable):
             raise TypeError(f"a module's dtype must be a float type, not {np.dtype(dtype)}")
         for _, value in self._named_tensors():
             new_dtype = dtype if value.dtype.kind == "f" else None
-            value.data = backend.asarray(value.data, device or value.device, new_dtype)
+            value.data = devices.asarray(value.data, device or value.device, new_dtype)
             value.grad = None
         return self
 
@@ -180,7 +179,7 @@ class Module(Saveable):
         like = self._first_float_tensor()
         if like is not None:
             return tensor(x, like.dtype, like.device)
-        keeps_type = backend.is_array(x) and x.dtype.kind == "f"
+        keeps_type = devices.is_array(x) and x.dtype.kind == "f"
         return tensor(x, None if keeps_type else np.float32)
 
     def __repr__(self) -> str:

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from minigrad import random
-from minigrad.backend import Array
-from minigrad.engine import Tensor, raw
+from minigrad.arrays import Array
+from minigrad.core import Tensor, raw
 from minigrad.nn.module import Module
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.backend import Array
-from minigrad.creation import ones, zeros
-from minigrad.fusion import fused
+from minigrad.arrays import Array
+from minigrad.core.creation import ones, zeros
+from minigrad.functional.fusion import fused
 from minigrad.nn.module import Module, Parameter
 from minigrad.ops.operands import reduced_axes
 

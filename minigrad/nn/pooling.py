@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from minigrad import backend
-from minigrad.backend import Array
-from minigrad.engine import raw
-from minigrad.fusion import fused
+from minigrad.arrays import Array, devices
+from minigrad.core import raw
+from minigrad.functional.fusion import fused
 from minigrad.nn.module import Module
 from minigrad.nn.windows import PerAxis, Windows, as_batch, batch_last, new_images
 
@@ -126,7 +125,7 @@ def avg_pool2d(
     """The mean of each window. Padding counts as zeros if `count_include_pad`; overhang never."""
     x = _float_images(input, "avg_pool2d")
     windows = _pooling_windows(x, kernel_size, stride, padding, dilation, ceil_mode)
-    counted = backend.array_module(backend.device_of(raw(x))).zeros(
+    counted = devices.array_module(devices.device_of(raw(x))).zeros(
         (1, 1, *windows.padded), x.dtype
     )
     (top, left), (height, width) = windows.before, windows.size

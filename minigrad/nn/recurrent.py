@@ -4,10 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from minigrad import backend
-from minigrad.backend import Array
-from minigrad.engine import Tensor, raw
-from minigrad.fusion import fused
+from minigrad.arrays import Array, devices
+from minigrad.core import Tensor, raw
+from minigrad.functional.fusion import fused
 from minigrad.nn import noise
 from minigrad.nn.cells import Recurrent, step
 from minigrad.nn.linear import affine
@@ -124,13 +123,13 @@ def _real_steps(lengths: Any, x: Array) -> Tensor | None:
     """The (T, B, 1) mask of the steps that are not padding, or None if there is no padding."""
     if lengths is None:
         return None
-    counts, (n_steps, n_sequences) = backend.asarray(raw(lengths), "cpu"), x.shape[:2]
+    counts, (n_steps, n_sequences) = devices.asarray(raw(lengths), "cpu"), x.shape[:2]
     if counts.shape != (n_sequences,) or not np.isin(counts, np.arange(n_steps + 1)).all():
         raise ValueError(
             f"lengths must be {n_sequences} whole numbers from 0 to {n_steps}, got {counts}"
         )
     real = np.arange(n_steps)[:, None, None] < counts[:, None]
-    return None if real.all() else Tensor(backend.asarray(real, x.device))
+    return None if real.all() else Tensor(devices.asarray(real, x.device))
 
 
 class RNN(_Layers):

@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from minigrad import backend
-from minigrad.backend import Array, in_one_pass
+from minigrad.arrays import Array, devices
+from minigrad.arrays.devices import in_one_pass
 
 
 class _Steps:
@@ -149,7 +149,7 @@ def fast_unroll(
     real: Array,
     kind: str,
 ) -> Any:
-    xp, dtype = backend.array_module(backend.device_of(x)), np.result_type(x, start, w_ih, w_hh)
+    xp, dtype = devices.array_module(devices.device_of(x)), np.result_type(x, start, w_ih, w_hh)
     (n_steps, batch, n_inputs), size = x.shape, w_hh.shape[1]
     n_gates, n_rows = len(w_hh) // size, n_steps * batch
 

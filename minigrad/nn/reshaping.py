@@ -6,8 +6,8 @@ from typing import Any
 
 from numpy.lib.array_utils import normalize_axis_index
 
-from minigrad.backend import Array
-from minigrad.engine import Tensor, tensor
+from minigrad.arrays import Array
+from minigrad.core import Tensor, tensor
 from minigrad.nn.module import Module
 
 

@@ -12,9 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from minigrad import backend
-from minigrad.backend import Array
-from minigrad.engine import primitive
+from minigrad.arrays import Array, devices
+from minigrad.core import primitive
 
 PerAxis = int | Sequence[int]  # one number for all axes, or one for each
 
@@ -89,7 +88,7 @@ class Windows:
         within = down * self.dilation[0], right * self.dilation[1]
         between = down * self.stride[0], right * self.stride[1]
         shape = *x.shape[:2], *self.kernel, *self.count
-        return backend.as_strided(x, shape, (*x.strides[:2], *within, *between))
+        return devices.as_strided(x, shape, (*x.strides[:2], *within, *between))
 
     def bands(self, per_window: int, device: str) -> Iterator[range]:
         """The rows of windows, so few at a time that `per_window` entries each stay in cache."""
@@ -124,7 +123,7 @@ _crop.vjp(lambda g, out, x, windows: _pad(g, windows, 0.0))
 
 def new_images(shape: Sequence[int], like: Array, value: float | None = None) -> Array:
     """An array of shape (N, C, H, W) with the batch last in memory, filled if `value` is given."""
-    module = backend.array_module(backend.device_of(like))
+    module = devices.array_module(devices.device_of(like))
     memory = module.empty((*shape[1:], shape[0]), like.dtype)
     if value is not None:
         memory.fill(value)

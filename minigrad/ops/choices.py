@@ -4,9 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.backend import Array
-from minigrad.dispatch import implements
-from minigrad.engine import Tensor, primitive, raw
+from minigrad.arrays import Array
+from minigrad.core import Tensor, implements, primitive, raw
 from minigrad.ops.operands import module_of, operands
 
 

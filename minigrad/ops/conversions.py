@@ -4,10 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from minigrad import backend
-from minigrad.backend import Array
-from minigrad.dispatch import implements
-from minigrad.engine import Tensor, primitive, raw
+from minigrad.arrays import Array, devices
+from minigrad.core import Tensor, implements, primitive, raw
 from minigrad.ops.operands import operand
 
 
@@ -42,13 +40,13 @@ identity.vjp(lambda g, out, a: g)
 
 @primitive
 def transfer(a: Array, device: str) -> Array:
-    return backend.asarray(a, device)
+    return devices.asarray(a, device)
 
 
-transfer.vjp(lambda g, out, a, device: transfer(g, backend.device_of(raw(a))))
+transfer.vjp(lambda g, out, a, device: transfer(g, devices.device_of(raw(a))))
 
 
-@implements(backend.asarray)
+@implements(devices.asarray)
 def to(x: Tensor, device: str) -> Array:
     return x if x.device == device else transfer(x, device)
 

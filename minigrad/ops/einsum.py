@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.backend import Array
-from minigrad.dispatch import implements
+from minigrad.arrays import Array
+from minigrad.core import implements
 from minigrad.ops.operands import arrays
 
 Term = tuple[Array, str]  # an array, and a one-character label for each of its axes

@@ -9,12 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.backend import Array
-from minigrad.dispatch import implements
-from minigrad.engine import Rule, primitive
+from minigrad.arrays import Array
+from minigrad.core import Rule, implements, primitive
+from minigrad.core.ufuncs import from_ufunc
 from minigrad.ops.operands import divide_or_zero
 from minigrad.ops.special import sigmoid
-from minigrad.ufuncs import from_ufunc
 
 LOG_2, LOG_10, DEGREE = math.log(2), math.log(10), math.pi / 180
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minigrad.backend import Array
-from minigrad.dispatch import implements, unsupported
-from minigrad.engine import primitive, raw
+from minigrad.arrays import Array
+from minigrad.core import primitive, raw
+from minigrad.core.dispatch import implements, unsupported
 from minigrad.ops.operands import divide_or_zero, module_of
 
 

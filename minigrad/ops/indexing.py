@@ -6,10 +6,9 @@ from typing import Any, Self
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from minigrad import safety
-from minigrad.backend import Array
-from minigrad.dispatch import implements
-from minigrad.engine import Patch, Tensor, primitive, raw
+from minigrad.arrays import Array
+from minigrad.core import Patch, Tensor, implements, primitive, raw
+from minigrad.guards import safety
 from minigrad.ops.operands import along, arrays, module_of, operand
 
 _BASIC = (int, slice, np.integer, type(None), type(Ellipsis))

@@ -6,13 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from minigrad import backend
-from minigrad.backend import Array
-from minigrad.dispatch import implements
-from minigrad.engine import primitive, raw
+from minigrad.arrays import Array, devices
+from minigrad.core import implements, primitive, raw
+from minigrad.functional.trees import leaves, with_leaves
 from minigrad.ops.operands import along
 from minigrad.ops.operands import arrays as as_arrays
-from minigrad.trees import leaves, with_leaves
 
 
 @primitive
@@ -97,7 +95,7 @@ def append(arr: Any, values: Any, axis: int | None = None) -> Array:
 
 @implements(np.array_split)
 def array_split(ary: Array, indices_or_sections: Any, axis: int = 0) -> list[Array]:
-    cuts = backend.asarray(raw(indices_or_sections), "cpu").tolist()
+    cuts = devices.asarray(raw(indices_or_sections), "cpu").tolist()
     if not isinstance(cuts, list):  # a number of sections: NumPy knows how long each is
         parts = np.array_split(np.empty(np.size(ary, axis), bool), cuts)
         cuts = itertools.accumulate(map(len, parts[:-1]))

@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minigrad.backend import Array
-from minigrad.dispatch import implements
-from minigrad.engine import Tensor, primitive, raw
+from minigrad.arrays import Array
+from minigrad.core import Tensor, implements, primitive, raw
 from minigrad.ops.operands import arrays, module_of, reduced_axes, with_axes_kept
 from minigrad.ops.reductions import root_flat_at_zero
 from minigrad.ops.scans import product_of_others

@@ -6,10 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from minigrad import backend
-from minigrad.backend import Array
-from minigrad.dispatch import implements
-from minigrad.engine import Tensor, is_recording, raw
+from minigrad.arrays import Array, devices
+from minigrad.core import Tensor, implements, is_recording, raw
 
 
 def is_tracked(value: Any) -> bool:
@@ -30,31 +28,31 @@ def operand(value: Any, like: Any = None) -> Array:
         return value
     if _holds_tensor(value):
         return np.stack([operand(item, like) for item in value])
-    return backend.asarray(value, backend.device_of(raw(like)))
+    return devices.asarray(value, devices.device_of(raw(like)))
 
 
 def operands(*values: Any) -> list[Array]:
     """`operand` for each argument of one function, on the device of the arrays among them."""
-    like = next((v for v in values if backend.is_array(raw(v))), None)
+    like = next((v for v in values if devices.is_array(raw(v))), None)
     return [operand(value, like) for value in values]
 
 
 def arrays(*values: Any) -> list[Array]:
     """`operands`, with numbers as 0-d arrays. They do not widen the arrays beside them."""
     items = operands(*values)
-    given = [item for item in items if backend.is_array(raw(item))]
+    given = [item for item in items if devices.is_array(raw(item))]
     if len(given) == len(items):
         return items
     module, dtypes = module_of(given[0] if given else None), {item.dtype for item in given}
     return [
-        v if backend.is_array(raw(v)) else module.asarray(v, np.result_type(v, *dtypes))
+        v if devices.is_array(raw(v)) else module.asarray(v, np.result_type(v, *dtypes))
         for v in items
     ]
 
 
 def module_of(a: Any) -> Any:
     """`numpy` or `cupy`, for making arrays on the device of `a`."""
-    return backend.array_module(backend.device_of(raw(a)))
+    return devices.array_module(devices.device_of(raw(a)))
 
 
 def along(axis: int, ndim: int, index: Any) -> tuple[Any, ...]:

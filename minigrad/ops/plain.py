@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.dispatch import implements
-from minigrad.engine import Tensor, raw
-from minigrad.safety import check_one_device
+from minigrad.core import Tensor, implements, raw
+from minigrad.guards.safety import check_one_device
 
 _NAMES = """
     equal not_equal less less_equal greater greater_equal isclose allclose array_equal

@@ -7,10 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from minigrad import backend
-from minigrad.backend import Array
-from minigrad.dispatch import implements
-from minigrad.engine import Primitive, raw
+from minigrad.arrays import Array, devices
+from minigrad.core import Primitive, implements, raw
 from minigrad.ops.operands import arrays, module_of
 
 
@@ -18,9 +16,9 @@ class _MatrixProduct(Primitive):
     def guarded_pullback(self, g: Array, out: Array, wanted: Any, args: Any, kwargs: Any) -> Any:
         """A row of a, or a column of b, whose results were all ignored must not spread its NaN."""
         a, b = args
-        if 1 in wanted and not backend.surely_finite(raw(a)):
+        if 1 in wanted and not devices.surely_finite(raw(a)):
             a = np.where((g == 0).all(axis=-1, keepdims=True) & ~np.isfinite(a), 0, a)
-        if 0 in wanted and not backend.surely_finite(raw(b)):
+        if 0 in wanted and not devices.surely_finite(raw(b)):
             b = np.where((g == 0).all(axis=-2, keepdims=True) & ~np.isfinite(b), 0, b)
         return self.pullback(g, out, wanted, (a, b), kwargs)
 

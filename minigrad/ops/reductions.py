@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.backend import Array
-from minigrad.dispatch import implements
-from minigrad.engine import primitive
+from minigrad.arrays import Array
+from minigrad.core import implements, primitive
 from minigrad.ops.operands import divide_or_zero, reduced_axes, with_axes_kept
 
 

@@ -5,10 +5,9 @@ from typing import Any, cast
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from minigrad import backend
-from minigrad.backend import Array
-from minigrad.dispatch import implements, unsupported
-from minigrad.engine import primitive, raw
+from minigrad.arrays import Array, devices
+from minigrad.core import primitive, raw
+from minigrad.core.dispatch import implements, unsupported
 from minigrad.ops.operands import arrays
 
 
@@ -190,7 +189,7 @@ def repeat(a: Array, repeats: Any, axis: int | None = None) -> Array:
     axis = normalize_axis_index(axis, a.ndim)
     before, n, after = a.shape[:axis], a.shape[axis], a.shape[axis + 1 :]
     if not isinstance(repeats, int):  # each entry has its own count
-        return np.take(a, np.repeat(np.arange(n), backend.asarray(raw(repeats), "cpu")), axis)
+        return np.take(a, np.repeat(np.arange(n), devices.asarray(raw(repeats), "cpu")), axis)
     stretched = broadcast(np.expand_dims(a, axis + 1), (*before, n, repeats, *after))
     return stretched.copy().reshape((*before, n * repeats, *after))
 

@@ -4,14 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from minigrad import backend
-from minigrad.backend import Array
-from minigrad.engine import primitive, raw
+from minigrad.arrays import Array, devices
+from minigrad.core import primitive, raw
 from minigrad.ops.operands import reduced_axes
 
 
 def _floats(a: Any) -> Array:
-    a = backend.asarray(a, backend.device_of(a))
+    a = devices.asarray(a, devices.device_of(a))
     return a if a.dtype.kind == "f" else a.astype(np.float64)
 
 
@@ -51,7 +50,7 @@ def relu(a: Array) -> Array:
 @relu.vjp
 def _(g: Array, out: Array, a: Array) -> Array:
     # A product is several times faster than `where`, but √relu(a) sends back ∞, and ∞·0 is NaN.
-    return g * (a > 0) if backend.surely_finite(raw(g)) else np.where(a > 0, g, 0)
+    return g * (a > 0) if devices.surely_finite(raw(g)) else np.where(a > 0, g, 0)
 
 
 def _shift(a: Array, axis: Any) -> Array:

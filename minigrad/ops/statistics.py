@@ -4,10 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from minigrad import backend
-from minigrad.backend import Array
-from minigrad.dispatch import implements, unsupported
-from minigrad.engine import Tensor, raw
+from minigrad.arrays import Array, devices
+from minigrad.core import Tensor, raw
+from minigrad.core.dispatch import implements, unsupported
 from minigrad.ops.operands import (
     along,
     arrays,
@@ -32,7 +31,7 @@ def quantile(
 ) -> Array:
     if method != "linear" or is_tracked(q):
         raise unsupported("np.quantile", "a tracked q" if is_tracked(q) else f"method={method!r}")
-    levels = backend.asarray(raw(q), "cpu")
+    levels = devices.asarray(raw(q), "cpu")
     ordered = sort(reduced_last(a if a.dtype.kind == "f" else a.astype(float), axis))
     if not ((levels >= 0) & (levels <= 1)).all() or ordered.shape[-1] == 0:
         raise ValueError("a quantile needs q in [0, 1] and at least one entry")

@@ -5,10 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from minigrad import dispatch
-from minigrad.backend import Array
-from minigrad.dispatch import implements
-from minigrad.engine import Tensor, raw
+from minigrad.arrays import Array
+from minigrad.core import Tensor, dispatch, implements, raw
 from minigrad.ops.indexing import plain_index
 from minigrad.ops.operands import arrays, is_tracked, operand
 from minigrad.ops.special import logsumexp

@@ -8,8 +8,8 @@ are unbiased for the gradient of E F, with F as in `scores.py`, and f can be a b
 import numpy as np
 
 from minigrad import random
-from minigrad.backend import Array
-from minigrad.engine import no_grad, raw
+from minigrad.arrays import Array
+from minigrad.core import no_grad, raw
 from minigrad.ops.special import sigmoid
 from minigrad.stochastic.estimator import Estimator
 from minigrad.stochastic.objective import Objective

@@ -10,9 +10,9 @@ from typing import Any, TypedDict, Unpack
 
 import numpy as np
 
-from minigrad import backend, random
-from minigrad.backend import Array
-from minigrad.engine import Tensor, gradients, recording
+from minigrad import random
+from minigrad.arrays import Array, devices
+from minigrad.core import Tensor, gradients, recording
 from minigrad.stochastic.estimator import Estimator
 from minigrad.stochastic.exact import Exact
 from minigrad.stochastic.functional import get_estimator, objective_for
@@ -184,7 +184,7 @@ def _mean_criterion(objective: Objective) -> Array:
         math.lgamma(m + 1) - sum(math.lgamma(n + 1) for n in Counter(states).values())
         for states in sets
     ]
-    index = backend.asarray(np.array(sets).T, values.device)  # (M, sets)
-    orders = backend.asarray(log_orders, values.device).reshape(-1, *[1] * (values.ndim - 1))
+    index = devices.asarray(np.array(sets).T, values.device)  # (M, sets)
+    orders = devices.asarray(log_orders, values.device).reshape(-1, *[1] * (values.ndim - 1))
     chances = np.exp(log_probs[index].sum(axis=0) + orders)
     return (chances * objective.terms(values[index])[0]).sum(axis=0)

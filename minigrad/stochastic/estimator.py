@@ -1,9 +1,9 @@
 """The interface of a gradient estimator."""
 
-from minigrad.backend import Array
+from minigrad.arrays import Array
+from minigrad.core import Tensor, primitive
 from minigrad.data import check_counts
-from minigrad.engine import Tensor, primitive
-from minigrad.saveable import Saveable
+from minigrad.saving.saveable import Saveable
 from minigrad.stochastic.objective import Objective
 from minigrad.stochastic.units import Units
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from minigrad.backend import Array
+from minigrad.arrays import Array
 from minigrad.ops.special import logsumexp
 from minigrad.stochastic.estimator import Estimator
 from minigrad.stochastic.objective import Objective

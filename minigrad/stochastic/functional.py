@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from minigrad.backend import Array
+from minigrad.arrays import Array
 from minigrad.nn.module import Module
 from minigrad.stochastic import antithetic, exact, rules, scores
 from minigrad.stochastic.estimator import BackwardRule, Estimator

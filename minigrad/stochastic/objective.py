@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minigrad import backend
-from minigrad.backend import Array
-from minigrad.engine import Tensor, ancestors, no_grad, primitive, raw, tensor
+from minigrad.arrays import Array, devices
+from minigrad.core import Tensor, ancestors, no_grad, primitive, raw, tensor
 from minigrad.ops.special import logsumexp, softmax
 from minigrad.stochastic.units import Binary, Categorical, Units, arange
 
@@ -150,7 +149,7 @@ def _flows_back(values: Tensor, states: list[Tensor]) -> bool:
 def as_logits(logits: Any) -> Array:
     """An array, list or tensor as a tensor of floats."""
     if not isinstance(logits, Tensor):
-        logits = tensor(logits, device="gpu" if backend.device_of(logits) == "gpu" else None)
+        logits = tensor(logits, device="gpu" if devices.device_of(logits) == "gpu" else None)
     return logits if logits.dtype.kind == "f" else logits.astype(np.float64)
 
 

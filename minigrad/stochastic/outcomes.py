@@ -10,9 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from minigrad import backend
-from minigrad.backend import Array
-from minigrad.engine import raw
+from minigrad.arrays import Array, devices
+from minigrad.core import raw
 from minigrad.random import Generator
 
 _REPEATS = 10  # of the first script, to catch randomness that bypasses the generator
@@ -34,7 +33,7 @@ class Scripted(Generator):
         return self.categorical(np.stack([1 - raw(p), raw(p)], axis=-1))[..., 1]
 
     def categorical(self, p: Array) -> Array:
-        table = backend.asarray(raw(p), "cpu").reshape(-1, p.shape[-1])
+        table = devices.asarray(raw(p), "cpu").reshape(-1, p.shape[-1])
         one_hot = np.zeros_like(table)
         for row, chances in zip(one_hot, table, strict=True):
             options = np.flatnonzero(chances)
@@ -46,7 +45,7 @@ class Scripted(Generator):
                 options = options[self.script[len(self.n_options) - 1] :]
             row[options[0]] = 1
             self.probability *= float(chances[options[0]] / chances.sum())
-        return backend.asarray(one_hot.reshape(p.shape), backend.device_of(raw(p)))
+        return devices.asarray(one_hot.reshape(p.shape), devices.device_of(raw(p)))
 
     def _source(self, device: str | None) -> Any:
         self.gave_up = True

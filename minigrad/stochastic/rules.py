@@ -4,8 +4,8 @@ Here g = ∂f/∂h at the sample h, p = σ(a), and each formula gives the estima
 rule is unbiased for is stated for one layer; stacked layers are not linear in the earlier ones.
 """
 
-from minigrad.backend import Array
-from minigrad.engine import Tensor, raw
+from minigrad.arrays import Array
+from minigrad.core import Tensor, raw
 from minigrad.stochastic.estimator import BackwardRule
 from minigrad.stochastic.units import Units
 

@@ -9,9 +9,8 @@ import math
 
 import numpy as np
 
-from minigrad import backend
-from minigrad.backend import Array
-from minigrad.engine import Tensor, gradients, raw, recording
+from minigrad.arrays import Array, devices
+from minigrad.core import Tensor, gradients, raw, recording
 from minigrad.ops.special import logsumexp
 from minigrad.stochastic.estimator import Estimator
 from minigrad.stochastic.objective import Objective, log_mean_exp, normalised_weights
@@ -73,7 +72,7 @@ class Reinforce(Estimator):
         key = f"layer {depth}, shape {new.shape[1:]}"
         old = np.zeros_like(new)
         if key in earlier:
-            old = backend.asarray(earlier[key].data, backend.device_of(new), new.dtype)
+            old = devices.asarray(earlier[key].data, devices.device_of(new), new.dtype)
         self.averages[key] = Tensor(self.decay * old + (1 - self.decay) * new)
         return old[0] / (old[1] + (old[1] == 0))
 

@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from minigrad import backend, random
-from minigrad.backend import Array
-from minigrad.engine import raw
+from minigrad import random
+from minigrad.arrays import Array, devices
+from minigrad.core import raw
 from minigrad.ops.special import log_softmax, sigmoid, softmax, softplus
 
 
@@ -61,7 +61,7 @@ class Units:
 
     def uniform(self) -> Array:
         """Uniform noise in the shape of a sample."""
-        return random.current().uniform(self.shape, self.p.dtype, backend.device_of(self.p))
+        return random.current().uniform(self.shape, self.p.dtype, devices.device_of(self.p))
 
 
 class Binary(Units):
@@ -130,7 +130,7 @@ class Categorical(Units):
 
 def arange(n: int, like: Array) -> Array:
     """0 to n − 1, on the device of the raw array `like`."""
-    return backend.array_module(backend.device_of(like)).arange(n)
+    return devices.array_module(devices.device_of(like)).arange(n)
 
 
 def _digits(numbers: Array, base: int, length: int) -> Array:

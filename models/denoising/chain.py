@@ -14,8 +14,8 @@ from typing import Any, Self, Unpack
 import numpy as np
 
 import minigrad as mg
-from minigrad import backend, nn, optim
-from minigrad.backend import Array
+from minigrad import nn, optim
+from minigrad.arrays import Array, devices
 from minigrad.data import check_counts
 from minigrad.data.checks import as_numbers
 from minigrad.models.denoising.corruption import (
@@ -163,11 +163,11 @@ class DenoisingChain(Model):
         check_counts(steps=steps)
         x, known = self._clamped(start, known)
         _check_size(steps, *x.shape)
-        states = backend.array_module(self.device).empty((steps, *x.shape), self.dtype)
+        states = devices.array_module(self.device).empty((steps, *x.shape), self.dtype)
         with mg.no_grad():
             for step, (_, mean, sample) in enumerate(islice(self._walk(x, known), steps)):
                 states[step] = mean if means else sample
-        return backend.asarray(states, "cpu")
+        return devices.asarray(states, "cpu")
 
     def sample(self, n: int, *, steps: int = 200, means: bool = False) -> Array:
         """`n` independent rows: the ends of chains that start from uniform noise."""
@@ -197,7 +197,7 @@ class DenoisingChain(Model):
         """Checked rows with noise in their unknown entries, and the mask in their shape."""
         if known is None:
             return self._visible(x), None
-        x, known = (backend.asarray(mg.raw(array), "cpu") for array in (x, known))
+        x, known = (devices.asarray(mg.raw(array), "cpu") for array in (x, known))
         if known.shape not in (x.shape, x.shape[-1:]) or not np.isin(known, (0, 1)).all():
             raise ValueError(
                 f"known must be a boolean mask of shape {x.shape[-1:]} or {x.shape}, "
@@ -205,7 +205,7 @@ class DenoisingChain(Model):
             )
         known = np.broadcast_to(known.astype(bool), x.shape)
         rows = self._visible(np.where(known, x, self.rng.uniform(x.shape, device="cpu")))
-        return rows, backend.asarray(known, self.device)
+        return rows, devices.asarray(known, self.device)
 
 
 def _check_size(*shape: int) -> None:

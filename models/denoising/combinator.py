@@ -9,7 +9,7 @@ import numpy as np
 
 import minigrad as mg
 from minigrad import nn
-from minigrad.backend import Array
+from minigrad.arrays import Array
 
 EPS = 1e-10  # added to every variance, as in the Ladder's original code
 

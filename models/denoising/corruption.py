@@ -9,8 +9,8 @@ import math
 import numpy as np
 
 import minigrad as mg
-from minigrad import backend, nn
-from minigrad.backend import Array
+from minigrad import nn
+from minigrad.arrays import Array, devices
 from minigrad.random import Generator
 
 
@@ -65,4 +65,4 @@ def _checked(probability: float) -> float:
 
 
 def _uniform(x: Array, rng: Generator) -> Array:
-    return rng.uniform(x.shape, np.float32, backend.device_of(mg.raw(x)))
+    return rng.uniform(x.shape, np.float32, devices.device_of(mg.raw(x)))

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 import minigrad as mg
-from minigrad.backend import Array
+from minigrad.arrays import Array
 from minigrad.models.denoising.chain import DenoisingChain
 from minigrad.models.denoising.corruption import Corruption, GaussianCorruption
 

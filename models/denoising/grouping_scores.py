@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from minigrad import data
-from minigrad.backend import Array
+from minigrad.arrays import Array
 
 
 def adjusted_mutual_information(true_groups: Any, found_groups: Any) -> Array:

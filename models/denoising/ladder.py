@@ -7,8 +7,8 @@ from typing import Any, Self, Unpack
 import numpy as np
 
 import minigrad as mg
-from minigrad import Tensor, backend, nn, optim
-from minigrad.backend import Array
+from minigrad import Tensor, nn, optim
+from minigrad.arrays import Array, devices
 from minigrad.data.checks import as_numbers, check_labels
 from minigrad.models.denoising.combinator import EPS, batch_axes, denoising_cost, per_unit
 from minigrad.models.denoising.corruption import GaussianCorruption
@@ -166,8 +166,8 @@ class Ladder(Model):
                 "batch normalisation needs at least 2 labelled rows and a batch_size of at least "
                 f"2, got {len(known)} and {batch_size}"
             )
-        examples = rows[backend.asarray(known, self.device)]
-        classes = backend.asarray(labels[known], self.device)
+        examples = rows[devices.asarray(known, self.device)]
+        classes = devices.asarray(labels[known], self.device)
 
         def loss(some: Array, labelled: Array) -> Array:
             return self.loss(
@@ -257,7 +257,7 @@ class Ladder(Model):
     def _images(self, x: Any) -> Array:
         """A user's rows or images, checked, on the model's device."""
         x = mg.raw(x)
-        x = x if backend.is_array(x) else as_numbers(x, "data")
+        x = x if devices.is_array(x) else as_numbers(x, "data")
         if x.ndim == 4:
             x = self._shaped(x).reshape(len(x), math.prod(x.shape[1:]))
         return self._shaped(self._rows(x, math.prod(self.network.shapes[0])))

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from minigrad import nn
-from minigrad.backend import Array
+from minigrad.arrays import Array
 
 Shape = tuple[int, ...]
 

@@ -11,7 +11,7 @@ import numpy as np
 
 import minigrad as mg
 from minigrad import nn
-from minigrad.backend import Array
+from minigrad.arrays import Array
 from minigrad.models.denoising.combinator import EPS, Combinator, batch_axes, per_unit
 from minigrad.models.denoising.ladder_layers import Layer, input_shape
 

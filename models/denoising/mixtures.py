@@ -11,7 +11,7 @@ import numpy as np
 
 import minigrad as mg
 from minigrad import nn
-from minigrad.backend import Array
+from minigrad.arrays import Array
 from minigrad.models.denoising.corruption import GaussianCorruption, SaltAndPepperCorruption
 
 

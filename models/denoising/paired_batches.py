@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.backend import Array
+from minigrad.arrays import Array
 from minigrad.data import check_counts
 
 

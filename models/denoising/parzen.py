@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 import minigrad as mg
-from minigrad import backend, data
-from minigrad.backend import Array
+from minigrad import data
+from minigrad.arrays import Array, devices
 
 _BLOCK = 2**21  # distances held at a time
 
@@ -26,7 +26,7 @@ def parzen_log_likelihood(centres: Any, x: Any, bandwidth: float) -> Array:
     centres, x = _checked(centres, x)
     parts = [mg.logsumexp(d / (-2 * bandwidth**2), axis=1) for d in _distances(centres, x)]
     constant = math.log(len(centres)) + x.shape[1] * math.log(bandwidth * math.sqrt(2 * math.pi))
-    return backend.asarray(np.concatenate(parts), "cpu") - constant
+    return devices.asarray(np.concatenate(parts), "cpu") - constant
 
 
 def parzen_bandwidth(centres: Any, validation: Any) -> float:
@@ -57,13 +57,13 @@ def _checked(centres: Any, x: Any) -> tuple[Array, Array]:
 
 def _distances(centres: Array, x: Array) -> Iterator[Array]:
     """‖x − c‖² = ‖x‖² − 2x·c + ‖c‖², as (some rows, all centres) blocks."""
-    centres = backend.asarray(centres)
+    centres = devices.asarray(centres)
     origin = centres.mean(axis=0, dtype=np.float64)  # far from it, the three terms would cancel
     centres = centres - origin
     lengths = np.einsum("ij,ij->i", centres, centres)
     step = max(1, _BLOCK // max(centres.shape))
     for start in range(0, len(x), step):
-        rows = backend.asarray(x[start : start + step]) - origin
+        rows = devices.asarray(x[start : start + step]) - origin
         squared = (-2 * rows) @ centres.T
         squared += lengths
         squared += np.sum(rows**2, axis=1, keepdims=True)

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, Self, Unpack
 import numpy as np
 
 import minigrad as mg
-from minigrad import Tensor, backend, nn, optim
-from minigrad.backend import Array
+from minigrad import Tensor, nn, optim
+from minigrad.arrays import Array, devices
 from minigrad.data import check_counts
 from minigrad.models.denoising.grouping_scores import check_label_sets
 from minigrad.models.denoising.ladder_layers import dense, is_count
@@ -165,8 +165,8 @@ class Tagger(Model):
             known = np.flatnonzero((labels >= 0).all(axis=1))
             if not len(known) or len(known) < (labels >= 0).any(axis=1).sum():
                 raise ValueError("some row must have labels, and a row has all of them or none")
-            examples = rows[backend.asarray(known, self.device)]
-            classes = backend.asarray(labels[known], self.device)
+            examples = rows[devices.asarray(known, self.device)]
+            classes = devices.asarray(labels[known], self.device)
 
         def loss(some: Array, labelled: Array = None) -> Array:
             cost = self.loss(Tensor(rows[some]))

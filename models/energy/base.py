@@ -6,8 +6,8 @@ from typing import Any, Self, Unpack
 import numpy as np
 
 import minigrad as mg
-from minigrad import Tensor, backend, nn, optim
-from minigrad.backend import Array
+from minigrad import Tensor, nn, optim
+from minigrad.arrays import Array, devices
 from minigrad.data import check_counts
 from minigrad.data.checks import as_numbers
 from minigrad.models.energy import partition
@@ -269,7 +269,7 @@ class EnergyModel(Model):
                     total = total + path.conditional_mean(x) / (steps - steps // 2)
             return np.where(clamped, x, total if means else x)[:, :width]
 
-        return self._report(fill, rows, backend.asarray(~missing, self.device))
+        return self._report(fill, rows, devices.asarray(~missing, self.device))
 
     # ---------------------------------------------------------------------------------- helpers
 
@@ -287,7 +287,7 @@ class EnergyModel(Model):
     def _means(self) -> list[Array]:
         """`offsets` as raw arrays. They are no buffers, so they follow a `.to()` here."""
         for offset, bias in zip(self.offsets, self._layers()[1], strict=True):
-            offset.data = backend.asarray(offset.data, bias.device, bias.dtype)
+            offset.data = devices.asarray(offset.data, bias.device, bias.dtype)
         return [offset.data for offset in self.offsets]
 
     def _base_biases(self) -> list[Array]:

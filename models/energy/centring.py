@@ -15,7 +15,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from minigrad import Tensor
-from minigrad.backend import Array
+from minigrad.arrays import Array
 
 
 def centre_gradients(

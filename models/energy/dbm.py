@@ -8,8 +8,8 @@ from typing import Any, Self, Unpack
 import numpy as np
 
 import minigrad as mg
-from minigrad import Tensor, backend, nn
-from minigrad.backend import Array
+from minigrad import Tensor, nn
+from minigrad.arrays import Array, devices
 from minigrad.data import check_counts
 from minigrad.models.energy.base import FitOptions
 from minigrad.models.energy.gibbs import Block, BlockGibbs
@@ -156,7 +156,7 @@ class DBM(MeanFieldModel):
             bias.edit()[...] = 0
         for level, rbm in enumerate(rbms):
             w, b, c, *means = (
-                backend.asarray(tensor.data, self.device)
+                devices.asarray(tensor.data, self.device)
                 for tensor in (rbm.weight, rbm.visible_bias, rbm.hidden_bias, *rbm.offsets)
             )
             self.weights[level].edit()[...] = share * w

@@ -12,7 +12,7 @@ import numpy as np
 
 import minigrad as mg
 from minigrad import Tensor, nn
-from minigrad.backend import Array
+from minigrad.arrays import Array
 from minigrad.data import check_counts
 from minigrad.models.energy.base import FitOptions
 from minigrad.models.energy.partition import CHEAP_UNITS_PER_ROW, Estimate, log_sum_over_states

@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 import minigrad as mg
-from minigrad.backend import Array
+from minigrad.arrays import Array
 from minigrad.models.energy.units import Binary, Units
 
 

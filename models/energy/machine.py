@@ -6,7 +6,7 @@ import numpy as np
 
 import minigrad as mg
 from minigrad import Tensor, nn
-from minigrad.backend import Array
+from minigrad.arrays import Array
 from minigrad.data import check_counts
 from minigrad.models.energy.gibbs import SingleSiteGibbs
 from minigrad.models.energy.units import Binary

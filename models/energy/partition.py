@@ -13,8 +13,7 @@ from typing import Any, Self
 import numpy as np
 
 import minigrad as mg
-from minigrad import backend
-from minigrad.backend import Array
+from minigrad.arrays import Array, devices
 from minigrad.data import check_counts
 from minigrad.models.energy.gibbs import AnnealingPath
 
@@ -77,7 +76,7 @@ def binary_states(
             f"an exact answer needs all 2^{n_units} states of {n_units} binary units, and the "
             f"limit is {MOST_UNITS} units"
         )
-    arange = backend.array_module(device).arange
+    arange = devices.array_module(device).arange
     for start in range(0, 2**n_units, rows):
         codes = arange(start, min(start + rows, 2**n_units))
         yield ((codes[:, None] >> arange(n_units)) & 1).astype(dtype)
@@ -113,7 +112,7 @@ def _log_weights(path: AnnealingPath, x: Array, betas: Sequence[float]) -> Array
     for before, after in itertools.pairwise(map(float, betas)):
         total += path.log_density(x, after) - path.log_density(x, before)
         x = path.transition(x, after)
-    return backend.asarray(total, "cpu")
+    return devices.asarray(total, "cpu")
 
 
 def _betas(steps: int | Sequence[float]) -> Sequence[float]:

@@ -7,8 +7,8 @@ the negative particles (Berglund 2017, §3.6.2). They differ in where their chai
 import numpy as np
 
 import minigrad as mg
-from minigrad import Tensor, backend
-from minigrad.backend import Array
+from minigrad import Tensor
+from minigrad.arrays import Array, devices
 from minigrad.data import check_counts
 from minigrad.models.energy.gibbs import AnnealingPath
 
@@ -43,7 +43,7 @@ class PCD(CD):
         """`count` chains: the stored ones, on the data's device, or else rows of the data."""
         if self.chains is None or self.chains.shape != (count, data.shape[1]):
             return np.tile(data, (-(-count // len(data)), 1))[:count]
-        return backend.asarray(self.chains.data, backend.device_of(data), data.dtype)
+        return devices.asarray(self.chains.data, devices.device_of(data), data.dtype)
 
     def __call__(self, path: AnnealingPath, x: Array) -> Array:
         self.chains = Tensor(super().__call__(path, self._chains(x, self.n_chains)))
@@ -74,9 +74,9 @@ class ParallelTempering(PCD):
         return self.acceptance.numpy()
 
     def __call__(self, path: AnnealingPath, x: Array) -> Array:
-        levels, device = self.n_temperatures, backend.device_of(x)
+        levels, device = self.n_temperatures, devices.device_of(x)
         x = self._chains(x, levels * self.n_chains)
-        betas = backend.array_module(device).linspace(0, 1, levels, dtype=x.dtype)
+        betas = devices.array_module(device).linspace(0, 1, levels, dtype=x.dtype)
         betas = np.tile(betas[:, None], (1, self.n_chains))
         for _ in range(self.k):
             x = path.transition(x, betas.reshape(-1)).reshape(levels, self.n_chains, -1)
@@ -98,7 +98,7 @@ class ParallelTempering(PCD):
         """Average the swap rates: over all rounds at first, and later over about the last 100."""
         self.rounds += 1
         if self.acceptance is not None:
-            old = backend.asarray(self.acceptance.data, backend.device_of(rates), rates.dtype)
+            old = devices.asarray(self.acceptance.data, devices.device_of(rates), rates.dtype)
             rates = old + (rates - old) / min(self.rounds, 100)
         self.acceptance = Tensor(rates)
 

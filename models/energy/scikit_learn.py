@@ -8,7 +8,7 @@ from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, Transfo
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from minigrad.backend import Array
+from minigrad.arrays import Array
 from minigrad.models.energy.rbm import RBM
 
 

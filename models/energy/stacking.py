@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from minigrad import optim
-from minigrad.backend import Array
+from minigrad.arrays import Array
 from minigrad.data import check_counts
 from minigrad.models.energy.rbm import RBM
 

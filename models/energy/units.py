@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 import minigrad as mg
-from minigrad.backend import Array
+from minigrad.arrays import Array
 
 
 class Units(mg.Saveable):

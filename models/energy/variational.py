@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.backend import Array
+from minigrad.arrays import Array
 from minigrad.models.energy.base import EnergyModel
 from minigrad.models.energy.partition import CHEAP_UNITS_PER_ROW, log_sum_over_states
 from minigrad.models.energy.units import binary_entropy

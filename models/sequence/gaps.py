@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import minigrad as mg
-from minigrad import backend
-from minigrad.backend import Array
+from minigrad.arrays import Array, devices
 from minigrad.models.sequence.networks import State, take
 
 STEPS_AT_ONCE = 8192  # rows × time steps in one call of a network, which bounds the memory
@@ -44,7 +43,7 @@ class Strategy:
 
     def __init__(self, model: Any, gaps: Gaps, effort: Effort):
         self.model, self.gaps, self.effort = model, gaps, effort
-        self.output, self.xp = model.distribution, backend.array_module(model.device)
+        self.output, self.xp = model.distribution, devices.array_module(model.device)
         self.places: list[int] = np.flatnonzero(gaps.missing).tolist()
         self.n_gaps = gaps.span.shape[1]
         self.owners = self.copies(effort.n_samples)

@@ -7,8 +7,8 @@ from typing import Any, ClassVar, Self, Unpack
 import numpy as np
 
 import minigrad as mg
-from minigrad import backend, nn, optim
-from minigrad.backend import Array
+from minigrad import nn, optim
+from minigrad.arrays import Array, devices
 from minigrad.data import check_counts
 from minigrad.models.model import Model
 from minigrad.models.sequence.gaps import Effort, Gaps, Strategy, pieces
@@ -109,7 +109,7 @@ class SequenceModel(Model):
 
     def _count(self, sequences: list[Array]) -> None:
         logits = self.distribution.counted_logits(np.concatenate(sequences))
-        self.bias.edit()[...] = backend.asarray(logits, self.device, self.dtype)
+        self.bias.edit()[...] = devices.asarray(logits, self.device, self.dtype)
 
     # ----------------------------------------------------------------------------------- gaps
 
@@ -131,7 +131,7 @@ class SequenceModel(Model):
         mask = _checked_mask(missing, len(sequence), "missing")
         known = sequence
         if not isinstance(sequence, str):
-            known = backend.asarray(mg.raw(sequence), "cpu").copy()
+            known = devices.asarray(mg.raw(sequence), "cpu").copy()
             known[mask] = 0
         known = self.distribution.check(known, "the sequence")
         if known.dtype.kind == "f":
@@ -142,7 +142,7 @@ class SequenceModel(Model):
         with self.rng, mg.no_grad():
             for _, solver in self._solvers([known], [mask], strategy, effort, context):
                 span = self.distribution.from_vectors(solver.fill()[solver.places])
-                filled[:, mask] = backend.asarray(span, "cpu").swapaxes(0, 1)
+                filled[:, mask] = devices.asarray(span, "cpu").swapaxes(0, 1)
         return filled
 
     def gap_log_likelihood(
@@ -172,7 +172,7 @@ class SequenceModel(Model):
         effort, scores = Effort(n_samples, sweeps, lookahead), np.zeros(len(checked))
         with self.rng, mg.no_grad():
             for members, solver in self._solvers(checked, masks, strategy, effort, context):
-                scores[members] = backend.asarray(solver.score(), "cpu")
+                scores[members] = devices.asarray(solver.score(), "cpu")
         return scores
 
     def sample(self, n: int, length: int, *, sweeps: int = 10) -> Array:
@@ -226,11 +226,11 @@ class SequenceModel(Model):
         return [check(mg.raw(sequence), f"sequence {i}") for i, sequence in enumerate(sequences)]
 
     def _vectors(self, steps: Array) -> Array:
-        return self.distribution.to_vectors(backend.asarray(steps, self.device), self.dtype)
+        return self.distribution.to_vectors(devices.asarray(steps, self.device), self.dtype)
 
 
 def _checked_mask(missing: Any, length: int, name: str) -> Array:
-    mask = backend.asarray(mg.raw(missing), "cpu")
+    mask = devices.asarray(mg.raw(missing), "cpu")
     if mask.dtype != bool or mask.shape != (length,):
         raise ValueError(
             f"{name} must be {length} booleans, one for each step, "

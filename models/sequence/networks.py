@@ -6,7 +6,7 @@ import numpy as np
 
 import minigrad as mg
 from minigrad import Tensor, nn
-from minigrad.backend import Array
+from minigrad.arrays import Array
 
 # All that a reader remembers: its last input, h and perhaps c. The batch is axis 1 of each.
 State: TypeAlias = list[Array]

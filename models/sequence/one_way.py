@@ -7,8 +7,8 @@ from typing import Any, ClassVar, Self, Unpack
 import numpy as np
 
 import minigrad as mg
-from minigrad import Tensor, backend, optim
-from minigrad.backend import Array
+from minigrad import Tensor, optim
+from minigrad.arrays import Array, devices
 from minigrad.models.sequence.gaps import Effort, Gaps, Strategy, Sweeping, pieces
 from minigrad.models.sequence.model import SequenceModel
 from minigrad.models.sequence.networks import NetworkOptions, Reader, Readout, State, complete, take
@@ -77,7 +77,7 @@ class BayesianMCMC(OneWay):
         def conditional(t: int, state: State) -> Array:
             # Chains of one gap that agree on all other steps share their trials.
             others = [x[place].argmax(axis=-1) for place in self.places if place != t]
-            keys = backend.asarray(np.stack([owners, *others], axis=1), "cpu")
+            keys = devices.asarray(np.stack([owners, *others], axis=1), "cpu")
             _, firsts, same_as = np.unique(keys, axis=0, return_index=True, return_inverse=True)
             chains, logits = self.xp.asarray(firsts), []
             trials = self.xp.arange(len(chains) * size)
@@ -98,7 +98,7 @@ class BayesianMCMC(OneWay):
         There are as many fillings as one update has trials.
         """
         pool = self.copies(self.effort.n_samples * self.model.n_visible)
-        known = backend.asarray(~self.gaps.missing[:, None], self.model.device)
+        known = devices.asarray(~self.gaps.missing[:, None], self.model.device)
         fillings, log_weights = [], []
         for piece in pieces(len(pool), len(known) + len(self.ahead)):
             x = self.ancestral(pool[piece])
@@ -203,7 +203,7 @@ class OneWayRNN(SequenceModel):
             nonlocal carried
             state = None
             if carried is not None and batch.continues.any():
-                keep = backend.asarray(batch.continues[:, None], self.device)
+                keep = devices.asarray(batch.continues[:, None], self.device)
                 state = [part[:, : len(keep)] * keep for part in carried]
             before, carried = self.forward_reader(Tensor(x), state, noisy=True)
             return self._mean_loss(self.logits(before), x, real_steps(x, batch.lengths))

@@ -10,7 +10,7 @@ import numpy as np
 
 import minigrad as mg
 from minigrad import Tensor, data, nn
-from minigrad.backend import Array
+from minigrad.arrays import Array
 
 
 class Categorical:

@@ -4,7 +4,7 @@ import numpy as np
 
 import minigrad as mg
 from minigrad import Tensor, nn
-from minigrad.backend import Array
+from minigrad.arrays import Array
 
 
 def propagation_penalty(rnn: nn.RNN, outputs: Tensor, loss: Tensor) -> Array:

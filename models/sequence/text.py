@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 import minigrad as mg
-from minigrad.backend import Array
+from minigrad.arrays import Array
 
 OTHER = "\N{REPLACEMENT CHARACTER}"
 

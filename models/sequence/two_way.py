@@ -8,8 +8,8 @@ from typing import Any, ClassVar, Unpack
 import numpy as np
 
 import minigrad as mg
-from minigrad import Tensor, backend
-from minigrad.backend import Array
+from minigrad import Tensor
+from minigrad.arrays import Array, devices
 from minigrad.models.sequence.gaps import Effort, Gaps, Strategy, Sweeping, log_mean_exp, pieces
 from minigrad.models.sequence.model import SequenceModel
 from minigrad.models.sequence.networks import NetworkOptions, Reader, Readout, State, complete, take
@@ -84,7 +84,7 @@ class NADE(Strategy):
         sets, which = np.unique(still_missing.reshape(-1, count), axis=0, return_inverse=True)
         masks = np.zeros((len(self.gaps.span), len(sets)))
         masks[self.places] = sets.T
-        masks = backend.asarray(masks, self.model.device, self.model.dtype)
+        masks = devices.asarray(masks, self.model.device, self.model.dtype)
 
         scores, rows = [], self.xp.arange(self.n_gaps * len(sets))
         for piece in pieces(len(rows), len(masks)):
@@ -181,7 +181,7 @@ class BidirectionalNADE(_TwoWay):
         """The logits of every step. `missing` (T, B) marks the steps that the model cannot see."""
         x = self.as_input(x)
         if missing is not None:
-            missing = backend.asarray(mg.raw(missing), x.device, x.dtype)
+            missing = devices.asarray(mg.raw(missing), x.device, x.dtype)
         return super().forward(with_token(x, missing), lengths)
 
     def _loss(self, x: Array, lengths: Array) -> Array:
@@ -191,7 +191,7 @@ class BidirectionalNADE(_TwoWay):
 
     def _draw_missing(self, n_steps: int, batch: int) -> Array:
         """Each gap has its own uniform rate, so that all counts, 0 to `gap`, are as likely."""
-        rng, xp = mg.random.current(), backend.array_module(self.device)
+        rng, xp = mg.random.current(), devices.array_module(self.device)
         times = xp.arange(n_steps)[:, None] + rng.integers(self.spacing, batch, self.device)
         rates = rng.uniform((n_steps // self.spacing + 2, batch), device=self.device)
         rates = rates[times // self.spacing, xp.arange(batch)]

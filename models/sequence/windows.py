@@ -6,8 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 import minigrad as mg
-from minigrad import backend
-from minigrad.backend import Array
+from minigrad.arrays import Array, devices
 
 
 class Batch(NamedTuple):
@@ -26,7 +25,7 @@ class Windows:
     def __init__(
         self, sequences: list[Array], length: int, batch_size: int, in_order: bool, device: str
     ):
-        self.steps = backend.asarray(np.concatenate(sequences), device)
+        self.steps = devices.asarray(np.concatenate(sequences), device)
         self.sizes = np.array([len(sequence) for sequence in sequences])
         self.n_rows = int(self.sizes.sum())  # a checkpoint of other data is refused by this
         self.length, self.batch_size, self.in_order = length, batch_size, in_order
@@ -59,7 +58,7 @@ class Windows:
             lengths = self.lengths[windows]
             times = np.minimum(np.arange(lengths.max()), lengths[:, None] - 1)
             places = self.starts[windows, None] + times
-            steps = self.steps[backend.asarray(places, self.device)]
+            steps = self.steps[devices.asarray(places, self.device)]
             yield Batch(steps, lengths, self.continues[windows])
 
 
@@ -76,7 +75,7 @@ def padded(sequences: Sequence[Array]) -> tuple[Array, Array]:
 def real_steps(x: Array, lengths: Array) -> Array:
     """A (T, B) array in the dtype of `x` and on its device: 1 at real steps, 0 at padding."""
     real = np.arange(len(x))[:, None] < lengths
-    return backend.asarray(real, backend.device_of(mg.raw(x)), x.dtype)
+    return devices.asarray(real, devices.device_of(mg.raw(x)), x.dtype)
 
 
 def reverse(x: Array, lengths: Array = None) -> Array:

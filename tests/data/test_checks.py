@@ -3,7 +3,8 @@ import re
 import numpy as np
 import pytest
 
-from minigrad import backend, data
+from minigrad import data
+from minigrad.arrays import devices
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -31,8 +32,8 @@ def test_other_kinds_of_numbers_become_floats(values):
 
 
 def test_device_arrays_come_to_the_host(gpu):
-    assert data.check_rows(backend.asarray([[0.5]])).tolist() == [[0.5]]
-    assert type(data.check_labels(backend.asarray([1]), 1, 2)) is np.ndarray
+    assert data.check_rows(devices.asarray([[0.5]])).tolist() == [[0.5]]
+    assert type(data.check_labels(devices.asarray([1]), 1, 2)) is np.ndarray
 
 
 @pytest.mark.parametrize(

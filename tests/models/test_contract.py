@@ -14,8 +14,9 @@ import numpy as np
 import pytest
 
 import minigrad as mg
-from minigrad import backend, models
-from minigrad.saveable import snapshot
+from minigrad import models
+from minigrad.arrays import devices
+from minigrad.saving.saveable import snapshot
 
 # Eleven rows in batches of five leave a last batch of one. Zeros and ones suit every dtype.
 ROWS, WIDTH, CLASSES, BATCH = 11, 7, 3, 5
@@ -138,7 +139,7 @@ def state(value):
     if isinstance(value, list | tuple):
         return [state(item) for item in value]
     value = mg.raw(value)
-    return backend.asarray(value, "cpu").copy() if backend.is_array(value) else value
+    return devices.asarray(value, "cpu").copy() if devices.is_array(value) else value
 
 
 def assert_same(actual, expected):

@@ -8,7 +8,7 @@ from numpy import inf, nan
 from numpy.testing import assert_allclose, assert_array_equal
 
 import minigrad as mg
-from minigrad import backend
+from minigrad.arrays import devices
 from minigrad.nn.linear import affine
 
 la = np.linalg
@@ -187,7 +187,7 @@ def test_the_branch_not_taken(device, f, x, slope):
 
 
 def test_a_nan_that_is_used_is_not_hidden(device):
-    rows = backend.asarray([[nan, 1.0], [2.0, 3.0]])
+    rows = devices.asarray([[nan, 1.0], [2.0, 3.0]])
     assert_array_equal(gradient(lambda w: (rows @ w)[0], [1, 1]), [nan, 1])
     assert_array_equal(gradient(lambda w: (rows @ w)[1], [1, 1]), [2, 3])
     assert np.isnan(gradient(lambda x: mg.softmax(x)[0], [1, nan])[0])

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import minigrad as mg
-from minigrad import backend
-from minigrad.dispatch import IMPLEMENTATIONS
-from minigrad.trees import leaves
+from minigrad.arrays import devices
+from minigrad.core.dispatch import IMPLEMENTATIONS
+from minigrad.functional.trees import leaves
 from tests.ops.table import ROWS, Draw
 
 ALWAYS_FLOAT64 = {np.float_power, np.astype}
@@ -39,9 +39,9 @@ class Case:
         self.xs = [leaf for leaf in leaves(self.args) if is_variable(leaf)]
 
     def __call__(self, xs, function=None):
-        device, remaining = backend.device_of(mg.raw(xs[0])), iter(xs)
+        device, remaining = devices.device_of(mg.raw(xs[0])), iter(xs)
         args = substitute(
-            self.args, lambda a: next(remaining) if is_variable(a) else backend.asarray(a, device)
+            self.args, lambda a: next(remaining) if is_variable(a) else devices.asarray(a, device)
         )
         return leaves((function or self.row.run)(*args, **self.kwargs))
 
@@ -58,7 +58,7 @@ def assert_same(results, expected, tolerance=1e-11):
         if isinstance(wanted, np.dtype):
             assert result == wanted
             continue
-        result, wanted = backend.asarray(mg.raw(result), "cpu"), np.asarray(wanted)
+        result, wanted = devices.asarray(mg.raw(result), "cpu"), np.asarray(wanted)
         assert result.shape == wanted.shape
         assert_allclose(result, wanted, rtol=tolerance, atol=tolerance)
 
@@ -142,9 +142,9 @@ def check_on_the_gpu(name, data):
 
     found = results("gpu")
     assert all(result.device == "gpu" for result in found if isinstance(result, mg.Tensor))
-    backend.set_device("cpu")
+    devices.set_device("cpu")
     expected = [mg.raw(result) for result in results("cpu")]
-    backend.set_device("gpu")
+    devices.set_device("gpu")
     assert_same(found, expected, 1e-8)
 
 
@@ -152,7 +152,7 @@ def test_every_op_has_a_row():
     hooks = {
         np.asarray,
         np.ufunc,
-        backend.asarray,
+        devices.asarray,
         operator.setitem,
         operator.iadd,
     }  # test_usage.py

@@ -8,8 +8,8 @@ import scipy.special
 from numpy.testing import assert_allclose, assert_array_equal
 
 import minigrad as mg
-from minigrad.dispatch import IMPLEMENTATIONS
-from minigrad.engine import observer
+from minigrad.core.dispatch import IMPLEMENTATIONS
+from minigrad.core.engine import observer
 
 A = np.array([[0.5, 1.5], [2.0, 3.0]])
 

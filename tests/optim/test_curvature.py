@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 import minigrad as mg
-from minigrad import backend, nn, optim
+from minigrad import nn, optim
+from minigrad.arrays import devices
 from minigrad.optim.curvature import conjugate_gradients, flatten, unflatten
 
 RNG = np.random.default_rng(0)
@@ -15,8 +16,8 @@ def small_net():
 
 def as_matrix(product, net):
     first = next(net.parameters())
-    identity = backend.asarray(np.eye(sum(p.size for p in net.parameters())), first.device)
-    return np.stack([backend.asarray(product(row), "cpu") for row in identity])
+    identity = devices.asarray(np.eye(sum(p.size for p in net.parameters())), first.device)
+    return np.stack([devices.asarray(product(row), "cpu") for row in identity])
 
 
 def gradient(loss, net):
@@ -72,14 +73,14 @@ def test_conjugate_gradients_solve_a_damped_system_and_then_stop():
 
 @pytest.mark.parametrize("diagonal", [[-1.0, -2.0], [4.0, -1.0], [0.0, 0.0]])
 def test_conjugate_gradients_go_downhill_without_positive_curvature(device, diagonal):
-    b, on_device = backend.asarray([1.0, 1.0]), backend.asarray(diagonal)
+    b, on_device = devices.asarray([1.0, 1.0]), devices.asarray(diagonal)
     x, convex = conjugate_gradients(lambda v: on_device * v, b, 0.0, 10, 1e-6)
-    x = backend.asarray(x, "cpu")
+    x = devices.asarray(x, "cpu")
     assert not convex
     assert x @ (diagonal * x) / 2 - x.sum() < 0
     assert (x > 0).all()  # the exact solution climbs along a negative direction
 
 
 def test_conjugate_gradients_give_zero_for_zero(device):
-    x, _ = conjugate_gradients(lambda v: 2 * v, backend.asarray(np.zeros(3)), 0.0, 5, 1e-6)
-    assert not backend.asarray(x, "cpu").any()
+    x, _ = conjugate_gradients(lambda v: 2 * v, devices.asarray(np.zeros(3)), 0.0, 5, 1e-6)
+    assert not devices.asarray(x, "cpu").any()

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import minigrad as mg
-from minigrad import backend
+from minigrad.arrays import devices
 from minigrad.models import GaussianCorruption, MaskingCorruption, SaltAndPepperCorruption
 
 N = 40_000
@@ -12,8 +12,8 @@ PROCESSES = [GaussianCorruption, MaskingCorruption, SaltAndPepperCorruption]
 
 
 def corrupted(process):
-    x = backend.asarray(np.full(N, 0.25, np.float32))
-    return backend.asarray(process(x, mg.random.Generator(0)), "cpu")
+    x = devices.asarray(np.full(N, 0.25, np.float32))
+    return devices.asarray(process(x, mg.random.Generator(0)), "cpu")
 
 
 def occurs_with(probability, events):

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from minigrad import backend, dispatch
-from minigrad.backend import Array
-from minigrad.dispatch import IMPLEMENTATIONS
+from minigrad.arrays import Array, devices
+from minigrad.core import dispatch
+from minigrad.core.dispatch import IMPLEMENTATIONS
 
 Method = Callable[..., Array]
 _SEQUENCES = (list, tuple)
@@ -84,13 +84,13 @@ class ArrayMethods:
 
     @property
     def device(self) -> str:
-        return backend.device_of(self.data)
+        return devices.device_of(self.data)
 
     # Reading values out.
 
     def numpy(self) -> Array:
         """A NumPy copy of the values, on the host and outside the graph."""
-        return np.array(backend.asarray(self.data, "cpu"))
+        return np.array(devices.asarray(self.data, "cpu"))
 
     def item(self) -> Any:
         """The only entry, as a Python number."""
@@ -119,7 +119,7 @@ class ArrayMethods:
         return round(self.item(), ndigits)
 
     def __index__(self) -> int:
-        return operator.index(backend.asarray(self.data, "cpu"))
+        return operator.index(devices.asarray(self.data, "cpu"))
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec else str(self)
@@ -187,7 +187,7 @@ class ArrayMethods:
 
     def to(self, device: str) -> Array:
         """The tensor on `device`, "cpu" or "gpu". Gradients flow back across the move."""
-        return IMPLEMENTATIONS[backend.asarray](self, device)
+        return IMPLEMENTATIONS[devices.asarray](self, device)
 
     def astype(self, dtype: Any, copy: bool = True) -> Array:
         return IMPLEMENTATIONS[np.astype](self, dtype, copy=copy)

@@ -4,14 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from minigrad import backend
-from minigrad.backend import Shape
-from minigrad.engine import Tensor
+from minigrad.arrays import Shape, devices
+from minigrad.core import Tensor
 
 
 def full(shape: Shape, value: float, dtype: Any = np.float32, device: str | None = None) -> Tensor:
     """A tensor filled with `value`."""
-    return Tensor(backend.array_module(device).full(backend.reserve(shape), value, dtype))
+    return Tensor(devices.array_module(device).full(devices.reserve(shape), value, dtype))
 
 
 def zeros(shape: Shape, dtype: Any = np.float32, device: str | None = None) -> Tensor:

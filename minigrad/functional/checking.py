@@ -5,12 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from minigrad import backend
-from minigrad.backend import Array
-from minigrad.engine import Tensor, ancestors, raw
+from minigrad.arrays import Array, devices
+from minigrad.core import Tensor, ancestors, raw
+from minigrad.functional.transforms import vjp
+from minigrad.functional.trees import leaves, with_leaves
 from minigrad.random import Generator, Replay
-from minigrad.transforms import vjp
-from minigrad.trees import leaves, with_leaves
 
 Flat = Callable[[list[Array]], list[Array]]  # a function from a list of arrays to another
 
@@ -91,13 +90,13 @@ def _backward_pass(function: Flat, n_inputs: int) -> Flat:
 
 def _is_float(value: Any) -> bool:
     return isinstance(value, float | np.floating) or (
-        backend.is_array(value) and value.dtype.kind == "f"
+        devices.is_array(value) and value.dtype.kind == "f"
     )
 
 
 def _float64(value: Any) -> Array:
-    device = backend.device_of(value) if backend.is_array(value) else None
-    return backend.asarray(value, device, np.float64)
+    device = devices.device_of(value) if devices.is_array(value) else None
+    return devices.asarray(value, device, np.float64)
 
 
 def _inner(first: list[Array], second: list[Array]) -> float:

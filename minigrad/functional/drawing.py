@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Mapping
 
-from minigrad.backend import Array
-from minigrad.engine import Leaf, Tensor, ancestors
+from minigrad.arrays import Array
+from minigrad.core import Leaf, Tensor, ancestors
 
 _MOST_LINES_DRAWN = 2000  # laying out more would hold up a notebook for minutes
 

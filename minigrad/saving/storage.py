@@ -14,11 +14,11 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from minigrad import backend, random
-from minigrad.backend import Array
-from minigrad.engine import Tensor
+from minigrad import random
+from minigrad.arrays import Array, devices
+from minigrad.core import Tensor
 from minigrad.nn import Parameter
-from minigrad.saveable import Saveable, class_name
+from minigrad.saving.saveable import Saveable, class_name
 
 FORMAT = 1
 
@@ -58,7 +58,7 @@ def load(path: str | os.PathLike[str], device: str | None = None) -> Any:
     """Read what `save` wrote. Tensors go to `device`, or to the default device."""
     import zipfile
 
-    backend.array_module(device)
+    devices.array_module(device)
     try:
         arrays = _read_arrays(path)
         if "minigrad" not in arrays:
@@ -119,8 +119,8 @@ class _Writer:
             return {"dict": [[self.encode(k, name), self.encode(v, repr(k))] for k, v in pairs]}
         if isinstance(value, np.dtype) or _is_number_type(value):
             return {"dtype": np.dtype(value).name}
-        if backend.is_array(value):
-            return {"array": self._store(value, name), "host": backend.device_of(value) == "cpu"}
+        if devices.is_array(value):
+            return {"array": self._store(value, name), "host": devices.device_of(value) == "cpu"}
         if not isinstance(value, Tensor | Saveable):
             raise TypeError(
                 f"cannot save {name}, a {type(value).__name__}: files hold only data and minigrad "
@@ -149,7 +149,7 @@ class _Writer:
         if array.dtype.hasobject:
             raise TypeError(f"cannot save {name}: it is an array of Python objects")
         key = str(len(self.arrays))
-        self.arrays[key] = backend.asarray(array, "cpu")
+        self.arrays[key] = devices.asarray(array, "cpu")
         return key
 
 
@@ -177,11 +177,11 @@ class _Reader:
             case {"dtype": name}:
                 return np.dtype(name)
             case {"array": key, "host": host}:
-                return backend.asarray(self.arrays[key], "cpu" if host else self.device)
+                return devices.asarray(self.arrays[key], "cpu" if host else self.device)
             case {"same": number}:
                 return self.seen[number]
             case {"tensor": key} | {"parameter": key}:
-                value = Tensor(backend.asarray(self.arrays[key], self.device))
+                value = Tensor(devices.asarray(self.arrays[key], self.device))
                 value = Parameter(value, False) if "parameter" in item else value
                 value.requires_grad = item["requires_grad"]
                 return self.seen.setdefault(item["id"], value)
@@ -195,7 +195,7 @@ class _Reader:
         args = self.decode(item["args"])
         kwargs = {key: self.decode(entry) for key, entry in item["kwargs"].items()}
         # A throwaway generator, so that loading does not disturb the program's random numbers.
-        with backend.allocation_limit(self.allowance), random.Generator(0):
+        with devices.allocation_limit(self.allowance), random.Generator(0):
             built = self.seen[item["id"]] = cls(*args, **kwargs)
         for key, entry in item["state"].items():
             if key.startswith("_"):

@@ -15,12 +15,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from minigrad import backend
-from minigrad.backend import Array
-from minigrad.methods import ArrayMethods
+from minigrad.arrays import Array, devices
+from minigrad.core.methods import ArrayMethods
 
 if TYPE_CHECKING:
-    from minigrad.engine import Node
+    from minigrad.core.engine import Node
 
 clock = itertools.count(1)  # ticks once for each node and each write
 
@@ -59,7 +58,7 @@ def check_saved_values(node: "Node") -> None:
         )
     if last_write > node.time:
         for value in (node.out, *node.args):
-            if backend.is_array(value) and _written.get(_memory_id(value), 0) > node.time:
+            if devices.is_array(value) and _written.get(_memory_id(value), 0) > node.time:
                 raise RuntimeError(
                     f"a value of shape {value.shape} that {node.op.name} used was changed in "
                     "place (by an optimiser step or an assignment) before the backward pass: "
@@ -72,12 +71,12 @@ def frozen(value: Any) -> Any:
 
     A matrix that is used at every step of a loop is copied once, not once per step.
     """
-    if not backend.is_array(value):
+    if not devices.is_array(value):
         return value
     if value.size < _WORTH_SHARING:
         return value.copy()
     copy = _copies.get(id(value))
-    if copy is None or not backend.surely_equal(copy, value):
+    if copy is None or not devices.surely_equal(copy, value):
         copy = _copies[id(value)] = value.copy(order="K")
     return copy
 
@@ -103,7 +102,7 @@ def as_result(name: str, out: Any) -> Array:
             f"{name} used a tensor that is not among its arguments: pass it as one. "
             "If you assigned a tensor to x.data, write x.edit()[...] = values.data instead"
         )
-    if not backend.is_array(out):
+    if not devices.is_array(out):
         raise TypeError(f"{name} must return one array, not a {type(out).__name__}")
     return out
 
@@ -125,8 +124,8 @@ def check_float_conversion(inside_transform: bool) -> None:
 
 def check_one_device(name: str, values: list[Any]) -> None:
     """Explain a failed op if its arrays were on different devices."""
-    if len({backend.device_of(v) for v in values if backend.is_array(v)}) > 1:
-        raise backend.DeviceError(
+    if len({devices.device_of(v) for v in values if devices.is_array(v)}) > 1:
+        raise devices.DeviceError(
             f"{name} got arrays on both the cpu and the gpu: move a tensor with .to(device), "
             "or wrap a NumPy array with minigrad.tensor(array, device=...)"
         ) from None

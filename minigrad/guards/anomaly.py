@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from minigrad import backend
-from minigrad.backend import Array
-from minigrad.engine import Primitive, observer, raw
+from minigrad.arrays import Array, devices
+from minigrad.core.engine import Primitive, observer, raw
 
 
 @contextmanager
@@ -35,7 +34,7 @@ def _observed_by(watch: Callable[..., Primitive]) -> Iterator[None]:
 
 def _has_nan(value: Any) -> bool:
     value = raw(value)
-    is_number = backend.is_array(value) or isinstance(value, float | np.floating)
+    is_number = devices.is_array(value) or isinstance(value, float | np.floating)
     return is_number and bool(np.isnan(value).any())
 
 

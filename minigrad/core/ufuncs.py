@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from minigrad.backend import Array
-from minigrad.engine import Node, Primitive, Rule, Tensor, is_recording, observer
-from minigrad.safety import clock
+from minigrad.arrays import Array
+from minigrad.core.engine import Node, Primitive, Rule, Tensor, is_recording, observer
+from minigrad.guards.safety import clock
 
 _NO_KEYWORDS: dict[str, Any] = {}
 _blank = object.__new__

@@ -12,12 +12,11 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
-Array: TypeAlias = Any  # a NumPy or a CuPy array
-Shape: TypeAlias = int | tuple[int, ...]
+from minigrad.arrays.types import Array, Shape
 
 _INSTALL = 'pip install "cupy-cuda12x[ctk]" (or "cupy-cuda13x[ctk]" for a CUDA 13 driver)'
 _default_device = "cpu"

@@ -22,9 +22,8 @@ from typing import Any
 
 import numpy as np
 
-from minigrad import backend
-from minigrad.backend import Array
-from minigrad.engine import Primitive, Rule, Tensor, gradients, raw, recording
+from minigrad.arrays import Array, devices
+from minigrad.core import Primitive, Rule, Tensor, gradients, raw, recording
 
 
 class Fused:
@@ -75,7 +74,7 @@ class _FusedCall(Primitive):
         with np.errstate(invalid="ignore"):
             results = self.pullback(g, out, wanted, args, kwargs)
         found = [raw(results[at]) for at in wanted if results[at] is not None]
-        if backend.device_of(raw(g)) == "gpu" or all(map(backend.surely_finite, found)):
+        if devices.device_of(raw(g)) == "gpu" or all(map(devices.surely_finite, found)):
             return results
         return self._through_definition(g, wanted, args, kwargs, guarded=True)
 

@@ -21,10 +21,10 @@ from typing import Any, Self, cast, overload
 import numpy as np
 from numpy import ndarray
 
-from minigrad import backend, safety
-from minigrad.backend import Array
-from minigrad.methods import ArrayMethods
-from minigrad.safety import clock
+from minigrad.arrays import Array, devices
+from minigrad.core.methods import ArrayMethods
+from minigrad.guards import safety
+from minigrad.guards.safety import clock
 
 # Context variables, so that one thread's `no_grad` does not switch off another's gradients.
 is_recording: ContextVar[bool] = ContextVar("is_recording", default=True)
@@ -154,7 +154,7 @@ def tensor(
         if values.requires_grad:
             raise TypeError("tensor() would lose the gradient: use .to(), .astype() or .detach()")
         values = values.data
-    array = backend.asarray(values, device, dtype)
+    array = devices.asarray(values, device, dtype)
     if array.dtype.kind not in "biuf":
         raise TypeError(f"a tensor holds real numbers or booleans, not {array.dtype}")
     result = Tensor(array.copy())
@@ -225,7 +225,7 @@ class Primitive:
             results = self.pullback(g, out, wanted, args, kwargs)
         cleaned = {at: results[at] for at in wanted}
         for at, grad in cleaned.items():
-            if grad is not None and grad is not g and not backend.surely_finite(raw(grad)):
+            if grad is not None and grad is not g and not devices.surely_finite(raw(grad)):
                 cleaned[at] = np.where((g == 0) & ~np.isfinite(grad), 0, grad)
         return cleaned
 
@@ -409,7 +409,7 @@ def _propagate(
 def _back_in_graph(node: Node) -> tuple[Tensor, list[Any]]:
     """A node's result and arguments as tensors again, so that what its rules do is recorded."""
     args = [
-        Tensor(a, node.parents.get(at)) if backend.is_array(a) and a.dtype.kind == "f" else a
+        Tensor(a, node.parents.get(at)) if devices.is_array(a) and a.dtype.kind == "f" else a
         for at, a in enumerate(node.args)
     ]
     return Tensor(node.out, node), args
@@ -443,7 +443,7 @@ def _as_kind(value: Any, like: Array, create_graph: bool) -> Array:
     """`value` as a tensor if a graph is being made, and otherwise as a raw array."""
     if isinstance(value, Tensor):
         return value if create_graph else value.data
-    array = backend.asarray(value, backend.device_of(like))
+    array = devices.asarray(value, devices.device_of(like))
     return Tensor(array) if create_graph else array
 
 
@@ -451,7 +451,7 @@ def _as_gradient(g: Array, owned: bool) -> Tensor:
     """A result for the caller, who may write into it: it must share memory with nothing."""
     if isinstance(g, Tensor):
         return cast(Tensor, g.copy())
-    g = backend.asarray(g, backend.device_of(g))
+    g = devices.asarray(g, devices.device_of(g))
     return Tensor(g if owned and g.flags.c_contiguous else g.copy())
 
 

@@ -13,13 +13,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from minigrad import backend, safety
-from minigrad.backend import Array
-from minigrad.engine import Node, Patch, Primitive, Tensor, is_recording, primitive, raw, recording
+from minigrad.arrays import Array, devices
+from minigrad.core import Node, Patch, Primitive, Tensor, is_recording, primitive, raw, recording
+from minigrad.functional.transforms import crossings, pull_back, recorded_since
+from minigrad.functional.trees import leaves, map_leaves, with_leaves
+from minigrad.guards import safety
 from minigrad.ops.operands import is_tracked
 from minigrad.random import Replay
-from minigrad.transforms import crossings, pull_back, recorded_since
-from minigrad.trees import leaves, map_leaves, with_leaves
 
 
 def checkpoint(f: Callable[..., Any]) -> Callable[..., Any]:
@@ -146,7 +146,7 @@ def _close(before: Array, after: Any) -> bool:
     """Equal up to rounding. A GPU is not asked, since that would stall it."""
     if before.shape != np.shape(after):
         return False
-    if backend.device_of(before) == "gpu" or backend.surely_equal(before, after):
+    if devices.device_of(before) == "gpu" or devices.surely_equal(before, after):
         return True
     noise = 1e-5 * np.abs(before[np.isfinite(before)]).max(initial=0)
     return np.allclose(before, after, rtol=0, atol=noise, equal_nan=True)
@@ -160,7 +160,7 @@ class _Writes:
         self.before: dict[int, Array] = {}
 
     def _note(self, array: Array) -> None:
-        array = array.base if backend.is_array(array.base) else array
+        array = array.base if devices.is_array(array.base) else array
         if self.arrays.get(id(array)) is None:
             self.arrays[id(array)], self.before[id(array)] = array, array.copy()
 

@@ -5,8 +5,8 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from minigrad import backend
-from minigrad.engine import Tensor
+from minigrad.arrays import devices
+from minigrad.core import Tensor
 
 _SCALARS = (bool, int, float, str, type(None), np.number, np.bool_)
 
@@ -70,7 +70,7 @@ def is_data(value: Any) -> bool:
         return all(map(is_data, value))
     if isinstance(value, dict):
         return all(isinstance(k, str | int) and is_data(v) for k, v in value.items())
-    return isinstance(value, (*_SCALARS, Tensor, Saveable)) or backend.is_array(value)
+    return isinstance(value, (*_SCALARS, Tensor, Saveable)) or devices.is_array(value)
 
 
 def snapshot(value: Any) -> Any:
@@ -96,7 +96,7 @@ def restore(current: Any, saved: Any, name: str = "") -> Any:
         return current
     if isinstance(current, Tensor) and isinstance(saved, Tensor):
         if current.shape == saved.shape:
-            current.edit()[...] = backend.asarray(saved.data, current.device)
+            current.edit()[...] = devices.asarray(saved.data, current.device)
             return current
         if current.requires_grad:
             raise ValueError(f"{name[1:]} has shape {current.shape}, but {saved.shape} was saved")

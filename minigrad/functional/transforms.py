@@ -11,9 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from minigrad import backend
-from minigrad.backend import Array
-from minigrad.engine import (
+from minigrad.arrays import Array, devices
+from minigrad.core import (
     Leaf,
     Node,
     Primitive,
@@ -26,9 +25,9 @@ from minigrad.engine import (
     recording,
     tensor,
 )
+from minigrad.functional.trees import leaves, map_leaves, with_leaves
+from minigrad.guards.safety import clock
 from minigrad.ops.operands import is_tracked
-from minigrad.safety import clock
-from minigrad.trees import leaves, map_leaves, with_leaves
 
 Function = Callable[..., Any]
 Argnums = int | Sequence[int]
@@ -37,12 +36,12 @@ Argnums = int | Sequence[int]
 def _as_floats(value: Any, role: str) -> Tensor:
     """A copy of an array or number as an untracked tensor. Integers become float64."""
     value = raw(value)
-    if not (backend.is_array(value) or isinstance(value, int | float | np.number | np.bool)):
+    if not (devices.is_array(value) or isinstance(value, int | float | np.number | np.bool)):
         raise TypeError(
             f"{role} must be an array or a number, or a list, tuple or dict of them, "
             f"not {type(value).__name__}"
         )
-    result = tensor(value, device=backend.device_of(value) if backend.is_array(value) else None)
+    result = tensor(value, device=devices.device_of(value) if devices.is_array(value) else None)
     return result if result.dtype.kind == "f" else Tensor(result.data.astype(float))
 
 

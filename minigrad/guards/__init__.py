@@ -1,0 +1,1 @@
+"""The checks that stand around the core, so that no gradient is wrong in silence."""
