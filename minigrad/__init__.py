@@ -6,8 +6,8 @@ import os as _os
 if not _os.path.isdir(_os.path.join(__path__[0], "optim")):
     __path__.append(_os.path.dirname(__path__[0]))
 
+from minigrad import distributions, random
 from minigrad import ops as ops
-from minigrad import random
 from minigrad.arrays.devices import DeviceError, get_device, set_device
 from minigrad.core.creation import full, ones, zeros
 from minigrad.core.dispatch import implements
@@ -37,6 +37,7 @@ __all__ = [
     "checkpoint",
     "data",
     "detect_anomaly",
+    "distributions",
     "full",
     "fused",
     "get_device",

@@ -6,7 +6,17 @@ from pathlib import Path
 import minigrad as mg
 from minigrad.nn import init
 
-PACKAGES = [mg, mg.random, mg.nn, init, mg.optim, mg.models, mg.stochastic, mg.data]
+PACKAGES = [
+    mg,
+    mg.random,
+    mg.distributions,
+    mg.nn,
+    init,
+    mg.optim,
+    mg.models,
+    mg.stochastic,
+    mg.data,
+]
 
 
 def parameters(function):

@@ -1,0 +1,143 @@
+"""The distributions that a layer of units can have, given the input `a` that reaches it.
+
+    Bernoulli()         x is 1 with probability σ(a), and otherwise 0
+    Gaussian(log_std)   x is real, with mean a
+    Categorical(sizes)  x is one-hot, with probabilities softmax(a)
+
+The last axis holds one row's units. Means and log-probabilities take arrays or tensors, and can be
+differentiated. Samples are raw arrays, drawn by the current generator.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from minigrad import random
+from minigrad.arrays.types import Array, Operand
+from minigrad.core import primitive, raw
+from minigrad.ops.special import log_softmax, sigmoid, softmax
+
+__all__ = ["Bernoulli", "Categorical", "Distribution", "Gaussian"]
+
+_SMOOTHING = 1e-3  # keeps the logit of a value that was never seen finite
+
+
+class Distribution:
+    """Base class: p(x | a), in which the units, or groups of them, are independent."""
+
+    def mean(self, a: Array) -> Array:
+        """E[x | a]."""
+        raise NotImplementedError
+
+    def input_for(self, mean: Array) -> Array:
+        """The input that gives about that mean. It stays finite at the ends of the range."""
+        raise NotImplementedError
+
+    def sample(self, a: Array) -> Array:
+        """A draw from p(x | a)."""
+        raise NotImplementedError
+
+    def log_terms(self, x: Array, a: Array) -> Array:
+        """Each unit's term of log p(x | a). `x` and `a` broadcast."""
+        raise NotImplementedError
+
+    def log_prob(self, x: Array, a: Array, known: Array | None = None) -> Array:
+        """log p(x | a) for each row. Where the mask `known` is false, x may be anything."""
+        if known is None:
+            return self.log_terms(x, a).sum(axis=-1)
+        return np.where(known, self.log_terms(np.where(known, x, 0), a), 0).sum(axis=-1)
+
+
+@primitive(elementwise=True)
+def _bernoulli_terms(x: Array, a: Array) -> Array:
+    """x·a − softplus(a), arranged so that large terms cancel first and 0·∞ counts as 0."""
+    surprise = x - (a > 0)
+    return surprise * np.where(surprise == 0, 0, a) - np.log1p(np.exp(-np.abs(a)))
+
+
+_bernoulli_terms.vjp(0)(lambda g, out, x, a: g * a)
+_bernoulli_terms.vjp(1)(lambda g, out, x, a: g * (x - sigmoid(a)))
+
+
+class Bernoulli(Distribution):
+    """Units that are 1 with probability σ(a), and otherwise 0 (Berglund 2017, Eq. 2.10).
+
+    A logit may be infinite. An x between 0 and 1 has the log-probability expected of its draws.
+    """
+
+    def mean(self, a: Array) -> Array:
+        return sigmoid(a)
+
+    def input_for(self, mean: Array) -> Array:
+        return np.log((mean + _SMOOTHING) / (1 - mean + _SMOOTHING))
+
+    def sample(self, a: Array) -> Array:
+        return random.current().bernoulli(sigmoid(raw(a)))
+
+    def log_terms(self, x: Array, a: Array) -> Array:
+        """x log σ(a) + (1 − x) log(1 − σ(a))."""
+        return _bernoulli_terms(x.astype(a.dtype, copy=False), a)
+
+
+class Gaussian(Distribution):
+    """Real units with mean a and standard deviation σ = exp(`log_std`).
+
+    `log_std` is a number, or broadcasts with a. If it is a parameter, `log_prob` trains it.
+    """
+
+    def __init__(self, log_std: Operand = 0.0):
+        self.log_std = log_std
+
+    def mean(self, a: Array) -> Array:
+        return a
+
+    def input_for(self, mean: Array) -> Array:
+        return mean
+
+    def sample(self, a: Array) -> Array:
+        return raw(a) + math.e ** raw(self.log_std) * random.current().normal_like(a)
+
+    def log_terms(self, x: Array, a: Array) -> Array:
+        """−(x − a)² / 2σ² − log σ − ½ log 2π."""
+        z = (x - a) * math.e**-self.log_std
+        return -0.5 * np.square(z) - (self.log_std + 0.5 * math.log(2 * math.pi))
+
+
+class Categorical(Distribution):
+    """One-hot units with probabilities softmax(a). A logit of −∞ rules its class out.
+
+    With `sizes`, the last axis holds several such groups, of those widths, side by side.
+    """
+
+    def __init__(self, sizes: Sequence[int] | None = None):
+        self.sizes = None if sizes is None else list(sizes)
+
+    def by_group(self, f: Callable[[Array], Array], a: Array) -> Array:
+        """`f`, which works along the last axis, of each group. The results stand side by side."""
+        if self.sizes is None:
+            return f(a)
+        if sum(self.sizes) != a.shape[-1]:
+            raise ValueError(f"groups of sizes {self.sizes} do not make up {a.shape[-1]} units")
+        parts, start, rows = [], 0, a.shape[:-1]
+        for size, run in itertools.groupby(self.sizes):  # one call for a run of equal groups
+            count = len(list(run))
+            out = f(a[..., start : start + count * size].reshape(*rows, count, size))
+            parts.append(out.reshape(*rows, count * out.shape[-1]))
+            start += count * size
+        return np.concatenate(parts, axis=-1)
+
+    def mean(self, a: Array) -> Array:
+        return self.by_group(softmax, a)
+
+    def input_for(self, mean: Array) -> Array:
+        return np.log(mean + _SMOOTHING)
+
+    def sample(self, a: Array) -> Array:
+        return self.by_group(lambda group: random.current().categorical(softmax(group)), raw(a))
+
+    def log_terms(self, x: Array, a: Array) -> Array:
+        """x log softmax(a), in which 0·∞ counts as 0."""
+        log_p = self.by_group(log_softmax, a)
+        return x.astype(a.dtype, copy=False) * np.where((x == 0) & (log_p == -np.inf), 0, log_p)
