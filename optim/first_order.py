@@ -1,6 +1,5 @@
 """Stochastic gradient descent and its adaptive relatives, with PyTorch's arguments and paths."""
 
-import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -73,19 +72,18 @@ class SGD(Optimizer):
 
 
 @in_one_pass
-def _average(mean: Array, new: Array, keep: float) -> None:
+def _average(mean: Array, new: Array, keep: float, take: float) -> None:
     mean *= keep
-    mean += (1 - keep) * new
+    mean += take * new
 
 
 @in_one_pass
-def _adam(
-    p: Array, g: Array, m: Array, v: Array, beta1: float, beta2: float, size: float, eps: float
-) -> None:
-    m *= beta1
-    m += (1 - beta1) * g
-    v *= beta2
-    v += (1 - beta2) * g * g
+def _adam(p: Array, g: Array, m: Array, v: Array, *numbers: float) -> None:
+    keep_m, take_m, keep_v, take_v, size, eps = numbers
+    m *= keep_m
+    m += take_m * g
+    v *= keep_v
+    v += take_v * g * g
     p -= size * m / (v**0.5 + eps)
 
 
@@ -111,17 +109,17 @@ class Adam(Optimizer):
         )
 
     def update(self, p: Array, g: Array, state: dict[str, Any], settings: dict[str, Any]) -> None:
-        g, (beta1, beta2) = _with_decay(g, p, settings), map(float, settings["betas"])
+        g, (beta1, beta2) = _with_decay(g, p, settings), settings["betas"]
         m, v = self.buffer(state, "exp_avg", p), self.buffer(state, "exp_avg_sq", p)
         # Both bias corrections fold into two numbers, so no array is rescaled.
-        correction = math.sqrt(1 - beta2 ** state["step"])
+        correction = (1 - beta2 ** state["step"]) ** 0.5
         size = settings["lr"] * correction / (1 - beta1 ** state["step"])
         eps = settings["eps"] * correction
         if not settings["amsgrad"]:
-            _adam(p, g, m, v, beta1, beta2, size, eps)
+            _adam(p, g, m, v, beta1, 1 - beta1, beta2, 1 - beta2, size, eps)
             return
-        _average(m, g, beta1)
-        _average(v, g * g, beta2)
+        _average(m, g, beta1, 1 - beta1)
+        _average(v, g * g, beta2, 1 - beta2)
         largest = self.buffer(state, "max_exp_avg_sq", p)
         p -= size * m / (np.sqrt(np.maximum(largest, v, out=largest)) + eps)
 
@@ -146,9 +144,9 @@ class AdamW(Adam):
 
 
 @in_one_pass
-def _rmsprop(p: Array, g: Array, v: Array, alpha: float, lr: float, eps: float) -> None:
-    v *= alpha
-    v += (1 - alpha) * g * g
+def _rmsprop(p: Array, g: Array, v: Array, keep: float, take: float, lr: float, eps: float) -> None:
+    v *= keep
+    v += take * g * g
     p -= lr * g / (v**0.5 + eps)
 
 
@@ -184,12 +182,12 @@ class RMSprop(Optimizer):
         lr, alpha, eps, momentum = (settings[k] for k in ("lr", "alpha", "eps", "momentum"))
         g, v = _with_decay(g, p, settings), self.buffer(state, "square_avg", p)
         if not (momentum or settings["centered"]):
-            _rmsprop(p, g, v, alpha, lr, eps)
+            _rmsprop(p, g, v, alpha, 1 - alpha, lr, eps)
             return
-        _average(v, g * g, alpha)
+        _average(v, g * g, alpha, 1 - alpha)
         if settings["centered"]:
             mean = self.buffer(state, "grad_avg", p)
-            _average(mean, g, alpha)
+            _average(mean, g, alpha, 1 - alpha)
             v = np.maximum(v - mean * mean, 0)  # rounding could make it negative
         g = g / (np.sqrt(v) + eps)
         if momentum:
