@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from minigrad.arrays import Array, Shape, devices
+from minigrad.arrays import Array, Shape, counter_noise, devices
 from minigrad.core import Tensor, raw
 from minigrad.saving.saveable import Saveable
 
@@ -39,7 +39,6 @@ class Generator(Saveable):
         if seed is None:
             seed = current().draw_seed()
         self._host = np.random.Generator(np.random.SFC64(seed))
-        self._gpu: Any = None
 
     def __enter__(self) -> Self:
         _thread.opened.append(self)
@@ -51,13 +50,11 @@ class Generator(Saveable):
     @property
     def state(self) -> list[int]:
         """Six integers. Assign them back to repeat the numbers that followed."""
-        self._gpu = None  # CuPy's state cannot be read, so it restarts from the host's stream
         state = self._host.bit_generator.state
         return [*map(int, state["state"]["state"]), state["has_uint32"], state["uinteger"]]
 
     @state.setter
     def state(self, values: list[int]) -> None:
-        self._gpu = None
         self._host.bit_generator.state = {
             "bit_generator": "SFC64",
             "state": {"state": np.array(values[:4], np.uint64)},
@@ -71,25 +68,22 @@ class Generator(Saveable):
     def __reduce__(self) -> tuple[Any, ...]:
         return Generator, (0,), (None, self._state())
 
-    def _source(self, device: str | None) -> Any:
+    def _source(self) -> "np.random.Generator":
         for journal in _thread.journals:
             if self not in journal:
                 journal[self] = self.state
-        module = devices.array_module(device)
-        if module is np:
-            return self._host
-        if self._gpu is None:
-            self._gpu = module.random.default_rng(int(self._host.integers(2**63)))
-        return self._gpu
+        return self._host
 
     def draw_seed(self) -> int:
         """A seed for another generator."""
-        return int(self._source("cpu").integers(2**63))
+        return int(self._source().integers(2**63))
 
     def uniform(self, shape: Shape, dtype: Any = np.float32, device: str | None = None) -> Array:
         """Uniform numbers strictly between 0 and 1, so that log u and log(1 − u) are finite."""
-        shape, source = devices.reserve(shape), self._source(device)
-        if source is not self._host or np.dtype(dtype) != np.float32:
+        shape, source = devices.reserve(shape), self._source()
+        if _on_gpu(device):
+            return counter_noise.uniform(source.bit_generator.random_raw(), shape, dtype)
+        if np.dtype(dtype) != np.float32:
             out = source.random(shape, dtype=dtype)
             return np.maximum(out, float(np.finfo(dtype).epsneg), out=out)
         # 23 random bits under the exponent of 1.0 make a float in [1, 2), with no conversion.
@@ -103,12 +97,12 @@ class Generator(Saveable):
 
     def normal(self, shape: Shape, dtype: Any = np.float32, device: str | None = None) -> Array:
         """Standard normal numbers."""
-        shape, source = devices.reserve(shape), self._source(device)
+        shape = devices.reserve(shape)
         count = math.prod(shape)
-        if source is not self._host or np.dtype(dtype) != np.float32 or count < 2048:
-            return source.standard_normal(shape, dtype=dtype)
+        if not _on_gpu(device) and (np.dtype(dtype) != np.float32 or count < 2048):
+            return self._source().standard_normal(shape, dtype=dtype)
         # Box-Muller vectorises, which NumPy's own method does not: √(−2 log u)·(cos, sin)(2πv).
-        pairs = self.uniform((2, (count + 1) // 2), device="cpu")
+        pairs = self.uniform((2, (count + 1) // 2), dtype, device)
         radius, angle = np.sqrt(-2 * np.log(pairs[0])), pairs[1] * (2 * math.pi)
         np.cos(angle, out=pairs[0])
         np.sin(angle, out=pairs[1])
@@ -135,11 +129,18 @@ class Generator(Saveable):
 
     def integers(self, high: int, shape: Shape, device: str | None = None) -> Array:
         """Integers from 0 to `high` − 1."""
-        return self._source(device).integers(0, high, devices.reserve(shape))
+        shape, source = devices.reserve(shape), self._source()
+        if _on_gpu(device):
+            return counter_noise.integers(source.bit_generator.random_raw(), shape, high)
+        return source.integers(0, high, shape)
 
     def permutation(self, n: int, device: str | None = None) -> Array:
         """0 to n − 1 in a random order."""
         return np.argsort(self.uniform(n, np.float64, device))
+
+
+def _on_gpu(device: str | None) -> bool:
+    return devices.array_module(device) is not np
 
 
 class Replay:
