@@ -3,6 +3,7 @@
 import functools
 import os
 import sys
+from types import SimpleNamespace
 
 # Before NumPy loads: the matrices here are small, and idle BLAS threads spin on other tests' cores.
 os.environ.update(OPENBLAS_NUM_THREADS="1", OMP_NUM_THREADS="1", MKL_NUM_THREADS="1")
@@ -52,6 +53,8 @@ def pytest_report_header():
 def switch_to(kind, monkeypatch):
     if kind == "double":
         monkeypatch.setitem(sys.modules, "cupy", fake_cupy)
+        cupyx = SimpleNamespace(errstate=fake_cupy.errstate_of_cupyx)
+        monkeypatch.setitem(sys.modules, "cupyx", cupyx)
     elif kind == "cupy" and (reason := why_no_card()):
         pytest.skip(reason)
     devices.set_device("cpu" if kind == "cpu" else "gpu")

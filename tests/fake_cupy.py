@@ -5,6 +5,7 @@ data or makes the host wait. A test that passes here says nothing about a real G
 speed. The fixtures in conftest.py put this module into `sys.modules` as `cupy`.
 """
 
+import contextlib
 import functools
 import operator
 import sys
@@ -477,6 +478,10 @@ class _Generator:
 def _as_strided(x, shape=None, strides=None):
     # As in CuPy, the result shares memory with `x` although its `base` is None.
     return ndarray(np.lib.stride_tricks.as_strided(_operand(x), shape, strides))
+
+
+def errstate_of_cupyx(linalg):
+    return contextlib.nullcontext()
 
 
 _stream = SimpleNamespace(synchronize=lambda: None)

@@ -9,8 +9,8 @@ import functools
 import importlib
 import math
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
@@ -113,6 +113,22 @@ def as_strided(array: Array, shape: tuple[int, ...], strides: tuple[int, ...]) -
     return array_module(device_of(array)).lib.stride_tricks.as_strided(array, shape, strides)
 
 
+def concatenate(arrays: Sequence[Array], axis: int = 0) -> Array:
+    """`np.concatenate` with no transfer: for over 8 arrays, CuPy uploads a table of addresses."""
+    while len(arrays) > 8 and device_of(arrays[0]) == "gpu":
+        arrays = [np.concatenate(arrays[i : i + 8], axis) for i in range(0, len(arrays), 8)]
+    return np.concatenate(arrays, axis)
+
+
+def linalg_errors(matrix: Array) -> AbstractContextManager[None]:
+    """A block in which a failed factorisation raises `LinAlgError`. A GPU has to wait for that."""
+    if device_of(matrix) == "cpu":
+        return nullcontext()
+    import cupyx
+
+    return cupyx.errstate(linalg="raise")
+
+
 _BLOCK = 32768  # entries: a handful of such float32 blocks fit in a core's L2 cache
 
 
@@ -121,6 +137,7 @@ def in_one_pass(update: Callable[..., None]) -> Callable[..., None]:
 
     `update` takes arrays of one shape, then numbers, and uses arithmetic operators only. On the
     GPU it becomes one kernel; on the CPU it runs block by block, so its temporaries stay in cache.
+    Each operator needs an array on one side: before 14.3, CuPy combines two numbers in float16.
     """
     kernel = functools.cache(lambda cupy: cupy.fuse(update))
 

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minigrad.arrays import Array
+from minigrad.arrays import Array, devices
 from minigrad.core import primitive, raw
 from minigrad.core.dispatch import implements, unsupported
+from minigrad.ops.linalg import solution
 from minigrad.ops.operands import divide_or_zero, module_of
 
 
@@ -43,7 +44,8 @@ def _diagonal_matrix(row: Array) -> Array:
 
 @primitive
 def lower_factor(a: Array) -> Array:
-    return np.linalg.cholesky(a)
+    with devices.linalg_errors(a):
+        return np.linalg.cholesky(a)
 
 
 @lower_factor.vjp
@@ -51,7 +53,7 @@ def _(g: Array, out: Array, a: Array) -> Array:
     """L⁻ᵀ Φ(LᵀG) L⁻¹, where Φ keeps the lower triangle and halves the diagonal."""
     inner = out.mT @ g
     inner = (np.tril(inner) + np.tril(inner, -1)) / 2
-    return np.linalg.solve(out.mT, np.linalg.solve(out.mT, inner.mT).mT)
+    return solution(out.mT, solution(out.mT, inner.mT).mT)
 
 
 @implements(np.linalg.cholesky)
@@ -68,7 +70,7 @@ def q_over_r(a: Array) -> Array:
 def _(g: Array, out: Array, a: Array) -> Array:
     """(G_Q + Q·sym(R G_Rᵀ − G_Qᵀ Q)) R⁻ᵀ, for a matrix with independent columns."""
     (q, r), (g_q, g_r) = (np.split(x, [a.shape[-2]], axis=-2) for x in (out, g))
-    return np.linalg.solve(r, (g_q + q @ _mirrored(r @ g_r.mT - g_q.mT @ q)).mT).mT
+    return solution(r, (g_q + q @ _mirrored(r @ g_r.mT - g_q.mT @ q)).mT).mT
 
 
 @implements(np.linalg.qr)
@@ -86,7 +88,8 @@ def qr(a: Array, mode: str = "reduced") -> Any:
 
 @primitive
 def eigensystem(a: Array) -> Array:
-    values, vectors = np.linalg.eigh(a)
+    with devices.linalg_errors(a):
+        values, vectors = np.linalg.eigh(a)
     return np.concatenate([values[..., None, :], vectors], axis=-2)
 
 
@@ -143,7 +146,8 @@ def _completed(basis: Array, full: Array) -> Array:
 
 @implements(np.linalg.svd)
 def svd(a: Array, full_matrices: bool = True, compute_uv: bool = True) -> Any:
-    all_u, values, all_vh = np.linalg.svd(raw(a), full_matrices and compute_uv)
+    with devices.linalg_errors(raw(a)):
+        all_u, values, all_vh = np.linalg.svd(raw(a), full_matrices and compute_uv)
     k, rows = values.shape[-1], a.shape[-2]
     factors = singular_system(a, all_u[..., :k], values, all_vh.mT[..., :k])
     s = factors[..., 0, :]

@@ -15,7 +15,7 @@ from minigrad.ops.operands import arrays as as_arrays
 
 @primitive
 def joined(axis: int, *arrays: Array) -> Array:
-    return np.concatenate(arrays, axis=axis)
+    return devices.concatenate(arrays, axis)
 
 
 @joined.vjps
@@ -33,6 +33,8 @@ def concatenate(arrays: Any, axis: int | None = 0, *, dtype: Any = None) -> Arra
 
 @primitive
 def stacked(axis: int, *arrays: Array) -> Array:
+    if len(arrays) > 8 and devices.device_of(arrays[0]) == "gpu":  # CuPy would upload a table
+        return devices.concatenate([np.expand_dims(a, axis) for a in arrays], axis)
     return np.stack(arrays, axis=axis)
 
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minigrad.arrays import Array
+from minigrad.arrays import Array, devices
 from minigrad.core import Tensor, implements, primitive, raw
 from minigrad.ops.operands import arrays, module_of, reduced_axes, with_axes_kept
 from minigrad.ops.reductions import root_flat_at_zero
@@ -14,7 +14,11 @@ from minigrad.ops.scans import product_of_others
 
 @primitive
 def solution(a: Array, b: Array) -> Array:
-    return np.linalg.solve(a, b)
+    if a.shape[:-2] != b.shape[:-2]:  # CuPy does not broadcast batches
+        batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        a, b = (np.broadcast_to(x, batch + x.shape[-2:]) for x in (a, b))
+    with devices.linalg_errors(a):
+        return np.linalg.solve(a, b)
 
 
 @solution.vjps
@@ -32,7 +36,8 @@ def solve(a: Any, b: Any) -> Array:
 @implements(np.linalg.inv)
 @primitive
 def inv(a: Array) -> Array:
-    return np.linalg.inv(a)
+    with devices.linalg_errors(a):
+        return np.linalg.inv(a)
 
 
 inv.vjp(lambda g, out, a: -out.mT @ g @ out.mT)
@@ -40,7 +45,8 @@ inv.vjp(lambda g, out, a: -out.mT @ g @ out.mT)
 
 @primitive
 def pseudoinverse(a: Array, rcond: float) -> Array:
-    return np.linalg.pinv(a, rcond)
+    with devices.linalg_errors(a):
+        return np.linalg.pinv(a, rcond)
 
 
 @pseudoinverse.vjp
