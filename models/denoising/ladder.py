@@ -1,70 +1,136 @@
-"""The Ladder network: a classifier that also learns from unlabelled rows, by denoising."""
+"""The Ladder network: a classifier that also learns from unlabelled rows, by denoising.
+
+`LadderNetwork` is the encoder and the decoder (Berglund 2017, Figure 2.5), which Tagger uses too.
+`Ladder.loss` is the cost. The decoder's function of one unit is in `combinator.py`.
+"""
 
 import math
 from collections.abc import Sequence
-from typing import Any, Self, Unpack
+from functools import partial
+from typing import Any, NamedTuple, Self, Unpack
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 import minigrad as mg
 from minigrad import Tensor, nn, optim
 from minigrad.arrays import Array, devices
 from minigrad.data.checks import as_numbers, check_labels
-from minigrad.models.denoising.combinator import EPS, batch_axes, denoising_cost, per_unit
+from minigrad.models.denoising.combinator import (
+    EPS,
+    Combinator,
+    batch_axes,
+    denoising_cost,
+    per_unit,
+)
 from minigrad.models.denoising.corruption import GaussianCorruption
-from minigrad.models.denoising.ladder_network import LadderNetwork, normalize
+from minigrad.models.denoising.ladder_layers import (
+    ARCHITECTURES,
+    Description,
+    Rung,
+    input_shape,
+    is_count,
+    plan,
+)
 from minigrad.models.denoising.paired_batches import PairedBatches, full_batches
 from minigrad.models.model import Model
 from minigrad.optim.schedules import Schedule
 
 
-def _convolutions(filters: int, *paddings: str) -> list[Any]:
-    return [("conv", filters, 3, padding) for padding in paddings]
+class Pass(NamedTuple):
+    """One trip up the encoder. Both lists have an entry for each layer, the input first."""
+
+    before: list[Array]  # W h, before normalisation
+    z: list[Array]  # normalised and, in a corrupted pass, with noise
+    logits: Array
 
 
-def _pointwise(*widths: int) -> list[Any]:
-    return [("conv", width, 1, "valid") for width in widths]
+class LadderNetwork(nn.Module):
+    """`sizes` is the input's size and then the layers, as in `ladder_layers`.
 
+    The decoder reaches down to layer `lowest`; with None there is no decoder. The rectifiers have
+    slope `leak` below 0, and the top layer is a softmax.
+    """
 
-ARCHITECTURES: dict[str, list[Any]] = {
-    "mlp": [784, 1000, 500, 250, 250, 250, 10],
-    "conv-fc": [
-        (1, 28, 28),
-        ("conv", 1000, 26, "valid"),
-        *_pointwise(500, 250, 250, 250, 10),
-        "mean",
-    ],
-    "conv-small": [
-        (1, 28, 28),
-        *[("conv", 32, 5, "full"), "pool"],
-        *[*_convolutions(64, "valid", "full"), "pool"],
-        *[*_convolutions(128, "valid"), *_pointwise(10), "mean"],
-        10,
-    ],
-    "conv-large": [
-        (3, 32, 32),
-        *[*_convolutions(96, "valid", "full", "full"), "pool"],
-        *[*_convolutions(192, "valid", "full", "valid"), "pool"],
-        *[*_convolutions(192, "valid"), *_pointwise(192, 10), "mean"],
-    ],
-}
-
-
-def _cost_weights(denoising: str | Sequence[float], n_layers: int) -> list[float]:
-    """λ for the input and for each layer above it."""
-    named = {
-        "full": [1000.0, 10.0, *[0.1] * (n_layers - 1)],
-        "gamma": [*[0.0] * n_layers, 1.0],
-        "bottom": [5000.0, *[0.0] * n_layers],
-        "supervised": [0.0] * (n_layers + 1),
-    }
-    weights = named.get(denoising, []) if isinstance(denoising, str) else denoising
-    if np.shape(weights) != (n_layers + 1,) or not all(0 <= w < math.inf for w in weights):
-        raise ValueError(
-            f"denoising must be one of {list(named)}, or a weight of 0 or more for each of the "
-            f"{n_layers + 1} entries of sizes, not {denoising!r}"
+    def __init__(
+        self,
+        sizes: Sequence[Description],
+        *,
+        lowest: int | None = 0,
+        norm: str = "batch",
+        leak: float = 0.0,
+        output_gain: bool = True,
+        bounded: bool = False,
+        device: str | None = None,
+        dtype: DTypeLike = np.float32,
+    ):
+        if norm not in ("batch", "layer"):
+            raise ValueError(f'norm must be "batch" or "layer", not {norm!r}')
+        self.norm, self.leak, self.shapes = norm, leak, [input_shape(sizes[0])]
+        # The encoder is drawn first, so that a seed gives the same one whatever the decoder.
+        self.encoder, ways_down = nn.ModuleList(), []
+        for n, description in enumerate(sizes[1:], start=1):
+            shape, up, down = plan(description, self.shapes[-1], device, dtype)
+            top, units = n == len(sizes) - 1, per_unit(shape)
+            # Pooling has no φ, and so no β. Before a rectifier and N, γ would change nothing.
+            has_shift, has_gain = top or description not in ("pool", "mean"), top and output_gain
+            shift = nn.Parameter(mg.zeros(units, dtype, device)) if has_shift else None
+            gain = nn.Parameter(mg.ones(units, dtype, device)) if has_gain else None
+            self.encoder.append(Rung(up(), shift, gain, is_count(description)))
+            self.shapes.append(shape)
+            ways_down.append(down)
+        if len(self.shapes[-1]) != 1:
+            raise ValueError(f'the top layer must be a number of units or "mean", not {sizes[-1]}')
+        # By layer number: decoder[l] maps layer l + 1 down to layer l.
+        decoded = range(len(sizes) if lowest is None else lowest, len(sizes))
+        self.decoder = nn.ModuleDict({str(n): ways_down[n]() for n in decoded[:-1]})
+        self.combinators = nn.ModuleDict(
+            {str(n): Combinator(self.shapes[n], bounded, device, dtype) for n in decoded}
         )
-    return [float(weight) for weight in weights]
+
+    def normalize(self, x: Array) -> Array:
+        """N: mean 0 and variance 1 (Eq. 2.29), for each unit ("batch") or each row ("layer")."""
+        axes = batch_axes(x) if self.norm == "batch" else tuple(range(1, x.ndim))
+        return nn.standardize(x, axes, EPS)
+
+    def encode(
+        self, x: Array, noise: Sequence[Array] = (), stored: Sequence[tuple[Array, Array]] = ()
+    ) -> Pass:
+        """z = N(W h) + noise, then h = φ(γ·(z + β)), for each layer (Eqs. 2.27 and 2.28).
+
+        A corrupted pass has `noise` for the input and for each layer. N uses the batch's
+        statistics, unless each layer's mean and variance are `stored`.
+        """
+        h = x + noise[0] if noise else x
+        before, z = [x], [h]
+        for n, rung in enumerate(self.encoder):
+            before.append(rung(h))
+            if stored:
+                mean, variance = stored[n]
+                h = (before[-1] - mean) / np.sqrt(variance + EPS)
+            else:
+                h = self.normalize(before[-1])
+            if noise:
+                h = h + noise[n + 1]
+            z.append(h)
+            if rung.shift is not None:
+                h = h + rung.shift
+                if n < len(self.encoder) - 1:  # the top's φ, a softmax, is left to the caller
+                    h = nn.leaky_relu(h, self.leak) if self.leak else mg.relu(h)
+            if rung.gain is not None:
+                h = h * rung.gain
+        return Pass(before, z, h)
+
+    def decode(self, noisy: Pass) -> dict[int, Array]:
+        """ẑ = g(z̃, u) by layer, where u = N(V ẑ) comes from the layer above."""
+        denoised = {}
+        above = mg.softmax(noisy.logits)
+        for layer in reversed(list(map(int, self.combinators))):
+            if denoised:
+                above = self.decoder[str(layer)](denoised[layer + 1])
+            u = self.normalize(above.reshape(noisy.z[layer].shape))
+            denoised[layer] = self.combinators[str(layer)](noisy.z[layer], u)
+        return denoised
 
 
 class Ladder(Model):
@@ -123,25 +189,33 @@ class Ladder(Model):
 
     def loss(self, batch: Any, labels: Any, unlabelled: Any = None) -> Array:
         """The cost of a labelled batch and of `unlabelled` rows, by default the same ones."""
-        batches = [self._batch(batch)]
-        if any(self.denoising):
-            batches += [self._batch(batch if unlabelled is None else unlabelled)] * 2
-
-        def to_z(number: int, layer: int, before: Array) -> Array:
-            z = normalize(before) if layer else before
-            corrupt = self.hidden_corruption if layer else self.input_corruption
-            return corrupt(z, self.rng) if number < 2 else z  # the third pass is the clean one
-
-        labelled, *others = self.network.encode(batches, to_z)
-        cost = nn.cross_entropy(labelled.logits, labels)
-        if others:
-            noisy, clean = others
-            for layer, denoised in self.network.decode(noisy).items():
-                if weight := self.denoising[layer]:
-                    target = clean.before[layer]
-                    error = denoising_cost if layer else nn.mse_loss  # the input is not normalised
-                    cost = cost + weight * error(denoised, target)
+        encode, labelled = self.network.encode, self._batch(batch)
+        if not any(self.denoising):
+            return nn.cross_entropy(encode(labelled, *self._noise(labelled)).logits, labels)
+        x = self._batch(batch if unlabelled is None else unlabelled)
+        labelled_noise, noise = self._noise(labelled, x)
+        cost = nn.cross_entropy(encode(labelled, labelled_noise).logits, labels)
+        noisy, clean = encode(x, noise), encode(x)
+        for layer, denoised in self.network.decode(noisy).items():
+            if weight := self.denoising[layer]:
+                error = denoising_cost if layer else nn.mse_loss  # the input is not normalised
+                cost = cost + weight * error(denoised, clean.before[layer])
         return cost
+
+    def _noise(self, *batches: Array) -> list[list[Array]]:
+        """For each batch, Gaussian noise for the input and for every layer."""
+        normal = partial(self.rng.normal, dtype=self.dtype, device=self.device)
+        noise = [[self.input_corruption.std * normal(x.shape)] for x in batches]
+        for rung, shape in zip(self.network.encoder, self.network.shapes[1:], strict=True):
+            for draws, rows in zip(noise, map(len, batches), strict=True):
+                # Convolutions keep the batch last in memory, and adding across layouts is slow.
+                draw = (
+                    normal((rows, *shape))
+                    if rung.dense
+                    else np.moveaxis(normal((*shape, rows)), -1, 0)
+                )
+                draws.append(self.hidden_corruption.std * draw)
+        return noise
 
     def fit(
         self,
@@ -212,7 +286,7 @@ class Ladder(Model):
         means = variances = 0
         with mg.no_grad():
             for numbers in full_batches(len(rows), size, steps, shuffler, self.device):
-                (clean,) = self.network.encode([Tensor(rows[numbers])])
+                clean = self.network.encode(Tensor(rows[numbers]))
                 layers = [mg.raw(a) for a in clean.before[1:]]
                 means += np.concatenate([a.mean(axis=batch_axes(a)) for a in layers])
                 variances += np.concatenate([a.var(axis=batch_axes(a), ddof=1) for a in layers])
@@ -221,17 +295,13 @@ class Ladder(Model):
 
     def forward(self, x: Any) -> Array:
         """The clean encoder's logits. It uses the stored statistics, so rows are independent."""
-        shapes = self.network.shapes
-
-        def to_z(number: int, layer: int, before: Array) -> Array:
-            if not layer:
-                return before
-            start = sum(shape[0] for shape in shapes[1:layer])
-            units, shape = slice(start, start + shapes[layer][0]), per_unit(shapes[layer])
-            mean, variance = self.unit_means[units], self.unit_variances[units]
-            return (before - mean.reshape(shape)) / np.sqrt(variance.reshape(shape) + EPS)
-
-        return self.network.encode([self._shaped(self.as_input(x))], to_z)[0].logits
+        stored, end = [], 0
+        for shape in map(per_unit, self.network.shapes[1:]):
+            units = slice(end, end := end + shape[0])
+            stored.append(
+                (self.unit_means[units].reshape(shape), self.unit_variances[units].reshape(shape))
+            )
+        return self.network.encode(self._shaped(self.as_input(x)), stored=stored).logits
 
     def predict_proba(self, data: Any) -> Array:
         """The probability of each class, of shape (rows, classes)."""
@@ -261,3 +331,20 @@ class Ladder(Model):
         if x.ndim == 4:
             x = self._shaped(x).reshape(len(x), math.prod(x.shape[1:]))
         return self._shaped(self._rows(x, math.prod(self.network.shapes[0])))
+
+
+def _cost_weights(denoising: str | Sequence[float], n_layers: int) -> list[float]:
+    """λ for the input and for each layer above it."""
+    named = {
+        "full": [1000.0, 10.0, *[0.1] * (n_layers - 1)],
+        "gamma": [*[0.0] * n_layers, 1.0],
+        "bottom": [5000.0, *[0.0] * n_layers],
+        "supervised": [0.0] * (n_layers + 1),
+    }
+    weights = named.get(denoising, []) if isinstance(denoising, str) else denoising
+    if np.shape(weights) != (n_layers + 1,) or not all(0 <= w < math.inf for w in weights):
+        raise ValueError(
+            f"denoising must be one of {list(named)}, or a weight of 0 or more for each of the "
+            f"{n_layers + 1} entries of sizes, not {denoising!r}"
+        )
+    return [float(weight) for weight in weights]

@@ -1,4 +1,4 @@
-"""The kinds of layer in a Ladder network. Each has a map up, and a map of its own back down.
+"""What a Ladder network is built from. Each kind of layer has a map up, and its own map back down.
 
 A layer is described by plain data:
 
@@ -9,17 +9,53 @@ A layer is described by plain data:
 """
 
 import math
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple, TypeGuard
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from minigrad import nn
 from minigrad.arrays import Array
 
 Shape = tuple[int, ...]
+Description = int | str | Sequence[int | str]
 
 
-def dense(n_in: int, n_out: int, device: str | None, dtype: Any) -> nn.Linear:
+def _convolutions(filters: int, *paddings: str) -> list[Description]:
+    return [("conv", filters, 3, padding) for padding in paddings]
+
+
+def _pointwise(*widths: int) -> list[Description]:
+    return [("conv", width, 1, "valid") for width in widths]
+
+
+ARCHITECTURES: dict[str, list[Description]] = {
+    "mlp": [784, 1000, 500, 250, 250, 250, 10],
+    "conv-fc": [
+        (1, 28, 28),
+        ("conv", 1000, 26, "valid"),
+        *_pointwise(500, 250, 250, 250, 10),
+        "mean",
+    ],
+    "conv-small": [
+        (1, 28, 28),
+        *[("conv", 32, 5, "full"), "pool"],
+        *[*_convolutions(64, "valid", "full"), "pool"],
+        *[*_convolutions(128, "valid"), *_pointwise(10), "mean"],
+        10,
+    ],
+    "conv-large": [
+        (3, 32, 32),
+        *[*_convolutions(96, "valid", "full", "full"), "pool"],
+        *[*_convolutions(192, "valid", "full", "valid"), "pool"],
+        *[*_convolutions(192, "valid"), *_pointwise(192, 10), "mean"],
+    ],
+}
+
+
+def dense(n_in: int, n_out: int, device: str | None, dtype: DTypeLike) -> nn.Linear:
     """A linear map with N(0, 1/n_in) weights. It has no bias, since normalisation follows."""
     layer = nn.Linear(n_in, n_out, bias=False, device=device, dtype=dtype)
     nn.init.normal_(layer.weight, std=1 / math.sqrt(n_in))
@@ -45,11 +81,23 @@ class CopyBack(nn.Module):
         return x[:, :, : self.shape[1], : self.shape[2]]
 
 
-def is_count(value: Any) -> bool:
+class Rung(nn.Module):
+    """The parameters of one layer of the encoder: the map W as `up`, β as `shift`, γ as `gain`."""
+
+    def __init__(
+        self, up: nn.Module, shift: nn.Parameter | None, gain: nn.Parameter | None, dense: bool
+    ):
+        self.up, self.shift, self.gain, self.dense = up, shift, gain, dense
+
+    def forward(self, h: Array) -> Array:
+        return self.up(h.reshape(len(h), -1) if self.dense and h.ndim > 2 else h)
+
+
+def is_count(value: object) -> TypeGuard[int]:
     return isinstance(value, int | np.integer) and int(value) > 0
 
 
-def input_shape(size: Any) -> Shape:
+def input_shape(size: Description) -> Shape:
     """The shape of one input, from a number of features or (channels, height, width)."""
     shape = tuple(size) if isinstance(size, tuple | list) else (size,)
     if len(shape) not in (1, 3) or not all(map(is_count, shape)):
@@ -57,54 +105,52 @@ def input_shape(size: Any) -> Shape:
     return tuple(map(int, shape))
 
 
-class Layer:
-    """One description, checked against the shape `below` it. It builds the two maps."""
+class Layer(NamedTuple):
+    """A layer's plan. Calling `up` or `down` builds that map, and draws its weights."""
 
-    def __init__(self, description: Any, below: Shape, device: str | None, dtype: Any):
-        self.below, self.where = below, {"device": device, "dtype": dtype}
-        self.shape: Shape
-        match description:
-            case units if is_count(units):
-                self.kind, self.shape = "dense", (int(units),)
-            case "pool" | "mean" | ["conv", *_] if len(below) != 3:
-                raise ValueError(f"the layer {description!r} needs images, not the shape {below}")
-            case "pool":
-                self.kind, self.shape = "pool", (below[0], *[(n + 1) // 2 for n in below[1:]])
-            case "mean":
-                self.kind, self.shape = "mean", below[:1]
-            case ["conv", filters, size, "valid" | "same" | "full" as padding] if (
-                is_count(filters) and is_count(size) and (size % 2 or padding != "same")
-            ):
-                self.size = int(size)
-                self.padding = {"valid": 0, "same": self.size // 2, "full": self.size - 1}[padding]
-                sides = [n + 2 * self.padding - self.size + 1 for n in below[1:]]
-                if min(sides) < 1:
-                    raise ValueError(f"the filters of {description!r} do not fit the shape {below}")
-                self.kind, self.shape = "conv", (int(filters), *sides)
-            case _:
-                raise ValueError(
-                    f'a layer is a positive number of units, "pool", "mean" or ("conv", filters, '
-                    f'size, "valid" | "full" | "same" with an odd size), not {description!r}'
+    shape: Shape
+    up: Callable[[], nn.Module]
+    down: Callable[[], nn.Module]
+
+
+def plan(description: Description, below: Shape, device: str | None, dtype: DTypeLike) -> Layer:
+    """The layer of that description, on top of one of the shape `below`."""
+    match description:
+        case units if is_count(units):
+            n_in, n_out = math.prod(below), int(units)
+            up = partial(dense, n_in, n_out, device, dtype)
+            return Layer((n_out,), up, partial(dense, n_out, n_in, device, dtype))
+        case "pool" | "mean" | ["conv", *_] if len(below) != 3:
+            raise ValueError(f"the layer {description!r} needs images, not the shape {below}")
+        case "pool":
+            shape = (below[0], *[(n + 1) // 2 for n in below[1:]])
+            pool = partial(nn.MaxPool2d, 2, ceil_mode=True)
+            return Layer(shape, pool, partial(CopyBack, (2, 2), below))
+        case "mean":
+            return Layer(below[:1], ChannelMean, partial(CopyBack, below[1:], below))
+        case ["conv", filters, size, "valid" | "same" | "full" as border] if (
+            is_count(filters) and is_count(size) and (size % 2 or border != "same")
+        ):
+            filters, size = int(filters), int(size)
+            padding = {"valid": 0, "same": size // 2, "full": size - 1}[border]
+            sides = [n + 2 * padding - size + 1 for n in below[1:]]
+            if min(sides) < 1:
+                raise ValueError(f"the filters of {description!r} do not fit the shape {below}")
+
+            def build(
+                kind: type[nn.Conv2d | nn.ConvTranspose2d], n_in: int, n_out: int
+            ) -> nn.Module:
+                conv = kind(
+                    n_in, n_out, size, padding=padding, bias=False, device=device, dtype=dtype
                 )
+                bound = math.sqrt(3 / n_in) / size  # for a variance of 1 / fan-in
+                nn.init.uniform_(conv.weight, -bound, bound)
+                return conv
 
-    def up(self) -> nn.Module:
-        if self.kind == "dense":
-            return dense(math.prod(self.below), self.shape[0], **self.where)
-        if self.kind == "conv":
-            return self._convolution(nn.Conv2d, self.below[0], self.shape[0])
-        return nn.MaxPool2d(2, ceil_mode=True) if self.kind == "pool" else ChannelMean()
-
-    def down(self) -> nn.Module:
-        if self.kind == "dense":
-            return dense(self.shape[0], math.prod(self.below), **self.where)
-        if self.kind == "conv":
-            return self._convolution(nn.ConvTranspose2d, self.shape[0], self.below[0])
-        return CopyBack((2, 2) if self.kind == "pool" else self.below[1:], self.below)
-
-    def _convolution(
-        self, kind: type[nn.Conv2d | nn.ConvTranspose2d], n_in: int, n_out: int
-    ) -> nn.Module:
-        layer = kind(n_in, n_out, self.size, padding=self.padding, bias=False, **self.where)
-        bound = math.sqrt(3 / n_in) / self.size  # for a variance of 1 / fan-in
-        nn.init.uniform_(layer.weight, -bound, bound)
-        return layer
+            up = partial(build, nn.Conv2d, below[0], filters)
+            down = partial(build, nn.ConvTranspose2d, filters, below[0])
+            return Layer((filters, *sides), up, down)
+    raise ValueError(
+        f'a layer is a positive number of units, "pool", "mean" or ("conv", filters, '
+        f'size, "valid" | "full" | "same" with an odd size), not {description!r}'
+    )

@@ -10,8 +10,8 @@ from minigrad import Tensor, nn, optim
 from minigrad.arrays import Array, devices
 from minigrad.data import check_counts
 from minigrad.models.denoising.grouping_scores import check_label_sets
+from minigrad.models.denoising.ladder import LadderNetwork
 from minigrad.models.denoising.ladder_layers import dense, is_count
-from minigrad.models.denoising.ladder_network import LadderNetwork, normalize
 from minigrad.models.denoising.mixtures import BernoulliMixture, GaussianMixture
 from minigrad.models.denoising.paired_batches import PairedBatches
 from minigrad.models.model import Model
@@ -93,7 +93,7 @@ class Tagger(Model):
 
     def iterate(self, noisy: Array, masks: Array, n_iterations: int) -> Iterator[Beliefs]:
         """The TAG iterations (Figure 2.6), from first `masks` of shape (groups, rows, elements)."""
-        shape, norm = masks.shape, self.network.norm
+        shape, normalize = masks.shape, self.network.normalize
         means = np.broadcast_to(self.data_mean, shape)
         even = 1 / self.n_groups
         for _ in range(n_iterations):
@@ -103,12 +103,10 @@ class Tagger(Model):
             inputs = np.concatenate(parts, axis=2)
             # To the network, groups are just more rows. They meet only in the masks and hints.
             inputs = inputs.reshape(shape[0] * shape[1], -1)
-            (up,) = self.network.encode(
-                [mg.relu(normalize(self.read(inputs), norm) + self.read_bias)]
-            )
+            up = self.network.encode(mg.relu(normalize(self.read(inputs)) + self.read_bias))
             down = self.network.decode(up)[0]
-            z = (normalize(self.write_z(down), norm) * self.z_gain + self.z_bias).reshape(shape)
-            scores = normalize(self.write_mask(down), norm).reshape(shape) * self.mask_gain
+            z = (normalize(self.write_z(down)) * self.z_gain + self.z_bias).reshape(shape)
+            scores = normalize(self.write_mask(down)).reshape(shape) * self.mask_gain
             masks = mg.softmax(scores + z if self.foreground else scores, axis=0)
             means = self.mixture.expected(z)
             yield Beliefs(means, masks, up.logits.reshape(*shape[:2], -1))

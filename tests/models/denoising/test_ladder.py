@@ -6,8 +6,7 @@ import pytest
 import minigrad as mg
 from minigrad import data
 from minigrad.models import Ladder
-from minigrad.models.denoising.ladder import ARCHITECTURES
-from minigrad.models.denoising.ladder_layers import Layer
+from minigrad.models.denoising.ladder_layers import ARCHITECTURES, plan
 from minigrad.models.denoising.paired_batches import PairedBatches
 
 DENSE = [36, 7, 5, 3]
@@ -145,13 +144,13 @@ def test_unlabelled_digits_help():
 def test_the_published_networks_have_their_map_sizes(name, sides):
     shapes = [ARCHITECTURES[name][0]]
     for description in ARCHITECTURES[name][1:]:
-        shapes.append(Layer(description, shapes[-1], None, np.float32).shape)
+        shapes.append(plan(description, shapes[-1], None, np.float32).shape)
     assert [shape[1] for shape in shapes[1:] if len(shape) == 3] == sides
     assert shapes[-1] == (10,)
 
 
 def test_pooling_is_undone_by_copying():
-    down = Layer("pool", (1, 3, 3), None, np.float32).down()
+    down = plan("pool", (1, 3, 3), None, np.float32).down()
     assert down(np.array([[[[1, 2], [3, 4]]]])).tolist() == [[[[1, 1, 2], [1, 1, 2], [3, 3, 4]]]]
 
 
