@@ -54,7 +54,8 @@ class Distribution:
 def _bernoulli_terms(x: Array, a: Array) -> Array:
     """x·a − softplus(a), arranged so that large terms cancel first and 0·∞ counts as 0."""
     surprise = x - (a > 0)
-    return surprise * np.where(surprise == 0, 0, a) - np.log1p(np.exp(-np.abs(a)))
+    certain = np.isinf(a) & (surprise == 0)  # a mask that is seldom true keeps `where` fast
+    return surprise * np.where(certain, 0, a) - np.log1p(np.exp(-np.abs(a)))
 
 
 _bernoulli_terms.vjp(0)(lambda g, out, x, a: g * a)

@@ -201,7 +201,9 @@ class EnergyModel(Model):
                         f"an exact log Z would enumerate {n_units} binary units, and the limit is "
                         f'{partition.MOST_UNITS}: use method="ais"'
                     )
-                total = partition.log_sum_over_states(log_density, int(n_units), self.device)
+                total = partition.log_sum_over_states(
+                    log_density, int(n_units), self.device, self._width()
+                )
                 return Estimate(float(total))
             if method == "ais":
                 return partition.ais(path, n_chains, steps)
@@ -272,6 +274,9 @@ class EnergyModel(Model):
         return self._report(fill, rows, devices.asarray(~missing, self.device))
 
     # ---------------------------------------------------------------------------------- helpers
+
+    def _width(self) -> int:
+        return sum(offset.size for offset in self.offsets)
 
     def _visible(self, values: Any) -> Array:
         return self._rows(values, self.n_visible, self.units[0].unit_interval)

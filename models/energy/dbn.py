@@ -15,7 +15,12 @@ from minigrad import Tensor, nn
 from minigrad.arrays import Array
 from minigrad.data import check_counts
 from minigrad.models.energy.base import FitOptions
-from minigrad.models.energy.partition import CHEAP_UNITS_PER_ROW, Estimate, log_sum_over_states
+from minigrad.models.energy.partition import (
+    CHEAP_UNITS_PER_ROW,
+    Estimate,
+    block_rows,
+    log_sum_over_states,
+)
 from minigrad.models.energy.rbm import RBM
 from minigrad.models.energy.stacking import check_sizes, train_stack
 from minigrad.models.energy.units import Units
@@ -113,20 +118,21 @@ class DBN(Model):
         and the truth, and reaches the truth as `n_samples` grows.
         """
         check_counts(n_samples=n_samples)
-        rows, middle = self.rbms[0]._visible(data), self.sizes[1:-1]
+        rows, middle, width = self.rbms[0]._visible(data), self.sizes[1:-1], sum(self.sizes)
 
         def enumerated(v: Array) -> Array:
             def log_density(h: Array) -> Array:
                 layers = np.split(h, list(itertools.accumulate(middle))[:-1], axis=1)
                 return self._log_joint([v[:, None], *layers])
 
-            return log_sum_over_states(log_density, sum(middle), self.device)
+            return log_sum_over_states(log_density, sum(middle), self.device, len(v) * width)
 
         def sampled(v: Array) -> Array:
             return mg.logsumexp(self._log_weights(v, n_samples), axis=0) - math.log(n_samples)
 
         if 0 < sum(middle) <= CHEAP_UNITS_PER_ROW:
-            return self._report(enumerated, rows, rows=16) - self.rbms[-1]._log_z(log_z)
+            block = block_rows(width << sum(middle), self.device)
+            return self._report(enumerated, rows, rows=block) - self.rbms[-1]._log_z(log_z)
         return self._report(sampled, rows) - self.rbms[-1]._log_z(log_z)
 
     def transform(self, data: Any) -> Array:

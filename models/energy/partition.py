@@ -67,6 +67,15 @@ class Estimate(float):
         return f"{self:.3f} ± {self.stderr:.3f} ({self.method}, {chains})"
 
 
+def block_rows(width: int, device: str | None) -> int:
+    """How many rows to work on at once, if each needs `width` numbers.
+
+    A CPU is fastest on a block that stays in its cache. A GPU pays for each kernel launch, so it
+    gets the most that leaves room for a few float64 temporaries: 128 MB each.
+    """
+    return max(1, (2**24 if (device or mg.get_device()) == "gpu" else 2**16) // width)
+
+
 def binary_states(
     n_units: int, device: str | None = None, dtype: Any = np.float64, rows: int = 256
 ) -> Iterator[Array]:
@@ -83,14 +92,15 @@ def binary_states(
 
 
 def log_sum_over_states(
-    log_density: Callable[[Array], Array], n_units: int, device: str | None = None
+    log_density: Callable[[Array], Array], n_units: int, device: str | None = None, width: int = 256
 ) -> Array:
     """log Σ exp(log_density(x)) over all binary x, in float64. It is differentiable.
 
     `log_density` takes states (m, n_units) and returns (m,), or (..., m) for several sums at once.
+    `width` is about how many numbers it needs for each state.
     """
     total = None
-    for states in binary_states(n_units, device):
+    for states in binary_states(n_units, device, rows=block_rows(width, device)):
         part = mg.logsumexp(log_density(states), axis=-1)
         total = part if total is None else mg.logsumexp(np.stack([total, part]), axis=0)
     return total

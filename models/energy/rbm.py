@@ -11,6 +11,7 @@ from minigrad.arrays import Array
 from minigrad.data import check_counts
 from minigrad.models.energy.base import EnergyModel
 from minigrad.models.energy.gibbs import Block, BlockGibbs
+from minigrad.models.energy.partition import block_rows
 from minigrad.models.energy.units import Units, as_units, binary_entropy
 
 
@@ -103,7 +104,7 @@ class RBM(EnergyModel):
             gain = flip * self.visible_bias.data + flipped - hidden.log_normalizer(a)[:, None]
             return -mg.softplus(gain).sum(axis=1)  # gain = F(v) − F(v with unit i flipped)
 
-        return self._report(score, self._visible(data), rows=max(1, 2**18 // w.size))
+        return self._report(score, self._visible(data), rows=block_rows(w.size, self.device))
 
     def transform(self, data: Any) -> Array:
         """The hidden units' means, P(h = 1 | v) = σ(vW + c) (Eq. 2.11)."""

@@ -13,7 +13,7 @@ import numpy as np
 
 from minigrad.arrays import Array
 from minigrad.models.energy.base import EnergyModel
-from minigrad.models.energy.partition import CHEAP_UNITS_PER_ROW, log_sum_over_states
+from minigrad.models.energy.partition import CHEAP_UNITS_PER_ROW, block_rows, log_sum_over_states
 from minigrad.models.energy.units import binary_entropy
 
 
@@ -58,6 +58,7 @@ class MeanFieldModel(EnergyModel):
                 pairs = np.hstack([np.repeat(v, len(h), axis=0), np.tile(h, (len(v), 1))])
                 return path.log_density(pairs).reshape(len(v), len(h))
 
-            return log_sum_over_states(log_density, n_free, self.device)
+            return log_sum_over_states(log_density, n_free, self.device, len(v) * self._width())
 
-        return self._report(log_marginal, self._visible(data), rows=16) - self._log_z(log_z)
+        rows = block_rows(self._width() << n_free, self.device)
+        return self._report(log_marginal, self._visible(data), rows=rows) - self._log_z(log_z)

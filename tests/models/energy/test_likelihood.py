@@ -35,8 +35,15 @@ def test_the_exact_likelihood_gradient_equals_finite_differences(rbm):
 
 def test_enumeration_in_many_blocks():
     rbm = tiny("rbm", [10, 1])
-    found = partition.log_sum_over_states(rbm.path().log_density, 10)
+    found = partition.log_sum_over_states(rbm.path().log_density, 10, width=300)
     assert found == pytest.approx(oracle.joint(rbm)[2])
+
+
+def test_a_gpu_enumerates_the_default_rbm_in_one_block(gpu, monkeypatch):
+    blocks, real = [], mg.logsumexp
+    monkeypatch.setattr(mg, "logsumexp", lambda a, axis: blocks.append(a.shape) or real(a, axis))
+    models.RBM(64, 16).log_partition()
+    assert blocks == [(2**16,)]
 
 
 def z_scores(model, steps):
