@@ -6,19 +6,14 @@ PyTorch's `inplace` is accepted and has no effect: an input is never overwritten
 
 import functools
 import math
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from minigrad.arrays import Array
-from minigrad.core import primitive
+from minigrad.arrays import Array, HostArray
+from minigrad.core import Tensor, primitive
 from minigrad.nn.module import Module
 from minigrad.ops.special import log_softmax, relu, sigmoid, softmax, softplus
-
-
-def _leaky_slope(x: Array, negative_slope: float) -> Array:
-    positive = (x > 0).astype(x.dtype)
-    return positive + float(negative_slope) * (1 - positive)
 
 
 @primitive(elementwise=True)
@@ -31,7 +26,8 @@ def leaky_relu(x: Array, negative_slope: float = 0.01) -> Array:
 
 @leaky_relu.vjp
 def _(g: Array, out: Array, x: Array, negative_slope: float = 0.01) -> Array:
-    return g * _leaky_slope(x, negative_slope)
+    positive = (x > 0).astype(x.dtype)
+    return g * (positive + float(negative_slope) * (1 - positive))
 
 
 def elu(x: Array, alpha: float = 1.0) -> Array:
@@ -46,29 +42,22 @@ def silu(x: Array) -> Array:
 
 
 @functools.cache
-def _tail_series(degree: int) -> list[float]:
+def _tail_series(degree: int) -> HostArray:
     """NumPy has no erf. But e^(z²)·erfc(z) is smooth, so a short Chebyshev series matches it."""
 
     def scaled_tail(u: float) -> float:
         z = 3 * (1 + u) / (1.25 - u)  # u from −1 to 1 is z from 0 to 24, where erfc is 10⁻²⁵²
         return math.exp(z * z) * math.erfc(z)
 
-    return list(
-        map(float, np.polynomial.chebyshev.chebinterpolate(np.vectorize(scaled_tail), degree))
-    )
+    return np.polynomial.chebyshev.chebinterpolate(np.vectorize(scaled_tail), degree)
 
 
 @primitive(elementwise=True)
 def _normal_cdf(x: Array) -> Array:
     """Φ(x), the probability that a standard normal number is below x."""
     z = np.minimum(np.abs(x) / math.sqrt(2), 24)
-    u = (1.25 * z - 3) / (z + 3)
-    first, *rest = _tail_series(24 if z.dtype == np.float64 else 10)
-    last: Array = 0.0
-    before_last: Array = 0.0
-    for coefficient in reversed(rest):  # Clenshaw's way to sum the series
-        last, before_last = coefficient + 2 * u * last - before_last, last
-    tail = 0.5 * np.exp(-z * z) * (first + u * last - before_last)
+    series = _tail_series(24 if z.dtype == np.float64 else 10).astype(z.dtype)
+    tail = 0.5 * np.exp(-z * z) * np.polynomial.chebyshev.chebval((1.25 * z - 3) / (z + 3), series)
     return np.where(x < 0, tail, 1 - tail)
 
 
@@ -90,7 +79,7 @@ class ReLU(Module):
     def __init__(self, inplace: bool = False):
         pass
 
-    def forward(self, x: Any) -> Array:
+    def forward(self, x: ArrayLike) -> Tensor:
         return relu(self.as_input(x))
 
 
@@ -100,7 +89,7 @@ class LeakyReLU(Module):
     def __init__(self, negative_slope: float = 0.01, inplace: bool = False):
         self.negative_slope = negative_slope
 
-    def forward(self, x: Any) -> Array:
+    def forward(self, x: ArrayLike) -> Tensor:
         return leaky_relu(self.as_input(x), self.negative_slope)
 
 
@@ -110,7 +99,7 @@ class ELU(Module):
     def __init__(self, alpha: float = 1.0, inplace: bool = False):
         self.alpha = alpha
 
-    def forward(self, x: Any) -> Array:
+    def forward(self, x: ArrayLike) -> Tensor:
         return elu(self.as_input(x), self.alpha)
 
 
@@ -120,7 +109,7 @@ class GELU(Module):
     def __init__(self, approximate: str = "none"):
         self.approximate = approximate
 
-    def forward(self, x: Any) -> Array:
+    def forward(self, x: ArrayLike) -> Tensor:
         return gelu(self.as_input(x), self.approximate)
 
 
@@ -130,21 +119,21 @@ class SiLU(Module):
     def __init__(self, inplace: bool = False):
         pass
 
-    def forward(self, x: Any) -> Array:
+    def forward(self, x: ArrayLike) -> Tensor:
         return silu(self.as_input(x))
 
 
 class Sigmoid(Module):
     """σ(x) = 1 / (1 + e⁻ˣ)."""
 
-    def forward(self, x: Any) -> Array:
+    def forward(self, x: ArrayLike) -> Tensor:
         return sigmoid(self.as_input(x))
 
 
 class Tanh(Module):
     """tanh x = 2σ(2x) − 1."""
 
-    def forward(self, x: Any) -> Array:
+    def forward(self, x: ArrayLike) -> Tensor:
         return np.tanh(self.as_input(x))
 
 
@@ -154,7 +143,7 @@ class Softplus(Module):
     def __init__(self, beta: float = 1.0, threshold: float = 20.0):
         self.beta, self.threshold = float(beta), threshold
 
-    def forward(self, x: Any) -> Array:
+    def forward(self, x: ArrayLike) -> Tensor:
         x = self.as_input(x)
         scaled = self.beta * x
         return np.where(scaled > self.threshold, x, softplus(scaled) / self.beta)
@@ -163,20 +152,17 @@ class Softplus(Module):
 class Softmax(Module):
     """eˣ / Σ eˣ along the axis `dim`. Without one, PyTorch's rule: 0 for 1 or 3 axes, else 1."""
 
+    _log = False
+
     def __init__(self, dim: int | None = None):
         self.dim = dim
 
-    def _axis(self, x: Array) -> int:
-        return self.dim if self.dim is not None else 0 if x.ndim in (1, 3) else 1
-
-    def forward(self, x: Any) -> Array:
-        x = self.as_input(x)
-        return softmax(x, self._axis(x))
+    def forward(self, x: ArrayLike) -> Tensor:
+        x, function = self.as_input(x), log_softmax if self._log else softmax
+        return function(x, self.dim if self.dim is not None else 0 if x.ndim in (1, 3) else 1)
 
 
 class LogSoftmax(Softmax):
     """x − log Σ eˣ along the axis `dim`."""
 
-    def forward(self, x: Any) -> Array:
-        x = self.as_input(x)
-        return log_softmax(x, self._axis(x))
+    _log = True

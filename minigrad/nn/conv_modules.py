@@ -4,8 +4,9 @@ import math
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
-from minigrad.arrays import Array
+from minigrad.core import Tensor
 from minigrad.nn.convolution import conv1d, conv2d, conv_transpose2d
 from minigrad.nn.linear import fan_in_uniform
 from minigrad.nn.module import Module
@@ -28,12 +29,10 @@ class _Convolution(Module):
         bias: bool = True,
         *,
         device: str | None = None,
-        dtype: Any = np.float32,
+        dtype: DTypeLike = np.float32,
     ):
-        if (
-            min(in_channels, out_channels, groups) < 1
-            or math.gcd(in_channels, out_channels) % groups
-        ):
+        common = math.gcd(in_channels, out_channels)
+        if min(in_channels, out_channels, groups) < 1 or common % groups:
             raise ValueError(
                 f"the numbers of channels, {in_channels} and {out_channels}, must be positive "
                 f"multiples of groups, {groups}"
@@ -51,7 +50,7 @@ class _Convolution(Module):
         self.weight = fan_in_uniform(shape, fan_in, dtype, device)
         self.bias = fan_in_uniform((out_channels,), fan_in, dtype, device) if bias else None
 
-    def forward(self, x: Any) -> Array:
+    def forward(self, x: ArrayLike) -> Tensor:
         convolve = conv2d if self._axes == 2 else conv1d
         options = self.stride, self.padding, self.dilation, self.groups
         return convolve(self.as_input(x), self.weight, self.bias, *options)
@@ -85,7 +84,7 @@ class ConvTranspose2d(_Convolution):
         dilation: PerAxis = 1,
         *,
         device: str | None = None,
-        dtype: Any = np.float32,
+        dtype: DTypeLike = np.float32,
     ):
         geometry = kernel_size, stride, padding, dilation
         super().__init__(
@@ -93,6 +92,6 @@ class ConvTranspose2d(_Convolution):
         )
         self.output_padding = per_axis(output_padding, "output_padding", 0)
 
-    def forward(self, x: Any) -> Array:
+    def forward(self, x: ArrayLike) -> Tensor:
         options = self.stride, self.padding, self.output_padding, self.groups, self.dilation
         return conv_transpose2d(self.as_input(x), self.weight, self.bias, *options)

@@ -1,134 +1,90 @@
 """Convolution and its transpose, as functions (Berglund 2017, Eq. 2.21).
 
-The plain definitions add up one product for each entry of the kernel. The fast passes copy the
-windows into the columns of a matrix, so that one large product does it all. They do so a band of
-rows at a time and keep no columns, which would be many times as large as the image.
+With the windows of x as the columns of a matrix X, a convolution is the product Y = W X. Its two
+gradients are Wᵀ Y and Y Xᵀ, so each of the three ops here has the other two as its derivatives.
+They take a band of rows at a time and keep no columns, which would be many times the image's size.
 """
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
 from minigrad.arrays import Array, devices
-from minigrad.functional.fusion import fused
+from minigrad.core import primitive
 from minigrad.nn.windows import PerAxis, Windows, as_batch, batch_last, new_images, per_axis
-from minigrad.ops.indexing import scatter
 
 
-def _tap_weights(weight: Array, groups: int) -> Array:
-    """Filters (O, C/G, KH, KW) as matrices (KH·KW, G, O/G, C/G): one for each tap and group."""
-    shape = groups, len(weight) // groups, weight.shape[1], math.prod(weight.shape[2:])
-    return weight.reshape(shape).transpose(3, 0, 1, 2)
+def _bands(y: Array, depth: int, groups: int) -> Iterator[tuple[range, Array]]:
+    """Rows of y, so few that their columns of `depth` entries stay in cache, and their part of Y.
 
-
-def _mix_channels(matrices: Array, x: Array) -> Array:
-    """Multiply the channels of each pixel by `matrices`, of shape (G, out, in), group by group."""
-    (groups, n_out, n_in), (n, _, height, width) = matrices.shape, x.shape
-    out = matrices @ x.reshape(n, groups, n_in, height * width)
-    return out.reshape(n, groups * n_out, height, width)
-
-
-@fused
-def _convolve(x: Array, weight: Array, bias: Array, windows: Windows, groups: int) -> Array:
-    """out[n, o, i, j] = bias[o] + Σ weight[o, c, a, b]·x[n, c, i + a, j + b], at stride 1."""
-    pairs = zip(_tap_weights(weight, groups), windows.taps(), strict=True)
-    out: Array = sum(_mix_channels(matrices, x[tap]) for matrices, tap in pairs)
-    return out if bias is None else out + bias.reshape(-1, 1, 1)
-
-
-@fused
-def _convolve_transposed(y: Array, weight: Array, windows: Windows, groups: int) -> Array:
-    """Each pixel of y adds its multiple of the kernel to the window that it would come from."""
-    pieces = [_mix_channels(matrices.mT, y) for matrices in _tap_weights(weight, groups)]
-    return scatter((*pieces[0].shape[:2], *windows.padded), list(windows.taps()), *pieces)
-
-
-class _Products:
-    """The three products that make up both ops and their gradients, on raw batch-last images.
-
-    With X the windows of x as columns, they are Y = W X, X = Wᵀ Y and W = Y Xᵀ.
+    That part is a view of shape (G, O/G, rows·columns·N), for G groups and O filters.
     """
-
-    def __init__(self, weight: Array, windows: Windows, groups: int, n: int):
-        self.weight, self.windows, self.groups, self.n = weight, windows, groups, n
-        self.matrix = weight.reshape(groups, len(weight) // groups, math.prod(weight.shape[1:]))
-        per_window = n * groups * max(self.matrix.shape[1:])
-        self.bands = list(windows.bands(per_window, devices.device_of(weight)))
-
-    def _columns(self, x: Array) -> Iterator[tuple[range, Array]]:
-        """X for each band of rows, as a copy of shape (G, C/G·KH·KW, rows·columns·N)."""
-        view = self.windows.view(x).transpose(1, 2, 3, 4, 5, 0)
-        for rows in self.bands:
-            shape = self.groups, self.matrix.shape[2], len(rows) * math.prod(view.shape[4:])
-            yield rows, view[:, :, :, rows.start : rows.stop].reshape(shape)
-
-    def _band(self, y: Array, rows: range) -> Array:
-        """Y for some rows, as a view of shape (G, O/G, rows·columns·N)."""
-        row = y.shape[3] * self.n
-        whole = y.transpose(1, 2, 3, 0).reshape(*self.matrix.shape[:2], y.shape[2] * row)
-        return whole[..., rows.start * row : rows.stop * row]
-
-    def gather(self, x: Array, bias: Array = None) -> Array:
-        y = new_images((self.n, len(self.weight), *self.windows.count), x)
-        for rows, columns in self._columns(x):
-            band = np.matmul(self.matrix, columns, out=self._band(y, rows))
-            if bias is not None:
-                band += bias.reshape(self.groups, -1, 1)
-        return y
-
-    def spread(self, y: Array) -> Array:
-        windows, channels = self.windows, self.groups * self.weight.shape[1]
-        x = new_images((self.n, channels, *windows.padded), y, 0)
-        for rows in self.bands:
-            columns = self.matrix.swapaxes(1, 2) @ self._band(y, rows)
-            shape = channels, math.prod(windows.kernel), len(rows), windows.count[1], self.n
-            pieces = columns.reshape(shape).transpose(1, 4, 0, 2, 3)
-            for tap, piece in zip(windows.taps(rows), pieces, strict=True):
-                pixels = x[tap]
-                pixels += piece
-        return x
-
-    def correlate(self, x: Array, y: Array) -> Array:
-        total: Array = sum(
-            columns @ self._band(y, rows).swapaxes(1, 2) for rows, columns in self._columns(x)
-        )
-        return total.swapaxes(1, 2).reshape(self.weight.shape)
+    n, filters, height, width = y.shape
+    entries = 2**17 if devices.device_of(y) == "cpu" else 2**26  # a GPU prefers few, large kernels
+    step = max(entries // max(width * n * max(groups * depth, filters), 1), 1)
+    whole = y.transpose(1, 2, 3, 0).reshape(groups, filters // groups, height * width * n)
+    for top in range(0, height, step):
+        rows = range(height)[top : top + step]
+        yield rows, whole[..., rows.start * width * n : rows.stop * width * n]
 
 
-@_convolve.fast
-def _(x: Array, weight: Array, bias: Array, windows: Windows, groups: int) -> Any:
-    x = batch_last(x.astype(np.result_type(x, weight), copy=False))
-    products = _Products(weight, windows, groups, len(x))
-
-    def backward(g: Array, wanted: Any) -> Any:
-        g = batch_last(g)
-        return (
-            products.spread(g) if 0 in wanted else None,
-            products.correlate(x, g) if 1 in wanted else None,
-            g.sum(axis=(0, 2, 3)) if 2 in wanted else None,
-        )
-
-    return products.gather(x, bias), backward
+def _columns(view: Array, rows: range, depth: int, groups: int) -> Array:
+    """X for some rows of windows, as a copy of shape (G, C/G·KH·KW, rows·columns·N)."""
+    band = view[..., rows.start : rows.stop, :].transpose(1, 2, 3, 4, 5, 0)
+    return band.reshape(groups, depth, math.prod(band.shape[3:]))
 
 
-@_convolve_transposed.fast
-def _(y: Array, weight: Array, windows: Windows, groups: int) -> Any:
-    y = batch_last(y.astype(np.result_type(y, weight), copy=False))
-    products = _Products(weight, windows, groups, len(y))
-
-    def backward(g: Array, wanted: Any) -> Any:
-        g = batch_last(g)
-        return (
-            products.gather(g) if 0 in wanted else None,
-            products.correlate(g, y) if 1 in wanted else None,
-        )
-
-    return products.spread(y), backward
+@primitive
+def _gather(x: Array, weight: Array, bias: Array | None, windows: Windows, groups: int) -> Array:
+    """y[n, o, i, j] = bias[o] + Σ weight[o, c, a, b]·x[n, c, i + a, j + b], at stride 1."""
+    view, depth = windows.view(windows.pad(x)), math.prod(weight.shape[1:])
+    sources = (x, weight) if bias is None else (x, weight, bias)
+    y = new_images((len(x), len(weight), *windows.count), *sources)
+    for rows, band in _bands(y, depth, groups):
+        np.matmul(weight.reshape(groups, -1, depth), _columns(view, rows, depth, groups), out=band)
+        if bias is not None:
+            band += bias.reshape(groups, -1, 1)
+    return y
 
 
-def _check_filters(x: Array, weight: Array, bias: Array, groups: int, transposed: bool) -> None:
+@primitive
+def _spread(y: Array, weight: Array, windows: Windows, groups: int) -> Array:
+    """Each pixel of y adds its multiple of the kernel to the window that it would come from."""
+    n, channels, depth = len(y), groups * weight.shape[1], math.prod(weight.shape[1:])
+    x = new_images((n, channels, *windows.padded), y, weight)
+    x[...] = 0
+    for rows, band in _bands(batch_last(y), depth, groups):
+        columns = weight.reshape(groups, -1, depth).swapaxes(1, 2) @ band
+        pieces = columns.reshape(channels, math.prod(windows.kernel), len(rows), y.shape[3], n)
+        for tap, piece in zip(windows.taps(rows), pieces.transpose(1, 4, 0, 2, 3), strict=True):
+            pixels = x[tap]
+            pixels += piece
+    return windows.crop(x)
+
+
+@primitive
+def _correlate(x: Array, y: Array, windows: Windows, groups: int) -> Array:
+    """weight[o, c, a, b] = Σ y[n, o, i, j]·x[n, c, i + a, j + b], at stride 1."""
+    view, shape = windows.view(windows.pad(x)), (x.shape[1] // groups, *windows.kernel)
+    depth = math.prod(shape)
+    bands = _bands(batch_last(y), depth, groups)
+    total = sum(_columns(view, rows, depth, groups) @ band.swapaxes(1, 2) for rows, band in bands)
+    return np.swapaxes(total, 1, 2).reshape(y.shape[1], *shape)
+
+
+_gather.vjp(0)(lambda g, out, x, weight, bias, *layout: _spread(g, weight, *layout))
+_gather.vjp(1)(lambda g, out, x, weight, bias, *layout: _correlate(x, g, *layout))
+_gather.vjp(2)(lambda g, out, x, weight, bias, *layout: g.sum(axis=(0, 2, 3)))
+_spread.vjp(0)(lambda g, out, y, weight, *layout: _gather(g, weight, None, *layout))
+_spread.vjp(1)(lambda g, out, y, weight, *layout: _correlate(g, y, *layout))
+_correlate.vjp(0)(lambda g, out, x, y, *layout: _spread(y, g, *layout))
+_correlate.vjp(1)(lambda g, out, x, y, *layout: _gather(x, g, None, *layout))
+
+
+def _check_filters(
+    x: Array, weight: Array, bias: Array | None, groups: int, transposed: bool
+) -> None:
     if weight.ndim != 4 or groups < 1 or len(weight) % groups:
         raise ValueError(f"a weight of shape {weight.shape} is not filters in {groups} group(s)")
     n_in, n_out = (groups * weight.shape[1], len(weight))[:: -1 if transposed else 1]
@@ -141,7 +97,7 @@ def _check_filters(x: Array, weight: Array, bias: Array, groups: int, transposed
 def conv2d(
     input: Array,
     weight: Array,
-    bias: Array = None,
+    bias: Array | None = None,
     stride: PerAxis = 1,
     padding: PerAxis | str = 0,
     dilation: PerAxis = 1,
@@ -155,14 +111,14 @@ def conv2d(
     x = as_batch(input, 2, "conv2d")
     _check_filters(x, weight, bias, groups, transposed=False)
     windows = Windows(x.shape[2:], weight.shape[2:], stride, padding, dilation)
-    out = _convolve(windows.pad(x), weight, bias, windows, groups)
+    out = _gather(x, weight, bias, windows, groups)
     return out if input.ndim == 4 else out[0]
 
 
 def conv1d(
     input: Array,
     weight: Array,
-    bias: Array = None,
+    bias: Array | None = None,
     stride: PerAxis = 1,
     padding: PerAxis | str = 0,
     dilation: PerAxis = 1,
@@ -186,7 +142,7 @@ def conv1d(
 def conv_transpose2d(
     input: Array,
     weight: Array,
-    bias: Array = None,
+    bias: Array | None = None,
     stride: PerAxis = 1,
     padding: PerAxis = 0,
     output_padding: PerAxis = 0,
@@ -210,7 +166,7 @@ def conv_transpose2d(
         raise ValueError(f"padding {padding} leaves no output for an input of shape {input.shape}")
     windows = Windows(size.tolist(), weight.shape[2:], stride, padding, dilation)
     windows.count = list(y.shape[2:])  # output_padding may have made room for more
-    out = windows.crop(_convolve_transposed(y, weight, windows, groups))
+    out = _spread(y, weight, windows, groups)
     if bias is not None:
         out = out + bias.reshape(-1, 1, 1)
     return out if input.ndim == 4 else out[0]

@@ -73,15 +73,12 @@ def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
     return gains[nonlinearity]
 
 
-def _fans(tensor: Tensor) -> dict[str, int]:
+def _fans(tensor: Tensor) -> tuple[int, int]:
     """How many inputs feed one output, and how many outputs one input feeds."""
     if tensor.ndim < 2:
         raise ValueError(f"this initialiser needs at least 2 axes, got shape {tensor.shape}")
     n_out, n_in, *kernel = tensor.shape
-    return {
-        "fan_in": max(n_in * math.prod(kernel), 1),
-        "fan_out": max(n_out * math.prod(kernel), 1),
-    }
+    return max(n_in * math.prod(kernel), 1), max(n_out * math.prod(kernel), 1)
 
 
 def _matrix_shape(tensor: Tensor) -> tuple[int, int]:
@@ -94,24 +91,20 @@ def _uniform_with_std(tensor: AnyTensor, std: float) -> AnyTensor:
     return uniform_(tensor, -math.sqrt(3) * std, math.sqrt(3) * std)
 
 
-def _xavier_std(tensor: Tensor, gain: float) -> float:
-    return gain * math.sqrt(2 / sum(_fans(tensor).values()))
-
-
 def xavier_uniform_(tensor: AnyTensor, gain: float = 1.0) -> AnyTensor:
     """Uniform with variance 2·gain² / (fan_in + fan_out) (Glorot and Bengio 2010)."""
-    return _uniform_with_std(tensor, _xavier_std(tensor, gain))
+    return _uniform_with_std(tensor, gain * math.sqrt(2 / sum(_fans(tensor))))
 
 
 def xavier_normal_(tensor: AnyTensor, gain: float = 1.0) -> AnyTensor:
     """Normal with the variance of `xavier_uniform_`."""
-    return normal_(tensor, std=_xavier_std(tensor, gain))
+    return normal_(tensor, std=gain * math.sqrt(2 / sum(_fans(tensor))))
 
 
 def _kaiming_std(tensor: Tensor, a: float, mode: str, nonlinearity: str) -> float:
     if mode not in ("fan_in", "fan_out"):
         raise ValueError(f'mode must be "fan_in" or "fan_out", got {mode!r}')
-    return calculate_gain(nonlinearity, a) / math.sqrt(_fans(tensor)[mode])
+    return calculate_gain(nonlinearity, a) / math.sqrt(_fans(tensor)[mode == "fan_out"])
 
 
 def kaiming_uniform_(
@@ -130,7 +123,7 @@ def kaiming_normal_(
 
 def orthogonal_(tensor: AnyTensor, gain: float = 1.0) -> AnyTensor:
     """`gain` times a random matrix with orthonormal rows, or columns if it is tall."""
-    rows, columns = len(tensor), _fans(tensor)["fan_in"]
+    rows, columns = len(tensor), _fans(tensor)[0]
     shape = max(rows, columns), min(rows, columns)
     q, r = np.linalg.qr(random.current().normal(shape, np.float64, "cpu"))
     q *= np.sign(np.diag(r))  # QR's choice of signs would favour some rotations over others

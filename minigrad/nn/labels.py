@@ -10,14 +10,13 @@ from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from minigrad.arrays import Array, devices
 from minigrad.core import Tensor, raw
 
-_Range = tuple[str, float, float]  # what the values are, and their lowest and highest allowed
-_deferred: ContextVar[dict[_Range, tuple[Array, Array]] | None] = ContextVar(
-    "deferred", default=None
-)
+# For each name and range, the smallest and the largest value seen on the GPU.
+_deferred: ContextVar[dict[tuple[str, float, float], tuple[Array, Array]]] = ContextVar("deferred")
 
 
 @contextmanager
@@ -27,31 +26,24 @@ def deferred_checks() -> Iterator[None]:
     The device keeps their running extremes meanwhile. `optim.train` runs each epoch in such a
     block, so a bad label raises its ValueError before that epoch is saved.
     """
-    extremes: dict[_Range, tuple[Array, Array]] = {}
-    token = _deferred.set(extremes)
+    token = _deferred.set(seen := {})
     try:
         yield
     finally:
         _deferred.reset(token)
-    for allowed, (smallest, largest) in extremes.items():
-        _require(allowed, smallest, largest)
+    for allowed, extremes in seen.items():
+        check_range(np.array([value.item() for value in extremes]), *allowed)
 
 
 def check_range(values: Array, name: str, low: float, high: float) -> None:
     """Raise a ValueError, now or when `deferred_checks` ends, if a value is outside [low, high]."""
     if not values.size:
         return
-    allowed, smallest, largest = (name, low, high), values.min(), values.max()
-    extremes = _deferred.get()
-    if extremes is None or devices.device_of(values) == "cpu":
-        _require(allowed, smallest, largest)
-    else:
-        before = extremes.get(allowed, (smallest, largest))
-        extremes[allowed] = np.minimum(before[0], smallest), np.maximum(before[1], largest)
-
-
-def _require(allowed: _Range, smallest: Array, largest: Array) -> None:
-    name, low, high = allowed
+    smallest, largest, seen = values.min(), values.max(), _deferred.get(None)
+    if seen is not None and devices.device_of(values) == "gpu":
+        before = seen.get((name, low, high), (smallest, largest))
+        seen[name, low, high] = np.minimum(before[0], smallest), np.maximum(before[1], largest)
+        return
     for value in (smallest.item(), largest.item()):
         if value < low or value > high:
             raise ValueError(f"{name} {value} is out of range: it must be from {low} to {high}")
@@ -61,8 +53,7 @@ def as_indices(
     values: Any, count: int, device: str, name: str = "label", ignored: int | None = None
 ) -> Array:
     """`values` as a raw int64 array on `device`. Each must be below `count`, or be `ignored`."""
-    values = raw(values)
-    values = devices.asarray(values, devices.device_of(values))
+    values = devices.asarray(raw(values), devices.device_of(raw(values)))
     if values.dtype.kind not in "iub" and values.size:
         raise TypeError(f"each {name} must be an integer, not {values.dtype}: use .astype(int)")
     values = values.astype(np.int64, copy=False)
@@ -70,13 +61,13 @@ def as_indices(
     return devices.asarray(values, device)
 
 
-def indicators(indices: Array, count: int, dtype: Any) -> Array:
+def indicators(indices: Array, count: int, dtype: DTypeLike) -> Array:
     """Unchecked one-hot rows, raw. An index out of range gives a row of zeros."""
     classes = devices.array_module(devices.device_of(indices)).arange(count)
     return (indices[..., None] == classes).astype(dtype)
 
 
-def one_hot(labels: Any, num_classes: int = -1, dtype: Any = np.int64) -> Array:
+def one_hot(labels: ArrayLike, num_classes: int = -1, dtype: DTypeLike = np.int64) -> Array:
     """Labels of shape (...) as rows of shape (..., num_classes), with a 1 at the label.
 
     A tensor gives a tensor, and anything else an array. By default there are as many classes as

@@ -1,31 +1,31 @@
 """The dense layer, and its special case for one-hot inputs: the embedding."""
 
 import math
-from typing import Any
+from collections.abc import Collection
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from minigrad import random
-from minigrad.arrays import Array
+from minigrad.arrays import Array, Shape
+from minigrad.core import Rule, Tensor
 from minigrad.functional.fusion import fused
 from minigrad.nn.labels import as_indices
 from minigrad.nn.module import Module, Parameter
 
 
 @fused
-def affine(x: Array, weight: Array, bias: Array) -> Array:
+def affine(x: Array, weight: Array, bias: Array | None) -> Array:
     """x Wᵀ + b, for x of shape (..., in), W of (out, in), and b of (out,) or None."""
     return x @ weight.T if bias is None else x @ weight.T + bias
 
 
 @affine.fast
-def _(x: Array, weight: Array, bias: Array) -> Any:
+def _(x: Array, weight: Array, bias: Array | None) -> tuple[Array, Rule]:
     rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    out = rows @ weight.T
-    if bias is not None:
-        out += bias
+    out = rows @ weight.T if bias is None else rows @ weight.T + bias
 
-    def backward(g: Array, wanted: Any) -> Any:
+    def backward(g: Array, wanted: Collection[int]) -> tuple[Array | None, ...]:
         g = g.reshape(len(rows), len(weight))
         return (
             (g @ weight).reshape(x.shape) if 0 in wanted else None,
@@ -36,9 +36,7 @@ def _(x: Array, weight: Array, bias: Array) -> Any:
     return out.reshape(*x.shape[:-1], len(weight)), backward
 
 
-def fan_in_uniform(
-    shape: tuple[int, ...], fan_in: int, dtype: Any, device: str | None
-) -> Parameter:
+def fan_in_uniform(shape: Shape, fan_in: int, dtype: DTypeLike, device: str | None) -> Parameter:
     """A parameter that is uniform in ±1/√fan_in, which is how PyTorch's layers start."""
     bound = 1 / math.sqrt(max(fan_in, 1))
     return Parameter((2 * random.uniform(shape, dtype, device) - 1) * bound)
@@ -53,13 +51,13 @@ class Linear(Module):
         out_features: int,
         bias: bool = True,
         device: str | None = None,
-        dtype: Any = np.float32,
+        dtype: DTypeLike = np.float32,
     ):
         self.in_features, self.out_features = in_features, out_features
         self.weight = fan_in_uniform((out_features, in_features), in_features, dtype, device)
         self.bias = fan_in_uniform((out_features,), in_features, dtype, device) if bias else None
 
-    def forward(self, x: Any) -> Array:
+    def forward(self, x: ArrayLike) -> Tensor:
         x = self.as_input(x)
         if x.shape[-1:] != self.weight.shape[1:]:
             raise ValueError(f"Linear expects {self.weight.shape[1]} features, got shape {x.shape}")
@@ -79,7 +77,7 @@ class Embedding(Module):
         padding_idx: int | None = None,
         *,
         device: str | None = None,
-        dtype: Any = np.float32,
+        dtype: DTypeLike = np.float32,
     ):
         self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
         self.weight = Parameter(random.normal((num_embeddings, embedding_dim), dtype, device))
@@ -90,7 +88,7 @@ class Embedding(Module):
             self.padding_idx = padding_idx % num_embeddings
             self.weight.edit()[padding_idx] = 0
 
-    def forward(self, indices: Any) -> Array:
+    def forward(self, indices: ArrayLike) -> Tensor:
         indices = as_indices(indices, len(self.weight), self.weight.device, "embedding index")
         rows = self.weight[indices]
         if self.padding_idx is None:

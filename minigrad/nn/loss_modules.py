@@ -1,87 +1,82 @@
 """The losses as modules, which remember their options. `losses.py` has the definitions."""
 
-from typing import Any
+from typing import ClassVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from minigrad.arrays import Array
-from minigrad.core import Tensor, tensor
+from minigrad.core import Rule, Tensor, tensor
 from minigrad.nn import losses
+from minigrad.nn.losses import Weight
 from minigrad.nn.module import Module
 
 
-def _buffer(values: Any) -> Tensor | None:
+def _buffer(values: Weight) -> Tensor | None:
     return values if values is None or isinstance(values, Tensor) else tensor(values, np.float32)
 
 
-class NLLLoss(Module):
+class _Loss(Module):
+    """Calls `_function` with `reduction` and the other attributes that `_options` names."""
+
+    _function: ClassVar[Rule]
+    _options: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, *, reduction: str = "mean"):
+        self.reduction = reduction
+
+    def forward(self, input: ArrayLike, target: ArrayLike) -> Tensor:
+        options = {name: getattr(self, name) for name in self._options}
+        return type(self)._function(input, target, reduction=self.reduction, **options)
+
+
+class MSELoss(_Loss):
+    """See `mse_loss`."""
+
+    _function = losses.mse_loss
+
+
+class L1Loss(_Loss):
+    """See `l1_loss`."""
+
+    _function = losses.l1_loss
+
+
+class NLLLoss(_Loss):
     """See `nll_loss`."""
 
-    def __init__(self, weight: Any = None, *, ignore_index: int = -100, reduction: str = "mean"):
+    _function, _options = losses.nll_loss, ("weight", "ignore_index")
+
+    def __init__(self, weight: Weight = None, *, ignore_index: int = -100, reduction: str = "mean"):
         self.weight, self.ignore_index, self.reduction = _buffer(weight), ignore_index, reduction
 
-    def forward(self, input: Any, target: Any) -> Array:
-        return losses.nll_loss(
-            input, target, self.weight, ignore_index=self.ignore_index, reduction=self.reduction
-        )
 
-
-class CrossEntropyLoss(NLLLoss):
+class CrossEntropyLoss(_Loss):
     """See `cross_entropy`."""
+
+    _function, _options = losses.cross_entropy, ("weight", "ignore_index", "label_smoothing")
 
     def __init__(
         self,
-        weight: Any = None,
+        weight: Weight = None,
         *,
         ignore_index: int = -100,
         reduction: str = "mean",
         label_smoothing: float = 0.0,
     ):
-        super().__init__(weight, ignore_index=ignore_index, reduction=reduction)
+        self.weight, self.ignore_index, self.reduction = _buffer(weight), ignore_index, reduction
         self.label_smoothing = label_smoothing
 
-    def forward(self, input: Any, target: Any) -> Array:
-        return losses.cross_entropy(
-            input,
-            target,
-            self.weight,
-            ignore_index=self.ignore_index,
-            reduction=self.reduction,
-            label_smoothing=self.label_smoothing,
-        )
 
-
-class BCEWithLogitsLoss(Module):
+class BCEWithLogitsLoss(_Loss):
     """See `binary_cross_entropy_with_logits`."""
 
-    def __init__(self, weight: Any = None, *, reduction: str = "mean", pos_weight: Any = None):
+    _function, _options = losses.binary_cross_entropy_with_logits, ("weight", "pos_weight")
+
+    def __init__(
+        self, weight: Weight = None, *, reduction: str = "mean", pos_weight: Weight = None
+    ):
         self.weight, self.pos_weight = _buffer(weight), _buffer(pos_weight)
         self.reduction = reduction
-
-    def forward(self, input: Any, target: Any) -> Array:
-        return losses.binary_cross_entropy_with_logits(
-            input, target, self.weight, reduction=self.reduction, pos_weight=self.pos_weight
-        )
-
-
-class MSELoss(Module):
-    """See `mse_loss`."""
-
-    def __init__(self, *, reduction: str = "mean"):
-        self.reduction = reduction
-
-    def forward(self, input: Any, target: Any) -> Array:
-        return losses.mse_loss(input, target, reduction=self.reduction)
-
-
-class L1Loss(Module):
-    """See `l1_loss`."""
-
-    def __init__(self, *, reduction: str = "mean"):
-        self.reduction = reduction
-
-    def forward(self, input: Any, target: Any) -> Array:
-        return losses.l1_loss(input, target, reduction=self.reduction)
 
 
 class GaussianNLLLoss(Module):
@@ -90,5 +85,5 @@ class GaussianNLLLoss(Module):
     def __init__(self, *, full: bool = False, eps: float = 1e-6, reduction: str = "mean"):
         self.full, self.eps, self.reduction = full, eps, reduction
 
-    def forward(self, input: Any, target: Any, var: Any) -> Array:
+    def forward(self, input: ArrayLike, target: ArrayLike, var: ArrayLike) -> Tensor:
         return losses.gaussian_nll_loss(input, target, var, self.full, self.eps, self.reduction)

@@ -1,9 +1,9 @@
 """Layers that regularise by adding noise in training (Berglund 2017, §3.4)."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from minigrad import random
 from minigrad.arrays import Array
@@ -38,13 +38,8 @@ def dropout(x: Array, p: float = 0.5, training: bool = True) -> Array:
     p = _check_probability(p)
     if not training or p == 0:
         return x
-
-    def draw(like: Array) -> Array:
-        mask = (random.current().uniform_like(like) >= p).astype(like.dtype)
-        mask *= 1 / (1 - p) if p < 1 else 0
-        return mask
-
-    return x * _noise_like(x, draw)
+    scale = x.dtype.type(1 / (1 - p) if p < 1 else 0)
+    return x * _noise_like(x, lambda like: (random.current().uniform_like(like) >= p) * scale)
 
 
 def gaussian_noise(x: Array, std: float | Tensor, training: bool = True) -> Array:
@@ -61,7 +56,7 @@ class Dropout(Module):
     def __init__(self, p: float = 0.5, inplace: bool = False):
         self.p = _check_probability(p)
 
-    def forward(self, x: Any) -> Array:
+    def forward(self, x: ArrayLike) -> Tensor:
         return dropout(self.as_input(x), self.p, self.training)
 
 
@@ -71,5 +66,5 @@ class GaussianNoise(Module):
     def __init__(self, std: float | Tensor):
         self.std = _check_std(std)
 
-    def forward(self, x: Any) -> Array:
+    def forward(self, x: ArrayLike) -> Tensor:
         return gaussian_noise(self.as_input(x), self.std, self.training)

@@ -5,8 +5,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from minigrad.arrays import Array
+from minigrad.core import Tensor
 from minigrad.core.creation import ones, zeros
 from minigrad.functional.fusion import fused
 from minigrad.nn.module import Module, Parameter
@@ -64,7 +66,7 @@ class _BatchNorm(Module):
         affine: bool = True,
         track_running_stats: bool = True,
         device: str | None = None,
-        dtype: Any = np.float32,
+        dtype: DTypeLike = np.float32,
     ):
         self.num_features, self.eps, self.momentum = num_features, float(eps), momentum
         self.affine, self.track_running_stats = affine, track_running_stats
@@ -88,7 +90,7 @@ class _BatchNorm(Module):
         for running, new in (self.running_mean.edit(), mean), (self.running_var.edit(), unbiased):
             running += rate * (new.reshape(-1) - running)
 
-    def forward(self, x: Any) -> Array:
+    def forward(self, x: ArrayLike) -> Tensor:
         x = self.as_input(x)
         if x.ndim not in map(len, self._layouts) or x.shape[1] != self.num_features:
             shapes = " or ".join(f"({', '.join(layout)})" for layout in self._layouts)
@@ -141,14 +143,14 @@ class LayerNorm(Module):
         elementwise_affine: bool = True,
         bias: bool = True,
         device: str | None = None,
-        dtype: Any = np.float32,
+        dtype: DTypeLike = np.float32,
     ):
         shape = tuple(map(int, np.atleast_1d(normalized_shape)))
         self.normalized_shape, self.eps = shape, eps
         self.weight = Parameter(ones(shape, dtype, device)) if elementwise_affine else None
         self.bias = Parameter(zeros(shape, dtype, device)) if elementwise_affine and bias else None
 
-    def forward(self, x: Any) -> Array:
+    def forward(self, x: ArrayLike) -> Tensor:
         x, axes = self.as_input(x), len(self.normalized_shape)
         if x.shape[-axes:] != self.normalized_shape:
             raise ValueError(

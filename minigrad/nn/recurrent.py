@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from minigrad.arrays import Array, devices
 from minigrad.core import Tensor, raw
@@ -15,22 +16,13 @@ from minigrad.nn.recurrent_fast import fast_unroll
 
 
 @fused
-def unroll(
-    x: Array,
-    start: Array,
-    w_ih: Array,
-    w_hh: Array,
-    b_ih: Array,
-    b_hh: Array,
-    leak: Array,
-    real: Array,
-    kind: str,
-) -> Array:
+def unroll(*arrays: Array, leak: Array | None, real: Array | None, kind: str) -> Array:
     """The state after each step of x (T, B, inputs), as (S, T, B, H), from `start` (S, B, H).
 
-    S is 2 for the LSTM's h and c, and otherwise 1. `real` is None, or a (T, B, 1) mask that is
+    S is 2 for the LSTM's h and c, and otherwise 1. `real` is None, or a raw (T, B, 1) mask that is
     False at padding. A sequence's state passes through its padding unchanged.
     """
+    x, start, w_ih, w_hh, b_ih, b_hh = arrays
     a_x, state, states = affine.plain(x, w_ih, b_ih), list(start), []
     for t in range(len(x)):
         new = step(kind, a_x[t], affine.plain(state[0], w_hh, b_hh), state, leak)
@@ -59,7 +51,7 @@ class _Layers(Recurrent):
         bidirectional: bool = False,
         *,
         device: str | None = None,
-        dtype: Any = np.float32,
+        dtype: DTypeLike = np.float32,
     ):
         super().__init__(input_size, hidden_size, bias)
         if num_layers < 1 or not 0 <= dropout <= 1:
@@ -72,7 +64,9 @@ class _Layers(Recurrent):
             for direction in self._directions:
                 self._add_weights(f"_l{layer}{direction}", n_inputs, device, dtype)
 
-    def forward(self, input: Any, hx: Any = None, lengths: Any = None) -> tuple[Array, Any]:
+    def forward(
+        self, input: ArrayLike, hx: Any = None, lengths: ArrayLike | None = None
+    ) -> tuple[Tensor, Any]:
         """Returns the top layer's h at every step, and the last state of every layer.
 
         input:   (T, B, input_size), or (B, T, input_size) with `batch_first`, or (T, input_size).
@@ -91,14 +85,12 @@ class _Layers(Recurrent):
         shape = (n_states, self.hidden_size) if single else (n_states, x.shape[1], self.hidden_size)
         starts = np.stack(self._checked_state(hx, shape, x), axis=1)
 
-        real = _real_steps(lengths, x)
-        x, ends = self._run(x, starts[:, :, None] if single else starts, real)
-
+        x, ends = self._run(x, starts[:, :, None] if single else starts, _real_steps(lengths, x))
         x = x[:, 0] if single else np.swapaxes(x, 0, 1) if self.batch_first else x
         ends = ends[:, :, 0] if single else ends
         return x, (ends[:, 0], ends[:, 1]) if self._kind == "lstm" else ends[:, 0]
 
-    def _run(self, x: Array, starts: Array, real: Any) -> tuple[Array, Array]:
+    def _run(self, x: Tensor, starts: Tensor, real: Array | None) -> tuple[Tensor, Tensor]:
         """All layers and directions, time first. States are (layers · directions, S, B, H)."""
         if real is not None:
             x = np.where(real, x, 0)  # padding may hold anything, even NaN
@@ -108,18 +100,17 @@ class _Layers(Recurrent):
                 x = noise.dropout(x, self.dropout, self.training)
             outputs = []
             for direction in self._directions:
-                steps, mask = x, real
-                if direction:
-                    steps, mask = x[::-1], None if real is None else real[::-1]
-                weights = self._weights(f"_l{layer}{direction}")
-                states = unroll(steps, starts[len(ends)], *weights, self.leak, mask, self._kind)
-                outputs.append(states[0, ::-1] if direction else states[0])
+                order = slice(None, None, -1 if direction else 1)
+                arrays = x[order], starts[len(ends)], *self._weights(f"_l{layer}{direction}")
+                mask = None if real is None else real[order]
+                states = unroll(*arrays, leak=self.leak, real=mask, kind=self._kind)
+                outputs.append(states[0, order])
                 ends.append(states[:, -1])
             x = np.concatenate(outputs, axis=-1) if self.bidirectional else outputs[0]
         return x if real is None else x * real, np.stack(ends)
 
 
-def _real_steps(lengths: Any, x: Array) -> Tensor | None:
+def _real_steps(lengths: ArrayLike | None, x: Tensor) -> Array | None:
     """The (T, B, 1) mask of the steps that are not padding, or None if there is no padding."""
     if lengths is None:
         return None
@@ -129,7 +120,7 @@ def _real_steps(lengths: Any, x: Array) -> Tensor | None:
             f"lengths must be {n_sequences} whole numbers from 0 to {n_steps}, got {counts}"
         )
     real = np.arange(n_steps)[:, None, None] < counts[:, None]
-    return None if real.all() else Tensor(devices.asarray(real, x.device))
+    return None if real.all() else devices.asarray(real, x.device)
 
 
 class RNN(_Layers):
@@ -150,9 +141,9 @@ class RNN(_Layers):
         dropout: float = 0.0,
         bidirectional: bool = False,
         *,
-        leak: Any = None,
+        leak: ArrayLike | None = None,
         device: str | None = None,
-        dtype: Any = np.float32,
+        dtype: DTypeLike = np.float32,
     ):
         layout = (num_layers, bias, batch_first, dropout, bidirectional)
         super().__init__(input_size, hidden_size, *layout, device=device, dtype=dtype)
@@ -160,12 +151,12 @@ class RNN(_Layers):
 
 
 class GRU(_Layers):
-    """Gated recurrent units: `output, h = gru(x, h)`. The formulas are in `cells.gru_step`."""
+    """Gated recurrent units: `output, h = gru(x, h)`. The formulas are in `cells.step`."""
 
     _n_gates, _kind = 3, "gru"
 
 
 class LSTM(_Layers):
-    """Long short-term memory: `output, (h, c) = lstm(x, (h, c))`. See `cells.lstm_step`."""
+    """Long short-term memory: `output, (h, c) = lstm(x, (h, c))`. See `cells.step`."""
 
     _n_gates, _kind = 4, "lstm"

@@ -3,89 +3,66 @@
 Only h W_hhᵀ and its transpose have to wait for the step before. All other products are taken over
 the whole sequence at once. Gates are stored as (gate, T, B, H), so that one gate at one step is a
 contiguous block, and σ(a) is computed as ½ + ½ tanh(a/2), with the inner ½ folded into the weights.
+
+Each kind of cell gives its elementwise work as two functions. They share `gates`, which comes in as
+the input's part of the pre-activations, and `states`, which is (S, T + 1, B, H) with the start.
+`forward(t, a_h)` overwrites gates[:, t] with the activations, and writes state t + 1.
+`backward(t, d_state, d_gates)` writes the pre-activations' gradient, and leaves in `d_state` what
+reaches state t without passing through W_hh.
 """
 
-from typing import Any, ClassVar
+from collections.abc import Callable, Collection
 
 import numpy as np
 
-from minigrad.arrays import Array, devices
+from minigrad.arrays import Array, buffers
 from minigrad.arrays.devices import in_one_pass
+from minigrad.arrays.subnormals import flushed
+from minigrad.core import Rule
+
+Steps = tuple[Callable[[int, Array], None], Callable[[int, Array, Array], None]]
 
 
-class _Steps:
-    """The elementwise work of one kind of cell.
+def _plain_steps(gates: Array, h: Array, kind: str, leak: Array | None) -> Steps:
+    squashed = h[1:] if leak is None else gates[0]
 
-    `gates` (G, T, B, H) comes in as the input's part of the pre-activations, and `forward`
-    overwrites it with the activations. `states` is (S, T + 1, B, H), the start included.
-    """
-
-    scales: ClassVar[tuple[float, ...]] = (1,)  # ½ for each sigmoid gate
-    extra_slots = 0
-
-    def __init__(self, gates: Array, states: Array):
-        self.gates, self.states, self.h = gates, states, states[0]
-
-    def forward(self, t: int, a_h: Array) -> None:
-        """Write state t + 1, given the old state's part of the pre-activations, (G, B, H)."""
-        raise NotImplementedError
-
-    def backward(self, t: int, d_state: Array, d_gates: Array) -> bool:
-        """Write the pre-activations' gradient at step t, given that of state t + 1.
-
-        Leaves in `d_state` what reaches state t without passing through W_hh, and says whether
-        any of that reaches h.
-        """
-        raise NotImplementedError
-
-
-class _PlainSteps(_Steps):
-    def __init__(self, gates: Array, states: Array, kind: str, leak: Array):
-        super().__init__(gates, states)
-        self.is_tanh, self.leak = kind == "tanh", leak
-        self.squashed = self.h[1:] if leak is None else gates[0]
-
-    def forward(self, t: int, a_h: Array) -> None:
-        a, new = a_h[0], self.squashed[t]
-        a += self.gates[0, t]
-        if self.is_tanh:
+    def forward(t: int, a_h: Array) -> None:
+        a, new = a_h[0], squashed[t]
+        a += gates[0, t]
+        if kind == "tanh":
             np.tanh(a, out=new)
         else:
             np.maximum(a, 0, out=new)
-        if self.leak is not None:
-            np.add(new, self.leak * (self.h[t] - new), out=self.h[t + 1])
+        if leak is not None:
+            np.add(new, leak * (h[t] - new), out=h[t + 1])
 
-    def backward(self, t: int, d_state: Array, d_gates: Array) -> bool:
-        new, d_a = self.squashed[t], d_gates[0]
-        np.multiply(d_state[0], 1 - new * new if self.is_tanh else new > 0, out=d_a)
-        if self.leak is not None:
-            d_a *= 1 - self.leak
-            d_state *= self.leak
-        return self.leak is not None
+    def backward(t: int, d_state: Array, d_gates: Array) -> None:
+        new = squashed[t]
+        np.multiply(d_state, 1 - new * new if kind == "tanh" else new > 0, out=d_gates)
+        if leak is not None:
+            d_gates *= 1 - leak
+            d_state *= leak
+
+    return forward, backward
 
 
-class _GRUSteps(_Steps):
-    scales = (0.5, 0.5, 1)
-    extra_slots = 1  # the reset gate scales n_h but not n_x, so their gradients differ
+def _gru_steps(gates: Array, h: Array, n_bias: Array) -> Steps:
+    n_h, n_bias = np.empty_like(gates[2]), np.zeros_like(h[0]) + n_bias
 
-    def __init__(self, gates: Array, states: Array, n_bias: Array):
-        super().__init__(gates, states)
-        self.n_h, self.n_bias = np.empty_like(gates[2]), np.zeros_like(self.h[0]) + n_bias
-
-    def forward(self, t: int, a_h: Array) -> None:
-        r_and_z, n = self.gates[:2, t], self.gates[2, t]
-        both = a_h[:2]
+    def forward(t: int, a_h: Array) -> None:
+        both, r_and_z, n = a_h[:2], gates[:2, t], gates[2, t]
         both += r_and_z
         np.tanh(both, out=both)
         both *= 0.5
         np.add(both, 0.5, out=r_and_z)
-        n += r_and_z[0] * np.add(a_h[2], self.n_bias, out=self.n_h[t])
+        n += r_and_z[0] * np.add(a_h[2], n_bias, out=n_h[t])
         np.tanh(n, out=n)
-        np.add(n, r_and_z[1] * (self.h[t] - n), out=self.h[t + 1])
+        np.add(n, r_and_z[1] * (h[t] - n), out=h[t + 1])
 
-    def backward(self, t: int, d_state: Array, d_gates: Array) -> bool:
-        _gru_backward(*d_gates, d_state[0], *self.gates[:, t], self.n_h[t], self.h[t])
-        return True
+    def backward(t: int, d_state: Array, d_gates: Array) -> None:
+        _gru_backward(*d_gates, d_state[0], *gates[:, t], n_h[t], h[t])
+
+    return forward, backward
 
 
 @in_one_pass
@@ -99,21 +76,16 @@ def _gru_backward(*arrays: Array) -> None:
     d_r[...] = d_n_h * n_h * (1 - r)
 
 
-class _LSTMSteps(_Steps):
-    scales = (0.5, 0.5, 1, 0.5)
+def _lstm_steps(gates: Array, h: Array, c: Array) -> Steps:
+    def forward(t: int, a_h: Array) -> None:
+        a_h += gates[:, t]
+        _lstm_forward(c[t + 1], *np.tanh(a_h, out=gates[:, t]), c[t])
+        np.multiply(np.tanh(c[t + 1]), gates[3, t], out=h[t + 1])
 
-    def forward(self, t: int, a_h: Array) -> None:
-        gates, c, new_h = self.gates[:, t], self.states[1], self.h[t + 1]
-        a_h += gates
-        np.tanh(a_h, out=gates)
-        _lstm_forward(c[t + 1], *gates, c[t])
-        np.tanh(c[t + 1], out=new_h)
-        new_h *= gates[3]
+    def backward(t: int, d_state: Array, d_gates: Array) -> None:
+        _lstm_backward(*d_gates, *d_state, *gates[:, t], c[t], np.tanh(c[t + 1]))
 
-    def backward(self, t: int, d_state: Array, d_gates: Array) -> bool:
-        c = self.states[1]
-        _lstm_backward(*d_gates, *d_state, *self.gates[:, t], c[t], np.tanh(c[t + 1]))
-        return False
+    return forward, backward
 
 
 @in_one_pass
@@ -139,101 +111,71 @@ def _lstm_backward(*arrays: Array) -> None:
 
 
 def fast_unroll(
-    x: Array,
-    start: Array,
-    w_ih: Array,
-    w_hh: Array,
-    b_ih: Array,
-    b_hh: Array,
-    leak: Array,
-    real: Array,
-    kind: str,
-) -> Any:
-    xp, dtype = devices.array_module(devices.device_of(x)), np.result_type(x, start, w_ih, w_hh)
+    *arrays: Array, leak: Array | None, real: Array | None, kind: str
+) -> tuple[Array, Rule]:
+    x, start, w_ih, w_hh, b_ih, b_hh = arrays
     (n_steps, batch, n_inputs), size = x.shape, w_hh.shape[1]
     n_gates, n_rows = len(w_hh) // size, n_steps * batch
 
     # A last input that is always 1 adds the biases within the product, and later sums their
     # gradient. Only the GRU's b_hn cannot join in, since the reset gate multiplies it.
-    inputs = xp.ones((n_steps, batch, n_inputs + 1), dtype)
-    inputs[..., :-1] = x
-    inputs = inputs.reshape(n_rows, n_inputs + 1)
-    from_x = xp.zeros((n_gates, n_inputs + 1, size), dtype)
-    from_x[:, :-1] = w_ih.reshape(n_gates, size, n_inputs).swapaxes(1, 2)
-    n_folded = 2 if kind == "gru" else n_gates
-    if b_ih is not None:
-        from_x[:, -1] = b_ih.reshape(n_gates, size)
-        from_x[:n_folded, -1] += b_hh.reshape(n_gates, size)[:n_folded]
-    to_h = w_hh.reshape(n_gates, size, size).astype(dtype, copy=False)
-    from_h = to_h.swapaxes(1, 2).copy()
+    folded = 2 * size if kind == "gru" else len(b_hh)
+    bias = np.concatenate([b_ih[:folded] + b_hh[:folded], b_ih[folded:]])
+    inputs = np.concatenate([x, np.ones_like(x[..., :1])], axis=2).reshape(n_rows, n_inputs + 1)
+    from_x = np.concatenate([w_ih, bias[:, None]], axis=1).reshape(n_gates, size, n_inputs + 1)
+    to_h = w_hh.reshape(n_gates, size, size)
+    from_x, from_h = from_x.swapaxes(1, 2).copy(), to_h.swapaxes(1, 2).copy()
+    for sigmoid_gate in {"gru": (0, 1), "lstm": (0, 1, 3)}.get(kind, ()):
+        from_x[sigmoid_gate] *= 0.5
+        from_h[sigmoid_gate] *= 0.5
 
-    gates = xp.empty((n_gates, n_steps, batch, size), dtype)
-    states = xp.empty((len(start), n_steps + 1, batch, size), dtype)
+    sources = [a for a in (*arrays, leak, real) if a is not None]
+    gates = buffers.empty((n_gates, n_steps, batch, size), *sources)
+    states = buffers.empty((len(start), n_steps + 1, batch, size), *sources)
     states[:, 0] = start
-    cell: _Steps
     if kind == "lstm":
-        cell = _LSTMSteps(gates, states)
+        step, step_back = _lstm_steps(gates, *states)
     elif kind == "gru":
-        cell = _GRUSteps(gates, states, 0 if b_hh is None else b_hh[2 * size :])
+        step, step_back = _gru_steps(gates, states[0], b_hh[folded:])
     else:
-        cell = _PlainSteps(gates, states, kind, leak)
-    for gate, scale in enumerate(cell.scales):
-        from_x[gate] *= scale
-        from_h[gate] *= scale
+        step, step_back = _plain_steps(gates, states[0], kind, leak)
 
     np.matmul(inputs, from_x, out=gates.reshape(n_gates, n_rows, size))
     for t in range(n_steps):
-        cell.forward(t, states[0, t] @ from_h)
+        step(t, states[0, t] @ from_h)
         if real is not None:
             states[:, t + 1] = np.where(real[t], states[:, t + 1], states[:, t])
 
-    def backward(g: Array, wanted: Any) -> Any:
-        d_gates = xp.empty((n_gates + cell.extra_slots, n_steps, batch, size), dtype)
-        d_start = _back_through_time(cell, g, d_gates, to_h, real)
-        d_gates = d_gates.reshape(len(d_gates), n_rows, size)
-        d_a = d_gates[:n_gates]
+    def backward(g: Array, wanted: Collection[int]) -> tuple[Array | None, ...]:
+        # The GRU's reset gate scales n_h but not n_x, so their gradients take a slot each.
+        d_gates = buffers.empty((n_gates + (kind == "gru"), n_steps, batch, size), g, states)
+        d_state = buffers.zeros(start.shape, g, states)
+        d_h, h_is_kept = d_state[0], kind == "gru" or leak is not None
+        for t in reversed(range(n_steps)):
+            d_state += g[:, t]
+            if t % 8 == 7:  # a vanishing gradient
+                d_state[...] = flushed(d_state)
+            if real is not None:
+                skipping = d_state * ~real[t]
+                d_state -= skipping
+            step_back(t, d_state, d_gates[:, t])
+            for gate, part in enumerate(d_gates[:n_gates, t] @ to_h):
+                if gate or h_is_kept:
+                    d_h += part
+                else:
+                    d_h[...] = part
+            if real is not None:
+                d_state += skipping
 
-        d_w_hh = d_a.swapaxes(1, 2) @ states[0, :-1].reshape(n_rows, size)
-        d_unfolded = d_a[n_folded:].sum(axis=1)
-        if kind == "gru":
-            d_a[2] = d_gates[3]  # from here on, the gradient of the input's part
-        d_w_ih = d_a.swapaxes(1, 2) @ inputs
-        d_bias = d_w_ih[..., -1]
-        d_x = None
+        d_a = d_gates[:n_gates].reshape(n_gates, n_rows, size)
+        d_w_hh = (d_a.swapaxes(1, 2) @ states[0, :-1].reshape(n_rows, size)).reshape(w_hh.shape)
+        d_unfolded = d_a[folded // size :].sum(axis=1).ravel()
+        if kind == "gru":  # from here on, the gradient of the input's part
+            d_a[2] = d_gates[3].reshape(n_rows, size)
+        d_w_ih = (d_a.swapaxes(1, 2) @ inputs).reshape(len(w_ih), n_inputs + 1)
+        d_b_hh, d_x = np.concatenate([d_w_ih[:folded, -1], d_unfolded]), None
         if 0 in wanted:
             d_x = (d_a @ w_ih.reshape(n_gates, size, n_inputs)).sum(axis=0).reshape(x.shape)
-        return (
-            d_x,
-            d_start,
-            d_w_ih[..., :-1].reshape(w_ih.shape),
-            d_w_hh.reshape(w_hh.shape),
-            d_bias.reshape(-1),
-            np.concatenate([d_bias[:n_folded], d_unfolded]).reshape(-1),
-        )
+        return d_x, d_state, d_w_ih[:, :-1], d_w_hh, d_w_ih[:, -1], d_b_hh
 
     return states[:, 1:], backward
-
-
-def _back_through_time(cell: _Steps, g: Array, d_gates: Array, to_h: Array, real: Array) -> Array:
-    """Fill in `d_gates` from the last step to the first. Returns the gradient of the start."""
-    d_state = np.zeros_like(cell.states[:, 0])
-    d_h, n_gates = d_state[0], len(to_h)
-    # A vanishing gradient is set to 0 (below 5e-29 in float32) before it turns subnormal, where
-    # many processors compute ten times more slowly.
-    negligible = min(float(np.finfo(d_state.dtype).tiny) * 2.0**32, 1e-28)
-    for t in reversed(range(g.shape[1])):
-        d_state += g[:, t]
-        if t % 8 == 7:
-            d_state *= np.abs(d_state) > negligible
-        if real is not None:
-            skipping = d_state * ~real[t]
-            d_state -= skipping
-        reaches_h = cell.backward(t, d_state, d_gates[:, t])
-        for gate, part in enumerate(d_gates[:n_gates, t] @ to_h):
-            if gate or reaches_h:
-                d_h += part
-            else:
-                d_h[...] = part
-        if real is not None:
-            d_state += skipping
-    return d_state

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from numpy.lib.array_utils import normalize_axis_index
+from numpy.typing import ArrayLike
 
 from minigrad.arrays import Array
 from minigrad.core import Tensor, tensor
 from minigrad.nn.module import Module
 
 
-def _as_tensor(layer: Module, x: Any) -> Array:
+def _as_tensor(layer: Module, x: ArrayLike) -> Array:
     """`as_input`, except that integers stay integers: they may be on their way to an Embedding."""
     if isinstance(x, Tensor):
         return x
@@ -25,7 +26,7 @@ class Identity(Module):
     def __init__(self, *args: Any, **kwargs: Any):
         pass
 
-    def forward(self, x: Any) -> Array:
+    def forward(self, x: ArrayLike) -> Tensor:
         return x
 
 
@@ -35,7 +36,7 @@ class Flatten(Module):
     def __init__(self, start_dim: int = 1, end_dim: int = -1):
         self.start_dim, self.end_dim = start_dim, end_dim
 
-    def forward(self, x: Any) -> Array:
+    def forward(self, x: ArrayLike) -> Tensor:
         x = _as_tensor(self, x)
         start, end = (normalize_axis_index(d, x.ndim) for d in (self.start_dim, self.end_dim))
         if start > end:
@@ -49,7 +50,7 @@ class Unflatten(Module):
     def __init__(self, dim: int, unflattened_size: Sequence[int]):
         self.dim, self.unflattened_size = dim, tuple(unflattened_size)
 
-    def forward(self, x: Any) -> Array:
+    def forward(self, x: ArrayLike) -> Tensor:
         x = _as_tensor(self, x)
         axis = normalize_axis_index(self.dim, x.ndim)
         return x.reshape(*x.shape[:axis], *self.unflattened_size, *x.shape[axis + 1 :])

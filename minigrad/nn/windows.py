@@ -1,33 +1,30 @@
 """What convolution and pooling share: where a sliding window goes, and how images lie in memory.
 
-Images have PyTorch's shape, (N, C, H, W). In memory, the fast passes put the batch *last*. NumPy
-is only fast on long contiguous runs, and in that order a row of pixels is a run of W·N numbers,
+Images have PyTorch's shape, (N, C, H, W). In memory, these layers put the batch *last*. NumPy is
+only fast on long contiguous runs, and in that order a row of pixels is a run of W·N numbers,
 however small the kernel. Elementwise ops keep the order, and no result depends on it.
 """
 
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
-from minigrad.arrays import Array, devices
-from minigrad.core import primitive
+from minigrad.arrays import Array, Index, buffers, devices
 
 PerAxis = int | Sequence[int]  # one number for all axes, or one for each
 
 
 def per_axis(value: PerAxis | str, name: str, least: int = 1, axes: int = 2) -> tuple[int, ...]:
     """`value` as one checked integer for each axis."""
-    values: Any = value if isinstance(value, Sequence) else (value,) * axes
-    if len(values) != axes or not all(
-        isinstance(v, int | np.integer) and v >= least for v in values
-    ):
+    values = value if isinstance(value, Sequence) else (value,) * axes
+    numbers = tuple(int(v) for v in values if isinstance(v, int | np.integer) and v >= least)
+    if not len(numbers) == len(values) == axes:
         raise ValueError(
             f"{name} must be an integer of at least {least}, or a tuple of {axes}, got {value!r}"
         )
-    return tuple(map(int, values))
+    return numbers
 
 
 class Windows:
@@ -70,11 +67,8 @@ class Windows:
             self.count.append(count)
             self.padded.append(max(n + margin, (count - 1) * step + span))
 
-    def taps(self, rows: range | None = None) -> Iterator[tuple[Any, ...]]:
-        """For each entry of the kernel, the index of all the padded pixels that it meets.
-
-        `rows` limits that to some rows of windows.
-        """
+    def taps(self, rows: range | None = None) -> Iterator[Index]:
+        """For each entry of the kernel, the index of the padded pixels that it meets in `rows`."""
         places = rows or range(self.count[0]), range(self.count[1])
         slices = [
             [slice(tap * d + at[0] * s, tap * d + at[-1] * s + 1, s) for tap in range(k)]
@@ -83,57 +77,37 @@ class Windows:
         return itertools.product([...], *slices)
 
     def view(self, x: Array) -> Array:
-        """All windows of raw, padded images, with no copy: shape (N, C, KH, KW, rows, columns)."""
+        """All windows of padded images, with no copy: shape (N, C, KH, KW, rows, columns)."""
         down, right = x.strides[2:]
         within = down * self.dilation[0], right * self.dilation[1]
         between = down * self.stride[0], right * self.stride[1]
         shape = *x.shape[:2], *self.kernel, *self.count
         return devices.as_strided(x, shape, (*x.strides[:2], *within, *between))
 
-    def bands(self, per_window: int, device: str) -> Iterator[range]:
-        """The rows of windows, so few at a time that `per_window` entries each stay in cache."""
-        entries = 2**17 if device == "cpu" else 2**26  # a GPU prefers few, large kernels
-        height = max(entries // max(per_window * self.count[1], 1), 1)
-        return (range(self.count[0])[top : top + height] for top in range(0, self.count[0], height))
-
     def pad(self, x: Array, value: float = 0.0) -> Array:
-        return x if tuple(self.padded) == self.size else _pad(x, self, value)
+        """Raw images with their margins, and with the batch last in memory."""
+        if tuple(self.padded) == self.size:
+            return batch_last(x)
+        out = new_images((*x.shape[:2], *self.padded), x)
+        out[...] = value
+        self.crop(out)[...] = x
+        return out
 
     def crop(self, x: Array) -> Array:
         """The opposite of `pad`."""
-        return x if tuple(self.padded) == self.size else _crop(x, self)
+        (top, left), (height, width) = self.before, self.size
+        return x[..., top : top + height, left : left + width]
 
 
-@primitive
-def _pad(x: Array, windows: Windows, value: float) -> Array:
-    out = new_images((*x.shape[:2], *windows.padded), x, value)
-    _crop(out, windows)[...] = x
-    return out
-
-
-@primitive
-def _crop(x: Array, windows: Windows) -> Array:
-    (top, left), (height, width) = windows.before, windows.size
-    return x[..., top : top + height, left : left + width]
-
-
-_pad.vjp(lambda g, out, x, windows, value: _crop(g, windows))
-_crop.vjp(lambda g, out, x, windows: _pad(g, windows, 0.0))
-
-
-def new_images(shape: Sequence[int], like: Array, value: float | None = None) -> Array:
-    """An array of shape (N, C, H, W) with the batch last in memory, filled if `value` is given."""
-    module = devices.array_module(devices.device_of(like))
-    memory = module.empty((*shape[1:], shape[0]), like.dtype)
-    if value is not None:
-        memory.fill(value)
-    return memory.transpose(3, 0, 1, 2)
+def new_images(shape: Sequence[int], *sources: Array) -> Array:
+    """An empty buffer of shape (N, C, H, W), with the batch last in memory."""
+    return buffers.empty((*shape[1:], shape[0]), *sources).transpose(3, 0, 1, 2)
 
 
 def batch_last(x: Array) -> Array:
     """`x`, with the batch last in memory. It is copied only if it is not so already."""
     memory = x.transpose(1, 2, 3, 0)
-    return x if memory.flags.c_contiguous else memory.copy().transpose(3, 0, 1, 2)
+    return memory.ravel().reshape(memory.shape).transpose(3, 0, 1, 2)
 
 
 def as_batch(x: Array, axes: int, name: str) -> Array:

@@ -1,13 +1,12 @@
 """Stochastic units, estimators of their gradients, and an audit of what each really computes.
 
-Read `units.py` and `objective.py` first. The estimators are in `rules.py`, `scores.py`,
-`antithetic.py` and `exact.py`, each in a few lines beside its formula.
+Read `units.py` and `objective.py` first. The estimators are in `rules.py`, `scores.py` and
+`antithetic.py`, each in a few lines beside its formula.
 """
 
 from minigrad.stochastic.antithetic import ARM, DisARM
 from minigrad.stochastic.auditing import Audit, audit, network_audit
-from minigrad.stochastic.estimator import BackwardRule, Estimator
-from minigrad.stochastic.exact import Exact
+from minigrad.stochastic.estimator import Estimator, Exact
 from minigrad.stochastic.functional import (
     ESTIMATORS,
     Bernoulli,
@@ -17,7 +16,7 @@ from minigrad.stochastic.functional import (
     get_estimator,
     network_expectation,
 )
-from minigrad.stochastic.rules import DARN, Gumbel, Identity, ReinMax, StraightThrough
+from minigrad.stochastic.rules import DARN, BackwardRule, Gumbel, Identity, ReinMax, StraightThrough
 from minigrad.stochastic.scores import (
     RLOO,
     VIMCO,

@@ -38,10 +38,10 @@ class Antithetic(Estimator):
         return objective.result(trace, estimates)
 
 
+@no_grad()
 def _terms_from(objective: Objective, first: list[Array]) -> Array:
     """F when the first layers have the given states and the others are sampled."""
-    with no_grad():
-        trace = objective.run(lambda i, units: first[i] if i < len(first) else units.sample())
+    trace = objective.run(lambda i, units: first[i] if i < len(first) else units.sample())
     return objective.terms(raw(trace.values))
 
 

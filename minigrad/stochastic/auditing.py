@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from typing import Any, TypedDict, Unpack
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from minigrad import random
 from minigrad.arrays import Array, devices
 from minigrad.core import Tensor, gradients, recording
-from minigrad.stochastic.estimator import Estimator
-from minigrad.stochastic.exact import Exact
+from minigrad.stochastic.estimator import Estimator, Exact
 from minigrad.stochastic.functional import get_estimator, objective_for
 from minigrad.stochastic.objective import MAX_ENTRIES, MAX_STATES, Network, Objective, as_logits
 from minigrad.stochastic.outcomes import all_outcomes
@@ -87,7 +87,7 @@ class AuditOptions(TypedDict, total=False):
 
 def audit(
     f: Callable[[Array], Any],
-    logits: Any,
+    logits: ArrayLike,
     estimator: str | Estimator,
     **options: Unpack[AuditOptions],
 ) -> Audit:

@@ -1,11 +1,12 @@
-"""The interface of a gradient estimator."""
+"""The interface of a gradient estimator, and the exact answer that the others are judged by."""
+
+import numpy as np
 
 from minigrad.arrays import Array
-from minigrad.core import Tensor, primitive
 from minigrad.data import check_counts
+from minigrad.ops.special import logsumexp
 from minigrad.saving.saveable import Saveable
 from minigrad.stochastic.objective import Objective
-from minigrad.stochastic.units import Units
 
 
 class Estimator(Saveable):
@@ -31,32 +32,15 @@ class Estimator(Saveable):
             raise ValueError(f"{name} is defined for binary units only, not for categorical ones")
 
 
-class BackwardRule(Estimator):
-    """An estimator that backpropagates through each unit. A subclass writes `backward`.
+class Exact(Estimator):
+    """Σ P(h)·f(h), or with `log`, log Σ P(h)·exp f(h) (Berglund 2017, Eq. 3.74, negated).
 
-    It needs a differentiable f but never sees its value, so it also works as a plain layer.
+    It has neither bias nor variance, in derivatives of any order, and it ignores `n_samples`. Its
+    cost doubles with each unit, and it refuses more than 20 binary ones.
     """
 
-    def backward(self, g: Array, h: Array, p: Array, units: Units) -> Array:
-        """The gradient for the logits, from g = ∂f/∂h at the sample `h`, whose mean is `p`."""
-        raise NotImplementedError(f"{type(self).__name__} has no backward method")
-
-    def sample(self, units: Units) -> Array:
-        """A draw of the units, as a tensor that passes gradients back."""
-        return _unit(units.logits, Tensor(units.sample()), rule=self, units=units)
-
     def estimate(self, objective: Objective) -> Array:
-        trace = objective.run(lambda depth, units: self.sample(units), differentiable=True)
-        return objective.result(trace)
-
-
-@primitive
-def _unit(logits: Array, h: Array, rule: BackwardRule, units: Units) -> Array:
-    return h
-
-
-@_unit.vjp
-def _(g: Array, out: Array, logits: Array, h: Array, rule: BackwardRule, units: Units) -> Array:
-    # For a higher derivative the logits come as a tensor, and p must be recorded as their function.
-    p = units.mean(logits) if isinstance(logits, Tensor) else units.p
-    return rule.backward(g, h, p, units)
+        log_probs, values = objective.enumerate()
+        if objective.log:
+            return logsumexp(log_probs + values, axis=0)
+        return (np.exp(log_probs) * values).sum(axis=0)

@@ -4,12 +4,16 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from numpy.typing import ArrayLike
+
 from minigrad.arrays import Array
+from minigrad.core import Tensor
 from minigrad.nn.module import Module
-from minigrad.stochastic import antithetic, exact, rules, scores
-from minigrad.stochastic.estimator import BackwardRule, Estimator
+from minigrad.stochastic import antithetic, rules, scores
+from minigrad.stochastic.estimator import Estimator, Exact
 from minigrad.stochastic.objective import Network, Objective, as_logits
-from minigrad.stochastic.units import Binary, Categorical, Units
+from minigrad.stochastic.rules import BackwardRule
+from minigrad.stochastic.units import OneHotUnits, Units
 
 ESTIMATORS: dict[str, Callable[[], Estimator]] = {
     "identity": rules.Identity,
@@ -28,7 +32,7 @@ ESTIMATORS: dict[str, Callable[[], Estimator]] = {
     "muprop": scores.MuProp,
     "arm": antithetic.ARM,
     "disarm": antithetic.DisARM,
-    "exact": exact.Exact,
+    "exact": Exact,
 }
 
 
@@ -43,33 +47,28 @@ def get_estimator(estimator: str | Estimator) -> Estimator:
     return ESTIMATORS[estimator]()
 
 
-def bernoulli(logits: Any, estimator: str | Estimator = "straight_through") -> Array:
+def bernoulli(logits: ArrayLike, estimator: str | Estimator = "straight_through") -> Array:
     """Binary units that are 1 with probability σ(logits), and pass gradients back by a rule.
 
     The rules are "identity", "straight_through", "darn", "reinmax", "gumbel" (whose units lie
     between 0 and 1) and "gumbel_hard". All are biased; `expectation` also has unbiased estimators.
     """
-    return _sample(Binary, logits, estimator)
+    return _backward_rule(estimator).sample(Units(as_logits(logits)))
 
 
-def categorical(logits: Any, estimator: str | Estimator = "straight_through") -> Array:
+def categorical(logits: ArrayLike, estimator: str | Estimator = "straight_through") -> Array:
     """One-hot units with probabilities softmax(logits) along the last axis. See `bernoulli`."""
-    return _sample(Categorical, logits, estimator)
+    return _backward_rule(estimator, categorical=True).sample(OneHotUnits(as_logits(logits)))
 
 
-def _sample(kind: type[Units], logits: Any, estimator: str | Estimator) -> Array:
-    rule = _backward_rule(estimator)
-    rule.check(1, kind is Categorical)
-    return rule.sample(kind(as_logits(logits)))
-
-
-def _backward_rule(estimator: str | Estimator) -> BackwardRule:
+def _backward_rule(estimator: str | Estimator, categorical: bool = False) -> BackwardRule:
     rule = get_estimator(estimator)
     if not isinstance(rule, BackwardRule):
         raise ValueError(
             f"{type(rule).__name__} needs the value of the objective, which a unit never sees: "
             'use expectation(f, logits, estimator), or a backward rule such as "straight_through"'
         )
+    rule.check(1, categorical)
     return rule
 
 
@@ -79,14 +78,14 @@ class Bernoulli(Module):
     def __init__(self, estimator: str | Estimator = "straight_through"):
         self.estimator = _backward_rule(estimator)
 
-    def forward(self, logits: Any) -> Array:
+    def forward(self, logits: ArrayLike) -> Tensor:
         relaxed = isinstance(self.estimator, rules.Gumbel) and not self.training
         return bernoulli(self.as_input(logits), "straight_through" if relaxed else self.estimator)
 
 
 def expectation(
     f: Callable[[Array], Any],
-    logits: Any,
+    logits: ArrayLike,
     estimator: str | Estimator = "rloo",
     *,
     n_samples: int | None = None,

@@ -5,11 +5,13 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from minigrad.arrays import Array, devices
+from minigrad.arrays.subnormals import flushed
 from minigrad.core import Tensor, ancestors, no_grad, primitive, raw, tensor
 from minigrad.ops.special import logsumexp, softmax
-from minigrad.stochastic.units import Binary, Categorical, Units, arange
+from minigrad.stochastic.units import OneHotUnits, Units, arange
 
 # `network(draw)` calls `draw(logits)` for each stochastic layer, and returns f for each sample.
 Network = Callable[[Callable[[Any], Array]], Any]
@@ -35,7 +37,7 @@ class Objective:
 
     def __init__(self, network: Network, n_samples: int, log: bool, categorical: bool):
         self.network, self.n_samples, self.log = network, n_samples, log
-        self.kind: type[Units] = Categorical if categorical else Binary
+        self.kind = OneHotUnits if categorical else Units
 
     def run(
         self,
@@ -51,13 +53,11 @@ class Objective:
         layers: list[tuple[Units, Array]] = []
         rows: list[int] = []  # (M, ...), which the first layer fixes
 
-        def draw(logits: Any) -> Array:
+        def draw(logits: ArrayLike) -> Array:
             logits, n_axes = as_logits(logits), len(self.kind.axes)
             if logits.ndim < n_axes:
-                raise ValueError(
-                    f"logits need the shape (..., units{', classes' * (n_axes - 1)}), "
-                    f"not {logits.shape}"
-                )
+                layout = "units" if n_axes == 1 else "units, classes"
+                raise ValueError(f"logits need the shape (..., {layout}), not {logits.shape}")
             given, per_row = list(logits.shape[:-n_axes]), logits.shape[-n_axes:]
             if not layers:
                 rows.extend([n_samples or self.n_samples, *given])
@@ -128,9 +128,7 @@ class Objective:
 
         def each_state(depth: int, units: Units) -> Array:
             numbers = arange(units.shape[0], units.p) // math.prod(counts[:depth]) % counts[depth]
-            return units.states(
-                numbers.reshape(-1, *[1] * (len(units.shape) - 1 - len(units.axes)))
-            )
+            return units.states(numbers.reshape(-1, *[1] * len(units.shape[1 : units.axes[0]])))
 
         with no_grad():
             self.run(measure, 1)
@@ -146,7 +144,7 @@ def _flows_back(values: Tensor, states: list[Tensor]) -> bool:
     return tracked <= set(ancestors(values.node, since=min(node.time for node in tracked)))
 
 
-def as_logits(logits: Any) -> Array:
+def as_logits(logits: ArrayLike) -> Array:
     """An array, list or tensor as a tensor of floats."""
     if not isinstance(logits, Tensor):
         logits = tensor(logits, device="gpu" if devices.device_of(logits) == "gpu" else None)
@@ -154,12 +152,8 @@ def as_logits(logits: Any) -> Array:
 
 
 def normalised_weights(log_weights: Array) -> Array:
-    """w̄ = w / Σ w over the samples (Berglund 2017, Eq. 3.97).
-
-    Weights too small to matter become 0, since subnormal floats slow down a product many times.
-    """
-    weights = softmax(log_weights, axis=0)
-    return weights * (weights > np.finfo(weights.dtype).eps ** 2)
+    """w̄ = w / Σ w over the samples (Berglund 2017, Eq. 3.97)."""
+    return flushed(softmax(log_weights, axis=0))
 
 
 @primitive

@@ -6,7 +6,6 @@ toss a coin, and that multiplies up the probability of that script.
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -47,9 +46,9 @@ class Scripted(Generator):
             self.probability *= float(chances[options[0]] / chances.sum())
         return devices.asarray(one_hot.reshape(p.shape), devices.device_of(raw(p)))
 
-    def _source(self, device: str | None) -> Any:
+    def _source(self) -> np.random.Generator:
         self.gave_up = True
-        return super()._source(device)
+        return super()._source()
 
     def next_script(self) -> list[int] | None:
         """Count up like an odometer: advance the last draw that has an option left."""

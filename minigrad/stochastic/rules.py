@@ -5,9 +5,41 @@ rule is unbiased for is stated for one layer; stacked layers are not linear in t
 """
 
 from minigrad.arrays import Array
-from minigrad.core import Tensor, raw
-from minigrad.stochastic.estimator import BackwardRule
+from minigrad.core import Tensor, primitive, raw
+from minigrad.stochastic.estimator import Estimator
+from minigrad.stochastic.objective import Objective
 from minigrad.stochastic.units import Units
+
+
+class BackwardRule(Estimator):
+    """An estimator that backpropagates through each unit. A subclass writes `backward`.
+
+    It needs a differentiable f but never sees its value, so it also works as a plain layer.
+    """
+
+    def backward(self, g: Array, h: Array, p: Array, units: Units) -> Array:
+        """The gradient for the logits, from g = ∂f/∂h at the sample `h`, whose mean is `p`."""
+        raise NotImplementedError(f"{type(self).__name__} has no backward method")
+
+    def sample(self, units: Units) -> Array:
+        """A draw of the units, as a tensor that passes gradients back."""
+        return _unit(units.logits, Tensor(units.sample()), rule=self, units=units)
+
+    def estimate(self, objective: Objective) -> Array:
+        trace = objective.run(lambda depth, units: self.sample(units), differentiable=True)
+        return objective.result(trace)
+
+
+@primitive
+def _unit(logits: Array, h: Array, rule: BackwardRule, units: Units) -> Array:
+    return h
+
+
+@_unit.vjp
+def _(g: Array, out: Array, logits: Array, h: Array, rule: BackwardRule, units: Units) -> Array:
+    # For a higher derivative the logits come as a tensor, and p must be recorded as their function.
+    p = units.mean(logits) if isinstance(logits, Tensor) else units.p
+    return rule.backward(g, h, p, units)
 
 
 class Identity(BackwardRule):

@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 
 import minigrad as mg
 from minigrad import nn
-from minigrad.nn import convolution, pooling
-from minigrad.nn.windows import Windows, batch_last
+from minigrad.nn.windows import batch_last
 
 
 def normal(*shape):
@@ -45,28 +44,22 @@ def test_the_transpose_is_the_adjoint(kernel, stride, padding, dilation, groups)
 
 
 @given(**GEOMETRY)
-def test_fast_passes_match_the_definitions(kernel, stride, dilation):
-    windows = Windows((6, 5), kernel, stride, 0, dilation)
-    x, w = normal(2, 4, 6, 5).round(), normal(6, 2, *kernel)  # rounded, so that maxima tie
-    for op, arrays, options in [
-        (convolution._convolve, [x, w, normal(6)], [windows, 2]),
-        (convolution._convolve_transposed, [normal(2, 6, *windows.count), w], [windows, 2]),
-        (pooling._window_max, [x], [windows]),
-        (pooling._window_sum, [x], [windows]),
-    ]:
-        results = []
-        for version in op, op.plain:
-            inputs = [mg.tensor(a, requires_grad=True) for a in arrays]
-            out = version(*inputs, *options)
-            results.append([out, *mg.gradients(out, inputs, normal(*out.shape))])
-        for fast, plain in zip(*results, strict=True):
-            np.testing.assert_allclose(fast.numpy(), plain.numpy(), atol=1e-12)
+def test_max_pooling_gives_the_gradient_to_the_first_largest_pixel(kernel, stride, dilation):
+    x = mg.tensor(normal(6, 5).round()[None], requires_grad=True)  # rounded, so that maxima tie
+    out = nn.max_pool2d(x, kernel, stride, 0, dilation)
+    g, expected, places = normal(*out.shape), np.zeros(30), np.arange(30).reshape(6, 5)
+    for i, j in np.ndindex(out.shape[1:]):
+        corner = places[i * stride[0] :: dilation[0], j * stride[1] :: dilation[1]]
+        window = corner[: kernel[0], : kernel[1]].ravel()
+        expected[window[x.numpy().ravel()[window].argmax()]] += g[0, i, j]
+    np.testing.assert_allclose(mg.gradients(out, [x], g)[0].numpy().ravel(), expected)
 
 
 @pytest.mark.parametrize(
     ("f", "shapes"),
     [
         (lambda x, w, b: nn.conv2d(x, w, b, (2, 1), 1), [(2, 2, 3, 3), (2, 2, 2, 2), (2,)]),
+        (lambda x, w: nn.conv2d(x, w, groups=2) ** 2, [(2, 4, 3, 2), (2, 2, 2, 1)]),
         (lambda x, w: nn.conv1d(x, w, padding="same", dilation=2), [(2, 5), (1, 2, 2)]),
         (lambda x, w, b: nn.conv_transpose2d(x, w, b, 2, 1, 1), [(2, 2, 2), (2, 1, 2, 3), (1,)]),
         (lambda x: nn.max_pool2d(x, 3, 2, 1, ceil_mode=True) ** 2, [(1, 2, 4, 3)]),

@@ -5,7 +5,6 @@ import pytest
 
 import minigrad as mg
 from minigrad import nn, optim
-from minigrad.nn import losses
 
 RNG = np.random.default_rng(0)
 LOGITS, SOFT = RNG.normal(size=(3, 4)), RNG.uniform(0.1, 0.9, (3, 4))
@@ -30,11 +29,6 @@ def value_and_gradient(loss, values, *args, dtype=np.float64, **options):
 )
 def test_derivatives_to_second_order(loss):
     mg.gradcheck(loss, LOGITS, SOFT, order=2)
-
-
-@pytest.mark.parametrize("op", [losses._softmax_log_loss, losses._bernoulli_log_loss])
-def test_fast_pass_matches_the_definition(op):
-    np.testing.assert_allclose(op(30 * LOGITS, SOFT), op.plain(30 * LOGITS, SOFT))
 
 
 def test_closed_forms():

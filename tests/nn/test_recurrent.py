@@ -1,5 +1,6 @@
 """The recurrent layers: the fast pass against the definition, and the definition against others."""
 
+import functools
 import pickle
 import tracemalloc
 
@@ -23,23 +24,21 @@ def parts(state):
     return list(state) if isinstance(state, tuple) else [state]
 
 
-def arguments(kind, n_steps, bias=True):
+def arguments(kind, n_steps):
     rows, n_parts = 3 * GATES[kind], 1 + (kind == "lstm")
-    shapes = [(n_steps, 2, 4), (n_parts, 2, 3), (rows, 4), (rows, 3)] + [(rows,)] * 2 * bias
+    shapes = [(n_steps, 2, 4), (n_parts, 2, 3), (rows, 4), (rows, 3)] + [(rows,)] * 2
     return [normal(*shape) / 2 for shape in shapes]
 
 
 @pytest.mark.parametrize("padded", [False, True])
-@pytest.mark.parametrize("bias", [False, True])
 @pytest.mark.parametrize(
     ("kind", "leaky"), [*((kind, False) for kind in GATES), ("tanh", True), ("relu", True)]
 )
-def test_fast_pass_matches_definition(kind, leaky, bias, padded, device):
-    inputs = [mg.tensor(a, requires_grad=True) for a in arguments(kind, 9, bias)]
+def test_fast_pass_matches_definition(kind, leaky, padded, device):
+    inputs = [mg.tensor(a, requires_grad=True) for a in arguments(kind, 9)]
     leak = mg.tensor([0, 0.3, 0.9]) if leaky else None
-    real = mg.tensor(normal(9, 2, 1) > -0.3) if padded else None
-    everything = [*inputs, *[None] * 2 * (not bias), leak, real, kind]
-    fast, plain = unroll(*everything), unroll.plain(*everything)
+    real = mg.tensor(normal(9, 2, 1) > -0.3).data if padded else None
+    fast, plain = (f(*inputs, leak=leak, real=real, kind=kind) for f in (unroll, unroll.plain))
     assert_allclose(fast.numpy(), plain.numpy(), atol=1e-12)
     seed = normal(*plain.shape)
     expected = mg.gradients(plain, inputs, seed)
@@ -52,7 +51,8 @@ def test_fast_pass_matches_definition(kind, leaky, bias, padded, device):
 @pytest.mark.parametrize("kind", GATES)
 def test_derivatives_to_second_order(kind):
     real = np.array([[1, 1], [1, 0], [0, 1]], bool)[..., None]
-    assert mg.gradcheck(lambda *a: unroll(*a, None, real, kind), *arguments(kind, 3), order=2)
+    run = functools.partial(unroll, leak=None, real=real, kind=kind)
+    assert mg.gradcheck(run, *arguments(kind, 3), order=2)
 
 
 def test_leaky_unit_has_its_closed_form():
