@@ -15,7 +15,7 @@ from minigrad.models.denoising import (
     top_k_error,
 )
 from minigrad.models.energy import DBM, DBN, RBM, BoltzmannMachine
-from minigrad.models.model import Model
+from minigrad.models.model import FitOptions, Model, Recipe
 from minigrad.models.sequence import (
     Alphabet,
     BidirectionalNADE,
@@ -25,6 +25,7 @@ from minigrad.models.sequence import (
     propagation_penalty,
 )
 from minigrad.models.sfnn import SFNN
+from minigrad.models.standardizer import Standardizer
 from minigrad.models.transformed import TransformedMLP
 
 __all__ = [
@@ -39,13 +40,16 @@ __all__ = [
     "BidirectionalRNN",
     "BoltzmannMachine",
     "Corruption",
+    "FitOptions",
     "GaussianCorruption",
     "Ladder",
     "MaskingCorruption",
     "Model",
     "OneGram",
     "OneWayRNN",
+    "Recipe",
     "SaltAndPepperCorruption",
+    "Standardizer",
     "Tagger",
     "TransformedMLP",
     "adjusted_mutual_information",

@@ -1,42 +1,230 @@
-"""What every model shares: its own random numbers, checked input, and its training history."""
+"""What every model shares: one `fit`, its own random numbers, and checked input."""
 
-from collections.abc import Callable
-from typing import Any
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Self, Unpack
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 import minigrad as mg
-from minigrad import data, nn, optim
-from minigrad.arrays import Array, devices
+from minigrad import Tensor, nn, optim
+from minigrad.arrays import Array, HostArray, devices
+from minigrad.data import check_counts, check_rows
+from minigrad.optim.schedules import Schedule
+from minigrad.optim.step import Hook
+
+
+class StackOptions(optim.TrainOptions, total=False):
+    """`FitOptions` without `epochs`, which a stack of models takes for each of them."""
+
+    batch_size: int
+    lr: float | None
+    schedule: Schedule | None
+    optimizer: optim.Optimizer | Callable[[list[nn.Parameter]], optim.Optimizer] | None
+    before_step: Hook | None
+    after_step: Hook | None
+    keep: Mapping[str, mg.Saveable] | None
+
+
+class FitOptions(StackOptions, total=False):
+    """What every model's `fit` takes. Most are arguments of `optim.train`, and mean the same.
+
+    epochs, batch_size, lr, schedule: by default the model's own. `schedule=None` is constant.
+    optimizer: in place of the model's own and `lr`: one over its parameters, or a function that
+               makes one from them, such as `optim.RMSprop`.
+    """
+
+    epochs: int | None
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How a model trains. The caller's options replace the defaults, and follow the hooks."""
+
+    lr: float = 1e-3
+    batch_size: int = 100
+    epochs: int = 20  # and more, if these make fewer steps than `updates`
+    updates: int = 0
+    schedule: Schedule | None = optim.linear_decay()  # noqa: RUF009 (it has no state)
+    optimizer: Callable[[float], optim.Optimizer] | None = None  # given lr; None is Adam
+
+    loss: Callable[..., Array] | None = None  # None is the model's `loss`
+    batches: Callable[[int], Any] | None = None  # given batch_size: the `data` of `optim.train`
+    before_step: Hook | None = None
+    after_step: Hook | None = None
+    on_progress: Callable[[float], object] | None = None  # before each step, given the share done
+    before_use: Hook | None = None  # before each `evaluate`, and at the end
+    settings: Mapping[str, object] = field(default_factory=dict)  # a resumed run must keep them
 
 
 class Model(nn.Module):
-    """Base class of the models. All of them use the same verbs:
+    """Base class of the models. A subclass writes `loss`, and perhaps `initialize`.
 
-    `fit(data, epochs=, batch_size=, lr=, ...)` trains and returns the model, and `history` then
-    has a dict for each epoch of that call. `schedule=None` keeps the learning rate constant.
-    `loss(batch)` is the differentiable objective, for a loop of your own. It checks the values of
-    an array but not of a tensor, since that would make a GPU wait. `log_likelihood`, `transform`,
-    `sample` and `predict` return NumPy arrays.
+    `fit(data, ...)` takes the `FitOptions`, trains and returns the model, and `history` then has a
+    dict for each epoch of that call. `loss(batch)` is the differentiable objective, for a loop of
+    your own. It checks the values of an array but not of a tensor, since that would make a GPU
+    wait. `log_likelihood`, `transform`, `sample` and `predict` return NumPy arrays.
     """
 
-    def __init__(self, seed: int | None):
+    starts_at_zero: str | None = None  # the name of a parameter that is 0 until it is trained
+
+    def __init__(self, seed: int | None = None):
         self.rng = mg.random.Generator(seed)
+        self.training_state: list[int] | None = None  # of `rng`, where the next `fit` takes it up
+        self.initialized = Tensor(np.array(False))
         self.history: optim.History = []
+
+    def loss(self, *batch: Any, **more: Any) -> Array:
+        """The objective, as a mean over the rows of a batch."""
+        raise NotImplementedError(f"{type(self).__name__} has no loss")
+
+    def initialize(self, *data: Any, **more: Any) -> None:
+        """Set starting values from the data, in place. `fit` calls it if the model is untrained."""
+
+    # --------------------------------------------------------------------------------- training
+
+    def fit(self, *data: Any, **options: Any) -> Self:
+        """Minimise `loss` on batches of the arrays `data`, by Adam. See `FitOptions`."""
+        return self.fit_with(Recipe(), *data, **options)
+
+    def fit_with(self, recipe: Recipe, *data: Any, **options: Unpack[FitOptions]) -> Self:
+        """The body of every `fit`: train on checked `data`, as `recipe` and `options` say."""
+        if unknown := sorted(set(options) - set(FitOptions.__annotations__)):
+            raise TypeError(f"fit() got an unexpected keyword argument {unknown[0]!r}")
+        batch_size = options.get("batch_size", recipe.batch_size)
+        check_counts(batch_size=batch_size)
+        batches = data if recipe.batches is None else recipe.batches(batch_size)
+        if (epochs := options.get("epochs")) is None:
+            steps = len(batches) if callable(batches) else math.ceil(len(batches[0]) / batch_size)
+            epochs = max(recipe.epochs, math.ceil(recipe.updates / max(steps, 1)))
+        evaluate = options.get("evaluate")
+
+        def start(resumed: bool) -> None:
+            if not (resumed or self.trained):
+                self._initialize_unfrozen(data)
+            self.trained, self.history = True, []
+
+        with self._training():
+            self.history = optim.train(
+                self,
+                recipe.loss or self.loss,
+                self._optimizer(recipe, options),
+                batches,
+                epochs=epochs,
+                batch_size=batch_size,
+                schedule=options.get("schedule", recipe.schedule),
+                before_step=_both(recipe.before_step, options.get("before_step")),
+                after_step=_both(recipe.after_step, options.get("after_step")),
+                on_start=start,
+                on_progress=recipe.on_progress,
+                evaluate=evaluate and _both(recipe.before_use, evaluate),
+                stop=options.get("stop"),
+                checkpoint=options.get("checkpoint"),
+                resume=options.get("resume", False),
+                progress=options.get("progress", False),
+                keep=options.get("keep"),
+                settings={"data": data, **recipe.settings},
+                comm=options.get("comm"),
+            )
+            if recipe.before_use is not None:
+                recipe.before_use()
+        return self
+
+    def _optimizer(self, recipe: Recipe, options: FitOptions) -> optim.Optimizer:
+        given, lr, own = options.get("optimizer"), options.get("lr"), list(self.parameters())
+        if given is None:
+            lr = recipe.lr if lr is None else lr
+            return optim.Adam(own, lr) if recipe.optimizer is None else recipe.optimizer(lr)
+        if lr is not None:
+            raise ValueError("lr is for the model's own optimiser: set it in the one that you give")
+        optimizer = given(own) if callable(given) else given
+        if not isinstance(optimizer, optim.Optimizer):
+            raise TypeError(f"optimizer must be an Optimizer or make one, got {optimizer!r}")
+        if set(map(id, own)).isdisjoint(map(id, optimizer.parameters())):
+            raise ValueError("the optimizer holds none of this model's parameters")
+        return optimizer
+
+    def _initialize_unfrozen(self, data: Sequence[Any]) -> None:
+        frozen = [(p, p.data.copy()) for p in self.parameters() if not p.requires_grad]
+        with mg.no_grad():
+            self.initialize(*data)
+        for parameter, values in frozen:
+            parameter.edit()[...] = values
+
+    @property
+    def trained(self) -> bool:
+        """Whether `fit` will go on from the present values, and not call `initialize`.
+
+        `fit` records it. A loop of your own cannot, so its work is known by `starts_at_zero`.
+        """
+        witness = dict(self.named_parameters()).get(self.starts_at_zero or "")
+        learned = witness is not None and witness.requires_grad and witness.numpy().any()
+        return bool(self.initialized.item() or learned)
+
+    @trained.setter
+    def trained(self, value: bool) -> None:
+        self.initialized.edit()[...] = value
+
+    def implied_state(self, given: Mapping[str, ArrayLike]) -> dict[str, ArrayLike]:
+        """Values for the entries that a state dict may lack. What is loaded is not started over."""
+        return {"initialized": True}
+
+    def _from_format_1(self, state: dict[str, Any]) -> dict[str, Any]:
+        self.trained = bool(state["history"])
+        return state
+
+    def load_state_dict(self, arrays: Mapping[str, Any], strict: bool = True) -> None:
+        arrays = dict(arrays)
+        for path, module in self.named_modules():
+            prefix = f"{path}." if path else ""
+            given = {k.removeprefix(prefix): v for k, v in arrays.items() if k.startswith(prefix)}
+            if hasattr(module, "implied_state") and (given or strict):
+                arrays = {prefix + k: v for k, v in module.implied_state(given).items()} | arrays
+        super().load_state_dict(arrays, strict)
+
+    def _train(
+        self, loss: Callable[..., Array], optimizer: optim.Optimizer, batches: Any, **options: Any
+    ) -> None:
+        with self.rng:
+            self.history = optim.train(self, loss, optimizer, batches, **options)
+
+    # --------------------------------------------------------------------------- random numbers
+
+    @contextmanager
+    def _training(self) -> Iterator[None]:
+        """Draw from `rng` where training last left it, whatever has been drawn from it since."""
+        self.rng.state = self.training_state = self.training_state or self.rng.state
+        try:
+            with self.rng:
+                yield
+        finally:
+            self.training_state = self.rng.state
+
+    @contextmanager
+    def _inference(self) -> Iterator[None]:
+        """Draw from `rng` with no graph, and with no effect on the next `fit`."""
+        self.training_state = self.training_state or self.rng.state
+        with self.rng, mg.no_grad():
+            yield
+
+    # ------------------------------------------------------------------------- input and output
 
     @property
     def device(self) -> str:
         return next(self.parameters()).device
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> np.dtype[Any]:
         return next(self.parameters()).dtype
 
     def _rows(
-        self, values: Any, width: int | None, unit_interval: bool = False, name: str = "data"
+        self, values: ArrayLike, width: int | None, unit_interval: bool = False, name: str = "data"
     ) -> Array:
         """A user's rows, checked, as a raw array of the model's dtype on its device."""
-        rows = data.check_rows(mg.raw(values), width, unit_interval=unit_interval, name=name)
+        rows = check_rows(mg.raw(values), width, unit_interval=unit_interval, name=name)
         if rows.itemsize > self.dtype.itemsize:
             largest = float(max(rows.max(), -rows.min()))
             if largest > float(np.finfo(self.dtype).max):
@@ -46,18 +234,23 @@ class Model(nn.Module):
                 )
         return devices.asarray(rows, self.device, self.dtype)
 
-    def _train(
-        self, loss: Callable[..., Array], optimizer: optim.Optimizer, batches: Any, **options: Any
-    ) -> None:
-        """Run the shared loop on the model's own random numbers."""
-        with self.rng:
-            self.history = optim.train(self, loss, optimizer, batches, **options)
-
-    def _report(self, compute: Callable[..., Array], *arrays: Array, rows: int = 1000) -> Array:
+    def _report(self, compute: Callable[..., Array], *arrays: Array, rows: int = 1000) -> HostArray:
         """`compute` on so many rows at a time, with no graph, as one NumPy array."""
-        with self.rng, mg.no_grad():
+        with self._inference():
             parts = [
                 compute(*[array[start : start + rows] for array in arrays])
                 for start in range(0, len(arrays[0]), rows)
             ]
         return np.concatenate([devices.asarray(mg.raw(part), "cpu") for part in parts])
+
+
+def _both(first: Hook | None, second: Callable[[], Any] | None) -> Callable[[], Any] | None:
+    """A hook that calls both, and returns what the second does."""
+    if first is None or second is None:
+        return first or second
+
+    def both() -> Any:
+        first()
+        return second()
+
+    return both

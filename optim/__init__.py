@@ -1,5 +1,6 @@
 """Optimisers, schedules and the training loop."""
 
+from minigrad.optim.checkpoints import History
 from minigrad.optim.constraints import (
     clip_grad_norm_,
     clip_grad_value_,
@@ -21,8 +22,9 @@ from minigrad.optim.ranges import Range
 from minigrad.optim.schedules import cosine_decay, exponential_decay, linear_decay, step_decay
 from minigrad.optim.second_order import NaturalGradient, Newton
 from minigrad.optim.splits import holdout_split, kfold_splits
+from minigrad.optim.step import sum_parts, train_step
 from minigrad.optim.t1t2 import T1T2
-from minigrad.optim.training import History, TrainOptions, train
+from minigrad.optim.training import TrainOptions, train
 
 __all__ = [
     "SGD",
@@ -54,7 +56,9 @@ __all__ = [
     "max_norm_",
     "search",
     "step_decay",
+    "sum_parts",
     "t1t2_hypergradient",
     "train",
+    "train_step",
     "unrolled_hypergradient",
 ]

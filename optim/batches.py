@@ -2,13 +2,20 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Protocol, Self
 
 import numpy as np
 
 import minigrad as mg
 from minigrad import Tensor
 from minigrad.arrays import devices
+
+
+class Batches(Protocol):
+    """One epoch's batches. Each holds the arguments of a call of the loss."""
+
+    def __len__(self) -> int: ...
+    def __iter__(self) -> Iterator[Sequence[Any]]: ...
 
 
 class Shuffler:
@@ -29,7 +36,7 @@ class Shuffler:
         ]
         self.batch_size, self.device, self.order = batch_size, like.device, np.arange(lengths[0])
 
-    def __call__(self) -> Any:
+    def __call__(self) -> Self:
         self.order = mg.random.current().permutation(len(self.order), self.device)
         return self
 

@@ -5,7 +5,7 @@ import math
 import minigrad as mg
 from minigrad import nn
 from minigrad.arrays import Array
-from minigrad.optim.training import History
+from minigrad.optim.checkpoints import History
 
 
 class EarlyStopping(mg.Saveable):

@@ -12,10 +12,11 @@ import numpy as np
 
 import minigrad as mg
 from minigrad import Tensor
-from minigrad.arrays import Array, devices
+from minigrad.arrays import HostArray, devices
 from minigrad.optim.curvature import flatten, unflatten
 from minigrad.optim.optimizer import Optimizer
 from minigrad.optim.second_order import SecondOrder
+from minigrad.optim.step import Hook
 from minigrad.saving.saveable import restore, snapshot
 
 
@@ -25,6 +26,7 @@ class Ranks:
     def __init__(self, comm: Any = None):
         self.comm: Any = comm if comm is not None and comm.size > 1 else None
         self.is_first = self.comm is None or comm.rank == 0
+        self.weights: list[float] = []  # of this rank's share in each batch of the epoch so far
 
     def check(self, optimizer: Optimizer, setup: dict[str, Any], own_batches: bool) -> None:
         """Refuse work that cannot be shared out, or that the ranks disagree about."""
@@ -48,39 +50,49 @@ class Ranks:
             if not self.is_first:
                 restore(objects, state)
 
-    def separate_noise(self, rng: mg.random.Generator) -> None:
+    def start_epoch(self, rng: mg.random.Generator) -> None:
         """Branch off a stream for each rank. Rank 0 keeps the one that a lone process has."""
+        self.weights.clear()
         if not self.is_first:
             rng.state = mg.random.Generator(rng.draw_seed() + self.comm.rank).state
 
-    def share(self, batch: Sequence[Any]) -> tuple[Sequence[Any], float]:
-        """This rank's rows of a batch, and the weight of their mean in the batch's mean."""
+    def share(self, batch: Sequence[Any]) -> Sequence[Any]:
+        """This rank's rows of a batch."""
         if self.comm is None:
-            return batch, 1.0
+            return batch
         rank, size, rows = self.comm.rank, self.comm.size, len(batch[0])
-        if rows < 2 * size:  # batch norm needs two rows each, so all ranks take all rows
-            return batch, 1 / size
-        own = [array[rank::size] for array in batch]
-        return own, len(own[0]) / rows
+        few = rows < 2 * size  # batch norm needs two rows each, so all ranks take all rows
+        own = batch if few else [array[rank::size] for array in batch]
+        self.weights.append(1 / size if few else len(own[0]) / rows)
+        return own
 
-    def average(self, optimizer: Optimizer, loss: Array, weight: float) -> Array:
-        """Replace each `.grad` by its weighted sum over the ranks, and return that of `loss`."""
+    def averaging(self, optimizer: Optimizer, before_step: Hook | None) -> Hook | None:
+        """`before_step`, after each `.grad` is replaced by its weighted sum over the ranks."""
         if self.comm is None:
-            return loss
-        from mpi4py import MPI
+            return before_step
 
-        params = [p for p in optimizer.parameters() if p.requires_grad]
-        # One message carries everything. A branch of the model may have run on some ranks only.
-        used = np.array([p.grad is not None for p in params], np.float32)
-        parts = [np.zeros_like(p.data) if p.grad is None else p.grad.data for p in params]
-        parts = [devices.asarray(part, "cpu") for part in (used, loss, *parts)]
-        message = flatten(parts)
-        message *= weight
-        self.comm.Allreduce(MPI.IN_PLACE, message)
-        used, mean_loss, *grads = unflatten(message, parts)
-        for p, grad, was_used in zip(params, grads, used, strict=True):
-            p.grad = Tensor(devices.asarray(grad, p.device, p.dtype)) if was_used else None
-        return devices.asarray(mean_loss.copy(), params[0].device)
+        def average() -> None:
+            from mpi4py import MPI
+
+            params = [p for p in optimizer.parameters() if p.requires_grad]
+            # One message carries everything. A branch may have run on some ranks only.
+            used = np.array([p.grad is not None for p in params], np.float32)
+            parts = [np.zeros_like(p.data) if p.grad is None else p.grad.data for p in params]
+            parts = [devices.asarray(part, "cpu") for part in (used, *parts)]
+            message = flatten(parts)
+            message *= self.weights[-1]
+            self.comm.Allreduce(MPI.IN_PLACE, message)
+            used, *grads = unflatten(message, parts)
+            for p, grad, was_used in zip(params, grads, used, strict=True):
+                p.grad = Tensor(devices.asarray(grad, p.device, p.dtype)) if was_used else None
+            if before_step is not None:
+                before_step()
+
+        return average
+
+    def average(self, losses: HostArray) -> HostArray:
+        """The losses of the epoch's whole batches, from those of this rank's shares."""
+        return losses if self.comm is None else self.comm.allreduce(losses * self.weights)
 
     @contextmanager
     def failing_together(self) -> Iterator[None]:

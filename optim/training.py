@@ -3,30 +3,28 @@
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
-from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, SupportsFloat, TypeAlias, TypedDict
 
 import numpy as np
 
 import minigrad as mg
-from minigrad import nn
-from minigrad.arrays import Array, devices
+from minigrad import Tensor, nn
+from minigrad.arrays import Array, HostArray, devices
 from minigrad.data import check_counts
-from minigrad.optim.batches import Shuffler
+from minigrad.optim.batches import Batches, Shuffler
+from minigrad.optim.checkpoints import Checkpoint, History
 from minigrad.optim.optimizer import Optimizer
 from minigrad.optim.parallel import Ranks
 from minigrad.optim.schedules import Schedule
-from minigrad.saving.saveable import restore, snapshot
+from minigrad.optim.step import Hook, train_step
 
-History = list[dict[str, float]]
-Batches = Sequence[Sequence[Any]]
+Evaluate: TypeAlias = Callable[[], Mapping[str, SupportsFloat]]
 
 
 class TrainOptions(TypedDict, total=False):
-    """The arguments of `train` that every model's `fit` passes on."""
+    """The arguments of `train` that watch over a run, and do not change its steps."""
 
-    evaluate: Callable[[], Mapping[str, float]] | None
+    evaluate: Evaluate | None
     stop: Callable[[History], bool] | None
     checkpoint: str | os.PathLike[str] | None
     resume: bool
@@ -43,24 +41,28 @@ def train(
     epochs: int,
     batch_size: int = 100,
     schedule: Schedule | None = None,
-    before_step: Callable[[], object] | None = None,
-    after_step: Callable[[], object] | None = None,
-    evaluate: Callable[[], Mapping[str, float]] | None = None,
+    before_step: Hook | None = None,
+    after_step: Hook | None = None,
+    on_start: Callable[[bool], object] | None = None,
+    on_progress: Callable[[float], object] | None = None,
+    evaluate: Evaluate | None = None,
     stop: Callable[[History], bool] | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     resume: bool = False,
     progress: bool = False,
     keep: Mapping[str, mg.Saveable] | None = None,
+    settings: Mapping[str, object] | None = None,
     comm: Any = None,
 ) -> History:
     """Minimise `loss(*batch)`. Returns a dict for each epoch: `epoch`, `loss` and any metrics.
 
     data:        a tuple of arrays with one row per example. They move to the model's device once,
-                 and are shuffled each epoch. Or a function that returns one epoch's batches; if it
-                 has an attribute `n_rows`, a checkpoint made with another number is refused.
+                 and are shuffled each epoch. Or a function that returns one epoch's batches.
     schedule:    the learning-rate factor, given the fraction of training done.
     before_step: called when the gradients are ready: the place to clip or transform them.
     after_step:  called after each update: the place for constraints.
+    on_start:    called once the arguments are accepted, with whether a checkpoint was resumed.
+    on_progress: called before each step, with the fraction done: the place to anneal a setting.
     evaluate:    returns metrics after each epoch. It runs in eval mode and with random numbers of
                  its own, so it does not change the course of training.
     stop:        ends training when it returns True for the history so far. It sees every
@@ -69,6 +71,8 @@ def train(
                  it if it exists, and on the CPU ends bit for bit where an unbroken run would.
     progress:    show a progress bar (needs tqdm).
     keep:        more objects whose state belongs in the checkpoint.
+    settings:    numbers, text and arrays that the loss or a `data` function closes over. A
+                 checkpoint made with others is refused.
     comm:        an mpi4py communicator, such as `MPI.COMM_WORLD`, whose ranks share out each batch
                  and average their gradients. Only rank 0 reads and writes the checkpoint.
 
@@ -84,30 +88,37 @@ def train(
     objects = {"model": model, "optimizer": optimizer, "rng": rng, **(keep or {})}
     if isinstance(stop, mg.Saveable):
         objects["stop"] = stop
+    frozen, lr_scale = _frozen_layers(model, optimizer), optimizer.lr_scale
+    gradients_ready = ranks.averaging(optimizer, before_step)
+
+    def step(*batch: object) -> dict[str, Tensor]:
+        return train_step(loss, optimizer, batch, gradients_ready, after_step)
+
+    def training_mode() -> None:
+        model.train()
+        for layer in frozen:
+            layer.eval()
+
+    @nn.deferred_checks()
+    def run_epoch(epoch: int, report: Callable[..., None]) -> list[dict[str, Tensor]]:
+        training_mode()
+        steps, losses = batches(), []
+        ranks.start_epoch(rng)
+        try:
+            for number, batch in enumerate(steps):
+                done = (epoch + number / len(steps)) / epochs
+                optimizer.lr_scale = lr_scale if schedule is None else schedule(done)
+                if on_progress is not None:
+                    on_progress(done)
+                losses.append(step(*ranks.share(batch)))
+                report(1 / len(steps), history)
+        finally:
+            optimizer.lr_scale = lr_scale  # or its next run would go on at this one's last rate
+        return losses
 
     def finished() -> bool:
         stopped = stop is not None and bool(history) and stop(history)
         return bool(ranks.from_first(stopped or len(history) >= epochs))
-
-    @nn.deferred_checks()
-    def run_epoch(epoch: int, report: Callable[..., None]) -> list[Array]:
-        model.train()
-        steps, losses = batches(), []
-        ranks.separate_noise(rng)
-        for step, whole_batch in enumerate(steps):
-            if schedule is not None:
-                optimizer.lr_scale = schedule((epoch + step / len(steps)) / epochs)
-            batch, weight = ranks.share(whole_batch)
-            optimizer.zero_grad()
-            value = optimizer.backward(partial(loss, *batch)).data
-            losses.append(ranks.average(optimizer, value, weight))
-            if before_step is not None:
-                before_step()
-            optimizer.step()
-            if after_step is not None:
-                after_step()
-            report(1 / len(steps), history)
-        return losses
 
     with ranks.failing_together():
         batches = data if callable(data) else Shuffler(data, batch_size, first)
@@ -119,46 +130,70 @@ def train(
             "shapes": [parameter.shape for parameter in optimizer.parameters()],
         }
         ranks.check(optimizer, setup, own_batches=callable(data))
-        checkpoint = checkpoint if ranks.is_first else None
-        history: History = []
-        if resume and checkpoint is not None and Path(checkpoint).exists():
-            history = _resume(checkpoint, objects, setup, first.device, epochs)
-        history = list(ranks.from_first(history))
+        file = Checkpoint(checkpoint, objects, setup) if checkpoint and ranks.is_first else None
+        history = list(ranks.from_first(file.read(first.device, epochs) if file and resume else []))
+        if on_start is not None:
+            on_start(bool(history))
         ranks.synchronise(objects)
 
         with _progress_bar(progress and ranks.is_first, len(history), epochs) as report:
             while not finished():
                 epoch = len(history)
                 losses = run_epoch(epoch, report)
-                record = {"epoch": epoch + 1, "loss": _mean_loss(losses, optimizer, epoch)}
+                record = {"epoch": epoch + 1, **_mean_losses(losses, optimizer, ranks, epoch)}
                 if evaluate is not None:
-                    record |= _evaluate(evaluate, model, rng)
+                    record |= _evaluate(evaluate, model, rng, training_mode)
                 history.append(ranks.from_first(record))
                 ranks.synchronise(objects)
                 report(0, history)
-                if checkpoint is not None:
-                    mg.save({"setup": setup, "history": history} | snapshot(objects), checkpoint)
+                if file is not None:
+                    file.write(history)
     return history
 
 
-def _mean_loss(losses: list[Array], optimizer: Optimizer, epoch: int) -> float:
-    """An epoch's mean loss, read from the device once, or an error if training diverged."""
-    if not losses:
+def _frozen_layers(model: nn.Module, optimizer: Optimizer) -> list[nn.Module]:
+    """The layers in eval mode that are to stay in it.
+
+    Those are the ones with parameters of which none is trained, and single layers that were put
+    in eval mode apart from their parent, as a dropout or a batch norm may be.
+    """
+    trained = {id(p) for p in optimizer.parameters() if p.requires_grad}
+    frozen = []
+    for parent in model.modules():
+        for layer in parent.children():
+            own = {id(p) for p in layer.parameters()}
+            singled_out = parent.training and not list(layer.children())
+            if not layer.training and (singled_out or (own and not own & trained)):
+                frozen.append(layer)
+    return frozen
+
+
+def _mean_losses(
+    steps: list[dict[str, Tensor]], optimizer: Optimizer, ranks: Ranks, epoch: int
+) -> dict[str, float]:
+    """An epoch's mean loss and its parts, or an error if training diverged."""
+    if not steps:
         raise ValueError("the data gave no batches")
+
+    def column(name: str) -> HostArray:
+        absent = np.zeros_like(steps[0]["loss"].data)
+        values = [step[name].data if name in step else absent for step in steps]
+        return ranks.average(devices.asarray(np.stack([v.reshape(()) for v in values]), "cpu"))
+
+    columns = {name: column(name) for name in {name: None for step in steps for name in step}}
+    diverged = np.flatnonzero(~np.isfinite(columns["loss"])) + 1
     weights_finite = np.stack([np.isfinite(p.data).all() for p in optimizer.parameters()]).all()
-    values = np.stack([*(value.reshape(()) for value in losses), weights_finite.astype("float32")])
-    values, finite = np.split(devices.asarray(values, "cpu"), [-1])
-    if not (finite and np.isfinite(values).all()):
-        step = min([*np.flatnonzero(~np.isfinite(values)) + 1, len(values)])
+    if len(diverged) or not weights_finite:
         raise FloatingPointError(
-            f"training diverged at step {step} of epoch {epoch + 1}: the loss or the weights are "
-            "not finite. Lower the learning rate; a checkpoint still holds the last good epoch"
+            f"training diverged at step {min(diverged, default=len(steps))} of epoch {epoch + 1}: "
+            "the loss or the weights are not finite. Lower the learning rate; a checkpoint still "
+            "holds the last good epoch"
         )
-    return float(values.mean(dtype=np.float64))
+    return {name: float(values.mean(dtype=np.float64)) for name, values in columns.items()}
 
 
 def _evaluate(
-    evaluate: Callable[[], Mapping[str, float]], model: nn.Module, rng: mg.random.Generator
+    evaluate: Evaluate, model: nn.Module, rng: mg.random.Generator, training_mode: Hook
 ) -> dict[str, float]:
     state = rng.state
     rng.state = mg.random.Generator().state
@@ -170,30 +205,8 @@ def _evaluate(
             raise TypeError(f'evaluate must return a dict, such as {{"error": 0.1}}, not {metrics}')
         return {name: float(value) for name, value in metrics.items()}
     finally:
-        model.train()
+        training_mode()
         rng.state = state
-
-
-def _resume(
-    path: str | os.PathLike[str], objects: dict[str, Any], setup: Any, device: str, epochs: int
-) -> History:
-    saved = mg.load(path, device)
-    if not isinstance(saved, dict) or not {"setup", "history", *objects} <= set(saved):
-        raise ValueError(f"cannot resume from {path}: it is not a checkpoint of this training")
-    if saved["setup"] != setup:
-        key = next(key for key in setup if saved["setup"].get(key) != setup[key])
-        raise ValueError(
-            f"cannot resume from {path}: it was made with {key} {saved['setup'].get(key)}, "
-            f"not {setup[key]}"
-        )
-    history: History = saved["history"]
-    if len(history) > epochs:
-        raise ValueError(f"cannot resume from {path}: it has {len(history)} epochs, over {epochs}")
-    try:
-        restore(objects, {name: saved[name] for name in objects})
-    except ValueError as error:
-        raise ValueError(f"cannot resume from {path}: {error}") from None
-    return history
 
 
 @contextmanager

@@ -1,0 +1,53 @@
+"""Real-valued columns in any units, brought to mean 0 and variance 1 inside a model."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+import minigrad as mg
+from minigrad import nn
+from minigrad.arrays import Array, devices
+
+
+class Standardizer(nn.Module):
+    """z = (x − mean) / scale along the last axis. It is the identity until `measure` is called.
+
+    A model of z is a model of x, with log p(x) = log p(z) − Σ log scale. Raw arrays give raw
+    arrays and tensors give tensors, and NaN stays NaN.
+    """
+
+    def __init__(self, width: int, device: str | None = None, dtype: DTypeLike = np.float32):
+        self.mean, self.scale = mg.zeros(width, dtype, device), mg.ones(width, dtype, device)
+
+    def measure(self, rows: Array, together: bool = False) -> None:
+        """Take each column's mean and standard deviation from `rows`, leaving out NaN.
+
+        With `together` all columns share one scale, their root mean variance. That suits pixels,
+        of which some hardly vary. A column that does not vary at all keeps the scale 1.
+        """
+        x = devices.asarray(mg.raw(rows), "cpu").reshape(-1, len(self.mean))
+        known = ~np.isnan(x)
+        counts = np.maximum(known.sum(axis=0), 1)
+        mean = np.sum(x, axis=0, where=known, dtype=np.float64) / counts
+        variance = np.sum((x - mean) ** 2, axis=0, where=known) / counts
+        rounding = np.finfo(self.mean.dtype).eps * np.abs(mean)
+        variance[variance <= rounding**2] = 0
+        scale = np.sqrt(variance.mean(keepdims=True) if together else variance)
+        self.mean.edit()[...] = devices.asarray(mean, self.mean.device)
+        self.scale.edit()[...] = devices.asarray(np.where(scale > 0, scale, 1), self.mean.device)
+
+    def forward(self, x: Array) -> Array:
+        return (x - self.mean.data) / self.scale.data
+
+    def restore(self, z: Array) -> Array:
+        """Standardised values in the data's units."""
+        return z * self.scale.data + self.mean.data
+
+    @property
+    def log_scale(self) -> Array:
+        """What each column takes from a log density, on the way back to the data's units."""
+        return np.log(self.scale.data)
+
+    def implied_state(self, given: Mapping[str, ArrayLike]) -> dict[str, ArrayLike]:
+        return {"mean": np.zeros(self.mean.shape), "scale": np.ones(self.scale.shape)}

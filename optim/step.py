@@ -1,0 +1,44 @@
+"""One step of training. All of its array work is here; `train` is the loop around it."""
+
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import TypeAlias
+
+from minigrad import Tensor
+from minigrad.arrays import Array
+from minigrad.optim.optimizer import Optimizer
+
+Hook: TypeAlias = Callable[[], object]
+_parts: ContextVar[dict[str, Tensor] | None] = ContextVar("parts", default=None)
+
+
+def train_step(
+    loss: Callable[..., Array],
+    optimizer: Optimizer,
+    batch: Sequence[object] = (),
+    before_step: Hook | None = None,
+    after_step: Hook | None = None,
+) -> dict[str, Tensor]:
+    """One update that lowers `loss(*batch)`. Returns the "loss" before it, and any `sum_parts`."""
+    optimizer.zero_grad()
+    outer = _parts.set(parts := {})
+    try:
+        value = optimizer.backward(lambda: loss(*batch))
+    finally:
+        _parts.reset(outer)
+    if before_step is not None:
+        before_step()
+    optimizer.step()
+    if after_step is not None:
+        after_step()
+    return {"loss": value.detach(), **parts}
+
+
+def sum_parts(**parts: Tensor) -> Tensor:
+    """The sum of a loss's parts. In training, the history also gets each under its name."""
+    if not parts or {"loss", "epoch"} & set(parts):
+        raise ValueError(f'a loss needs parts with names other than "loss" and "epoch": {[*parts]}')
+    if (seen := _parts.get()) is not None:
+        seen.update({name: part.detach() for name, part in parts.items()})
+    first, *others = parts.values()
+    return sum(others, first)
