@@ -62,11 +62,13 @@ class Generator(Saveable):
             "uinteger": values[5],
         }
 
-    def _state(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, Any]:
         return {"state": self.state}
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Generator, (0,), (None, self._state())
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        if not vars(self):  # `load` and pickle call no constructor
+            Generator.__init__(self, 0)
+        self.state = saved["state"]
 
     def _source(self) -> "np.random.Generator":
         for journal in _thread.journals:
@@ -80,7 +82,7 @@ class Generator(Saveable):
 
     def uniform(self, shape: Shape, dtype: Any = np.float32, device: str | None = None) -> Array:
         """Uniform numbers strictly between 0 and 1, so that log u and log(1 − u) are finite."""
-        shape, source = devices.reserve(shape), self._source()
+        shape, source = devices.checked_shape(shape), self._source()
         if _on_gpu(device):
             return counter_noise.uniform(source.bit_generator.random_raw(), shape, dtype)
         if np.dtype(dtype) != np.float32:
@@ -97,7 +99,7 @@ class Generator(Saveable):
 
     def normal(self, shape: Shape, dtype: Any = np.float32, device: str | None = None) -> Array:
         """Standard normal numbers."""
-        shape = devices.reserve(shape)
+        shape = devices.checked_shape(shape)
         count = math.prod(shape)
         if not _on_gpu(device) and (np.dtype(dtype) != np.float32 or count < 2048):
             return self._source().standard_normal(shape, dtype=dtype)
@@ -129,7 +131,7 @@ class Generator(Saveable):
 
     def integers(self, high: int, shape: Shape, device: str | None = None) -> Array:
         """Integers from 0 to `high` − 1."""
-        shape, source = devices.reserve(shape), self._source()
+        shape, source = devices.checked_shape(shape), self._source()
         if _on_gpu(device):
             return counter_noise.integers(source.bit_generator.random_raw(), shape, high)
         return source.integers(0, high, shape)

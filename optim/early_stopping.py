@@ -16,6 +16,9 @@ class EarlyStopping(mg.Saveable):
     best epoch are kept, in the checkpoint too, and `restore_best` puts them back into `model`.
     """
 
+    # A resumed run may well be given more patience.
+    _settings = ("_model", "_patience", "_metric", "_min_delta", "_sign")
+
     def __init__(
         self,
         model: nn.Module,
@@ -28,7 +31,6 @@ class EarlyStopping(mg.Saveable):
             raise ValueError(f"need patience ≥ 1 and min_delta ≥ 0, got {patience}, {min_delta}")
         if mode not in ("min", "max"):
             raise ValueError(f'mode must be "min" or "max", got {mode!r}')
-        # Private, so not in the checkpoint: a resumed run may well be given more patience.
         self._model, self._patience = model, patience
         self._metric, self._min_delta, self._sign = metric, min_delta, 1 if mode == "min" else -1
         self.best_epoch = 0

@@ -39,10 +39,6 @@ class Optimizer(mg.Saveable):
         self.param_groups.append(group)
         self.state += [{} for _ in group["params"]]
 
-    def _arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        args, kwargs = super()._arguments()
-        return args, kwargs | {"params": list(self.parameters())}
-
     def parameters(self) -> Iterator[Tensor]:
         for group in self.param_groups:
             yield from group["params"]

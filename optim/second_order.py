@@ -20,6 +20,9 @@ class SecondOrder(Optimizer):
     The solver stops after `iterations` products, or at a relative residual of `tolerance`.
     """
 
+    _caches = ("_pending",)
+    _pending: Any = None
+
     def __init__(
         self,
         params: Iterable[Any],
@@ -33,7 +36,6 @@ class SecondOrder(Optimizer):
         super().__init__(params, lr=lr, damping=damping, iterations=iterations, tolerance=tolerance)
         if len(self.param_groups) > 1:
             raise ValueError(f"{type(self).__name__} solves for all parameters in one group")
-        self._pending: Any = None
 
     def _loss(self, result: Any) -> Tensor:
         """The loss, out of what the user's function returned."""

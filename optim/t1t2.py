@@ -26,6 +26,8 @@ class T1T2(Optimizer):
     `batch_size` random rows of `validation_data`, the tuple of arrays that is T2.
     """
 
+    _settings = ("_model", "_validation", "_weights", "_hyper")
+
     def __init__(
         self,
         model: nn.Module,

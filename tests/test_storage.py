@@ -3,6 +3,7 @@ import errno
 import io
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -15,6 +16,7 @@ from numpy.testing import assert_array_equal, assert_equal
 
 import minigrad as mg
 from minigrad import nn, optim
+from tests.saved import runs
 
 
 class Scaled(nn.Module):
@@ -100,8 +102,10 @@ def test_loading_draws_no_random_numbers(path):
 
 
 def test_code_cannot_be_saved(path):
-    with pytest.raises(TypeError, match=r"argument squash of Scaled.*state_dict"):
-        mg.save(Scaled(2, squash=np.tanh), path)
+    net = nn.Sequential(Scaled(2))
+    net[0].squash = lambda x: x
+    with pytest.raises(TypeError, match=r"Sequential.0.squash, a function.*state_dict"):
+        mg.save(net, path)
     assert not path.exists()
 
 
@@ -130,11 +134,10 @@ def test_a_kill_during_a_save_keeps_the_old_file(path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"format": 1', '"format": 2', "format 2.*upgrade"),
-        ("minigrad.Linear", "this.Linear", "define or import"),
-        ('"in_features": 2', '"in_features": 1000000000000', "more than the stored data"),
-        ('"parameter": "0"', '"parameter": "7"', "header is not valid"),
-        ('"weight"', '"__class__"', "private attribute"),
+        ('"format": 2', '"format": 3', "format 3.*upgrade"),
+        ("minigrad.nn.Linear", "this.Linear", "define or import"),
+        ('"array": "0"', '"array": "7"', "header is not valid"),
+        ('"weight"', '"__class__"', "sets the attribute __class__"),
     ],
 )
 def test_a_bad_header_is_refused(path, old, new, message):
@@ -143,6 +146,23 @@ def test_a_bad_header_is_refused(path, old, new, message):
     with pytest.raises(ValueError, match=message):
         mg.load(path)
     assert "this" not in sys.modules
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [
+        ("own_class", '"width": 4', '"width": 10000000'),
+        ("rbm", '"n_hidden": 3', '"n_hidden": 10000000'),
+        ("net", '"num_features": 2', '"num_features": 10000000'),
+        ("recurrent_layer", '"num_layers": 2', '"num_layers": 1000000'),
+    ],
+)
+def test_format_1_cannot_ask_a_constructor_for_more_than_it_holds(path, name, old, new):
+    shutil.copy(runs.FOLDER / f"{name}.npz", path)
+    rewrite_header(path, lambda text: text.replace(old, new))
+    with pytest.raises(ValueError, match="more than the stored data"):
+        mg.load(path)
+    assert mg.zeros(10**6).size == 10**6
 
 
 def test_foreign_files_are_named(path):

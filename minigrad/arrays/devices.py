@@ -7,11 +7,9 @@ the two libraries do differently.
 
 import functools
 import importlib
-import math
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from contextvars import ContextVar
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -157,26 +155,9 @@ def in_one_pass(update: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-_allowance: ContextVar[float] = ContextVar("allowance", default=math.inf)
-
-
-@contextmanager
-def allocation_limit(entries: int) -> Iterator[None]:
-    """Let `reserve` grant only so many entries in all. Loading a file runs under such a limit."""
-    token = _allowance.set(entries)
-    try:
-        yield
-    finally:
-        _allowance.reset(token)
-
-
-def reserve(shape: Shape) -> tuple[int, ...]:
-    """Announce a new array, before it is allocated. Returns the shape as a tuple."""
+def checked_shape(shape: Shape) -> tuple[int, ...]:
+    """The shape of a new array, as a tuple."""
     sizes = tuple(shape) if isinstance(shape, Iterable) else (shape,)
     if not all(isinstance(size, int | np.integer) and size >= 0 for size in sizes):
         raise ValueError(f"sizes must be whole numbers, at least 0, got {shape}")
-    if (left := _allowance.get()) != math.inf:
-        if (left := left - max(math.prod(sizes), 1)) < 0:
-            raise MemoryError(f"an array of shape {sizes} is more than the stored data can fill")
-        _allowance.set(left)
     return sizes

@@ -10,7 +10,7 @@ from minigrad.core import Tensor
 
 def full(shape: Shape, value: float, dtype: Any = np.float32, device: str | None = None) -> Tensor:
     """A tensor filled with `value`."""
-    return Tensor(devices.array_module(device).full(devices.reserve(shape), value, dtype))
+    return Tensor(devices.array_module(device).full(devices.checked_shape(shape), value, dtype))
 
 
 def zeros(shape: Shape, dtype: Any = np.float32, device: str | None = None) -> Tensor:

@@ -25,11 +25,6 @@ class _Container(Module):
     def _members(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if isinstance(value, self._holds)}
 
-    def _arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        if type(self).__module__ != __name__:  # a subclass with a constructor of its own
-            return super()._arguments()
-        return (), {}  # the members are saved as state
-
     def __len__(self) -> int:
         return len(self._members())
 

@@ -1,5 +1,6 @@
 """`Module`, the base of layers and models, and `Parameter`, the tensors that they learn."""
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
@@ -183,9 +184,13 @@ class Module(Saveable):
         return tensor(x, None if keeps_type else np.float32)
 
     def __repr__(self) -> str:
-        args, kwargs = self._arguments()
-        shown = [repr(arg) for arg in args if not isinstance(arg, Module)]
-        shown += [f"{key}={value!r}" for key, value in kwargs.items() if np.isscalar(value)]
+        own = vars(self)
+        shown = [
+            f"{name}={own[name]!r}"
+            for name, parameter in inspect.signature(type(self)).parameters.items()
+            if isinstance(own.get(name), int | float | str | tuple)
+            and own[name] != parameter.default
+        ]
         lines = [
             f"({name}): {child!r}".replace("\n", "\n  ") for name, child in self.named_children()
         ]

@@ -1,88 +1,78 @@
-"""What it takes for an object to be saved: its constructor's arguments and its state."""
+"""An object's state: all of its attributes. A checkpoint is a `snapshot` of it."""
 
-import inspect
-from typing import Any, ClassVar, Self
-
-import numpy as np
+from typing import Any, ClassVar
 
 from minigrad.arrays import devices
 from minigrad.core import Tensor
+from minigrad.saving import names
 
-_SCALARS = (bool, int, float, str, type(None), np.number, np.bool_)
+State = dict[str, Any]
+_CODE = "__code__"  # stands in a snapshot for what the resuming program has made itself
 
 
 class Saveable:
-    """Base class of all that `save` can write: layers, models, optimisers and their parts.
+    """Base class of what `save` can write: layers, models, optimisers and their parts.
 
-    A subclass needs no code for it. The constructor's arguments are remembered, and the state is
-    every public attribute that holds data: numbers, text, arrays, tensors, other saveable objects,
-    and lists, tuples and dicts of those. Functions and `_private` attributes are not saved, so the
-    constructor must be able to make them again.
+    A subclass needs no code for it. Its state is every attribute, and `load` puts them into a new
+    object without calling the constructor. As for pickle, `__getstate__` may return another dict,
+    which `__setstate__` then receives.
     """
 
-    classes: ClassVar[dict[str, type["Saveable"]]] = {}  # the only classes that a file can name
-    _call: tuple[tuple[Any, ...], dict[str, Any]]
+    classes: ClassVar[dict[str, type]] = names.SAVEABLE
+    _caches: ClassVar[tuple[str, ...]] = ()  # attributes that are rebuilt on demand: not state
+    _settings: ClassVar[tuple[str, ...]] = ()  # what a resuming program supplies: in no checkpoint
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        Saveable.classes[class_name(cls)] = cls
+        Saveable.classes[names.class_name(cls)] = cls
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        self = super().__new__(cls)
-        self._call = _copy_containers((args, kwargs))  # the caller may go on to change a list
-        return self
+    def __getstate__(self) -> State:
+        caches = type(self)._caches
+        return {name: value for name, value in attributes(self).items() if name not in caches}
 
-    def _arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """How to call the constructor again: by keyword where possible, and with no device."""
-        args, kwargs = self._call
-        if type(self).__init__ is object.__init__:
-            return (), {}
-        parameters = list(inspect.signature(type(self).__init__).parameters.values())[1:]
-        if all(p.kind is p.POSITIONAL_OR_KEYWORD for p in parameters[: len(args)]):
-            args, kwargs = (), dict(zip([p.name for p in parameters], args, strict=False)) | kwargs
-        return args, {key: value for key, value in kwargs.items() if key != "device"}
+    def _from_format_1(self, state: State) -> State:
+        """Today's attributes, from those in a file of format 1, where inner objects are dicts.
 
-    def __getstate__(self) -> dict[str, Any]:
-        """For pickle and copy. The arguments as given may hold a generator, which neither takes."""
-        return vars(self) | {"_call": self._arguments()}
-
-    def _state(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if not k.startswith("_") and is_data(v)}
+        The constructor has run, so what is left out keeps the value that it gave.
+        """
+        return state
 
 
-def _copy_containers(value: Any) -> Any:
-    if type(value) is dict:
-        return {key: _copy_containers(item) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(map(_copy_containers, value))
-    return value
+def attributes(value: object) -> State:
+    """What `vars` gives, and what is in `__slots__`."""
+    state = object.__getstate__(value)
+    parts = state if isinstance(state, tuple) else (state,)
+    return {name: item for part in parts if isinstance(part, dict) for name, item in part.items()}
 
 
-def class_name(cls: type) -> str:
-    """A class's name in a file. Ours omit the module, so that moving a class breaks no file."""
-    package = cls.__module__.split(".")[0]
-    return f"{package if package == 'minigrad' else cls.__module__}.{cls.__qualname__}"
+def set_state(value: object, state: State) -> None:
+    """The inverse of `__getstate__`."""
+    if isinstance(value, Saveable) and hasattr(value, "__setstate__"):
+        value.__setstate__(state)
+        return
+    for name, item in state.items():
+        if name in ("__class__", "__dict__"):
+            raise ValueError(f"its header sets the attribute {name}")
+        object.__setattr__(value, name, item)
 
 
-def is_data(value: Any) -> bool:
-    """Whether `value` can be written to a file."""
-    if isinstance(value, list | tuple):
-        return all(map(is_data, value))
-    if isinstance(value, dict):
-        return all(isinstance(k, str | int) and is_data(v) for k, v in value.items())
-    return isinstance(value, (*_SCALARS, Tensor, Saveable)) or devices.is_array(value)
-
-
-def snapshot(value: Any) -> Any:
-    """The state of `value` with every saveable object replaced by a dict. Arrays are not copied."""
+def snapshot(value: Any, owners: tuple[int, ...] = ()) -> Any:
+    """The state of `value`, with a dict for each saveable object. Arrays are not copied."""
     if isinstance(value, Saveable):
-        return snapshot(value._state())
-    if isinstance(value, dict):
-        return {key: snapshot(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        items = [snapshot(item) for item in value]
-        return items if isinstance(value, list) else tuple(items)
-    return value
+        if id(value) in owners:  # a child that refers back to its parent
+            return _CODE
+        state = {k: v for k, v in value.__getstate__().items() if k not in type(value)._settings}
+        kind = {"__class__": names.class_name(type(value))}
+        return kind | snapshot(state, (*owners, id(value)))
+    if isinstance(value, Tensor):
+        return value if value.grad is None else value.detach()  # the next step makes a new `.grad`
+    if type(value) is dict:
+        if any(isinstance(key, Tensor | Saveable) for key in value):
+            raise TypeError("a checkpoint cannot hold a dict by tensors or modules: use a list")
+        return {key: snapshot(item, owners) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(snapshot(item, owners) for item in value)
+    return _CODE if callable(value) else value
 
 
 def restore(current: Any, saved: Any, name: str = "") -> Any:
@@ -90,19 +80,34 @@ def restore(current: Any, saved: Any, name: str = "") -> Any:
 
     Tensors keep their identity, so optimisers and tied layers still refer to the right ones.
     """
-    if isinstance(current, Saveable) and isinstance(saved, dict):
-        for key, item in saved.items():
-            setattr(current, key, restore(getattr(current, key, None), item, f"{name}.{key}"))
+    if isinstance(saved, str) and saved == _CODE:
         return current
-    if isinstance(current, Tensor) and isinstance(saved, Tensor):
+    if isinstance(saved, dict) and (isinstance(current, Saveable) or "__class__" in saved):
+        return _restore_object(current, dict(saved), name)
+    if isinstance(current, Tensor) and isinstance(saved, Tensor) and current.is_leaf:
         if current.shape == saved.shape:
             current.edit()[...] = devices.asarray(saved.data, current.device)
             return current
         if current.requires_grad:
             raise ValueError(f"{name[1:]} has shape {current.shape}, but {saved.shape} was saved")
-    if isinstance(current, dict) and isinstance(saved, dict):
-        return {k: restore(current.get(k), item, f"{name}.{k}") for k, item in saved.items()}
-    if isinstance(current, list | tuple) and type(saved) is type(current):
-        padded = [*current, *[None] * len(saved)]
-        return type(saved)(restore(padded[i], item, f"{name}.{i}") for i, item in enumerate(saved))
+    if type(saved) is dict:
+        own = current if isinstance(current, dict) else {}
+        return {key: restore(own.get(key), item, f"{name}.{key}") for key, item in saved.items()}
+    if type(saved) in (list, tuple):
+        own = dict(enumerate(current if isinstance(current, list | tuple) else ()))
+        return type(saved)(restore(own, dict(enumerate(saved)), name).values())
     return saved
+
+
+def _restore_object(current: Any, saved: State, name: str) -> Any:
+    if "__class__" not in saved:
+        saved = current._from_format_1(saved)
+    elif current is None:  # it was made during training
+        current = object.__new__(names.find_class(saved.pop("__class__")))
+        set_state(current, restore({}, saved, name))
+        return current
+    elif (kind := saved.pop("__class__").rpartition(".")[2]) != type(current).__name__:
+        raise ValueError(f"{name[1:]} is a {type(current).__name__}, but a {kind} was saved")
+    own = current.__getstate__()
+    set_state(current, own | restore(own, saved, name))
+    return current

@@ -1,219 +1,134 @@
 """Saving and loading. `docs/file-format.md` describes the file.
 
-A file is an `.npz` archive: the arrays, and a JSON header that says how they fit together. Loading
-uses no pickle and imports nothing: a class is found among those that the program has defined.
+A file is an `.npz` archive: the arrays, and a JSON header that says how they fit together.
 """
 
+import io
 import json
 import math
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import IO, Any
 
 import numpy as np
 
-from minigrad import random
-from minigrad.arrays import Array, devices
-from minigrad.core import Tensor
-from minigrad.nn import Parameter
-from minigrad.saving.saveable import Saveable, class_name
+from minigrad.arrays import HostArray, devices
+from minigrad.saving import format_1
+from minigrad.saving.encoding import Reader, Writer
 
-FORMAT = 1
+FORMAT = 2
+PathLike = str | os.PathLike[str]
 
 
 @contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """Open a file that takes the place of `path` only once it is completely on the disk."""
-    path = Path(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
+def replacing(path: PathLike) -> Iterator[IO[bytes]]:
+    """Open a file that takes the place of `path` only once it is completely on the disk.
+
+    It keeps the mode of the file that it replaces, and a symbolic link keeps pointing at it.
+    """
+    target = Path(os.path.realpath(os.path.expanduser(path)))
+    partial = target.with_name(f".{target.name:.40}.{os.urandom(4).hex()}.partial")
     try:
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
+        if target.exists() and not target.is_file():  # a pipe or a device must not be replaced
+            with target.open("wb") as file:
+                yield file
+            return
+        target.parent.mkdir(parents=True, exist_ok=True)
+        mode = target.stat().st_mode & 0o777 if target.exists() else None
+        try:
+            with open(partial, "xb", opener=lambda *args: os.open(*args, mode or 0o666)) as file:
+                if mode is not None:
+                    partial.chmod(mode)  # the umask may have taken some of it away
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
     except OSError as error:
         reason = f"could not write {path} ({error.strerror}); an earlier file there is unchanged"
         raise OSError(error.errno, reason) from error
-    finally:
-        partial.unlink(missing_ok=True)
 
 
-def save(value: Any, path: str | os.PathLike[str]) -> None:
-    """Write a model, layer, optimiser, tensor or array, or a list or dict of them, to `path`.
+def save(value: object, path: PathLike | IO[bytes]) -> None:
+    """Write a model, layer, optimiser, tensor or plain data, whole, to a path or a binary stream.
 
     Objects saved in one call stay connected: `{"net": net, "optimizer": optimizer}` loads as an
-    optimiser of the loaded net. A failed or killed save leaves an earlier file as it was.
+    optimiser of the loaded net. What a file cannot hold is refused by name before any writing. A
+    failed or killed save leaves an earlier file as it was.
     """
-    writer = _Writer()
-    header = json.dumps({"format": FORMAT, "value": writer.encode(value, "the value")})
-    with replacing(path) as file:
-        np.savez(file, minigrad=np.frombuffer(header.encode(), np.uint8), **writer.arrays)
-
-
-def load(path: str | os.PathLike[str], device: str | None = None) -> Any:
-    """Read what `save` wrote. Tensors go to `device`, or to the default device."""
+    if isinstance(path, io.TextIOBase) or not (_is_path(path) or hasattr(path, "write")):
+        raise TypeError(f"save(value, path) takes a path or a binary stream, not {type(path)}")
     import zipfile
 
-    devices.array_module(device)
+    writer = Writer()
+    encoded = writer.encode(value, type(value).__name__)
+    arrays = writer.members()
+    header = json.dumps({"format": FORMAT, "value": encoded})
     try:
-        arrays = _read_arrays(path)
-        if "minigrad" not in arrays:
-            raise ValueError("it is an .npz archive that minigrad did not write")
+        Reader(arrays, "cpu").decode(json.loads(header)["value"])
+    except Exception as error:
+        raise TypeError(f"cannot save what would not load again: {error}") from error
+    arrays["minigrad"] = np.frombuffer(header.encode(), np.uint8)
+    opened = replacing(path) if isinstance(path, str | os.PathLike) else nullcontext(path)
+    with opened as file, zipfile.ZipFile(file, "w") as archive:
+        for key, array in arrays.items():
+            with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)
+
+
+def _is_path(path: object) -> bool:
+    return isinstance(path, str | os.PathLike)
+
+
+def load(path: PathLike | IO[bytes], device: str | None = None) -> Any:
+    """Read what `save` wrote. Tensors go to `device`, or to the default device."""
+    devices.array_module(device)
+    if isinstance(path, str | os.PathLike):
+        with Path(path).expanduser().open("rb") as file:
+            return load(file, device)
+    if isinstance(path, io.TextIOBase) or not hasattr(path, "read"):
+        raise TypeError(f"load takes a path or a binary stream, not {type(path)}")
+    try:
+        arrays = _read_arrays(path if path.seekable() else io.BytesIO(path.read()))
         header = json.loads(arrays.pop("minigrad").tobytes())
-        if header["format"] > FORMAT:
-            raise ValueError(
-                f"it has format {header['format']}, and this version of minigrad reads up to "
-                f"{FORMAT}: upgrade minigrad"
-            )
-        return _Reader(arrays, device).decode(header["value"])
-    except (zipfile.BadZipFile, EOFError, NotImplementedError) as error:
-        reason = f"it is truncated, damaged or not a minigrad file ({error})"
+        if header["format"] == 1:
+            return format_1.read(header["value"], arrays, device)
+        if header["format"] == FORMAT:
+            return Reader(arrays, device).decode(header["value"])
+        reason = (
+            f"it has format {header['format']}, and this version of minigrad reads up to "
+            f"{FORMAT}: upgrade minigrad"
+        )
     except (ValueError, MemoryError) as error:
         reason = str(error)
-    except (KeyError, TypeError, IndexError, AttributeError, RecursionError) as error:
+    except Exception as error:
         reason = f"its header is not valid ({type(error).__name__}: {error})"
-    raise ValueError(f"cannot load {path}: {reason}")
+    raise ValueError(f"cannot load {getattr(path, 'name', 'the stream')}: {reason}")
 
 
-def _read_arrays(path: str | os.PathLike[str]) -> dict[str, Array]:
+def _read_arrays(file: IO[bytes]) -> dict[str, HostArray]:
     """The arrays of an archive. One that claims to be larger than the file is refused unread."""
     import zipfile
 
-    arrays, left = {}, os.path.getsize(path)
-    with zipfile.ZipFile(path) as archive:
-        if "minigrad.npy" not in archive.namelist():
-            return {}
-        for name in archive.namelist():
-            with archive.open(name) as member:
-                np.lib.format.read_magic(member)
-                shape, _, dtype = np.lib.format.read_array_header_1_0(member)
-                left -= math.prod(shape) * max(dtype.itemsize, 1)
-                if left < 0 or min(shape, default=0) < 0:
-                    raise ValueError(f"{name} claims shape {shape}, more than the file holds")
-                member.seek(0)
-                arrays[name.removesuffix(".npy")] = np.lib.format.read_array(member)
+    arrays, left = {}, file.seek(0, os.SEEK_END)
+    try:
+        with zipfile.ZipFile(file) as archive:
+            if "minigrad.npy" not in archive.namelist():
+                raise ValueError("it is an archive that minigrad did not write")
+            for name in archive.namelist():
+                with archive.open(name) as member:
+                    np.lib.format.read_magic(member)
+                    shape, _, dtype = np.lib.format.read_array_header_1_0(member)
+                    left -= math.prod(shape) * max(dtype.itemsize, 1)
+                    if left < 0 or min(shape, default=0) < 0:
+                        raise ValueError(f"{name} claims shape {shape}, more than the file holds")
+                    member.seek(0)
+                    arrays[name.removesuffix(".npy")] = np.lib.format.read_array(member)
+                    if member.read(1):  # the checksum is compared only at a member's end
+                        raise ValueError(f"{name} is longer than its array")
+    except Exception as error:  # zipfile and NumPy have a dozen kinds of error for damage
+        raise ValueError(f"it is truncated, damaged or not a minigrad file ({error})") from None
     return arrays
-
-
-class _Writer:
-    """Turns values into JSON and arrays. Numbers, text and lists stand for themselves."""
-
-    def __init__(self) -> None:
-        self.arrays: dict[str, Array] = {}
-        self.seen: dict[int, tuple[int, Any]] = {}  # holding each object keeps its id unique
-
-    def encode(self, value: Any, name: str) -> Any:
-        if isinstance(value, np.generic):
-            value = value.item()
-        if value is None or isinstance(value, bool | int | float | str):
-            return value
-        if isinstance(value, list | tuple | range):
-            items = [self.encode(item, f"{name}[{i}]") for i, item in enumerate(value)]
-            return items if isinstance(value, list) else {"tuple": items}
-        if isinstance(value, dict):
-            pairs = value.items()
-            return {"dict": [[self.encode(k, name), self.encode(v, repr(k))] for k, v in pairs]}
-        if isinstance(value, np.dtype) or _is_number_type(value):
-            return {"dtype": np.dtype(value).name}
-        if devices.is_array(value):
-            return {"array": self._store(value, name), "host": devices.device_of(value) == "cpu"}
-        if not isinstance(value, Tensor | Saveable):
-            raise TypeError(
-                f"cannot save {name}, a {type(value).__name__}: files hold only data and minigrad "
-                "objects. Save the module's state_dict() instead, and rebuild the module in code"
-            )
-
-        if id(value) in self.seen:  # a tied weight, or one that an optimiser also holds
-            return {"same": self.seen[id(value)][0]}
-        number = len(self.seen)
-        self.seen[id(value)] = number, value
-        if isinstance(value, Tensor):
-            kind = "parameter" if isinstance(value, Parameter) else "tensor"
-            array = self._store(value.data, name)
-            return {kind: array, "id": number, "requires_grad": value.requires_grad}
-        owner = type(value).__name__
-        args, kwargs = value._arguments()
-        return {
-            "class": class_name(type(value)),
-            "id": number,
-            "args": [self.encode(arg, f"an argument of {owner}") for arg in args],
-            "kwargs": {k: self.encode(v, f"argument {k} of {owner}") for k, v in kwargs.items()},
-            "state": {k: self.encode(v, f"{owner}.{k}") for k, v in value._state().items()},
-        }
-
-    def _store(self, array: Array, name: str) -> str:
-        if array.dtype.hasobject:
-            raise TypeError(f"cannot save {name}: it is an array of Python objects")
-        key = str(len(self.arrays))
-        self.arrays[key] = devices.asarray(array, "cpu")
-        return key
-
-
-def _is_number_type(value: Any) -> bool:
-    return isinstance(value, type) and issubclass(value, np.generic | float | int)
-
-
-class _Reader:
-    """The inverse of `_Writer`."""
-
-    def __init__(self, arrays: dict[str, Array], device: str | None):
-        self.arrays, self.device = arrays, device
-        self.seen: dict[int, Any] = {}
-        # A constructor makes what the file then replaces, so it never needs much more than that.
-        self.allowance = 8 * sum(array.size for array in arrays.values()) + 100_000
-
-    def decode(self, item: Any) -> Any:
-        match item:
-            case list():
-                return [self.decode(entry) for entry in item]
-            case {"tuple": entries}:
-                return tuple(self.decode(entries))
-            case {"dict": pairs}:
-                return dict(self.decode(pairs))
-            case {"dtype": name}:
-                return np.dtype(name)
-            case {"array": key, "host": host}:
-                return devices.asarray(self.arrays[key], "cpu" if host else self.device)
-            case {"same": number}:
-                return self.seen[number]
-            case {"tensor": key} | {"parameter": key}:
-                value = Tensor(devices.asarray(self.arrays[key], self.device))
-                value = Parameter(value, False) if "parameter" in item else value
-                value.requires_grad = item["requires_grad"]
-                return self.seen.setdefault(item["id"], value)
-            case {"class": name}:
-                return self._build(_find_class(name), item)
-            case dict():
-                raise ValueError(f"its header has an unknown entry with keys {list(item)}")
-        return item
-
-    def _build(self, cls: type[Saveable], item: dict[str, Any]) -> Saveable:
-        args = self.decode(item["args"])
-        kwargs = {key: self.decode(entry) for key, entry in item["kwargs"].items()}
-        # A throwaway generator, so that loading does not disturb the program's random numbers.
-        with devices.allocation_limit(self.allowance), random.Generator(0):
-            built = self.seen[item["id"]] = cls(*args, **kwargs)
-        for key, entry in item["state"].items():
-            if key.startswith("_"):
-                raise ValueError(f"its header sets the private attribute {key}")
-            setattr(built, key, self.decode(entry))
-        return built
-
-
-def _find_class(name: str) -> type[Saveable]:
-    """The class of that name. A user's class may have moved, say from a script to a module."""
-    if name in Saveable.classes:
-        return Saveable.classes[name]
-    short = name.rpartition(".")[2]
-    namesakes = [
-        cls
-        for known, cls in Saveable.classes.items()
-        if cls.__name__ == short and not known.startswith("minigrad.")
-    ]
-    if len(namesakes) != 1:
-        raise ValueError(f"it holds a {name}: define or import that class before loading")
-    return namesakes[0]

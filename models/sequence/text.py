@@ -31,7 +31,6 @@ class Alphabet(mg.Saveable):
             frequent = Counter(text.replace(OTHER, "")).most_common(size - 1)
             kept = {OTHER, *dict(frequent)}
         self.symbols, self.is_open = "".join(sorted(kept)), size is not None
-        self._call = ((self.symbols, size), {})  # so that a saved alphabet does not hold the text
 
     def __len__(self) -> int:
         return len(self.symbols)

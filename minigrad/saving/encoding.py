@@ -1,0 +1,233 @@
+"""Values as JSON and a list of arrays, and back. `docs/file-format.md` has the table."""
+
+import enum
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from minigrad.arrays import HostArray, devices
+from minigrad.core import Tensor
+from minigrad.nn.module import Parameter
+from minigrad.saving import names
+from minigrad.saving.saveable import Saveable, attributes, set_state
+
+Json = Any
+
+
+def _numpy_generator(state: dict[str, Any]) -> np.random.Generator:
+    kinds = {kind.__name__: kind for kind in np.random.BitGenerator.__subclasses__()}
+    bits = kinds[state["bit_generator"]](0)  # type: ignore[abstract]
+    bits.state = state
+    return np.random.Generator(bits)
+
+
+# By tag: a type, how to take a value of it apart, and how to make it from those parts.
+_PLAIN: dict[str, tuple[type, Callable[[Any], Any], Callable[..., object]]] = {
+    "tuple": (tuple, list, lambda *items: items),
+    "set": (set, list, lambda *items: set(items)),
+    "frozenset": (frozenset, list, lambda *items: frozenset(items)),
+    "deque": (deque, lambda x: [x.maxlen, *x], lambda maxlen, *items: deque(items, maxlen)),
+    "range": (range, lambda x: [x.start, x.stop, x.step], range),
+    "slice": (slice, lambda x: [x.start, x.stop, x.step], slice),
+    "complex": (complex, lambda x: [x.real, x.imag], complex),
+    "bytes": (bytes, lambda x: [x.hex()], bytes.fromhex),
+    "path": (type(Path()), lambda x: [x.as_posix()], Path),
+    "generator": (np.random.Generator, lambda x: [x.bit_generator.state], _numpy_generator),
+}
+_TAGS = {entry[0]: tag for tag, entry in _PLAIN.items()}
+_DICTS = {kind.__name__: kind for kind in (dict, OrderedDict, Counter, defaultdict)}
+_TYPES = {kind.__name__: kind for kind in (bool, int, float, str, list, dict, set)}
+_TYPES |= {f"numpy.{kind.__name__}": kind for kind in np.sctypeDict.values()}
+
+
+class Writer:
+    """Encodes values, and collects their arrays. `name` says where a value is, for an error."""
+
+    def __init__(self) -> None:
+        self.arrays: list[tuple[HostArray, dict[str, Json]]] = []  # each with its header's entry
+        self.seen: dict[int, tuple[int, object]] = {}  # holding each object keeps its id unique
+        self.homes: set[str] = set()
+
+    def encode(self, value: Any, name: str) -> Json:
+        kind = type(value)
+        if value is None or kind in (bool, int, float, str, np.str_):
+            return value
+        if isinstance(value, np.number | np.bool_):
+            return {"number": value.tobytes().hex(), "dtype": value.dtype.str}
+        if isinstance(value, np.dtype) and value.kind not in "VT":
+            return {"dtype": value.str}
+        if isinstance(value, type) and value in _TYPES.values():
+            return {"type": next(key for key, known in _TYPES.items() if known is value)}
+        if kind is tuple:  # it cannot change, so it does not matter who shares it
+            return {"tuple": self._items(value, name)}
+        if id(value) in self.seen:  # a tied weight, or one that an optimiser also holds
+            return {"same": self.seen[id(value)][0]}
+        self.seen[id(value)] = (number := len(self.seen)), value
+        entry = self._entry(value, name)
+        entry["id"] = number
+        return entry
+
+    def _items(self, items: Any, name: str) -> list[Json]:
+        return [self.encode(item, f"{name}[{i}]") for i, item in enumerate(items)]
+
+    def _entry(self, value: Any, name: str) -> dict[str, Json]:
+        kind = type(value)
+        if kind is list:
+            return {"list": self._items(value, name)}
+        if kind in _TAGS:
+            return {_TAGS[kind]: self._items(_PLAIN[_TAGS[kind]][1](value), name)}
+        if kind in _DICTS.values():
+            factory = [value.default_factory] if kind is defaultdict else []
+            entry = {"kind": kind.__name__, "factory": self._items(factory, name)}
+            return entry | {
+                "dict": [
+                    [self.encode(key, f"a key of {name}"), self.encode(item, f"{name}[{key!r}]")]
+                    for key, item in value.items()
+                ]
+            }
+        if kind in (Tensor, Parameter):
+            return {
+                kind.__name__.lower(): self.encode(value.data, name),
+                "requires_grad": value.requires_grad and value.is_leaf,
+                "grad": self.encode(value.grad, f"{name}.grad"),
+            }
+        if kind in (np.ndarray, np.memmap) or devices.device_of(value) == "gpu":
+            return self._array(value, name)
+        if isinstance(value, Saveable) or names.is_record(kind):
+            return self._object(value, name)
+        if callable(value) and (function := names.function_name(value, self.homes)):
+            return {"function": function}
+        way_out = (
+            "make it a method, or a function at the top level of its class's module"
+            if callable(value)
+            else "make its class a dataclass or an mg.Saveable, or drop it in __getstate__"
+        )
+        raise TypeError(
+            f"cannot save {name}, a {kind.__name__}: {way_out}. "
+            "Or save the module's state_dict(), and build the module in code"
+        )
+
+    def _array(self, value: Any, name: str) -> dict[str, Json]:
+        layout = str(value.dtype)
+        if value.dtype.hasobject or not layout.isascii() or len(layout) > 5000:
+            raise TypeError(f"cannot save {name}: it is an array of {layout:.80}")
+        entry = {"array": str(len(self.arrays)), "host": devices.device_of(value) == "cpu"}
+        self.arrays.append((devices.asarray(value, "cpu"), entry))
+        return entry
+
+    def _object(self, value: Any, name: str) -> dict[str, Json]:
+        kind = type(value)
+        entry: dict[str, Json] = {"class": names.class_name(kind)}
+        self.homes.add(kind.__module__)
+        if isinstance(value, enum.Enum):
+            return entry | {"member": value.name}
+        if isinstance(value, float | tuple):
+            plain = float(value) if isinstance(value, float) else tuple(value)
+            entry["value"] = self.encode(plain, name)
+        state = value.__getstate__() if isinstance(value, Saveable) else attributes(value)
+        name = name or kind.__name__
+        return entry | {"state": {k: self.encode(v, f"{name}.{k}") for k, v in state.items()}}
+
+    def members(self) -> dict[str, HostArray]:
+        """The arrays to store. One that lies within another is entered as a view of that."""
+        members: dict[str, HostArray] = {}
+        largest: dict[int, str] = {}  # by block of memory
+        for array, entry in sorted(self.arrays, key=lambda pair: -pair[0].nbytes):
+            key = largest.setdefault(
+                id(array if array.base is None else array.base), entry["array"]
+            )
+            if key in members and members[key].flags.forc and members[key].dtype == array.dtype:
+                (start, end), (low, high) = byte_bounds(members[key]), byte_bounds(array)
+                if array.size and start <= low and high <= end:
+                    offset = array.ctypes.data - start
+                    entry |= {"array": key, "view": [array.shape, offset, array.strides]}
+                    continue
+            members[entry["array"]] = array
+        return members
+
+
+class Reader:
+    """The inverse of `Writer`. It runs no constructor, so it makes no more than the file holds."""
+
+    def __init__(self, arrays: dict[str, HostArray], device: str | None):
+        self.arrays, self.device = arrays, device
+        self.seen: dict[int, Any] = {}
+        self.homes: set[str] = set()
+
+    def decode(self, item: Json) -> Any:
+        match item:
+            case {"same": number}:
+                return self.seen[number]
+            case {"number": digits, "dtype": dtype}:
+                return np.frombuffer(bytes.fromhex(digits), dtype)[0]
+            case {"dtype": dtype}:
+                return np.dtype(dtype)
+            case {"type": name}:
+                return _TYPES[name]
+            case {"tuple": entries}:
+                return tuple(map(self.decode, entries))
+            case {"id": number}:
+                self.seen[number] = value = self._entry(item, number)
+                return value
+            case dict() | list():
+                raise ValueError(f"its header has an unknown entry, {item!s:.80}")
+        return item
+
+    def _entry(self, item: dict[str, Json], number: int) -> Any:
+        """What can contain itself enters `seen` before its contents are read."""
+        value: Any
+        match item:
+            case {"list": entries}:
+                value = self.seen[number] = []
+                value.extend(map(self.decode, entries))
+            case {"dict": pairs, "kind": kind, "factory": factory}:
+                value = self.seen[number] = _DICTS[kind]()
+                if kind == "defaultdict":
+                    value.default_factory = self.decode(factory[0])
+                for key, entry in pairs:
+                    key = self.decode(key)
+                    value[key] = self.decode(entry)
+            case {"array": key, "host": host}:
+                value = self.arrays[key]
+                if "view" in item:
+                    value = _view(value, *item["view"])
+                value = devices.asarray(value, "cpu" if host else self.device)
+            case {"tensor": array} | {"parameter": array}:
+                if not devices.is_array(array := self.decode(array)):
+                    raise ValueError("its header has a tensor without an array")
+                value = Tensor(devices.asarray(array, self.device))
+                value = self.seen[number] = (
+                    Parameter(value, False) if "parameter" in item else value
+                )
+                value.requires_grad, value.grad = item["requires_grad"], self.decode(item["grad"])
+            case {"class": name, "state": state}:
+                value = self.seen[number] = self._blank(names.find_class(name), item)
+                set_state(value, {key: self.decode(entry) for key, entry in state.items()})
+            case {"class": name, "member": member}:
+                value = vars(names.find_class(name))["_member_map_"][member]
+            case {"function": name}:
+                if (value := names.find_function(name, self.homes)) is None:
+                    raise ValueError(f"it names the function {name}, which is unknown or barred")
+            case _:
+                (tag,) = set(item) - {"id"}
+                value = _PLAIN[tag][2](*map(self.decode, item[tag]))
+        return value
+
+    def _blank(self, cls: Any, item: dict[str, Json]) -> object:
+        self.homes.add(cls.__module__)
+        if "value" in item:
+            value = self.decode(item["value"])
+            return (tuple if type(value) is tuple else float).__new__(cls, value)
+        return cls() if cls is SimpleNamespace else object.__new__(cls)
+
+
+def _view(array: HostArray, shape: list[int], offset: int, strides: list[int]) -> HostArray:
+    view: HostArray = np.ndarray(shape, array.dtype, array.ravel("K").data, offset, strides)
+    if view.size > array.size:
+        raise ValueError(f"a view claims shape {shape}, more than the file holds")
+    return view

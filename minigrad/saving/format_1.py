@@ -1,0 +1,150 @@
+"""Reading format 1, in which an object is its constructor's arguments and public attributes."""
+
+import importlib
+import inspect
+import math
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from minigrad import random
+from minigrad.arrays import HostArray, Shape, devices
+from minigrad.core import Tensor
+from minigrad.nn.module import Parameter
+from minigrad.saving import names
+from minigrad.saving.saveable import Saveable
+
+_one_at_a_time = threading.RLock()
+
+
+class Record(dict[str, Any]):
+    """A stored object's attributes, as `Saveable._from_format_1` meets an inner object."""
+
+    name: str
+    args: list[Any]
+    kwargs: dict[str, Any]
+    built: Saveable | None = None
+
+
+def read(header: Any, arrays: dict[str, HostArray], device: str | None) -> Any:
+    """The value that a header of format 1 describes."""
+    seen: dict[int, Any] = {}
+
+    def decode(item: Any) -> Any:
+        match item:
+            case list():
+                return [decode(entry) for entry in item]
+            case {"tuple": list(entries)}:
+                return tuple(decode(entries))
+            case {"dict": list(pairs)}:
+                return {decode(key): decode(entry) for key, entry in pairs}
+            case {"dtype": name}:
+                return np.dtype(name)
+            case {"array": key, "host": host}:
+                return devices.asarray(arrays.pop(key), "cpu" if host else device)
+            case {"same": number}:
+                return seen[number]
+            case {"tensor": key} | {"parameter": key}:
+                value = Tensor(devices.asarray(arrays.pop(key), device))
+                value = Parameter(value, False) if "parameter" in item else value
+                value.requires_grad = item["requires_grad"]
+                return seen.setdefault(item["id"], value)
+            case {"class": name, "args": list(args), "kwargs": kwargs, "state": state}:
+                if private := [key for key in state if key.startswith("_")]:
+                    raise ValueError(f"its header sets the private attribute {private[0]}")
+                record = seen[item["id"]] = Record()
+                record.name, record.args = name, decode(args)
+                record.kwargs = {key: decode(entry) for key, entry in kwargs.items()}
+                record.update({key: decode(entry) for key, entry in state.items()})
+                return record
+            case dict():
+                raise ValueError(f"its header has an unknown entry with keys {list(item)}")
+        return item
+
+    # A constructor makes what the file then replaces, so it never needs much more than that.
+    allowance = 8 * sum(array.size for array in arrays.values()) + 100_000
+    with _limited(allowance), random.Generator(0):  # the program's own numbers stay as they are
+        return _adopt(None, decode(header))
+
+
+def _adopt(current: Any, saved: Any, key: object = None) -> Any:
+    """`saved` with objects for its records. `current` is what a constructor put in its place."""
+    if isinstance(saved, Record):
+        if saved.built is None:
+            saved.built = _construct(saved, current, key)
+            _pour(saved.built, saved)
+        return saved.built
+    if isinstance(saved, dict):
+        if isinstance(current, Saveable):
+            return _pour(current, saved)
+        own = current if isinstance(current, dict) else {}
+        return {key: _adopt(own.get(key), item, key) for key, item in saved.items()}
+    if isinstance(saved, list | tuple):
+        own = dict(enumerate(current if isinstance(current, list | tuple) else ()))
+        return type(saved)(_adopt(own.get(i), item) for i, item in enumerate(saved))
+    if isinstance(current, Parameter) and type(saved) is Tensor:  # a migration computed it
+        return Parameter(saved)
+    return saved
+
+
+def _pour(target: Saveable, state: dict[str, Any]) -> Saveable:
+    for key, item in target._from_format_1(dict(state)).items():
+        setattr(target, key, _adopt(getattr(target, key, None), item, key))
+    return target
+
+
+def _construct(record: Record, current: Any, key: object) -> Saveable:
+    """A new object from the record's arguments, or else `current`, which has taken over its job."""
+    ours = record.name.startswith("minigrad.")
+    try:
+        cls = _built_in(record.name, key) if ours else names.find_class(record.name)
+        if not issubclass(cls, Saveable):
+            raise ValueError(f"it holds a {record.name}, which is not saveable")
+        inspect.signature(cls).bind(*record.args, **record.kwargs)
+    except (ValueError, TypeError):
+        if ours and isinstance(current, Saveable):
+            return current
+        raise
+    return cls(*_adopt(None, record.args), **_adopt(None, record.kwargs))
+
+
+def _built_in(name: str, key: object) -> type:
+    """Format 1 does not say which part of minigrad a class is from, and two have an Identity."""
+    short = name.removeprefix("minigrad.")
+    for part in ("stochastic", *names.PARTS) if key == "estimator" else names.PARTS:
+        importlib.import_module(f"minigrad.{part}")
+        for cls in names.SAVEABLE.values():
+            if vars(cls).get("_format_1_name") == short:
+                return cls
+        if cls_found := names.SAVEABLE.get(f"minigrad.{part}.{short}"):
+            return cls_found
+    raise ValueError(f"it holds a {name}, which minigrad does not have")
+
+
+@contextmanager
+def _limited(entries: int) -> Iterator[None]:
+    """Let this thread make only so many entries with `zeros`, `full`, `random` and their kin.
+
+    A file's arguments could ask a constructor for any size. All of those functions check their
+    shape first, so the count stands in for that check, and costs nothing once the file is read.
+    """
+    reader = threading.get_ident()
+
+    def counted(shape: Shape) -> tuple[int, ...]:
+        nonlocal entries
+        sizes = check(shape)
+        if threading.get_ident() == reader:
+            entries -= max(math.prod(map(int, sizes)), 1)
+            if entries < 0:
+                raise MemoryError(f"the shape {sizes} is more than the stored data can fill")
+        return sizes
+
+    with _one_at_a_time:
+        check, devices.checked_shape = devices.checked_shape, counted
+        try:
+            yield
+        finally:
+            devices.checked_shape = check
