@@ -18,13 +18,14 @@ from minigrad import random
 from minigrad.arrays.types import Array, Operand
 from minigrad.core import primitive, raw
 from minigrad.ops.special import log_softmax, sigmoid, softmax
+from minigrad.saving.saveable import Saveable
 
 __all__ = ["Bernoulli", "Categorical", "Distribution", "Gaussian"]
 
 _SMOOTHING = 1e-3  # keeps the logit of a value that was never seen finite
 
 
-class Distribution:
+class Distribution(Saveable):
     """Base class: p(x | a), in which the units, or groups of them, are independent."""
 
     def mean(self, a: Array) -> Array:

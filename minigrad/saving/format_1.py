@@ -112,9 +112,10 @@ def _construct(record: Record, current: Any, key: object) -> Saveable:
 
 
 def _built_in(name: str, key: object) -> type:
-    """Format 1 does not say which part of minigrad a class is from, and two have an Identity."""
+    """Format 1 does not say which part of minigrad a class is from, though a few names recur."""
     short = name.removeprefix("minigrad.")
-    for part in ("stochastic", *names.PARTS) if key == "estimator" else names.PARTS:
+    stochastic = key == "estimator" or short == "Bernoulli"
+    for part in ("stochastic", *names.PARTS) if stochastic else names.PARTS:
         importlib.import_module(f"minigrad.{part}")
         for cls in names.SAVEABLE.values():
             if vars(cls).get("_format_1_name") == short:

@@ -13,7 +13,7 @@ from minigrad import Tensor, data, nn
 from minigrad.arrays import Array
 
 
-class Categorical:
+class Categorical(mg.Saveable):
     """One of `size` symbols, by a softmax. A sequence is a vector of symbol numbers."""
 
     def __init__(self, size: int):
@@ -50,7 +50,7 @@ class Categorical:
         return mg.random.current().categorical(mg.softmax(mg.raw(logits)))
 
 
-class Bernoulli:
+class Bernoulli(mg.Saveable):
     """`size` keys that sound independently. A sequence is a (T, size) roll of zeros and ones."""
 
     def __init__(self, size: int):
