@@ -170,20 +170,11 @@ class Model(nn.Module):
 
     def implied_state(self, given: Mapping[str, ArrayLike]) -> dict[str, ArrayLike]:
         """Values for the entries that a state dict may lack. What is loaded is not started over."""
-        return {"initialized": True}
+        return super().implied_state(given) | {"initialized": True}
 
     def _from_format_1(self, state: dict[str, Any]) -> dict[str, Any]:
         self.trained = bool(state["history"])
         return state
-
-    def load_state_dict(self, arrays: Mapping[str, Any], strict: bool = True) -> None:
-        arrays = dict(arrays)
-        for path, module in self.named_modules():
-            prefix = f"{path}." if path else ""
-            given = {k.removeprefix(prefix): v for k, v in arrays.items() if k.startswith(prefix)}
-            if hasattr(module, "implied_state") and (given or strict):
-                arrays = {prefix + k: v for k, v in module.implied_state(given).items()} | arrays
-        super().load_state_dict(arrays, strict)
 
     def _train(
         self, loss: Callable[..., Array], optimizer: optim.Optimizer, batches: Any, **options: Any

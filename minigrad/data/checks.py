@@ -5,19 +5,25 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from minigrad.arrays import devices
+from minigrad.arrays import HostArray, devices
 
 
 def check_rows(
-    values: Any, width: int | None = None, *, unit_interval: bool = False, name: str = "data"
-) -> NDArray[Any]:
+    values: object,
+    width: int | None = None,
+    *,
+    unit_interval: bool = False,
+    missing: bool = False,
+    name: str = "data",
+) -> HostArray:
     """`values` as a 2-D NumPy array of finite floats, or a ValueError that names the fault.
 
     A float array comes back uncopied; booleans and integers become float32. `width` is the number
-    of columns required, and `unit_interval` also requires every value to lie in [0, 1]. Messages
-    call the input `name` and count rows and columns from 0.
+    of columns required, and `unit_interval` also requires every value to lie in [0, 1]. With
+    `missing`, NaN is admitted, and so are None and masked entries, which become NaN. Messages call
+    the input `name` and count rows and columns from 0.
     """
-    rows = as_numbers(values, name)
+    rows = as_numbers(values, name, missing)
     if rows.size == 0:
         raise ValueError(f"{name} is empty (shape {rows.shape})")
     if rows.ndim != 2:
@@ -32,20 +38,36 @@ def check_rows(
         )
     if rows.dtype.kind != "f":
         rows = rows.astype(np.float32)
-    low, high = rows.min(), rows.max()  # a NaN shows in both, and no temporary array is needed
-    if not (np.isfinite(low) and np.isfinite(high)):
-        raise ValueError(f"{name} holds {_first(rows, ~np.isfinite(rows))}: values must be finite")
+    # An extreme needs no temporary array. `minimum` passes a NaN on, and `fmin` skips it.
+    lowest, highest = (np.fmin, np.fmax) if missing else (np.minimum, np.maximum)
+    low, high = lowest.reduce(rows, axis=None), highest.reduce(rows, axis=None)
+    faulty = np.isinf if missing else lambda x: ~np.isfinite(x)
+    if faulty(low) or faulty(high):
+        raise ValueError(f"{name} holds {_first(rows, faulty(rows))}: values must be finite")
     if unit_interval and (low < 0 or high > 1):
-        fix = "divide 8-bit pixels by 255" if low >= 0 and high <= 255 else "rescale them"
         raise ValueError(
             f"{name} must lie in [0, 1], but its values run from {low!s} to {high!s} "
-            f"({_first(rows, (rows < 0) | (rows > 1))}): {fix}"
+            f"({_first(rows, (rows < 0) | (rows > 1))}): {_advice(rows, low, high)}"
         )
     return rows
 
 
+def _advice(rows: HostArray, low: float, high: float) -> str:
+    """How values that run from `low` to `high` are likely to get into [0, 1]."""
+    if low > -1e-3 and high < 1 + 1e-3:
+        return "that is rounding, so use np.clip(x, 0, 1)"
+    whole = not (rows % 1 > 0).any()
+    if low >= 0 and (high == 255 or (whole and 128 <= high < 255 and rows.shape[1] >= 64)):
+        return "divide 8-bit pixels by 255"
+    if whole and (low, high) == (-1, 1) and not (rows == 0).any():
+        return "for values of -1 and 1, use (x + 1) / 2"
+    if whole and low >= 0 and high < 128:
+        return f"divide levels by {high:g}, or make classes one-hot"
+    return "rescale each column, or choose a model for real values"
+
+
 def check_labels(
-    labels: Any, n_rows: int, n_classes: int, *, allow_unlabelled: bool = False
+    labels: object, n_rows: int, n_classes: int, *, allow_unlabelled: bool = False
 ) -> NDArray[np.int64]:
     """`labels` as an int64 vector with one class from 0 to `n_classes` − 1 for each row.
 
@@ -69,26 +91,29 @@ def check_labels(
     return values.astype(np.int64, copy=False)
 
 
-def check_counts(**counts: Any) -> None:
+def check_counts(**counts: object) -> None:
     """Raise a ValueError unless each value, such as `steps=steps`, is a whole number from 1 up."""
     for name, count in counts.items():
         if not isinstance(count, int | np.integer) or count < 1:
             raise ValueError(f"{name} must be a whole number, at least 1, got {count!r}")
 
 
-def as_numbers(values: Any, name: str) -> NDArray[Any]:
-    """`values` as a host array of real numbers, of any shape."""
+def as_numbers(values: Any, name: str, missing: bool = False) -> HostArray:
+    """`values` as a host array of real numbers, of any shape. See `check_rows` for `missing`."""
     if hasattr(values, "toarray"):
         raise ValueError(f"{name} is a sparse matrix: make it dense with .toarray()")
     if np.ma.isMaskedArray(values) and values.mask.any():
-        raise ValueError(f"{name} has masked entries: fill them in or drop their rows")
+        if not missing:
+            raise ValueError(f"{name} has masked entries: fill them in or drop their rows")
+        values = np.where(values.mask, np.float32("nan"), values.data)
     try:
-        array: NDArray[Any] = devices.asarray(values, "cpu")
+        array: HostArray = devices.asarray(values, "cpu")
     except ValueError as error:
         raise ValueError(f"{name} is ragged: its rows must all have the same length") from error
     if array.dtype == object:  # such as a data frame with both boolean and float columns
         for value in array.flat:
-            if not isinstance(value, int | float | np.integer | np.floating | np.bool):
+            real = isinstance(value, int | float | np.integer | np.floating | np.bool)
+            if not (real or (missing and value is None)):
                 raise ValueError(f"{name} must hold real numbers, but it holds {value!r:.40}")
         return array.astype(np.float64)
     if array.dtype.kind not in "biuf":
@@ -97,12 +122,12 @@ def as_numbers(values: Any, name: str) -> NDArray[Any]:
     return array
 
 
-def flatten(items: NDArray[Any]) -> NDArray[Any]:
+def flatten(items: HostArray) -> HostArray:
     """One row per item of a stack, such as of images. Other shapes are left for `check_rows`."""
     return items.reshape(len(items), -1) if items.ndim > 2 and items.size else items
 
 
-def _first(rows: NDArray[Any], faulty: NDArray[np.bool]) -> str:
+def _first(rows: HostArray, faulty: NDArray[np.bool]) -> str:
     row, column = np.unravel_index(np.argmax(faulty), faulty.shape)
     value = "NaN" if np.isnan(rows[row, column]) else str(rows[row, column])
     return f"{value} in row {row}, column {column}"

@@ -45,6 +45,7 @@ from minigrad.nn.normalization import BatchNorm1d, BatchNorm2d, LayerNorm, stand
 from minigrad.nn.pooling import AvgPool2d, MaxPool2d, avg_pool2d, max_pool2d
 from minigrad.nn.recurrent import GRU, LSTM, RNN
 from minigrad.nn.reshaping import Flatten, Identity, Unflatten
+from minigrad.nn.substitution import functional_call
 
 __all__ = [
     "ELU",
@@ -99,6 +100,7 @@ __all__ = [
     "deferred_checks",
     "dropout",
     "elu",
+    "functional_call",
     "gaussian_nll_loss",
     "gaussian_noise",
     "gelu",

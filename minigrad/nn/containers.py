@@ -1,23 +1,26 @@
 """Modules that hold other modules or parameters. Members are attributes, named as in PyTorch."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Self
+from typing import Any, Self, cast
 
-from minigrad.arrays import Array, devices
+from numpy.typing import ArrayLike
+
+from minigrad.arrays import devices
+from minigrad.core import Tensor
 from minigrad.nn.module import Module, Parameter
 
 
 class _Container(Module):
     _holds: type = Module
 
-    def _add(self, key: str, member: Any) -> None:
+    def _add(self, key: str, member: object) -> None:
         if not isinstance(member, self._holds):
             raise TypeError(
                 f"{type(self).__name__} holds {self._holds.__name__}s, not {type(member).__name__}"
             )
         setattr(self, key, member)
 
-    def _add_named(self, key: str, member: Any) -> None:
+    def _add_named(self, key: str, member: object) -> None:
         if not key or key.startswith("_") or "." in key or hasattr(type(self), key):
             raise ValueError(f"{key!r} cannot name a module: it is empty, dotted or reserved")
         self._add(key, member)
@@ -32,17 +35,17 @@ class _Container(Module):
 class ModuleList(_Container):
     """A list of modules."""
 
-    def __init__(self, modules: Iterable[Any] = ()):
+    def __init__(self, modules: Iterable[object] = ()):
         self.extend(modules)
 
-    def append(self, member: Any) -> Self:
+    def append(self, member: object) -> Self:
         number = len(self)
         while str(number) in vars(self):  # a slice of a `Sequential` keeps its members' numbers
             number += 1
         self._add(str(number), member)
         return self
 
-    def extend(self, members: Iterable[Any]) -> Self:
+    def extend(self, members: Iterable[object]) -> Self:
         for member in members:
             self.append(member)
         return self
@@ -53,7 +56,7 @@ class ModuleList(_Container):
     def __getitem__(self, index: int | slice) -> Any:
         return list(self)[index]
 
-    def __setitem__(self, index: int, member: Any) -> None:
+    def __setitem__(self, index: int, member: object) -> None:
         self._add(list(self._members())[index], member)
 
 
@@ -81,12 +84,13 @@ class Sequential(ModuleList):
             return Sequential(dict(list(self._members().items())[index]))
         return super().__getitem__(index)
 
-    def forward(self, x: Any) -> Array:
-        if devices.is_array(x) and x.dtype.kind == "f":
-            x = self.as_input(x)  # the first layer may have no weights to take a dtype from
+    def forward(self, x: ArrayLike) -> Tensor:
+        result: Any = x
+        if devices.is_array(x) and result.dtype.kind == "f":
+            result = self.as_input(x)  # the first layer may have no weights to take a dtype from
         for module in self:
-            x = module(x)
-        return x
+            result = module(result)
+        return cast(Tensor, result)
 
 
 class ModuleDict(_Container):

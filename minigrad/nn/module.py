@@ -2,13 +2,23 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Self
+from typing import Any, ParamSpec, Protocol, Self, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
-from minigrad.arrays import Array, devices
-from minigrad.core import Tensor, raw, tensor
+from minigrad.arrays import HostArray, devices
+from minigrad.core import Tensor, is_recording, raw, tensor
 from minigrad.saving.saveable import Saveable
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result", covariant=True)
+
+
+class _HasForward(Protocol[Arguments, Result]):
+    """Tells a type checker that calling a module takes and gives what its `forward` does."""
+
+    def forward(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result: ...
 
 
 class Parameter(Tensor):
@@ -16,7 +26,7 @@ class Parameter(Tensor):
 
     __slots__ = ()
 
-    def __init__(self, data: Any, requires_grad: bool = True):
+    def __init__(self, data: ArrayLike, requires_grad: bool = True):
         super().__init__(data.data if isinstance(data, Tensor) else tensor(data).data)
         self.requires_grad = requires_grad
 
@@ -32,14 +42,17 @@ class Module(Saveable):
     """
 
     training: bool = True
+    _private_buffers: tuple[str, ...] = ()
 
-    def forward(self, *args: Any, **kwargs: Any) -> Array:
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} has no forward method")
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Array:
+    def __call__(
+        self: _HasForward[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs
+    ) -> Result:
         return self.forward(*args, **kwargs)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if isinstance(vars(self).get(name), Parameter) and not isinstance(value, Parameter | None):
             raise TypeError(
                 f"{name} is a Parameter, and would no longer be trained: assign nn.Parameter(...), "
@@ -68,18 +81,17 @@ class Module(Saveable):
         """Parameters and buffers by dotted path. A tied one comes once under each of its names."""
         for path, module in self.named_modules():
             for name, value in vars(module).items():
-                if name.startswith("_") and not isinstance(value, Parameter):
-                    continue
-                if isinstance(value, Tensor) and value.is_leaf:  # not a result kept by `forward`
+                hidden = name.startswith("_") and name not in module._private_buffers
+                # Not a result that `forward` has kept.
+                buffer = isinstance(value, Tensor) and value.is_leaf and not hidden
+                if buffer or isinstance(value, Parameter):
                     yield f"{path}.{name}" if path else name, value
-                elif isinstance(value, list | tuple | dict):
-                    items = value.values() if isinstance(value, dict) else value
-                    if any(isinstance(item, Module | Parameter) for item in items):
-                        raise TypeError(
-                            f"{type(module).__name__}.{name} keeps layers or parameters in a plain "
-                            f"{type(value).__name__}, where they would not be trained: use "
-                            "nn.ModuleList, nn.ModuleDict or nn.ParameterList"
-                        )
+                elif not hidden and _holds_weights(value):
+                    raise TypeError(
+                        f"{type(module).__name__}.{name} keeps layers or parameters in a plain "
+                        f"{type(value).__name__}, where they would not be trained: use "
+                        "nn.ModuleList, nn.ModuleDict or nn.ParameterList"
+                    )
 
     def named_parameters(self) -> Iterator[tuple[str, Parameter]]:
         """Each parameter once, even if it is tied, in the order in which they were set."""
@@ -105,16 +117,34 @@ class Module(Saveable):
         function(self)
         return self
 
-    def register_buffer(self, name: str, value: Any) -> None:
-        """PyTorch's spelling of `self.name = tensor`."""
+    def register_buffer(self, name: str, value: ArrayLike | None) -> None:
+        """PyTorch's spelling of `self.name = tensor`. Only this makes a `_private` buffer."""
         setattr(self, name, value if value is None or isinstance(value, Tensor) else tensor(value))
+        if name.startswith("_") and name not in self._private_buffers:
+            self._private_buffers += (name,)
 
-    def state_dict(self) -> dict[str, Array]:
+    def state_dict(self) -> dict[str, HostArray]:
         """NumPy copies of all parameters and buffers, under PyTorch's keys."""
         return {name: value.numpy() for name, value in self._named_tensors()}
 
-    def load_state_dict(self, arrays: Mapping[str, Any], strict: bool = True) -> None:
+    def implied_state(self, given: Mapping[str, ArrayLike]) -> dict[str, ArrayLike]:
+        """Values for this module's entries that a state dict may lack, from those that it has."""
+        return {k: v for k, v in vars(self).items() if k in self._private_buffers and v is not None}
+
+    def load_state_dict(self, arrays: Mapping[str, ArrayLike], strict: bool = True) -> None:
         """Copy `arrays` into the parameters and buffers. If one does not fit, none is changed."""
+        for name, value in arrays.items():
+            if type(value) is Tensor and value.requires_grad and is_recording.get():
+                raise RuntimeError(
+                    f"{name} is tracked, and copying it would cut its gradient: to differentiate, "
+                    "use nn.functional_call(module, tensors, x); to copy values, use .detach()"
+                )
+        arrays = dict(arrays)
+        for path, module in self.named_modules():
+            prefix = f"{path}." if path else ""
+            given = {k.removeprefix(prefix): v for k, v in arrays.items() if k.startswith(prefix)}
+            if given or strict:
+                arrays = {prefix + k: v for k, v in module.implied_state(given).items()} | arrays
         own = dict(self._named_tensors())
         missing, unexpected = sorted(set(own) - set(arrays)), sorted(set(arrays) - set(own))
         if strict and (missing or unexpected):
@@ -150,7 +180,7 @@ class Module(Saveable):
             parameter.requires_grad = requires_grad
         return self
 
-    def to(self, device: Any = None, dtype: Any = None) -> Self:
+    def to(self, device: str | DTypeLike | None = None, dtype: DTypeLike | None = None) -> Self:
         """Move parameters and buffers to "cpu" or "gpu", or change their float type, in place."""
         if device is not None and not isinstance(device, str):
             device, dtype = None, device
@@ -170,7 +200,7 @@ class Module(Saveable):
                 return value
         return None
 
-    def as_input(self, x: Any) -> Array:
+    def as_input(self, x: ArrayLike) -> Tensor:
         """A plain array or list as a tensor of this module's dtype, on its device.
 
         A tensor is left as it is, apart from one of integers or booleans, which become floats.
@@ -196,3 +226,11 @@ class Module(Saveable):
         ]
         body = "".join(f"\n  {line}" for line in lines) + ("\n" if lines else "")
         return f"{type(self).__name__}({', '.join(shown)}{body})"
+
+
+def _holds_weights(value: object) -> bool:
+    """Whether `value` is a plain container with a module or a parameter in it, at any depth."""
+    if not isinstance(value, list | tuple | set | dict):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return any(isinstance(item, Module | Parameter) or _holds_weights(item) for item in items)

@@ -60,6 +60,35 @@ def test_faulty_rows_are_named(values, message):
         data.check_rows(values, 2, unit_interval=True, name="images")
 
 
+@pytest.mark.parametrize(
+    ("values", "advice"),
+    [
+        ([np.arange(0, 250, 3)], "by 255"),
+        ([np.arange(64) % 3], "divide levels by 2, or make classes one-hot"),
+        ([np.linspace(0, 200, 64)], "rescale each column"),
+        ([[-1, 1]], "(x + 1) / 2"),
+        ([[0, 1.00001]], "np.clip"),
+    ],
+)
+def test_advice_fits_the_data(values, advice):
+    with pytest.raises(ValueError, match=re.escape(advice)):
+        data.check_rows(values, unit_interval=True)
+
+
+@pytest.mark.parametrize("values", [[[1, np.nan]], [[1, None]], np.ma.array([[1, 7]], mask=[0, 1])])
+def test_missing_values_are_admitted_on_request(values):
+    rows = data.check_rows(values, unit_interval=True, missing=True)
+    np.testing.assert_array_equal(rows, [[1, np.nan]])
+
+
+def test_missing_values_hide_no_other_fault():
+    with pytest.raises(ValueError, match="inf in row 0, column 1"):
+        data.check_rows([[np.nan, np.inf]], missing=True)
+    with pytest.raises(ValueError, match=r"2\.0 in row 0, column 1"):
+        data.check_rows([[np.nan, 2]], unit_interval=True, missing=True)
+    assert np.isnan(data.check_rows([[np.nan]], unit_interval=True, missing=True)).all()
+
+
 def test_a_sparse_matrix_is_told_to_become_dense():
     with pytest.raises(ValueError, match="toarray"):
         data.check_rows(pytest.importorskip("scipy.sparse").eye(2))

@@ -104,3 +104,29 @@ def test_a_sequential_takes_names_and_its_slices_keep_them(tmp_path):
     mg.save(net, tmp_path / "net.npz")
     x = np.ones((1, 2))
     assert mg.load(tmp_path / "net.npz")(x).item() == top[:2](net.wide(x)).item()
+
+
+def test_a_private_name_is_a_buffer_only_if_registered():
+    net = nn.Linear(1, 1)
+    net.register_buffer("_mean", [2.0])
+    net._scratch = mg.zeros(1)
+    assert list(net.state_dict()) == ["weight", "bias", "_mean"]
+    net.load_state_dict({"weight": [[1]], "bias": [0]})  # as a state dict of version 0.1 has it
+    assert net._mean.item() == 2
+    net.load_state_dict({"weight": [[1]], "bias": [0], "_mean": [3]})
+    assert net._mean.item() == 3
+
+
+def test_tracked_tensors_are_not_loaded_as_constants():
+    net, other = nn.Linear(2, 1), nn.Linear(2, 1)
+
+    def loss(weights):
+        net.load_state_dict(weights)
+        return net([1, 2]).sum()
+
+    with pytest.raises(RuntimeError, match=r"weight is tracked.*functional_call"):
+        mg.grad(loss)(other.state_dict())
+    net.load_state_dict(dict(other.named_parameters()))
+    with mg.no_grad():
+        net.load_state_dict({"bias": 2 * other.bias}, strict=False)
+    assert_allclose(net([1, 2]).numpy(), other([1, 2]).numpy() + other.bias.numpy(), atol=1e-6)
