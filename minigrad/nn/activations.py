@@ -67,7 +67,8 @@ _normal_cdf.vjp(lambda g, out, x: g * np.exp(-0.5 * x * x) / math.sqrt(2 * math.
 def gelu(x: Array, approximate: str = "none") -> Array:
     """x·Φ(x), with Φ the normal distribution function, or its faster "tanh" approximation."""
     if approximate == "tanh":
-        return 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+        z = np.clip(x, -30, 30)  # beyond that the gate is 0 or 1, and the cube could overflow
+        return x * sigmoid(math.sqrt(8 / math.pi) * (z + 0.044715 * z * z * z))  # ½ + ½ tanh
     if approximate != "none":
         raise ValueError(f'approximate must be "none" or "tanh", got {approximate!r}')
     return x * _normal_cdf(x)

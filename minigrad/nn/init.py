@@ -10,7 +10,7 @@ import numpy as np
 
 from minigrad import random
 from minigrad.arrays import Array, devices
-from minigrad.core import Tensor
+from minigrad.core import Tensor, raw
 
 __all__ = [
     "calculate_gain",
@@ -139,7 +139,7 @@ def sparse_(tensor: AnyTensor, sparsity: float, std: float = 0.01) -> AnyTensor:
         raise ValueError(f"sparsity must lie in [0, 1], got {sparsity}")
     rows, _ = _matrix_shape(tensor)
     ranks = np.argsort(random.current().uniform_like(tensor), axis=0)
-    return _fill(tensor, normal_(tensor, std=std).data * (ranks >= math.ceil(sparsity * rows)))
+    return _fill(tensor, raw(normal_(tensor, std=std)) * (ranks >= math.ceil(sparsity * rows)))
 
 
 def spectral_radius_(tensor: AnyTensor, radius: float = 1.0) -> AnyTensor:

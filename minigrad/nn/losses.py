@@ -1,7 +1,8 @@
 """Losses as functions, with PyTorch's arguments (Berglund 2017, §3.2).
 
 Each is a negative log-likelihood, up to constants. `reduction` is "mean", "sum" or "none". A plain
-array given as a target or weight takes the dtype and device of the prediction.
+array given as a target or weight takes the dtype and device of the prediction. The loss of a
+float16 prediction is float32, since a sum in float16 soon overflows.
 """
 
 import math
@@ -23,7 +24,7 @@ Weight = ArrayLike | None
 def _floats(x: ArrayLike) -> Array:
     if not isinstance(x, Tensor):
         x = devices.asarray(x, devices.device_of(x))
-    return x if x.dtype.kind == "f" else x.astype(np.float32)
+    return x if x.dtype.kind == "f" and x.dtype.itemsize > 2 else x.astype(np.float32)
 
 
 def _like(value: Any, prediction: Array, name: str) -> Array:
@@ -199,5 +200,5 @@ def gaussian_nll_loss(
     var = _like(var, input, "var")
     check_range(raw(var), "variance", 0, math.inf)
     var = var + np.maximum(eps - raw(var), 0)
-    losses = 0.5 * (np.log(var) + np.square(input - target) / var)
+    losses = 0.5 * (np.log(var) + np.square((input - target) / np.sqrt(var)))
     return _reduce(reduction, losses + 0.5 * math.log(2 * math.pi) if full else losses)

@@ -19,8 +19,15 @@ Watcher = Callable[[Array, Array], None] | None
 
 @fused
 def _standardize(x: Array, axes: tuple[int, ...], eps: float, watch: Watcher) -> Array:
-    centred = x - x.mean(axis=axes, keepdims=True)
-    return centred / np.sqrt(np.square(centred).mean(axis=axes, keepdims=True) + eps)
+    wide = x.astype(np.float64)
+    centred = wide - wide.mean(axis=axes, keepdims=True)
+    variance = np.square(centred).mean(axis=axes, keepdims=True)
+    return (centred * _inverse_root(variance + eps)).astype(x.dtype)
+
+
+def _inverse_root(variance: Array) -> Array:
+    """1/√v, but NaN and not a plausible 0 if v has overflowed."""
+    return np.sqrt(variance) / variance
 
 
 @_standardize.fast
@@ -28,22 +35,24 @@ def _(x: Array, axes: tuple[int, ...], eps: float, watch: Watcher) -> Any:
     """Also hands the mean and variance to `watch`, which saves computing them twice."""
     share = 1 / max(math.prod(x.shape[axis] for axis in axes), 1)
 
-    def average(values: Array) -> Array:
-        return values.sum(axis=axes, keepdims=True) * share
+    def average(values: Array, dtype: DTypeLike) -> Array:
+        return values.sum(axis=axes, dtype=dtype, keepdims=True) * share
 
-    mean = average(x)
-    out = x - mean
-    variance = average(np.square(out))
-    scale = 1 / np.sqrt(variance + eps)
+    # In float64, since a long sum of float32 drifts, and squares leave its range.
+    mean = average(x, np.float64)
+    out = x - mean.astype(x.dtype)
+    variance = average(np.square(out, dtype=np.float64), np.float64)
+    scale = _inverse_root(variance + eps).astype(x.dtype)
     out *= scale
     if watch is not None:
         watch(mean, variance)
 
     def backward(g: Array, wanted: Any) -> Any:
         # Shifting or stretching x changes nothing, so those two directions are taken out of g.
-        dx = out * -average(g * out)
+        wide = np.promote_types(g.dtype, np.float32)
+        dx = out * -average(g * out, wide)
         dx += g
-        dx -= average(g)
+        dx -= average(g, wide)
         dx *= scale
         return (dx,)
 
@@ -52,6 +61,7 @@ def _(x: Array, axes: tuple[int, ...], eps: float, watch: Watcher) -> Any:
 
 def standardize(x: Array, axis: Any = 0, eps: float = 1e-5) -> Array:
     """(x − mean) / √(variance + eps) along one axis or several: N_B of Eq. 2.29 for axis 0."""
+    x = x if x.dtype.kind == "f" else x.astype(np.float64)
     return _standardize(x, reduced_axes(axis, x.ndim), float(eps), None)
 
 

@@ -1,39 +1,42 @@
 """Pooling: the largest or the mean value in each window, channel by channel."""
 
 import functools
+import itertools
+from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from minigrad.arrays import Array, devices
-from minigrad.core import Tensor, primitive, raw
+from minigrad.core import Rule, Tensor, primitive, raw
 from minigrad.nn.module import Module
 from minigrad.nn.windows import PerAxis, Windows, as_batch, batch_last, new_images
 
 
 @primitive
-def _pool(x: Array, shares: Array, windows: Windows) -> Array:
-    """Σ share·pixel over each window. `shares` broadcasts to (N, C, KH, KW, rows, columns)."""
-    view = windows.view(windows.pad(x))
-    return sum(view[:, :, i, j] * shares[:, :, i, j] for i, j in np.ndindex(*windows.kernel))
+def _pool(x: Array, windows: Windows, shares: Rule, *given: Array) -> Array:
+    """Σ share·pixel over each window. `shares(*given)` yields a share for each kernel entry."""
+    x = windows.pad(x)
+    return sum(x[tap] * share for tap, share in zip(windows.taps(), shares(*given), strict=False))
 
 
 @primitive
-def _unpool(y: Array, shares: Array, windows: Windows) -> Array:
+def _unpool(y: Array, windows: Windows, shares: Rule, *given: Array) -> Array:
     """The transpose of `_pool`: each pixel of y is shared out over its window."""
-    y, x = batch_last(y), new_images((*y.shape[:2], *windows.padded), y, shares)
-    x[...], view = 0, windows.view(x)
-    if all(span <= step for span, step in zip(windows.span, windows.stride, strict=True)):
-        np.multiply(shares, y[:, :, None, None], out=view)  # no pixel is met twice
-    else:
-        for i, j in np.ndindex(*windows.kernel):
-            pixels = view[:, :, i, j]
-            pixels += y * shares[:, :, i, j]
+    y, x = batch_last(y), new_images((*y.shape[:2], *windows.padded), y, *given)
+    x[...] = 0
+    overlap = any(span > step for span, step in zip(windows.span, windows.stride, strict=True))
+    for tap, share in zip(windows.taps(), shares(*given), strict=False):
+        pixels = x[tap]
+        if overlap:
+            pixels += y * share
+        else:
+            np.multiply(y, share, out=pixels)
     return windows.crop(x)
 
 
-_pool.vjp(lambda g, out, x, shares, windows: _unpool(g, shares, windows))
-_unpool.vjp(lambda g, out, y, shares, windows: _pool(g, shares, windows))
+_pool.vjp(lambda g, out, x, *rest: _unpool(g, *rest))
+_unpool.vjp(lambda g, out, y, *rest: _pool(g, *rest))
 
 
 @primitive
@@ -45,14 +48,15 @@ def _window_max(x: Array, windows: Windows) -> Array:
 
 @_window_max.vjp
 def _(g: Array, out: Array, x: Array, windows: Windows) -> Array:
-    # Comparing with the maximum finds the winners again, far faster than argmax would.
-    won = windows.view(windows.pad(raw(x), -np.inf)) == raw(out)[:, :, None, None]
-    taken = np.zeros_like(raw(out), bool)
-    for i, j in np.ndindex(*windows.kernel):  # at a tie the first takes all, as in PyTorch
-        winner = won[:, :, i, j]
-        winner &= ~taken
-        taken |= winner
-    return _unpool(g, won, windows)
+    def winners(x: Array, out: Array) -> Iterator[Array]:
+        # Comparing with the maximum finds them again, far faster than argmax would.
+        x, free = windows.pad(x, -np.inf), np.ones_like(out, bool)
+        for tap in windows.taps():
+            won = (x[tap] == out) & free
+            free ^= won  # at a tie the first takes all, as in PyTorch
+            yield won
+
+    return _unpool(g, windows, winners, raw(x), raw(out))
 
 
 def _float_images(input: Array, name: str) -> Array:
@@ -99,12 +103,13 @@ def avg_pool2d(
     x = _float_images(input, "avg_pool2d")
     stride = kernel_size if stride is None else stride
     windows = _checked(Windows(x.shape[2:], kernel_size, stride, padding, dilation, ceil_mode))
-    counted = devices.array_module(devices.device_of(raw(x))).zeros(windows.padded, x.dtype)
+    module = devices.array_module(devices.device_of(raw(x)))
+    counted = module.zeros(windows.padded, np.promote_types(x.dtype, np.float32))
     (top, left), (height, width) = windows.before, windows.size
     with_margins = counted[: height + 2 * top, : width + 2 * left]
     (with_margins if count_include_pad else windows.crop(counted))[...] = 1
-    counted = windows.view(counted[None, None])
-    out = _pool(x, counted / np.maximum(counted.sum(axis=(2, 3), keepdims=True), 1), windows)
+    share = 1 / np.maximum(windows.view(counted[None, None]).sum(axis=(2, 3)), 1)
+    out = _pool(x, windows, itertools.repeat, share).astype(x.dtype, copy=False)
     return out if input.ndim == 4 else out[0]
 
 

@@ -72,7 +72,7 @@ class Reinforce(Estimator):
         key = f"layer {depth}, shape {new.shape[1:]}"
         old = np.zeros_like(new)
         if key in earlier:
-            old = devices.asarray(earlier[key].data, devices.device_of(new), new.dtype)
+            old = devices.asarray(raw(earlier[key]), devices.device_of(new), new.dtype)
         self.averages[key] = Tensor(self.decay * old + (1 - self.decay) * new)
         return old[0] / (old[1] + (old[1] == 0))
 
@@ -104,7 +104,11 @@ class VIMCO(ScoreFunction):
 
 
 def _mean_of_others(values: Array) -> Array:
-    return (values.sum(axis=0) - values) / (len(values) - 1)
+    """The sums before and after each sample. Σf − f would lose them beside a huge or infinite f."""
+    none = np.zeros_like(values[:1])
+    before = np.cumsum(np.concatenate([none, values[:-1]]), axis=0)
+    after = np.cumsum(np.concatenate([none, values[:0:-1]]), axis=0)[::-1]
+    return (before + after) / (len(values) - 1)
 
 
 def _logsumexp_of_others(values: Array) -> Array:
