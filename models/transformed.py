@@ -3,22 +3,22 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, Self, Unpack
+from typing import Self, Unpack
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 import minigrad as mg
 from minigrad import Tensor, nn, optim
-from minigrad.arrays import Array
+from minigrad.arrays import Array, HostArray
 from minigrad.data import check_counts, check_labels
-from minigrad.models.model import Model
-from minigrad.optim.schedules import Schedule
+from minigrad.models.model import FitOptions, Model, Recipe
 
 
 class TransformedTanh(nn.Module):
     """γ·(tanh a + α·a + β) (Berglund 2017, Eq. 3.43). α, β and γ get no gradient."""
 
-    def __init__(self, units: int, device: str | None = None, dtype: Any = np.float32):
+    def __init__(self, units: int, device: str | None = None, dtype: DTypeLike = np.float32):
         self.alpha, self.beta = mg.zeros(units, dtype, device), mg.zeros(units, dtype, device)
         self.gamma = mg.ones(units, dtype, device)
 
@@ -47,7 +47,7 @@ class TransformedMLP(Model):
         input_noise: float = 0.0,
         seed: int | None = None,
         device: str | None = None,
-        dtype: Any = np.float32,
+        dtype: DTypeLike = np.float32,
     ):
         if len(sizes) < 2:
             raise ValueError(f"sizes must run from inputs to classes, got {sizes}")
@@ -88,11 +88,11 @@ class TransformedMLP(Model):
                 outputs.append(unit(sums[-1]) if self.transformed else np.tanh(sums[-1]))
         return sums
 
-    def forward(self, x: Any) -> Array:
+    def forward(self, x: ArrayLike) -> Array:
         """Logits, of shape (rows, classes), with no noise."""
         return self._preactivations(self.as_input(x))[-1]
 
-    def loss(self, batch: Any, labels: Any) -> Array:
+    def loss(self, batch: ArrayLike, labels: ArrayLike) -> Array:
         """The mean cross-entropy, with Gaussian noise on the inputs in training mode."""
         batch = self.as_input(
             batch if isinstance(batch, Tensor) else self._rows(batch, self.sizes[0])
@@ -101,8 +101,11 @@ class TransformedMLP(Model):
             batch = batch + Tensor(self.input_noise * self.rng.normal_like(batch))
         return nn.cross_entropy(self(batch), labels)
 
-    def reparametrize(self, data: Any) -> None:
-        """Set the input's mean, α, β and perhaps γ from these rows. The outputs do not change."""
+    def reparametrize(self, data: ArrayLike) -> None:
+        """Set the input's mean, α, β and perhaps γ from these rows. The outputs do not change.
+
+        A layer with a frozen parameter cannot compensate, so those below it stay as they are.
+        """
         if not self.transformed:
             raise ValueError("a plain MLP has no shortcuts to compensate with")
         self._reparametrize(self._rows(data, self.sizes[0]))
@@ -111,12 +114,16 @@ class TransformedMLP(Model):
         with mg.no_grad():
             sums = [a.data for a in self._preactivations(Tensor(x))]
         top, mean = len(self.sizes), x.mean(axis=0)
-        for m in range(1, top):
-            self._bias(m)[...] += self._weight(m, 0) @ (mean - self.input_mean.data)
-        self.input_mean.edit()[...] = mean
+        free = [all(p.requires_grad for p in maps.parameters()) for maps in self.layers]
+        if all(free):
+            for m in range(1, top):
+                self._bias(m)[...] += self._weight(m, 0) @ (mean - self.input_mean.data)
+            self.input_mean.edit()[...] = mean
 
         # No compensation changes any a, so one forward pass serves all the layers.
         for layer, (unit, a) in enumerate(zip(self.units, sums, strict=False), start=1):
+            if not all(free[layer:]):
+                continue
             tanh = np.tanh(a)
             slope = 1 - tanh * tanh
             alpha = -slope.mean(axis=0)
@@ -142,59 +149,52 @@ class TransformedMLP(Model):
 
     def fit(
         self,
-        data: Any,
-        labels: Any,
+        data: ArrayLike,
+        labels: ArrayLike,
         *,
-        epochs: int = 20,
-        batch_size: int = 100,
-        lr: float | None = None,
-        momentum: float = 0.9,
+        momentum: float | None = None,
         refresh: int = 100,
-        schedule: Schedule | None = None,
-        **options: Unpack[optim.TrainOptions],
+        **options: Unpack[FitOptions],
     ) -> Self:
-        """Train by SGD. A shortcut that skips n layers learns at lr / 2ⁿ.
+        """Train by SGD, with `momentum` 0.9. A shortcut that skips n layers learns at lr / 2ⁿ.
 
         By default `lr` is 0.2, or 0.02 with `rescale`, whose γ can magnify a unit tenfold.
         The network is reparametrized, on up to 1,000 evenly spaced rows, before the first step and
         then once in `refresh` steps.
         """
-        if refresh < 1:
-            raise ValueError(f"refresh must be at least 1, got {refresh}")
-        if lr is None:
-            lr = 0.02 if self.rescale else 0.2
+        check_counts(refresh=refresh)
+        if momentum is not None and options.get("optimizer") is not None:
+            raise ValueError("momentum is for the model's own optimiser: set it in yours")
         x = self._rows(data, self.sizes[0])
         y = check_labels(labels, len(x), self.sizes[-1])
-        sample = x[:: math.ceil(len(x) / 1000)].copy()
-        groups = [
-            {"params": linear.parameters(), "lr": lr / 2**skipped}
-            for maps in self.layers
-            for skipped, linear in enumerate(maps)
-        ]
-        self.steps = 0
+        sample, self.steps = x[:: math.ceil(len(x) / 1000)].copy(), 0
 
-        def loss(*batch: Tensor) -> Array:
+        def sgd(lr: float) -> optim.Optimizer:
+            groups = [
+                {"params": linear.parameters(), "lr": lr / 2**skipped}
+                for maps in self.layers
+                for skipped, linear in enumerate(maps)
+            ]
+            return optim.SGD(groups, lr=lr, momentum=0.9 if momentum is None else momentum)
+
+        def now_and_then(done: float) -> None:
             if self.transformed and self.steps % refresh == 0:
                 self._reparametrize(sample)
             self.steps += 1
-            return self.loss(*batch)
 
-        optimizer = optim.SGD(groups, lr=lr, momentum=momentum)
-        self._train(
-            loss,
-            optimizer,
-            (x, y),
-            epochs=epochs,
-            batch_size=batch_size,
-            schedule=schedule,
-            **options,
+        recipe = Recipe(
+            lr=0.02 if self.rescale else 0.2,
+            schedule=None,
+            optimizer=sgd,
+            on_progress=now_and_then,
+            settings={"refresh": refresh},
         )
-        return self
+        return self.fit_with(recipe, x, y, **options)
 
-    def predict_proba(self, data: Any) -> Array:
+    def predict_proba(self, data: ArrayLike) -> HostArray:
         """The probability of each class, of shape (rows, classes)."""
-        return self._report(lambda x: mg.softmax(self(Tensor(x))), self._rows(data, self.sizes[0]))
+        return self._report(lambda x: mg.softmax(self(x)), self._rows(data, self.sizes[0]))
 
-    def predict(self, data: Any) -> Array:
+    def predict(self, data: ArrayLike) -> HostArray:
         """The most probable class of each row."""
         return self.predict_proba(data).argmax(axis=1)

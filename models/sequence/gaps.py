@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import minigrad as mg
-from minigrad.arrays import Array, devices
+from minigrad.arrays import Array, HostArray, devices
 from minigrad.models.sequence.networks import State, take
 
 STEPS_AT_ONCE = 8192  # rows × time steps in one call of a network, which bounds the memory
@@ -23,11 +23,11 @@ class Gaps(NamedTuple):
     """B sequences whose spans have the same steps missing. Steps are vectors, time first."""
 
     left: Array  # (L, B, D): the steps before the span, followed by padding
-    left_lengths: Array
+    left_lengths: HostArray
     span: Array  # (G, B, D)
-    missing: Array  # (G,) booleans, on the host
+    missing: HostArray  # (G,) booleans
     right: Array  # (R, B, D): the steps after the span, followed by padding
-    right_lengths: Array
+    right_lengths: HostArray
 
 
 class Effort(NamedTuple):
@@ -61,7 +61,7 @@ class Strategy:
         return self.xp.arange(self.n_gaps * count) // count
 
     def log_probability(self, logits: Array, x: Array) -> Array:
-        return mg.raw(self.output.log_probability(logits, x))
+        return mg.raw(self.output.log_prob(x, logits))
 
 
 class Sweeping(Strategy):
@@ -92,7 +92,7 @@ class Sweeping(Strategy):
             if t:
                 state, read = self.reader(x[read:t], state)[1], t
             logits = conditional(t, state)
-            x[t] = self.gaps.span[t, owners] if force else self.output.draw(logits)
+            x[t] = self.gaps.span[t, owners] if force else self.output.sample(logits)
             if force:
                 total = total + self.log_probability(logits, x[t])
         return total

@@ -3,10 +3,11 @@
 from typing import Any, TypeAlias, TypedDict
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 import minigrad as mg
 from minigrad import Tensor, nn
-from minigrad.arrays import Array
+from minigrad.arrays import Array, HostArray
 
 # All that a reader remembers: its last input, h and perhaps c. The batch is axis 1 of each.
 State: TypeAlias = list[Array]
@@ -26,7 +27,7 @@ class NetworkOptions(TypedDict, total=False):
 
     cell: str
     n_layers: int
-    leak: Any
+    leak: ArrayLike | None
     shortcut: bool
     n_readout: int
     dropout: float
@@ -37,19 +38,12 @@ DEFAULTS = NetworkOptions(
 )
 
 
-def complete(options: NetworkOptions) -> NetworkOptions:
-    """The options with their defaults filled in."""
-    if unknown := sorted(set(options) - set(DEFAULTS)):
-        raise TypeError(f"unknown option {unknown[0]!r}: the options are {', '.join(DEFAULTS)}")
-    return DEFAULTS | options
-
-
 class Reader(nn.Module):
     """Reads a sequence in one direction, and summarises what came *before* each step."""
 
     def __init__(self, n_inputs: int, n_hidden: int, options: NetworkOptions, **where: Any):
         cell, sizes = options["cell"], (n_inputs, n_hidden, options["n_layers"])
-        self.rnn: Any
+        self.rnn: nn.RNN | nn.GRU | nn.LSTM
         if cell in ("tanh", "relu"):
             self.rnn = nn.RNN(*sizes, cell, leak=options["leak"], **where)
         elif cell not in ("gru", "lstm"):
@@ -71,24 +65,24 @@ class Reader(nn.Module):
         return [mg.zeros(shape, weight.dtype, weight.device).data for shape in shapes]
 
     def forward(
-        self, x: Array, state: State | None = None, lengths: Array = None, noisy: bool = False
+        self,
+        x: Array,
+        state: State | None = None,
+        lengths: HostArray | None = None,
+        noisy: bool = False,
     ) -> tuple[Array, State]:
         """For x (T, B, n_inputs): the summaries (T, B, n_features), and the state after x.
 
-        The state is raw, so carrying it to the next call truncates backpropagation there.
+        Padding comes last, so only that state needs the `lengths`. It is raw, so carrying it to the
+        next call truncates backpropagation there.
         """
-        last, *memory = state or self.start(x.shape[1])
-        x = x if isinstance(x, Tensor) else Tensor(x)
-        hx = tuple(map(Tensor, memory))
-        h, after = self.rnn(x, hx if len(hx) == 2 else hx[0], lengths)
-        inputs = np.concatenate([Tensor(last), x])
-        h = nn.dropout(np.concatenate([hx[0][-1:], h[:-1]]), self.dropout, noisy)
+        last, *memory = map(Tensor, state or self.start(x.shape[1]))
+        inputs, is_lstm = np.concatenate([last, x]), len(memory) == 2
+        h, after = self.rnn(inputs[1:], tuple(memory) if is_lstm else memory[0], lengths)
+        h = nn.dropout(np.concatenate([memory[0][-1:], h[:-1]]), self.dropout, noisy)
         summaries = np.concatenate([h, inputs[:-1]], axis=-1) if self.shortcut else h
-        end = (-1,) if lengths is None else (lengths, np.arange(len(lengths)))
-        return summaries, [
-            mg.raw(inputs)[end][None],
-            *map(mg.raw, after if len(hx) == 2 else [after]),
-        ]
+        end = -1 if lengths is None else (lengths, np.arange(len(lengths)))
+        return summaries, [inputs.data[end][None], *map(mg.raw, after if is_lstm else [after])]
 
     def summary(self, state: State) -> Array:
         """The summary (B, n_features) of all that has been read."""
@@ -96,7 +90,7 @@ class Reader(nn.Module):
         return Tensor(np.concatenate([h, last], axis=-1) if self.shortcut else h)
 
 
-def take(state: State, rows: Any) -> State:
+def take(state: State, rows: Array) -> State:
     """The state of some rows of the batch, which may repeat."""
     return [part[:, rows] for part in state]
 
@@ -116,7 +110,6 @@ class Readout(nn.Module):
                 nn.Linear(n_readout, n_outputs, bias=False, **where),
             )
 
-    def forward(self, *summaries: Array) -> Array:
-        features = np.concatenate(summaries, axis=-1) if len(summaries) > 1 else summaries[0]
+    def forward(self, features: Array) -> Array:
         logits = self.direct(features)
         return logits if self.deep is None else logits + self.deep(features)

@@ -1,18 +1,19 @@
 """Models of P(x_t | the steps before t), and the three strategies that use them."""
 
-import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Self, Unpack
+from typing import Any, ClassVar, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 import minigrad as mg
-from minigrad import Tensor, optim
-from minigrad.arrays import Array, devices
+from minigrad import Tensor
+from minigrad.arrays import Array, HostArray, devices
+from minigrad.models.model import FitOptions
 from minigrad.models.sequence.gaps import Effort, Gaps, Strategy, Sweeping, pieces
-from minigrad.models.sequence.model import SequenceModel
-from minigrad.models.sequence.networks import NetworkOptions, Reader, Readout, State, complete, take
-from minigrad.models.sequence.windows import Batch, padded, real_steps
+from minigrad.models.sequence.model import RecurrentModel, SequenceModel
+from minigrad.models.sequence.networks import State, take
+from minigrad.models.sequence.windows import padded, times
 
 
 class Independent(Strategy):
@@ -20,7 +21,7 @@ class Independent(Strategy):
 
     def fill(self) -> Array:
         x = self.gaps.span[:, self.owners]
-        x[self.places] = self.output.draw(np.zeros_like(x[self.places]) + self.model.bias.data)
+        x[self.places] = self.output.sample(np.zeros_like(x[self.places]) + self.model.bias.data)
         return x
 
     def score(self) -> Array:
@@ -63,7 +64,7 @@ class BayesianMCMC(OneWay):
             )
         super().__init__(model, gaps, effort)
         self.ahead = gaps.right[: effort.lookahead]
-        self.real_ahead = real_steps(self.ahead, gaps.right_lengths)
+        self.real_ahead = times(self.ahead) < self.xp.asarray(gaps.right_lengths)
 
     def evidence(self, x: Array, owners: Array, state: State) -> tuple[Array, Array]:
         """The log-probabilities of each step of x, and of all of the right context after it."""
@@ -119,34 +120,25 @@ class OneGram(SequenceModel):
 
     strategies: ClassVar[dict[str, type[Strategy]]] = {"one_gram": Independent}
 
-    def __init__(
-        self,
-        n_visible: int,
-        *,
-        output: str = "categorical",
-        seed: int | None = None,
-        device: str | None = None,
-        dtype: Any = np.float32,
-    ):
-        super().__init__(n_visible, output, seed, device, dtype)
-
-    def forward(self, x: Any, lengths: Any = None) -> Array:
+    def forward(self, x: ArrayLike, lengths: ArrayLike | None = None) -> Array:
         return np.broadcast_to(self.bias, np.shape(x))
 
-    def fit(self, sequences: Sequence[Any], **ignored: Any) -> Self:
+    def fit(self, sequences: Sequence[ArrayLike], **ignored: object) -> Self:
         """Count the symbols or notes. The other models' options have nothing to change here."""
-        known = {*inspect.signature(super().fit).parameters, *optim.TrainOptions.__annotations__}
-        if unknown := sorted(set(ignored) - known):
+        if unknown := sorted(
+            set(ignored) - {"length", "carry", "clip", *FitOptions.__annotations__}
+        ):
             raise TypeError(f"fit() got an unexpected keyword argument {unknown[0]!r}")
-        self._count(self._checked(sequences))
+        self._initialize_unfrozen([sequences])
+        self.trained = True
         return self
 
-    def log_likelihood(self, sequences: Sequence[Any]) -> Array:
+    def log_likelihood(self, sequences: Sequence[ArrayLike]) -> HostArray:
         """log P(x) of each sequence."""
         return self.gap_log_likelihood(sequences, [np.ones(len(x), bool) for x in sequences], 1)
 
 
-class OneWayRNN(SequenceModel):
+class OneWayRNN(RecurrentModel):
     """P(x) = Π_t P(x_t | x_1 … x_{t−1}) (Berglund 2017, Eqs. 2.41 and 2.42).
 
     See `SequenceModel` for the data and methods, and `NetworkOptions` for the options.
@@ -157,31 +149,11 @@ class OneWayRNN(SequenceModel):
         "bayesian_mcmc": BayesianMCMC,
     }
 
-    def __init__(
-        self,
-        n_visible: int,
-        n_hidden: int,
-        *,
-        output: str = "categorical",
-        seed: int | None = None,
-        device: str | None = None,
-        dtype: Any = np.float32,
-        **options: Unpack[NetworkOptions],
-    ):
-        super().__init__(n_visible, output, seed, device, dtype)
-        options, where = complete(options), {"device": device, "dtype": dtype}
-        with self.rng:
-            self.forward_reader = Reader(n_visible, n_hidden, options, **where)
-            n_features = self.forward_reader.n_features
-            self.readout = Readout(n_features, options["n_readout"], n_visible, **where)
+    def forward(self, x: ArrayLike, lengths: ArrayLike | None = None) -> Array:
+        before, _ = self.forward_reader(self.as_input(x), noisy=self.training)
+        return self.logits(before)
 
-    def logits(self, before: Array) -> Array:
-        return self.readout(before) + self.bias
-
-    def forward(self, x: Any, lengths: Any = None) -> Array:
-        return self.logits(self.forward_reader(self.as_input(x), noisy=self.training)[0])
-
-    def log_likelihood(self, sequences: Sequence[Any]) -> Array:
+    def log_likelihood(self, sequences: Sequence[ArrayLike]) -> HostArray:
         """log P(x) of each sequence, exactly."""
         checked = self._checked(sequences)
         order, totals = np.argsort([len(x) for x in checked]), np.zeros(len(checked))
@@ -191,21 +163,18 @@ class OneWayRNN(SequenceModel):
                 for piece in pieces(len(steps), len(members)):
                     x = self._vectors(steps[piece])
                     before, state = self.forward_reader(x, state)
-                    scores = self.distribution.log_probability(self.logits(before), x)
-                    real = real_steps(x, lengths - piece.start)
-                    totals[members] += (scores * real).sum(axis=0).numpy()
+                    scores = self.distribution.log_prob(x, self.logits(before)).numpy()
+                    totals[members] += scores.sum(axis=0, where=times(steps)[piece] < lengths)
         return totals
 
-    def _carrying_loss(self) -> Callable[[Array, Batch], Array]:
-        carried: State | None = None
+    def _carrying_loss(self, batch_size: int) -> Callable[[Array, Array, Array], Array]:
+        carried = [Tensor(part) for part in self.forward_reader.start(batch_size)]
 
-        def loss(x: Array, batch: Batch) -> Array:
-            nonlocal carried
-            state = None
-            if carried is not None and batch.continues.any():
-                keep = devices.asarray(batch.continues[:, None], self.device)
-                state = [part[:, : len(keep)] * keep for part in carried]
-            before, carried = self.forward_reader(Tensor(x), state, noisy=True)
-            return self._mean_loss(self.logits(before), x, real_steps(x, batch.lengths))
+        def loss(x: Array, lengths: Array, continues: Array) -> Array:
+            state = [part.data[:, : len(lengths)] * continues[:, None] for part in carried]
+            before, state = self.forward_reader(x, state, noisy=True)
+            for part, new in zip(carried, state, strict=True):
+                part.edit()[:, : len(lengths)] = new
+            return self._mean_loss(self.logits(before), x, times(x) < lengths)
 
         return loss

@@ -1,12 +1,12 @@
 """Text as a sequence of symbol numbers."""
 
 from collections import Counter
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 import minigrad as mg
-from minigrad.arrays import Array
+from minigrad.arrays import HostArray
 
 OTHER = "\N{REPLACEMENT CHARACTER}"
 
@@ -35,7 +35,7 @@ class Alphabet(mg.Saveable):
     def __len__(self) -> int:
         return len(self.symbols)
 
-    def encode(self, text: str) -> Array:
+    def encode(self, text: str) -> HostArray:
         """The number of each character."""
         numbers = {symbol: number for number, symbol in enumerate(self.symbols)}
         unknown = sorted(set(text) - set(numbers))
@@ -47,14 +47,14 @@ class Alphabet(mg.Saveable):
         numbers |= dict.fromkeys(unknown, self.symbols.find(OTHER))
         return np.fromiter(map(numbers.__getitem__, text), np.int64, len(text))
 
-    def encode_gaps(self, text: str, mark: str = "_") -> tuple[Array, Array]:
+    def encode_gaps(self, text: str, mark: str = "_") -> tuple[HostArray, HostArray]:
         """The arguments of a model's `fill`, for a text with `mark` at each missing character."""
         if len(mark) != 1:
             raise ValueError(f"the mark must be one character, not {mark!r}")
         missing = np.array([character == mark for character in text], bool)
         return self.encode(text.replace(mark, self.symbols[0])), missing
 
-    def decode(self, numbers: Any) -> str:
+    def decode(self, numbers: ArrayLike) -> str:
         """The text with those numbers."""
         checked = mg.data.check_labels(numbers, len(numbers), len(self))
         return "".join(self.symbols[number] for number in checked)

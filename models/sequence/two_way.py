@@ -6,15 +6,16 @@ from collections.abc import Callable
 from typing import Any, ClassVar, Unpack
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 import minigrad as mg
 from minigrad import Tensor
-from minigrad.arrays import Array, devices
+from minigrad.arrays import Array, HostArray, devices
 from minigrad.models.sequence.gaps import Effort, Gaps, Strategy, Sweeping, log_mean_exp, pieces
-from minigrad.models.sequence.model import SequenceModel
-from minigrad.models.sequence.networks import NetworkOptions, Reader, Readout, State, complete, take
+from minigrad.models.sequence.model import RecurrentModel
+from minigrad.models.sequence.networks import NetworkOptions, State, take
 from minigrad.models.sequence.one_way import Independent
-from minigrad.models.sequence.windows import real_steps, reverse
+from minigrad.models.sequence.windows import reverse, times
 
 
 class GSN(Sweeping):
@@ -26,7 +27,7 @@ class GSN(Sweeping):
 
     def __init__(self, model: Any, gaps: Gaps, effort: Effort):
         super().__init__(model, gaps, effort)
-        right = reverse(gaps.right, gaps.right_lengths)
+        right = reverse(gaps.right, self.xp.asarray(gaps.right_lengths))
         self.after: State = model.backward_reader(right, None, gaps.right_lengths)[1]
 
     def start(self) -> Array:
@@ -42,8 +43,8 @@ class NADE(Strategy):
 
     def __init__(self, model: Any, gaps: Gaps, effort: Effort):
         super().__init__(model, gaps, effort)
-        left, right = with_token(gaps.left), with_token(reverse(gaps.right, gaps.right_lengths))
-        self.before: State = model.forward_reader(left, None, gaps.left_lengths)[1]
+        right = with_token(reverse(gaps.right, self.xp.asarray(gaps.right_lengths)))
+        self.before: State = model.forward_reader(with_token(gaps.left), None, gaps.left_lengths)[1]
         self.after: State = model.backward_reader(right, None, gaps.right_lengths)[1]
 
     def summaries(self, x: Array, missing: Array, owners: Array) -> tuple[Array, Array]:
@@ -60,11 +61,11 @@ class NADE(Strategy):
         keys = mg.random.current().uniform_like(missing)
         for t in np.argsort(-keys * missing, axis=0)[: len(self.places)]:  # each row has its own t
             before, after = self.summaries(x, missing, self.owners)
-            x[t, rows] = self.output.draw(self.model.logits(before[t, rows], after[t, rows]))
+            x[t, rows] = self.output.sample(self.model.logits(before[t, rows], after[t, rows]))
             missing[t, rows] = 0
         return x
 
-    def orders(self) -> Array:
+    def orders(self) -> HostArray:
         """All orders of the missing steps if there are at most `n_samples`, or else so many."""
         count, wanted = len(self.places), self.effort.n_samples
         if wanted * count**2 > 10**8:
@@ -96,58 +97,35 @@ class NADE(Strategy):
         return log_mean_exp(table[:, which.reshape(ranks.shape), np.arange(count)].sum(axis=-1))
 
 
-def with_token(x: Array, missing: Array = None) -> Array:
+def with_token(x: Array, missing: Array | None = None) -> Array:
     """x (T, B, D) with one more input. At a `missing` step, that is 1 and all the others are 0."""
     token = np.zeros_like(mg.raw(x)[..., :1]) if missing is None else missing[..., None]
     return np.concatenate([x * (1 - token), token], axis=-1)
 
 
-class _TwoWay(SequenceModel):
-    """The output at t reads the forward state at t − 1 and the backward state at t + 1."""
-
-    def _build(self, n_inputs: int, n_hidden: int, options: NetworkOptions) -> None:
-        options, where = complete(options), {"device": self.device, "dtype": self.dtype}
-        with self.rng:
-            self.forward_reader = Reader(n_inputs, n_hidden, options, **where)
-            self.backward_reader = Reader(n_inputs, n_hidden, options, **where)
-            n_features = 2 * self.forward_reader.n_features
-            self.readout = Readout(n_features, options["n_readout"], self.n_visible, **where)
-
-    def logits(self, before: Array, after: Array) -> Array:
-        return self.readout(before, after) + self.bias
-
-    def forward(self, x: Any, lengths: Any = None) -> Array:
-        x, lengths = self.as_input(x), None if lengths is None else np.asarray(lengths)
-        before = self.forward_reader(x, None, lengths, self.training)[0]
-        after = self.backward_reader(reverse(x, lengths), None, lengths, self.training)[0]
-        return self.logits(before, reverse(after, lengths))
-
-
-class BidirectionalRNN(_TwoWay):
+class BidirectionalRNN(RecurrentModel):
     """P(x_t | all other steps) (Berglund 2017, Eq. 2.43), used as a GSN.
 
-    Each direction has `n_hidden` units. See `SequenceModel` for the data and methods, and
-    `NetworkOptions` for the options.
+    The output at t reads the forward state at t − 1 and the backward state at t + 1, of `n_hidden`
+    units each. See `SequenceModel` for the data and methods, and `NetworkOptions` for the options.
     """
 
     strategies: ClassVar[dict[str, type[Strategy]]] = {"gsn": GSN}
+    two_way = True
 
-    def __init__(
-        self,
-        n_visible: int,
-        n_hidden: int,
-        *,
-        output: str = "categorical",
-        seed: int | None = None,
-        device: str | None = None,
-        dtype: Any = np.float32,
-        **options: Unpack[NetworkOptions],
-    ):
-        super().__init__(n_visible, output, seed, device, dtype)
-        self._build(n_visible, n_hidden, options)
+    def forward(self, x: ArrayLike, lengths: ArrayLike | None = None) -> Array:
+        x = self.as_input(x)
+        if not isinstance(lengths, Tensor):
+            lengths = np.full(x.shape[1], len(x)) if lengths is None else np.asarray(lengths)
+            if lengths.shape != x.shape[1:2] or not np.isin(lengths, range(len(x) + 1)).all():
+                raise ValueError(f"lengths must be {x.shape[1]} whole numbers from 0 to {len(x)}")
+            lengths = mg.tensor(lengths, int, x.device)
+        before, _ = self.forward_reader(x, noisy=self.training)
+        after, _ = self.backward_reader(reverse(x, lengths), noisy=self.training)
+        return self.logits(before, reverse(after, lengths))
 
 
-class BidirectionalNADE(_TwoWay):
+class BidirectionalNADE(BidirectionalRNN):
     """P(x_t | those other steps that are not missing) (Berglund 2017, Eq. 2.44).
 
     In training, a stretch of `gap` steps in every `spacing` has a random number of them marked
@@ -156,6 +134,7 @@ class BidirectionalNADE(_TwoWay):
     """
 
     strategies: ClassVar[dict[str, type[Strategy]]] = {"nade": NADE}
+    n_tokens = 1
 
     def __init__(
         self,
@@ -168,32 +147,35 @@ class BidirectionalNADE(_TwoWay):
         output: str = "categorical",
         seed: int | None = None,
         device: str | None = None,
-        dtype: Any = np.float32,
+        dtype: DTypeLike = np.float32,
         **options: Unpack[NetworkOptions],
     ):
-        super().__init__(n_visible, output, seed, device, dtype)
+        super().__init__(
+            n_visible, n_hidden, output=output, seed=seed, device=device, dtype=dtype, **options
+        )
         if not 1 <= gap <= spacing:
             raise ValueError(f"need 1 ≤ gap ≤ spacing, got {gap} and {spacing}")
         self.masked, self.gap, self.spacing = masked, gap, spacing
-        self._build(n_visible + 1, n_hidden, options)
 
-    def forward(self, x: Any, lengths: Any = None, missing: Any = None) -> Array:
+    def forward(
+        self, x: ArrayLike, lengths: ArrayLike | None = None, missing: ArrayLike | None = None
+    ) -> Array:
         """The logits of every step. `missing` (T, B) marks the steps that the model cannot see."""
         x = self.as_input(x)
         if missing is not None:
-            missing = devices.asarray(mg.raw(missing), x.device, x.dtype)
+            missing = mg.raw(self.as_input(missing)).astype(x.dtype)
         return super().forward(with_token(x, missing), lengths)
 
     def _loss(self, x: Array, lengths: Array) -> Array:
-        missing, real = self._draw_missing(*x.shape[:2]), real_steps(x, lengths)
-        logits = self(Tensor(x), lengths, missing)
+        missing, real = self._draw_missing(*x.shape[:2]), times(x) < lengths
+        logits = self(Tensor(x), Tensor(lengths), Tensor(missing))
         return self._mean_loss(logits, x, real * missing if self.masked else real)
 
     def _draw_missing(self, n_steps: int, batch: int) -> Array:
         """Each gap has its own uniform rate, so that all counts, 0 to `gap`, are as likely."""
         rng, xp = mg.random.current(), devices.array_module(self.device)
-        times = xp.arange(n_steps)[:, None] + rng.integers(self.spacing, batch, self.device)
+        t = xp.arange(n_steps)[:, None] + rng.integers(self.spacing, batch, self.device)
         rates = rng.uniform((n_steps // self.spacing + 2, batch), device=self.device)
-        rates = rates[times // self.spacing, xp.arange(batch)]
-        missing = (times % self.spacing < self.gap) & (rng.uniform_like(rates) < rates)
+        rates = rates[t // self.spacing, xp.arange(batch)]
+        missing = (t % self.spacing < self.gap) & (rng.uniform_like(rates) < rates)
         return missing.astype(self.dtype)

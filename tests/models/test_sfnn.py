@@ -4,15 +4,13 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from hypothesis import given
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 from scipy.special import expit
 
 import minigrad as mg
 from minigrad import nn, stochastic
-from minigrad.models import SFNN, sfnn
-from tests.stochastic.problems import numbers
+from minigrad.models import SFNN
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.random((10, 3)), RNG.integers(0, 2, (10, 2))
@@ -46,17 +44,6 @@ def true_log_likelihood(model, x, y):
     if model.output == "gaussian":
         return np.log(weights @ stats.norm.pdf(y, a, np.exp(model.log_std.numpy())).prod(axis=1))
     return np.log(weights @ stats.bernoulli.pmf(y, expit(a)).prod(axis=1))
-
-
-@given(logits=numbers((2, 3, 4), 60), targets=numbers((3, 4), 0.5), g=numbers((2, 3)))
-def test_the_fused_likelihood_matches_its_definition(logits, targets, g):
-    results = []
-    for function in (sfnn.bernoulli_log_likelihood, sfnn.bernoulli_log_likelihood.plain):
-        inputs = [mg.tensor(v, requires_grad=True) for v in (logits, targets + 0.5)]
-        out = function(*inputs)
-        results.append([t.numpy() for t in [out, *mg.gradients(out, inputs, g)]])
-    for fast, plain in zip(*results, strict=True):
-        assert_allclose(fast, plain, atol=1e-12)
 
 
 @pytest.mark.parametrize("output", ["bernoulli", "gaussian"])

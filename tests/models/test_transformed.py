@@ -45,6 +45,16 @@ def test_units_get_zero_mean_output_and_slope(rescale):
             np.testing.assert_allclose(size, 1, rtol=1e-6)
 
 
+@pytest.mark.parametrize("frozen", range(4))
+def test_a_transformation_leaves_a_frozen_layer_as_it_is(frozen):
+    net, rows = scrambled(rescale=True), np.random.default_rng(0).normal(size=(50, 5)) + 1
+    weights, before = net.layers[frozen].requires_grad_(False).state_dict(), net(rows).numpy()
+    net.reparametrize(rows)
+    np.testing.assert_equal(net.layers[frozen].state_dict(), weights)
+    np.testing.assert_allclose(net(rows).numpy(), before, atol=1e-11)
+    assert [unit.alpha.numpy().all() for unit in net.units] == [i >= frozen for i in range(3)]
+
+
 def test_the_fisher_matrix_becomes_more_diagonal():
     net, rows = TransformedMLP([6, 5, 5, 3], seed=0), np.random.default_rng(0).normal(size=(200, 6))
 
