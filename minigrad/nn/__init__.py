@@ -17,6 +17,7 @@ from minigrad.nn.activations import (
     leaky_relu,
     silu,
 )
+from minigrad.nn.attention import MultiheadAttention, scaled_dot_product_attention
 from minigrad.nn.cells import GRUCell, LSTMCell, RNNCell
 from minigrad.nn.containers import ModuleDict, ModuleList, ParameterList, Sequential
 from minigrad.nn.conv_modules import Conv1d, Conv2d, ConvTranspose2d
@@ -24,24 +25,35 @@ from minigrad.nn.convolution import conv1d, conv2d, conv_transpose2d
 from minigrad.nn.labels import deferred_checks, one_hot
 from minigrad.nn.linear import Embedding, Linear
 from minigrad.nn.loss_modules import (
+    BCELoss,
     BCEWithLogitsLoss,
     CrossEntropyLoss,
     GaussianNLLLoss,
+    HuberLoss,
     L1Loss,
     MSELoss,
     NLLLoss,
 )
 from minigrad.nn.losses import (
+    binary_cross_entropy,
     binary_cross_entropy_with_logits,
     cross_entropy,
     gaussian_nll_loss,
+    huber_loss,
     l1_loss,
     mse_loss,
     nll_loss,
 )
 from minigrad.nn.module import Module, Parameter
 from minigrad.nn.noise import Dropout, GaussianNoise, dropout, gaussian_noise
-from minigrad.nn.normalization import BatchNorm1d, BatchNorm2d, LayerNorm, standardize
+from minigrad.nn.normalization import (
+    BatchNorm1d,
+    BatchNorm2d,
+    GroupNorm,
+    LayerNorm,
+    RMSNorm,
+    standardize,
+)
 from minigrad.nn.pooling import AvgPool2d, MaxPool2d, avg_pool2d, max_pool2d
 from minigrad.nn.recurrent import GRU, LSTM, RNN
 from minigrad.nn.reshaping import Flatten, Identity, Unflatten
@@ -54,6 +66,7 @@ __all__ = [
     "LSTM",
     "RNN",
     "AvgPool2d",
+    "BCELoss",
     "BCEWithLogitsLoss",
     "BatchNorm1d",
     "BatchNorm2d",
@@ -67,6 +80,8 @@ __all__ = [
     "GRUCell",
     "GaussianNLLLoss",
     "GaussianNoise",
+    "GroupNorm",
+    "HuberLoss",
     "Identity",
     "L1Loss",
     "LSTMCell",
@@ -79,9 +94,11 @@ __all__ = [
     "Module",
     "ModuleDict",
     "ModuleList",
+    "MultiheadAttention",
     "NLLLoss",
     "Parameter",
     "ParameterList",
+    "RMSNorm",
     "RNNCell",
     "ReLU",
     "Sequential",
@@ -92,6 +109,7 @@ __all__ = [
     "Tanh",
     "Unflatten",
     "avg_pool2d",
+    "binary_cross_entropy",
     "binary_cross_entropy_with_logits",
     "conv1d",
     "conv2d",
@@ -104,6 +122,7 @@ __all__ = [
     "gaussian_nll_loss",
     "gaussian_noise",
     "gelu",
+    "huber_loss",
     "init",
     "l1_loss",
     "leaky_relu",
@@ -111,6 +130,7 @@ __all__ = [
     "mse_loss",
     "nll_loss",
     "one_hot",
+    "scaled_dot_product_attention",
     "silu",
     "standardize",
 ]

@@ -41,6 +41,15 @@ class L1Loss(_Loss):
     _function = losses.l1_loss
 
 
+class HuberLoss(_Loss):
+    """See `huber_loss`."""
+
+    _function, _options = losses.huber_loss, ("delta",)
+
+    def __init__(self, reduction: str = "mean", delta: float = 1.0):
+        self.reduction, self.delta = reduction, delta
+
+
 class NLLLoss(_Loss):
     """See `nll_loss`."""
 
@@ -65,6 +74,15 @@ class CrossEntropyLoss(_Loss):
     ):
         self.weight, self.ignore_index, self.reduction = _buffer(weight), ignore_index, reduction
         self.label_smoothing = label_smoothing
+
+
+class BCELoss(_Loss):
+    """See `binary_cross_entropy`."""
+
+    _function, _options = losses.binary_cross_entropy, ("weight",)
+
+    def __init__(self, weight: Weight = None, *, reduction: str = "mean"):
+        self.weight, self.reduction = _buffer(weight), reduction
 
 
 class BCEWithLogitsLoss(_Loss):

@@ -169,6 +169,37 @@ def binary_cross_entropy_with_logits(
     return _reduce(reduction, losses)
 
 
+@primitive(elementwise=True)
+def _binary_log_loss(p: Array, t: Array) -> Array:
+    with np.errstate(divide="ignore"):
+        return -t * np.maximum(np.log(p), -100) - (1 - t) * np.maximum(np.log1p(-p), -100)
+
+
+@_binary_log_loss.vjp
+def _(g: Array, out: Array, p: Array, t: Array) -> Array:
+    # A certain and wrong prediction gets a steep slope, not the 0 of the capped logarithm.
+    return g * ((1 - t) / np.where(p == 1, 1e-12, 1 - p) - t / np.where(p == 0, 1e-12, p))
+
+
+_binary_log_loss.vjp(1)(
+    lambda g, out, p, t: g * (_binary_log_loss(p, 1.0) - _binary_log_loss(p, 0.0))
+)
+
+
+def binary_cross_entropy(
+    input: ArrayLike, target: ArrayLike, weight: Weight = None, *, reduction: str = "mean"
+) -> Array:
+    """−t log p − (1 − t) log(1 − p), for probabilities. As in PyTorch, a logarithm stops at −100.
+
+    A sigmoid rounds to 1 long before that, so prefer `binary_cross_entropy_with_logits`.
+    """
+    input, target = _pair(input, target)
+    check_range(raw(input), "probability", 0, 1)
+    check_range(raw(target), "target", 0, 1)
+    losses = _binary_log_loss(input, target)
+    return _reduce(reduction, losses if weight is None else losses * _like(weight, input, "weight"))
+
+
 def mse_loss(input: ArrayLike, target: ArrayLike, *, reduction: str = "mean") -> Array:
     """(input − target)²."""
     input, target = _pair(input, target)
@@ -179,6 +210,18 @@ def l1_loss(input: ArrayLike, target: ArrayLike, *, reduction: str = "mean") -> 
     """|input − target|."""
     input, target = _pair(input, target)
     return _reduce(reduction, np.abs(input - target))
+
+
+def huber_loss(
+    input: ArrayLike, target: ArrayLike, reduction: str = "mean", delta: float = 1.0
+) -> Array:
+    """½ d² for a difference d within ±delta, and beyond that its tangent, delta·(|d| − ½ delta)."""
+    if not delta > 0:
+        raise ValueError(f"delta must be positive, got {delta}")
+    input, target = _pair(input, target)
+    difference = input - target
+    slope = np.clip(difference, -delta, delta)
+    return _reduce(reduction, slope * (difference - 0.5 * slope))
 
 
 def gaussian_nll_loss(

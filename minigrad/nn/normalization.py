@@ -1,14 +1,13 @@
-"""Batch and layer normalisation (Berglund 2017, Eqs. 2.27 to 2.29)."""
+"""Normalisation over a batch, a layer or groups of channels (Berglund 2017, Eqs. 2.27 to 2.29)."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from minigrad.arrays import Array
-from minigrad.core import Tensor
+from minigrad.arrays import Array, Axes
+from minigrad.core import Rule, Tensor
 from minigrad.core.creation import ones, zeros
 from minigrad.functional.fusion import fused
 from minigrad.nn.module import Module, Parameter
@@ -20,9 +19,12 @@ Watcher = Callable[[Array, Array], None] | None
 @fused
 def _standardize(x: Array, axes: tuple[int, ...], eps: float, watch: Watcher) -> Array:
     wide = x.astype(np.float64)
-    centred = wide - wide.mean(axis=axes, keepdims=True)
-    variance = np.square(centred).mean(axis=axes, keepdims=True)
-    return (centred * _inverse_root(variance + eps)).astype(x.dtype)
+    return _unit_power(wide - wide.mean(axis=axes, keepdims=True), axes, eps).astype(x.dtype)
+
+
+def _unit_power(x: Array, axes: tuple[int, ...], eps: float) -> Array:
+    """x / √(mean x² + eps)."""
+    return x * _inverse_root(np.square(x).mean(axis=axes, keepdims=True) + eps)
 
 
 def _inverse_root(variance: Array) -> Array:
@@ -31,7 +33,7 @@ def _inverse_root(variance: Array) -> Array:
 
 
 @_standardize.fast
-def _(x: Array, axes: tuple[int, ...], eps: float, watch: Watcher) -> Any:
+def _(x: Array, axes: tuple[int, ...], eps: float, watch: Watcher) -> tuple[Array, Rule]:
     """Also hands the mean and variance to `watch`, which saves computing them twice."""
     share = 1 / max(math.prod(x.shape[axis] for axis in axes), 1)
 
@@ -47,7 +49,7 @@ def _(x: Array, axes: tuple[int, ...], eps: float, watch: Watcher) -> Any:
     if watch is not None:
         watch(mean, variance)
 
-    def backward(g: Array, wanted: Any) -> Any:
+    def backward(g: Array, wanted: Collection[int]) -> tuple[Array]:
         # Shifting or stretching x changes nothing, so those two directions are taken out of g.
         wide = np.promote_types(g.dtype, np.float32)
         dx = out * -average(g * out, wide)
@@ -59,10 +61,17 @@ def _(x: Array, axes: tuple[int, ...], eps: float, watch: Watcher) -> Any:
     return out, backward
 
 
-def standardize(x: Array, axis: Any = 0, eps: float = 1e-5) -> Array:
+def standardize(x: Array, axis: Axes = 0, eps: float = 1e-5) -> Array:
     """(x − mean) / √(variance + eps) along one axis or several: N_B of Eq. 2.29 for axis 0."""
     x = x if x.dtype.kind == "f" else x.astype(np.float64)
     return _standardize(x, reduced_axes(axis, x.ndim), float(eps), None)
+
+
+def _per_channel(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    """Scale and shift each channel, along axis 1."""
+    shape = (-1, *[1] * (x.ndim - 2))
+    x = x if weight is None else x * weight.reshape(shape)
+    return x if bias is None else x + bias.reshape(shape)
 
 
 class _BatchNorm(Module):
@@ -108,7 +117,6 @@ class _BatchNorm(Module):
                 f"{type(self).__name__} expects shape {shapes} with C = {self.num_features}, "
                 f"got {x.shape}"
             )
-        per_channel = (self.num_features, *[1] * (x.ndim - 2))
         if self.training or not self.track_running_stats:
             count = x.size // self.num_features
             if count < 2:
@@ -120,11 +128,9 @@ class _BatchNorm(Module):
             watch = (lambda mean, variance: self._track(mean, variance, count)) if tracks else None
             x = _standardize(x, (0, *range(2, x.ndim)), self.eps, watch)
         else:
-            scale = 1 / np.sqrt(self.running_var.reshape(per_channel) + self.eps)
-            x = (x - self.running_mean.reshape(per_channel)) * scale
-        if self.weight is None or self.bias is None:
-            return x
-        return x * self.weight.reshape(per_channel) + self.bias.reshape(per_channel)
+            scale = 1 / np.sqrt(self.running_var + self.eps)
+            x = _per_channel(_per_channel(x, None, -self.running_mean), scale, None)
+        return _per_channel(x, self.weight, self.bias)
 
 
 class BatchNorm1d(_BatchNorm):
@@ -161,12 +167,68 @@ class LayerNorm(Module):
         self.bias = Parameter(zeros(shape, dtype, device)) if elementwise_affine and bias else None
 
     def forward(self, x: ArrayLike) -> Tensor:
-        x, axes = self.as_input(x), len(self.normalized_shape)
-        if x.shape[-axes:] != self.normalized_shape:
-            raise ValueError(
-                f"LayerNorm expects a shape that ends in {self.normalized_shape}, got {x.shape}"
-            )
-        x = standardize(x, tuple(range(-axes, 0)), self.eps)
-        if self.weight is not None:
-            x = x * self.weight
+        x = self.as_input(x)
+        x = standardize(x, _last_axes(x, self.normalized_shape), self.eps)
+        x = x if self.weight is None else x * self.weight
         return x if self.bias is None else x + self.bias
+
+
+class RMSNorm(Module):
+    """x / √(mean x² + eps) over the last axes, then a scale (Zhang and Sennrich 2019).
+
+    By default `eps` is the machine epsilon of the input's dtype, and of float32 for float16.
+    """
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float | None = None,
+        elementwise_affine: bool = True,
+        device: str | None = None,
+        dtype: DTypeLike = np.float32,
+    ):
+        shape = tuple(map(int, np.atleast_1d(normalized_shape)))
+        self.normalized_shape, self.eps = shape, eps
+        self.weight = Parameter(ones(shape, dtype, device)) if elementwise_affine else None
+
+    def forward(self, x: ArrayLike) -> Tensor:
+        x = self.as_input(x)
+        eps = np.finfo(np.promote_types(x.dtype, np.float32)).eps if self.eps is None else self.eps
+        axes = _last_axes(x, self.normalized_shape)
+        x = _unit_power(x.astype(np.float64), axes, float(eps)).astype(x.dtype)
+        return x if self.weight is None else x * self.weight
+
+
+def _last_axes(x: Tensor, shape: tuple[int, ...]) -> tuple[int, ...]:
+    if x.shape[-len(shape) :] != shape:
+        raise ValueError(f"the layer expects a shape that ends in {shape}, got {x.shape}")
+    return tuple(range(-len(shape), 0))
+
+
+class GroupNorm(Module):
+    """Standardises each group of channels in each example of (N, C, ...) (Wu and He 2018)."""
+
+    def __init__(
+        self,
+        num_groups: int,
+        num_channels: int,
+        eps: float = 1e-5,
+        affine: bool = True,
+        device: str | None = None,
+        dtype: DTypeLike = np.float32,
+        *,
+        bias: bool = True,
+    ):
+        if num_groups < 1 or num_channels % num_groups:
+            raise ValueError(f"{num_channels} channels do not make {num_groups} equal groups")
+        self.num_groups, self.num_channels, self.eps = num_groups, num_channels, eps
+        self.weight = Parameter(ones(num_channels, dtype, device)) if affine else None
+        self.bias = Parameter(zeros(num_channels, dtype, device)) if affine and bias else None
+
+    def forward(self, x: ArrayLike) -> Tensor:
+        x = self.as_input(x)
+        if x.shape[1:2] != (self.num_channels,):
+            raise ValueError(f"GroupNorm expects (N, {self.num_channels}, ...), got {x.shape}")
+        groups = x.reshape(len(x), self.num_groups, math.prod(x.shape[1:]) // self.num_groups)
+        x = standardize(groups, -1, self.eps).reshape(x.shape)
+        return _per_channel(x, self.weight, self.bias)

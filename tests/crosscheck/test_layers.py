@@ -1,5 +1,6 @@
 """PyTorch's weights load into each layer and give its outputs and gradients."""
 
+import functools
 import inspect
 
 import numpy as np
@@ -74,6 +75,10 @@ LAYERS = [
     ("LayerNorm", (6,), {}, IMAGES),
     ("LayerNorm", ((7, 6),), {"bias": False}, IMAGES),
     ("LayerNorm", (6,), {"elementwise_affine": False}, (6,)),
+    ("RMSNorm", (6,), {}, IMAGES),
+    ("RMSNorm", ((7, 6), 0.1, False), {}, IMAGES),
+    ("GroupNorm", (2, 4), {}, IMAGES),
+    ("GroupNorm", (1, 4, 0.1, False), {}, (3, 4)),
     ("Conv1d", (4, 6, 3, 2, 1, 2, 2), {}, (3, 4, 11)),
     ("Conv1d", (4, 2, 3), {"padding": "same"}, (4, 11)),
     ("Conv2d", (4, 5, 3), {}, IMAGES[1:]),
@@ -176,6 +181,10 @@ LOSSES = [
         {"weight": WEIGHT, "pos_weight": WEIGHT + 1},
         [normal(3, 4), PROBABILITIES[..., 0]],
     ),
+    ("BCELoss", {}, [PROBABILITIES / 4, PROBABILITIES[::-1] / 4]),
+    ("BCELoss", {"weight": WEIGHT}, [PROBABILITIES[..., 0] / 4, PROBABILITIES[..., 1] / 4]),
+    ("HuberLoss", {}, [normal(3, 4, 2), PROBABILITIES]),
+    ("HuberLoss", {"delta": 0.3}, [normal(3, 4, 2), PROBABILITIES]),
     ("MSELoss", {}, [normal(3, 4, 2), PROBABILITIES]),
     ("L1Loss", {}, [normal(3, 4, 2), PROBABILITIES]),
     ("GaussianNLLLoss", {"eps": 0.1}, [normal(3, 4, 2), normal(3, 4, 2, seed=1), PROBABILITIES]),
@@ -188,13 +197,83 @@ LOSSES = [
 def test_loss(name, options, inputs, reduction, device):
     def build(library):
         wrap = mg.tensor if library is nn else torch.tensor
-        given = {k: wrap(v) if isinstance(v, np.ndarray) else v for k, v in options.items()}
-        return getattr(library, name)(**given, reduction=reduction)
+        return getattr(library, name)(**wrapped(wrap, options), reduction=reduction)
 
     compare(*twins(build), *inputs)
 
 
-CHECKED = sorted({row[0] for row in LAYERS + LOSSES} | {"Embedding"})
+def test_certain_probabilities():
+    p, t = np.array([0.0, 1, 0, 1]), np.array([0.0, 1, 1, 0])
+    theirs = torch.nn.functional.binary_cross_entropy(*map(torch.tensor, (p, t)), reduction="none")
+    close(nn.binary_cross_entropy(p, t, reduction="none"), theirs)
+
+
+class Calling:
+    """A module whose call is `call(library's wrapper of arrays, module, *inputs)`."""
+
+    def __init__(self, module, call):
+        self.parameters, self.state_dict = module.parameters, module.state_dict
+        self.call = functools.partial(
+            call, mg.tensor if isinstance(module, nn.Module) else torch.tensor, module
+        )
+
+    def __call__(self, *inputs):
+        return self.call(*inputs)
+
+
+def wrapped(wrap, options):
+    return {k: wrap(v) if isinstance(v, np.ndarray) else v for k, v in options.items()}
+
+
+SEEN = np.tri(3, 5, 1, dtype=bool)
+PADDING = np.arange(5) >= np.array([[5], [2]])
+
+
+@pytest.mark.parametrize(
+    ("options", "key_heads"),
+    [
+        ({}, 4),
+        ({"attn_mask": SEEN, "scale": 0.3}, 1),
+        ({"attn_mask": SEEN & ~SEEN[0]}, 4),  # the first query sees nothing
+        ({"attn_mask": normal(4, 1, 5)}, 4),
+        ({"is_causal": True, "enable_gqa": True}, 2),
+    ],
+)
+def test_scaled_dot_product_attention(options, key_heads, device):
+    def call(wrap, module, *inputs):
+        library = nn if wrap is mg.tensor else torch.nn.functional
+        return library.scaled_dot_product_attention(*inputs, **wrapped(wrap, options))
+
+    inputs = normal(2, 4, 3, 6), normal(2, key_heads, 5, 6, seed=1), normal(2, key_heads, 5, 7)
+    compare(*[Calling(module, call) for module in twins(lambda n: n.Identity())], *inputs)
+
+
+@pytest.mark.parametrize("result", [0, 1])
+@pytest.mark.parametrize(
+    ("options", "queries", "keys", "arguments"),
+    [
+        ({}, (3, 2), (5, 2), {"key_padding_mask": PADDING, "attn_mask": ~SEEN}),
+        ({"bias": False}, (3,), (5,), {"key_padding_mask": PADDING[1]}),
+        ({"batch_first": True}, (2, 3), (2, 5), {"attn_mask": normal(4, 3, 5)}),
+        ({"kdim": 3, "vdim": 2}, (3, 2), (5, 2), {"average_attn_weights": False}),
+        ({"add_bias_kv": True, "add_zero_attn": True}, (3, 2), (5, 2), {"attn_mask": ~SEEN}),
+        ({}, (3,), (3,), {"attn_mask": ~np.tri(3, dtype=bool), "is_causal": True}),
+    ],
+)
+def test_multihead_attention(options, queries, keys, arguments, result, device):
+    def call(wrap, module, *inputs):
+        both = module(*inputs, **wrapped(wrap, arguments))
+        return both[result] + 0 * both[0].sum()  # so that every parameter has a gradient
+
+    pair = twins(lambda n: n.MultiheadAttention(6, 2, **options))
+    key, value = (
+        normal(*keys, options.get("kdim", 6), seed=1),
+        normal(*keys, options.get("vdim", 6)),
+    )
+    compare(*[Calling(module, call) for module in pair], normal(*queries, 6, seed=2), key, value)
+
+
+CHECKED = sorted({row[0] for row in LAYERS + LOSSES} | {"Embedding", "MultiheadAttention"})
 
 
 def test_every_layer_that_pytorch_has_is_checked():

@@ -20,11 +20,25 @@ ACTIVATIONS = [
 
 @pytest.mark.parametrize(
     "layer",
-    [*ACTIVATIONS, nn.LayerNorm(3).to(np.float64), nn.BatchNorm1d(3).to(np.float64)],
+    [*ACTIVATIONS, nn.LayerNorm(3), nn.BatchNorm1d(3), nn.RMSNorm(3), nn.GroupNorm(1, 3)],
     ids=repr,
 )
 def test_derivatives_to_second_order(layer):
-    mg.gradcheck(layer, X, order=2)
+    mg.gradcheck(layer.to(np.float64), X, order=2)
+
+
+def test_attention_to_second_order():
+    layer = nn.MultiheadAttention(3, 3, 0.2, add_bias_kv=True, dtype=np.float64)
+    mg.gradcheck(lambda x, y: layer(x, y, y, is_causal=True)[0], X, X[::-1] + 1, order=2)
+    mg.gradcheck(nn.scaled_dot_product_attention, X, X + 1, X**2, X @ X.T, order=2)
+
+
+def test_attention_drops_weights_only_in_training_and_hides_the_future():
+    layer = nn.MultiheadAttention(3, 1, dropout=0.5)
+    assert (layer(X, X, X)[1].numpy() == 0).any()
+    weights = layer.eval()(X, X, X, is_causal=True)[1].numpy()
+    np.testing.assert_array_equal(weights > 0, np.tri(4))
+    assert weights.dtype == np.float32 and layer(X, X, X, need_weights=False)[1] is None
 
 
 @pytest.mark.parametrize("layer", ACTIVATIONS, ids=repr)
@@ -151,6 +165,13 @@ def test_every_kind_of_layer_survives_saving_and_pickling(tmp_path):
         (lambda: nn.BatchNorm1d(4)(X), "C = 4"),
         (lambda: nn.BatchNorm2d(3)(X), r"\(N, C, H, W\)"),
         (lambda: nn.LayerNorm(4)(X), r"ends in \(4,\)"),
+        (lambda: nn.GroupNorm(2, 3), "equal groups"),
+        (lambda: nn.GroupNorm(2, 4)(X), r"\(N, 4, ...\)"),
+        (lambda: nn.MultiheadAttention(3, 2), "multiple of num_heads"),
+        (lambda: nn.MultiheadAttention(3, 1)(X, X.T, X), "features"),
+        (lambda: nn.MultiheadAttention(3, 1)(X, X, X[:2]), "differ"),
+        (lambda: nn.MultiheadAttention(3, 1)(X, X, X, X[0] > 0), r"must have shape \(4,\)"),
+        (lambda: nn.scaled_dot_product_attention(X, X, X, np.ones((2, 4, 4))), "does not fit"),
         (lambda: nn.Embedding(3, 2, 3), "padding_idx"),
         (lambda: nn.Flatten(1, 0)(X), "comes after"),
     ],

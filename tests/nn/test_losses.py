@@ -24,11 +24,24 @@ def value_and_gradient(loss, values, *args, dtype=np.float64, **options):
         nn.cross_entropy,
         lambda a, t: nn.binary_cross_entropy_with_logits(a, t[0], pos_weight=2.0),
         nn.mse_loss,
+        nn.huber_loss,
+        lambda a, t: nn.binary_cross_entropy(mg.sigmoid(a), t),
         lambda a, t: nn.gaussian_nll_loss(a, t * t, t),
     ],
 )
 def test_derivatives_to_second_order(loss):
     mg.gradcheck(loss, LOGITS, SOFT, order=2)
+
+
+def test_huber_loss_is_curved_at_zero_and_flat_far_away():
+    hessian = mg.hessian(lambda d: nn.huber_loss(d, 0, "sum"))(np.array([0.0, 5.0]))
+    assert hessian.tolist() == [[1, 0], [0, 0]]
+
+
+def test_a_certain_probability_still_has_a_slope():
+    value, grad = value_and_gradient(nn.BCELoss(reduction="none"), [0, 1, 0, 1e-20], [0, 1, 1, 1])
+    np.testing.assert_allclose(value, [0, 0, 100, 20 * math.log(10)])
+    np.testing.assert_allclose(grad, [1, -1, -1e12, -1e20])
 
 
 def test_closed_forms():
@@ -91,6 +104,8 @@ def test_plain_targets_take_the_dtype_and_device_of_the_prediction(device):
         (lambda x: nn.mse_loss(x[:, :1], SOFT[:, 0]), ValueError, "does not fit"),
         (lambda x: nn.mse_loss(x[:, 0], SOFT[:, :1]), ValueError, "does not fit"),
         (lambda x: nn.mse_loss(x, SOFT, reduction="average"), ValueError, "reduction"),
+        (lambda x: nn.binary_cross_entropy(x, SOFT), ValueError, "probability -"),
+        (lambda x: nn.huber_loss(x, SOFT, delta=0), ValueError, "delta"),
         (lambda x: nn.gaussian_nll_loss(x, SOFT, x), ValueError, "variance -"),
     ],
 )
