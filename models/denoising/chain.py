@@ -9,24 +9,35 @@ is the data's (Bengio's GSN talk, 2013, Theorem 1 and Corollary 2).
 import math
 from collections.abc import Iterator
 from itertools import islice
-from typing import Any, Self, Unpack
+from typing import NamedTuple, Self, Unpack
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 import minigrad as mg
-from minigrad import nn, optim
-from minigrad.arrays import Array, devices
+from minigrad import Tensor, nn
+from minigrad.arrays import Array, HostArray, devices
 from minigrad.data import check_counts
 from minigrad.data.checks import as_numbers
+from minigrad.distributions import Bernoulli, Distribution, Gaussian
 from minigrad.models.denoising.corruption import (
     Corruption,
     GaussianCorruption,
     SaltAndPepperCorruption,
 )
-from minigrad.models.model import Model
+from minigrad.models.model import FitOptions, Model, Recipe
 
-_DECAY = optim.linear_decay()
 _MOST_VALUES = 2**30  # in one result: 4 GB of float32
+
+Hidden = list[Array | None]  # a GSN's layers, of which None stands for one that is still 0
+
+
+class Step(NamedTuple):
+    """One step of the chain: the network's output, the mean of P(x | x̃), and a sample of it."""
+
+    a: Array
+    mean: Array
+    sample: Array
 
 
 class DenoisingChain(Model):
@@ -36,6 +47,8 @@ class DenoisingChain(Model):
     deviation per column, where a is the network's output.
     """
 
+    starts_at_zero = "visible_bias"
+
     def __init__(
         self,
         n_visible: int,
@@ -44,7 +57,7 @@ class DenoisingChain(Model):
         walkback: int,
         seed: int | None,
         device: str | None,
-        dtype: Any,
+        dtype: DTypeLike,
     ):
         super().__init__(seed)
         if output not in ("bernoulli", "gaussian"):
@@ -73,87 +86,63 @@ class DenoisingChain(Model):
         layer.bias = nn.Parameter(mg.zeros(above, self.dtype, self.device))
         return layer
 
-    def _denoise(self, corrupted: Array, hidden: Any) -> tuple[Array, Any]:
-        """The output a, and the hidden state for the next step. At first `hidden` is None."""
+    def _denoise(self, corrupted: Array, hidden: Hidden) -> tuple[Array, Hidden]:
+        """The output a, and the hidden state for the next step. At first `hidden` is empty."""
         raise NotImplementedError
 
-    def _walk(self, x: Array, known: Array = None) -> Iterator[tuple[Array, Array, Array]]:
-        """The endless chain from raw rows `x`. Each step gives a, the mean of P, and its sample.
+    def _distribution(self) -> Distribution:
+        return Bernoulli() if self.log_std is None else Gaussian(self.log_std)
 
-        Entries where `known` is true keep their value. Gradients flow through the hidden state
-        from step to step, but not through the samples.
+    def _walk(self, x: Array, known: Array | None = None) -> Iterator[Step]:
+        """The endless chain from raw rows `x`. Entries where `known` is true keep their value.
+
+        Gradients flow through the hidden state from step to step, but not through the samples.
         """
-        start, hidden = x, None
+        start, p = x, self._distribution()
+        hidden: Hidden = []
         while True:
-            a, hidden = self._denoise(self.corruption(x, self.rng), hidden)
-            mean = self._mean(mg.raw(a))
-            if self.log_std is None:
-                x = self.rng.bernoulli(mean)
-            else:
-                x = mean + np.exp(self.log_std.data) * self.rng.normal_like(mean)
+            with self.rng:
+                a, hidden = self._denoise(self.corruption(x, self.rng), hidden)
+                mean, x = p.mean(mg.raw(a)), p.sample(a)
             if known is not None:
                 mean, x = np.where(known, start, mean), np.where(known, start, x)
-            yield a, mean, x
+            yield Step(a, mean, x)
 
-    def _mean(self, a: Array) -> Array:
-        return mg.sigmoid(a) if self.log_std is None else a
-
-    def _total_nll(self, a: Array, x: Array) -> Array:
-        """−log P(x | x̃), summed over the rows."""
-        if self.log_std is None:
-            return nn.binary_cross_entropy_with_logits(a, x, reduction="sum")
-        z = (x - a) * np.exp(-self.log_std)
-        return np.sum(0.5 * z**2 + (self.log_std + 0.5 * math.log(2 * math.pi)))
-
-    def loss(self, batch: Any) -> Array:
+    def loss(self, batch: ArrayLike) -> Array:
         """The mean of −log P(x | x̃ₜ) over the rows and the chain's first `walkback` steps, in nats.
 
         The chain starts at x. Its later steps visit the places that the model wrongly drifts to,
         and so teach it to walk back from them. One step is the ordinary denoising criterion.
         """
-        x = self.as_input(batch if isinstance(batch, mg.Tensor) else self._visible(batch))
+        x = self.as_input(batch if isinstance(batch, Tensor) else self._visible(batch))
         if x.ndim != 2 or x.shape[1] != self.n_visible:
             raise ValueError(f"expected rows of width {self.n_visible}, got shape {x.shape}")
-        steps = islice(self._walk(x.data), self.walkback)
-        return sum(self._total_nll(a, x) for a, _, _ in steps) / (self.walkback * len(x))
+        p, steps = self._distribution(), islice(self._walk(mg.raw(x)), self.walkback)
+        return -sum(p.log_prob(x, step.a) for step in steps).mean() / self.walkback
 
-    def fit(
-        self,
-        data: Any,
-        *,
-        epochs: int = 20,
-        batch_size: int = 100,
-        lr: float = 3e-3,
-        schedule: optim.schedules.Schedule | None = _DECAY,
-        **options: Unpack[optim.TrainOptions],
-    ) -> Self:
-        """Minimise `loss` by Adam, with a learning rate that by default falls linearly to 0.
-
-        A Bernoulli output takes rows in [0, 1]; grey levels need not be binarised. A new model
-        first sets its output to match the mean of each column.
-        """
-        rows, optimizer = self._visible(data), optim.Adam(self.parameters(), lr)
-        if not np.any(self.visible_bias.data):
-            self._start_from_marginals(rows)
-        settings = {"batch_size": batch_size, "schedule": schedule}
-        self._train(self.loss, optimizer, (rows,), epochs=epochs, **settings, **options)
-        return self
-
-    def _start_from_marginals(self, rows: Array) -> None:
-        """Otherwise the tied weights spend the first epochs on explaining the mean image."""
-        mean = rows.mean(axis=0)
-        if self.log_std is None:
-            self.visible_bias.edit()[...] = np.log((mean + 1e-3) / (1 - mean + 1e-3))
-        else:
-            self.visible_bias.edit()[...] = mean
+    def initialize(self, rows: Array) -> None:
+        """Match each column's mean, or the tied weights spend the first epochs on explaining it."""
+        self.visible_bias.edit()[...] = self._distribution().input_for(rows.mean(axis=0))
+        if self.log_std is not None:
             self.log_std.edit()[...] = np.log(rows.std(axis=0) + 1e-3)
 
-    def reconstruct(self, data: Any) -> Array:
-        """r(x̃), the mean of P(x | x̃), taking the rows as corrupted already."""
-        rows = self._rows(data, self.n_visible)
-        return self._report(lambda part: self._mean(self._denoise(part, None)[0]), rows)
+    def fit(self, data: ArrayLike, **options: Unpack[FitOptions]) -> Self:
+        """Minimise `loss` by Adam, with a learning rate that by default falls linearly to 0.
 
-    def chain(self, start: Any, steps: int, *, known: Any = None, means: bool = False) -> Array:
+        A Bernoulli output takes rows in [0, 1]; grey levels need not be binarised.
+        """
+        return self.fit_with(Recipe(lr=3e-3), self._visible(data), **options)
+
+    def _reconstruct(self, corrupted: Array) -> Array:
+        return self._distribution().mean(self._denoise(corrupted, [])[0])
+
+    def reconstruct(self, data: ArrayLike) -> HostArray:
+        """r(x̃), the mean of P(x | x̃), taking the rows as corrupted already."""
+        return self._report(self._reconstruct, self._rows(data, self.n_visible))
+
+    def chain(
+        self, start: ArrayLike, steps: int, *, known: ArrayLike | None = None, means: bool = False
+    ) -> HostArray:
         """Consecutive samples of one chain per row of `start`: (steps, rows, n_visible).
 
         `means` gives the means that they were drawn from, here and in `sample` and `impute`.
@@ -164,19 +153,20 @@ class DenoisingChain(Model):
         x, known = self._clamped(start, known)
         _check_size(steps, *x.shape)
         states = devices.array_module(self.device).empty((steps, *x.shape), self.dtype)
-        with mg.no_grad():
+        with self._inference():
             for step, (_, mean, sample) in enumerate(islice(self._walk(x, known), steps)):
                 states[step] = mean if means else sample
         return devices.asarray(states, "cpu")
 
-    def sample(self, n: int, *, steps: int = 200, means: bool = False) -> Array:
+    def sample(self, n: int, *, steps: int = 200, means: bool = False) -> HostArray:
         """`n` independent rows: the ends of chains that start from uniform noise."""
         check_counts(n=n, steps=steps)
         _check_size(n, self.n_visible)
-        noise = self.rng.uniform((n, self.n_visible), self.dtype, self.device)
+        with self._inference():
+            noise = self.rng.uniform((n, self.n_visible), self.dtype, self.device)
         return self._report(lambda x: self._end(x, None, steps, means), noise)
 
-    def impute(self, data: Any, *, steps: int = 200, means: bool = False) -> Array:
+    def impute(self, data: ArrayLike, *, steps: int = 200, means: bool = False) -> HostArray:
         """`data` with each NaN replaced by a draw from P(missing | known).
 
         This is in-painting: the chain resets the known entries after each step (Proposition 1).
@@ -186,14 +176,14 @@ class DenoisingChain(Model):
         rows, known = self._clamped(values, ~np.isnan(values))
         return self._report(lambda x, mask: self._end(x, mask, steps, means), rows, known)
 
-    def _end(self, x: Array, known: Array, steps: int, means: bool) -> Array:
+    def _end(self, x: Array, known: Array | None, steps: int, means: bool) -> Array:
         _, mean, sample = next(islice(self._walk(x, known), steps - 1, None))
         return mean if means else sample
 
-    def _visible(self, values: Any) -> Array:
+    def _visible(self, values: ArrayLike) -> Array:
         return self._rows(values, self.n_visible, unit_interval=self.log_std is None)
 
-    def _clamped(self, x: Any, known: Any) -> tuple[Array, Array]:
+    def _clamped(self, x: ArrayLike, known: ArrayLike | None) -> tuple[Array, Array | None]:
         """Checked rows with noise in their unknown entries, and the mask in their shape."""
         if known is None:
             return self._visible(x), None
@@ -204,7 +194,8 @@ class DenoisingChain(Model):
                 f"got {known.dtype} of shape {known.shape}"
             )
         known = np.broadcast_to(known.astype(bool), x.shape)
-        rows = self._visible(np.where(known, x, self.rng.uniform(x.shape, device="cpu")))
+        with self._inference():
+            rows = self._visible(np.where(known, x, self.rng.uniform(x.shape, device="cpu")))
         return rows, devices.asarray(known, self.device)
 
 

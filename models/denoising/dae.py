@@ -1,12 +1,11 @@
 """The denoising autoencoder (Berglund 2017, §2.4; Bengio's GSN talk, 2013)."""
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 import minigrad as mg
-from minigrad.arrays import Array
-from minigrad.models.denoising.chain import DenoisingChain
+from minigrad.arrays import Array, HostArray
+from minigrad.models.denoising.chain import DenoisingChain, Hidden
 from minigrad.models.denoising.corruption import Corruption, GaussianCorruption
 
 
@@ -28,7 +27,7 @@ class DAE(DenoisingChain):
         walkback: int = 1,
         seed: int | None = None,
         device: str | None = None,
-        dtype: Any = np.float32,
+        dtype: DTypeLike = np.float32,
     ):
         super().__init__(n_visible, corruption, output, walkback, seed, device, dtype)
         self.encoder = self._layer(n_visible, n_hidden)
@@ -36,14 +35,14 @@ class DAE(DenoisingChain):
     def _encode(self, x: Array) -> Array:
         return mg.sigmoid(self.encoder(x))
 
-    def _denoise(self, corrupted: Array, hidden: None) -> tuple[Array, None]:
-        return self._encode(corrupted) @ self.encoder.weight + self.visible_bias, None
+    def _denoise(self, corrupted: Array, hidden: Hidden) -> tuple[Array, Hidden]:
+        return self._encode(corrupted) @ self.encoder.weight + self.visible_bias, hidden
 
-    def transform(self, data: Any) -> Array:
+    def transform(self, data: ArrayLike) -> HostArray:
         """The hidden layer for uncorrupted rows: (rows, n_hidden)."""
         return self._report(self._encode, self._visible(data))
 
-    def score_estimate(self, data: Any) -> Array:
+    def score_estimate(self, data: ArrayLike) -> HostArray:
         """(r(x) − x) / σ², an estimate of ∂ log p(x) / ∂x: (rows, n_visible).
 
         For the best r this is exactly the score of the data smoothed by the corruption, which
@@ -52,7 +51,5 @@ class DAE(DenoisingChain):
         noise = self.corruption
         if not (isinstance(noise, GaussianCorruption) and noise.std) or self.walkback > 1:
             raise ValueError("the score estimate needs Gaussian corruption and walkback=1")
-        return self._report(
-            lambda part: (self._mean(self._denoise(part, None)[0]) - part) / noise.std**2,
-            self._rows(data, self.n_visible),
-        )
+        rows = self._rows(data, self.n_visible)
+        return self._report(lambda x: (self._reconstruct(x) - x) / noise.std**2, rows)

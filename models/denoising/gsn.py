@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 import minigrad as mg
 from minigrad import nn
-from minigrad.arrays import Array
-from minigrad.models.denoising.chain import DenoisingChain
+from minigrad.arrays import Array, HostArray
+from minigrad.models.denoising.chain import DenoisingChain, Hidden
 from minigrad.models.denoising.corruption import Corruption, GaussianCorruption
 
 
@@ -44,7 +44,7 @@ class GSN(DenoisingChain):
         noisy_first_layer: bool = False,
         seed: int | None = None,
         device: str | None = None,
-        dtype: Any = np.float32,
+        dtype: DTypeLike = np.float32,
     ):
         if np.ndim(n_hidden) != 1 or not len(n_hidden):
             raise ValueError(f"n_hidden must list the layers' widths, as in [500, 500]: {n_hidden}")
@@ -55,10 +55,10 @@ class GSN(DenoisingChain):
         self.noisy_first_layer = noisy_first_layer
         self.layers = nn.ModuleList([self._layer(*n) for n in pairwise([n_visible, *n_hidden])])
 
-    def _denoise(self, corrupted: Array, hidden: list[Array] | None) -> tuple[Array, list[Array]]:
+    def _denoise(self, corrupted: Array, hidden: Hidden) -> tuple[Array, Hidden]:
         depth = len(self.layers)
         # The even hidden layers do not affect this step's output, so their update is left to the
-        # start of the next step, and the last step saves it. None stands for a layer still at 0.
+        # start of the next step, and the last step saves it.
         order = [*(range(2, depth + 1, 2) if hidden else ()), *range(1, depth + 1, 2)]
         h = [corrupted, *(hidden or [None] * depth)]
         for level in order:
@@ -75,7 +75,7 @@ class GSN(DenoisingChain):
                 h[level] = self.post_noise(np.tanh(self.pre_noise(a, self.rng)), self.rng)
         return h[1] @ self.layers[0].weight + self.visible_bias, h[1:]
 
-    def transform(self, data: Any) -> Array:
+    def transform(self, data: ArrayLike) -> HostArray:
         """The top layer after one upward pass with no noise: (rows, n_hidden[-1])."""
 
         def upward(h: Array) -> Array:

@@ -7,14 +7,14 @@
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple, Self, Unpack
+from typing import NamedTuple, Self, Unpack
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, DTypeLike
 
 import minigrad as mg
 from minigrad import Tensor, nn, optim
-from minigrad.arrays import Array, devices
+from minigrad.arrays import Array, HostArray, devices
 from minigrad.data.checks import as_numbers, check_labels
 from minigrad.models.denoising.combinator import (
     EPS,
@@ -32,9 +32,8 @@ from minigrad.models.denoising.ladder_layers import (
     is_count,
     plan,
 )
-from minigrad.models.denoising.paired_batches import PairedBatches, full_batches
-from minigrad.models.model import Model
-from minigrad.optim.schedules import Schedule
+from minigrad.models.denoising.paired_batches import PairedBatches, full_batches, labelled_part
+from minigrad.models.model import FitOptions, Model, Recipe
 
 
 class Pass(NamedTuple):
@@ -153,7 +152,7 @@ class Ladder(Model):
 
     def __init__(
         self,
-        sizes: Sequence[Any] | str,
+        sizes: Sequence[Description] | str,
         *,
         denoising: str | Sequence[float] = "full",
         noise: float = 0.3,
@@ -162,7 +161,7 @@ class Ladder(Model):
         output_gain: bool = True,
         seed: int | None = None,
         device: str | None = None,
-        dtype: Any = np.float32,
+        dtype: DTypeLike = np.float32,
     ):
         super().__init__(seed)
         if isinstance(sizes, str):
@@ -187,7 +186,9 @@ class Ladder(Model):
         self.unit_means = mg.zeros(n_units, dtype, device)
         self.unit_variances = mg.ones(n_units, dtype, device)
 
-    def loss(self, batch: Any, labels: Any, unlabelled: Any = None) -> Array:
+    def loss(
+        self, batch: ArrayLike, labels: ArrayLike, unlabelled: ArrayLike | None = None
+    ) -> Array:
         """The cost of a labelled batch and of `unlabelled` rows, by default the same ones."""
         encode, labelled = self.network.encode, self._batch(batch)
         if not any(self.denoising):
@@ -217,59 +218,29 @@ class Ladder(Model):
                 draws.append(self.hidden_corruption.std * draw)
         return noise
 
-    def fit(
-        self,
-        data: Any,
-        labels: Any,
-        *,
-        epochs: int = 20,
-        batch_size: int = 100,
-        lr: float = 0.002,
-        schedule: Schedule | None = optim.linear_decay(0.67),  # noqa: B008
-        **options: Unpack[optim.TrainOptions],
-    ) -> Self:
+    def fit(self, data: ArrayLike, labels: ArrayLike, **options: Unpack[FitOptions]) -> Self:
         """Train with Adam. A label of −1 marks an unlabelled row.
 
         An epoch is one round through all rows. Each step also takes a batch of labelled ones.
         """
-        rows = self._images(data)
+        rows, batch_size = self._images(data), options.get("batch_size", 100)
         labels = check_labels(labels, len(rows), self.n_classes, allow_unlabelled=True)
-        known = np.flatnonzero(labels >= 0)
-        if min(len(known), batch_size) < 2:
+        labelled = examples, _ = labelled_part(rows, labels)
+        if min(len(examples), batch_size) < 2:
             raise ValueError(
                 "batch normalisation needs at least 2 labelled rows and a batch_size of at least "
-                f"2, got {len(known)} and {batch_size}"
+                f"2, got {len(examples)} and {batch_size}"
             )
-        examples = rows[devices.asarray(known, self.device)]
-        classes = devices.asarray(labels[known], self.device)
-
-        def loss(some: Array, labelled: Array) -> Array:
-            return self.loss(
-                Tensor(examples[labelled]), Tensor(classes[labelled]), Tensor(rows[some])
-            )
-
-        if (evaluate := options.get("evaluate")) is not None:
-
-            def calibrate_and_evaluate() -> Any:
-                self._calibrate(examples, batch_size)
-                return evaluate()
-
-            options["evaluate"] = calibrate_and_evaluate
-        batches = PairedBatches(len(rows), len(known), batch_size, self.rng, self.device)
-        optimizer = optim.Adam(self.parameters(), lr=lr)
-        self._train(
-            loss,
-            optimizer,
-            batches,
-            epochs=epochs,
-            batch_size=batch_size,
-            schedule=schedule,
-            **options,
+        recipe = Recipe(
+            lr=0.002,
+            schedule=optim.linear_decay(0.67),
+            batches=partial(PairedBatches, rows, labelled),
+            loss=lambda unlabelled, x, classes: self.loss(x, classes, unlabelled),
+            before_use=partial(self._calibrate, examples, batch_size),
         )
-        self._calibrate(examples, batch_size)
-        return self
+        return self.fit_with(recipe, rows, *labelled, **options)
 
-    def calibrate(self, data: Any, batch_size: int = 100) -> Self:
+    def calibrate(self, data: ArrayLike, batch_size: int = 100) -> Self:
         """Store the clean encoder's mean batch statistics on `data`, for `predict` to use.
 
         `fit` does this on the labelled rows. Call it after a training loop of your own.
@@ -277,23 +248,23 @@ class Ladder(Model):
         self._calibrate(self._images(data), batch_size)
         return self
 
-    def _calibrate(self, rows: Array, batch_size: int) -> None:
-        size = min(batch_size, len(rows))
-        if size < 2:
-            raise ValueError(f"batch statistics need at least 2 rows at a time, got {size}")
+    def _calibrate(self, rows: Array, size: int) -> None:
+        if min(size, len(rows)) < 2:
+            raise ValueError("batch statistics need at least 2 rows at a time")
         # Shuffled, in case the rows are sorted by class, and always in the same way.
-        steps, shuffler = math.ceil(len(rows) / size), mg.random.Generator(0)
-        means = variances = 0
+        batches = full_batches(rows, size, math.ceil(len(rows) / size), mg.random.Generator(0))
+        means = variances = np.zeros_like(mg.raw(self.unit_means))
         with mg.no_grad():
-            for numbers in full_batches(len(rows), size, steps, shuffler, self.device):
-                clean = self.network.encode(Tensor(rows[numbers]))
-                layers = [mg.raw(a) for a in clean.before[1:]]
-                means += np.concatenate([a.mean(axis=batch_axes(a)) for a in layers])
-                variances += np.concatenate([a.var(axis=batch_axes(a), ddof=1) for a in layers])
-        self.unit_means.edit()[...] = means / steps
-        self.unit_variances.edit()[...] = variances / steps
+            for numbers in batches:
+                layers = [mg.raw(a) for a in self.network.encode(Tensor(rows[numbers])).before[1:]]
+                means = means + np.concatenate([a.mean(batch_axes(a)) for a in layers])
+                variances = variances + np.concatenate(
+                    [a.var(batch_axes(a), ddof=1) for a in layers]
+                )
+        self.unit_means.edit()[...] = means / len(batches)
+        self.unit_variances.edit()[...] = variances / len(batches)
 
-    def forward(self, x: Any) -> Array:
+    def forward(self, x: ArrayLike) -> Array:
         """The clean encoder's logits. It uses the stored statistics, so rows are independent."""
         stored, end = [], 0
         for shape in map(per_unit, self.network.shapes[1:]):
@@ -303,11 +274,11 @@ class Ladder(Model):
             )
         return self.network.encode(self._shaped(self.as_input(x)), stored=stored).logits
 
-    def predict_proba(self, data: Any) -> Array:
+    def predict_proba(self, data: ArrayLike) -> HostArray:
         """The probability of each class, of shape (rows, classes)."""
         return self._report(lambda rows: mg.softmax(self(rows)), self._images(data), rows=200)
 
-    def predict(self, data: Any) -> Array:
+    def predict(self, data: ArrayLike) -> HostArray:
         """The most probable class of each row."""
         return self.predict_proba(data).argmax(axis=1)
 
@@ -318,13 +289,13 @@ class Ladder(Model):
             raise ValueError(f"each row must have the shape {shape}, but the data's is {x.shape}")
         return x.reshape(len(x), *shape)
 
-    def _batch(self, x: Any) -> Array:
+    def _batch(self, x: ArrayLike) -> Array:
         batch = self._shaped(self.as_input(x if isinstance(x, Tensor) else self._images(x)))
         if len(batch) < 2:
             raise ValueError(f"batch normalisation needs at least 2 rows, got {len(batch)}")
         return batch
 
-    def _images(self, x: Any) -> Array:
+    def _images(self, x: ArrayLike) -> Array:
         """A user's rows or images, checked, on the model's device."""
         x = mg.raw(x)
         x = x if devices.is_array(x) else as_numbers(x, "data")

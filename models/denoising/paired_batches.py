@@ -1,34 +1,52 @@
 """Batches for semi-supervised training: any rows, each batch beside one of labelled rows."""
 
 import math
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Self
 
 import numpy as np
 
-from minigrad.arrays import Array
-from minigrad.data import check_counts
+import minigrad as mg
+from minigrad import Tensor
+from minigrad.arrays import Array, HostArray, devices
 
 
-def full_batches(n_rows: int, size: int, steps: int, rng: Any, device: str) -> Array:
-    """Row numbers of shape (steps, size), from shuffled rounds through the rows.
+def labelled_part(rows: Array, labels: HostArray) -> tuple[Array, Array]:
+    """The rows whose labels are not −1, and those labels, on the device of `rows`."""
+    known = np.flatnonzero((labels.reshape(len(labels), -1) >= 0).all(axis=1))
+    device = devices.device_of(rows)
+    return rows[devices.asarray(known, device)], devices.asarray(labels[known], device)
+
+
+def full_batches(rows: Array, size: int, steps: int, rng: mg.random.Generator) -> Array:
+    """Row numbers for so many batches, from shuffled rounds through the rows.
 
     No batch is short, because batch statistics of a few rows are poor.
     """
-    rounds = math.ceil(steps * size / n_rows)
-    order = np.argsort(rng.uniform((rounds, n_rows), np.float64, device), axis=1)
-    return order.reshape(-1)[: steps * size].reshape(steps, size)
+    size = min(size, len(rows))
+    rounds = math.ceil(steps * size / len(rows))
+    keys = rng.uniform((rounds, len(rows)), np.float64, devices.device_of(rows))
+    return np.argsort(keys, axis=1).reshape(-1)[: steps * size].reshape(steps, size)
 
 
 class PairedBatches:
-    """Each call gives the row numbers of an epoch, which is one round through all rows."""
+    """One round through `rows`, in a new order each time that it is called.
 
-    def __init__(self, n_rows: int, n_labelled: int, size: int, rng: Any, device: str):
-        check_counts(batch_size=size)
-        self.n_rows, self.n_labelled, self.size = n_rows, n_labelled, size
-        self.rng, self.device = rng, device
+    A batch is some of `rows`, and then some rows of each of the `labelled` arrays, if any.
+    """
 
-    def __call__(self) -> list[tuple[Array, ...]]:
-        steps = math.ceil(self.n_rows / self.size)
-        counts = [n for n in (self.n_rows, self.n_labelled) if n]
-        numbers = [full_batches(n, min(self.size, n), steps, self.rng, self.device) for n in counts]
-        return list(zip(*numbers, strict=True))
+    def __init__(self, rows: Array, labelled: Sequence[Array], size: int):
+        self.rows, self.labelled, self.size, self.n_rows = rows, labelled, size, len(rows)
+
+    def __len__(self) -> int:
+        return math.ceil(self.n_rows / self.size)
+
+    def __call__(self) -> Self:
+        rng, sources = mg.random.current(), [self.rows, *self.labelled[:1]]
+        self.numbers = [full_batches(rows, self.size, len(self), rng) for rows in sources]
+        return self
+
+    def __iter__(self) -> Iterator[list[Tensor]]:
+        for numbers in zip(*self.numbers, strict=True):
+            labelled = [Tensor(array[numbers[1]]) for array in self.labelled]
+            yield [Tensor(self.rows[numbers[0]]), *labelled]

@@ -1,21 +1,22 @@
 """Tagger: a Ladder network, iterated, that learns to split its input into objects by denoising."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, Self, Unpack
+from functools import partial
+from typing import NamedTuple, Self, Unpack
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 import minigrad as mg
-from minigrad import Tensor, nn, optim
-from minigrad.arrays import Array, devices
+from minigrad import Tensor, nn
+from minigrad.arrays import Array, HostArray
 from minigrad.data import check_counts
 from minigrad.models.denoising.grouping_scores import check_label_sets
 from minigrad.models.denoising.ladder import LadderNetwork
 from minigrad.models.denoising.ladder_layers import dense, is_count
 from minigrad.models.denoising.mixtures import BernoulliMixture, GaussianMixture
-from minigrad.models.denoising.paired_batches import PairedBatches
-from minigrad.models.model import Model
-from minigrad.optim.schedules import Schedule
+from minigrad.models.denoising.paired_batches import PairedBatches, labelled_part
+from minigrad.models.model import FitOptions, Model, Recipe
 
 
 class Beliefs(NamedTuple):
@@ -44,6 +45,8 @@ class Tagger(Model):
     n_classes:  adds a top layer with which each group names a class, or "no object".
     """
 
+    starts_at_zero = "read_bias"
+
     def __init__(
         self,
         sizes: Sequence[int],
@@ -57,7 +60,7 @@ class Tagger(Model):
         n_classes: int | None = None,
         seed: int | None = None,
         device: str | None = None,
-        dtype: Any = np.float32,
+        dtype: DTypeLike = np.float32,
     ):
         super().__init__(seed)
         if len(sizes) < 3 or not all(map(is_count, sizes)):
@@ -121,17 +124,18 @@ class Tagger(Model):
         scores = self.rng.normal((n_groups, *x.shape), self.dtype, self.device)
         return list(self.iterate(self.as_input(x), Tensor(mg.softmax(scores, 0)), n_iterations))
 
-    def loss(self, batch: Any) -> Array:
+    def loss(self, batch: ArrayLike) -> Array:
         """The denoising cost, −log q(x | x̃), as a mean over elements, rows and iterations."""
         x = self._batch(batch)
         steps = self._infer(self.mixture.corruption(x, self.rng))
         return sum(self.mixture.cost(x, step.means, step.masks) for step in steps) / len(steps)
 
-    def class_loss(self, batch: Any, labels: Any) -> Array:
+    def class_loss(self, batch: ArrayLike, labels: ArrayLike) -> Array:
         """The last iteration's cross-entropy on corrupted rows. `labels` is (rows, objects)."""
         x = self._batch(batch)
         if not isinstance(labels, Tensor):
-            labels = mg.tensor(self._labels(labels, len(x), False), device=self.device)
+            labels = check_label_sets(labels, len(x), self._n_classes(), allow_unlabelled=False)
+            labels = mg.tensor(labels, device=self.device)
         scores = self._class_scores(self._infer(self.mixture.corruption(x, self.rng))[-1])
         columns = labels.reshape(len(x), -1).T
         return sum(nn.cross_entropy(scores, column) for column in columns) / len(columns)
@@ -140,52 +144,41 @@ class Tagger(Model):
         """The log of each class's probability summed over the groups, leaving out "no object"."""
         return mg.logsumexp(mg.log_softmax(beliefs.logits)[:, :, : self._n_classes()], axis=0)
 
+    def initialize(self, rows: Array, *labelled: Array) -> None:
+        """Every z starts at the data's mean."""
+        self.data_mean.edit()[...] = rows.mean()
+
     def fit(
         self,
-        data: Any,
-        labels: Any = None,
+        data: ArrayLike,
+        labels: ArrayLike | None = None,
         *,
-        epochs: int = 10,
-        batch_size: int = 100,
-        lr: float = 1e-3,
         class_weight: float = 0.1,
-        schedule: Schedule | None = None,
-        **options: Unpack[optim.TrainOptions],
+        **options: Unpack[FitOptions],
     ) -> Self:
         """Train with Adam. With labels, each step adds `class_weight` × a batch's `class_loss`.
 
         `labels` has a class for each row, or a column for each object. −1 marks an unlabelled row.
         """
         rows = self._checked(data)
-        known = np.empty(0, np.int64)
+        labelled: Sequence[Array] = ()
         if labels is not None:
-            labels = self._labels(labels, len(rows), True)
-            known = np.flatnonzero((labels >= 0).all(axis=1))
-            if not len(known) or len(known) < (labels >= 0).any(axis=1).sum():
+            labels = check_label_sets(labels, len(rows), self._n_classes(), allow_unlabelled=True)
+            labelled = labelled_part(rows, labels)
+            if len(labelled[0]) < max(1, (labels >= 0).any(axis=1).sum()):
                 raise ValueError("some row must have labels, and a row has all of them or none")
-            examples = rows[devices.asarray(known, self.device)]
-            classes = devices.asarray(labels[known], self.device)
 
-        def loss(some: Array, labelled: Array = None) -> Array:
-            cost = self.loss(Tensor(rows[some]))
-            if labelled is None:
-                return cost
-            batch = Tensor(examples[labelled]), Tensor(classes[labelled])
-            return cost + class_weight * self.class_loss(*batch)
+        def with_labels(batch: Tensor, examples: Tensor, classes: Tensor) -> Array:
+            return self.loss(batch) + class_weight * self.class_loss(examples, classes)
 
-        batches = PairedBatches(len(rows), len(known), batch_size, self.rng, self.device)
-        optimizer = optim.Adam(self.parameters(), lr=lr)
-        self.data_mean.edit()[...] = rows.mean()
-        self._train(
-            loss,
-            optimizer,
-            batches,
-            epochs=epochs,
-            batch_size=batch_size,
-            schedule=schedule,
-            **options,
+        recipe = Recipe(
+            epochs=10,
+            schedule=None,
+            batches=partial(PairedBatches, rows, labelled),
+            loss=with_labels if labelled else None,
+            settings={"class_weight": class_weight},
         )
-        return self
+        return self.fit_with(recipe, rows, *labelled, **options)
 
     def with_class_head(
         self,
@@ -215,8 +208,8 @@ class Tagger(Model):
         return taller
 
     def group(
-        self, data: Any, *, n_groups: int | None = None, n_iterations: int | None = None
-    ) -> tuple[Array, Array]:
+        self, data: ArrayLike, *, n_groups: int | None = None, n_iterations: int | None = None
+    ) -> tuple[HostArray, HostArray]:
         """Masks and reconstructions, each of shape (rows, iterations, groups, elements).
 
         The input is not corrupted. The numbers of groups and iterations need not be those of
@@ -231,8 +224,8 @@ class Tagger(Model):
         return result[:, :, 0], result[:, :, 1]
 
     def transform(
-        self, data: Any, *, n_groups: int | None = None, n_iterations: int | None = None
-    ) -> Array:
+        self, data: ArrayLike, *, n_groups: int | None = None, n_iterations: int | None = None
+    ) -> HostArray:
         """The group of each element, (rows, elements): its largest mask at the last iteration."""
 
         def winners(rows: Array) -> Array:
@@ -240,7 +233,7 @@ class Tagger(Model):
 
         return self._report(winners, self._checked(data), rows=100)
 
-    def predict_proba(self, data: Any) -> Array:
+    def predict_proba(self, data: ArrayLike) -> HostArray:
         """Each class's share of the objects in a row, of shape (rows, classes)."""
         self._n_classes()
 
@@ -249,7 +242,7 @@ class Tagger(Model):
 
         return self._report(shares, self._checked(data), rows=100)
 
-    def predict(self, data: Any) -> Array:
+    def predict(self, data: ArrayLike) -> HostArray:
         """The most probable class of each row."""
         return self.predict_proba(data).argmax(axis=1)
 
@@ -258,17 +251,14 @@ class Tagger(Model):
             raise ValueError("this Tagger has no class head: give n_classes or use with_class_head")
         return self.n_classes
 
-    def _labels(self, labels: Any, n_rows: int, allow_unlabelled: bool) -> Array:
-        return check_label_sets(labels, n_rows, self._n_classes(), allow_unlabelled)
-
-    def _batch(self, x: Any) -> Array:
+    def _batch(self, x: ArrayLike) -> Array:
         """A tensor is trusted, since looking at its values would make a GPU wait."""
         x = self.as_input(x) if isinstance(x, Tensor) else Tensor(self._checked(x))
         if x.shape[1:] != (self.sizes[0],):
             raise ValueError(f"expected rows of {self.sizes[0]} values, got the shape {x.shape}")
         return x
 
-    def _checked(self, x: Any) -> Array:
+    def _checked(self, x: ArrayLike) -> Array:
         rows = self._rows(x, self.sizes[0])
         if self.output == "bernoulli" and not bool(((rows == 0) | (rows == 1)).all()):
             raise ValueError('the data must be 0s and 1s: threshold it, or use output="gaussian"')

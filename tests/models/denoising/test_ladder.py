@@ -155,9 +155,8 @@ def test_pooling_is_undone_by_copying():
 
 
 def test_an_epoch_has_only_full_batches_and_meets_every_row():
-    rows, labelled = map(
-        np.array, zip(*PairedBatches(11, 3, 5, mg.random.Generator(0), "cpu")(), strict=True)
-    )
+    batches = PairedBatches(np.arange(11), [np.arange(3)], 5)()
+    rows, labelled = (np.stack(column).numpy() for column in zip(*batches, strict=True))
     assert rows.shape == (3, 5) and set(rows.flat) == set(range(11))
     assert np.sort(labelled).tolist() == [[0, 1, 2]] * 3
 
