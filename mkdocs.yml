@@ -58,6 +58,7 @@ nav:
       - from-pytorch.md
   - Reference:
       - results.md
+      - defaults.md
       - performance.md
       - paper-map.md
       - file-format.md

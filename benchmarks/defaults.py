@@ -1,0 +1,56 @@
+"""Set each model's defaults beside a plain baseline: python benchmarks/defaults.py [family ...]
+
+Prints the table of docs/defaults.md. The jobs are in jobs/, and need scikit-learn.
+"""
+
+import argparse
+import importlib
+import pkgutil
+import time
+
+import jobs
+import numpy as np
+
+COLUMNS = ["Model", "Data", "Measure", "Ours", "Baseline", "Its score", "Verdict", "Seconds"]
+
+
+def row(job, seeds):
+    """A job's cells. It is level with its baseline if the ranges over the seeds overlap."""
+    start = time.process_time()
+    ours, theirs = np.array([job.run(seed) for seed in range(seeds)], float).T
+    seconds = (time.process_time() - start) / seeds
+    if not np.isfinite([ours, theirs]).all():
+        verdict = "**failed**"
+    elif ours.min() <= theirs.max() and theirs.min() <= ours.max():
+        verdict = "level"
+    else:
+        verdict = "better" if (ours[0] > theirs[0]) == job.higher_is_better else "**worse**"
+    measure = f"{job.measure} {'↑' if job.higher_is_better else '↓'}"
+    scores = [summary(ours), job.baseline, summary(theirs)]
+    return [job.model, job.data, measure, *scores, verdict, f"{seconds:.0f}"]
+
+
+def summary(scores):
+    mean = f"{scores.mean():.2f}".replace("-", "−")
+    return f"{mean} ± {scores.std():.2f}" if scores.std() >= 0.005 else mean
+
+
+def main():
+    families = [module.name for module in pkgutil.iter_modules(jobs.__path__)]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("family", nargs="*", help=f"of {', '.join(families)} (default: all)")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--only", default="", help="the jobs with this text in their model or data")
+    args = parser.parse_args()
+    if not set(args.family) <= set(families) or args.seeds < 1:
+        parser.error(f"the families are {', '.join(families)}, and --seeds must be at least 1")
+
+    print("|", " | ".join(COLUMNS), "|\n" + "|---" * len(COLUMNS) + "|")
+    for family in args.family or families:
+        for job in importlib.import_module(f"jobs.{family}").JOBS:
+            if args.only.lower() in f"{job.model} {job.data}".lower():
+                print("|", " | ".join(row(job, args.seeds)), "|", flush=True)
+
+
+if __name__ == "__main__":
+    main()
