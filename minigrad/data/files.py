@@ -8,15 +8,23 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 FilePath: TypeAlias = str | PathLike[str]
+MOST_UNPACKED = 256 * 2**20  # bytes; a small file can unpack to any size
 
 
 def read_bytes(path: Path) -> bytes:
-    """The content of a file, decompressed if its name ends in .gz."""
-    content = path.read_bytes()
+    """The content of a file, unpacked if its name ends in .gz."""
+    if path.suffix.lower() != ".gz":
+        return path.read_bytes()
     try:
-        return gzip.decompress(content) if path.suffix.lower() == ".gz" else content
+        with gzip.open(path) as file:
+            content = file.read(MOST_UNPACKED + 1)
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise ValueError(f"{path} is truncated, damaged or not gzipped ({error})") from None
+    if len(content) > MOST_UNPACKED:
+        raise ValueError(
+            f"{path} unpacks to over {MOST_UNPACKED >> 20} MiB: if that is right, unpack it first"
+        )
+    return content
 
 
 def require(module: str, purpose: str) -> Any:

@@ -1,177 +1,190 @@
 """A user's own rows, from a .npy file or from a CSV file as people and spreadsheets save it."""
 
+import array
 import csv
+import functools
+import io
 import itertools
+import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from minigrad.data import headers
 from minigrad.data.checks import as_numbers, check_rows, flatten
 from minigrad.data.files import FilePath, read_bytes
+from minigrad.data.headers import Row
 
-Row: TypeAlias = tuple[int, list[str]]  # a line number and that line's cells
-
+_HEAD = 1000  # lines, by which the separator and the header are judged
 _LARGEST = float(np.finfo(np.float32).max)
-_TRUTH = {"true": "1", "false": "0"}
-# What was meant as a value, readable or not. Any other cell may be a column's name.
-_VALUE = re.compile(r"\W*(\d.*|true|false|nan|inf(inity)?|n/?a|null|none)|#\S+[!?]|[-?]", re.I)
-_NUMBERS_ONLY = re.compile(r"([-−+.,;|\"\s\de]|true|false)*", re.I)
+_NUMBERS_ONLY = re.compile(r"([-−+.,;|\"\s\de]|true|false|nan?)*", re.I)
 _MAYBE_THOUSANDS = re.compile(r"[-−+]?[1-9]\d{0,2}[.,]\d{3}")
+_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([,'’\s]\d{3})+(\.\d*)?")
 
 
 def read_array(
-    path: FilePath, *, header: bool | None = None, decimal: str | None = None
+    path: FilePath, *, header: bool | None = None, decimal: str | None = None, missing: bool = False
 ) -> NDArray[np.float32]:
     """The rows in a .npy file or a UTF-8 table (.csv, .csv.gz, .tsv, .txt), as 2-D float32.
 
     A .npy array with more axes, such as a stack of images, is flattened to one row per item.
     A table's separator, header and decimal mark are recognised. Where they could be read in two
     ways, an error asks for `header` (does the first row hold names?) or `decimal` ("." or ",").
+    With `missing`, an empty cell, NA or NaN becomes NaN. Without, it is an error.
     """
     if decimal not in (None, ".", ","):
         raise ValueError(f'decimal must be "." or ",", not {decimal!r}')
+    if not isinstance(header, bool | None):  # to pandas, header=0 means that there is one
+        raise ValueError(f"header must be True or False, not {header!r}")
     path = Path(path).expanduser()
     if path.suffix.lower() in (".npz", ".xls", ".xlsx", ".ods", ".mat", ".parquet", ".json"):
         raise ValueError(f"{path}: {path.suffix} files are not read; save the rows as .npy or .csv")
     if path.suffix.lower() == ".npy":
-        return _read_npy(path)
-    text = read_bytes(path).decode("utf-8-sig", errors="replace")
+        return _read_npy(path, missing)
+    content = read_bytes(path)
     try:
-        return _read_table(text.splitlines(), header, decimal)
+        return _read_table(content, header, decimal, missing)
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} has another encoding than UTF-8: save it so ({error})") from None
     except ValueError as error:
         raise ValueError(f"{path} (read as UTF-8): {error}") from None
 
 
-def _read_npy(path: Path) -> NDArray[np.float32]:
+def _read_npy(path: Path, missing: bool) -> NDArray[np.float32]:
     try:
         # Mapping compares the size in the header with the file's, and never unpickles.
-        stored: Any = np.lib.format.open_memmap(path, mode="r")
+        stored = np.lib.format.open_memmap(path, mode="r")
     except OSError:
         raise
     except Exception as error:  # NumPy's header parser fails in many ways
         raise ValueError(f"{path} is truncated or not a .npy file of numbers ({error})") from None
-    rows = check_rows(flatten(as_numbers(stored, str(path))), name=str(path))
-    if max(-float(rows.min()), float(rows.max())) > _LARGEST:
+    rows = check_rows(flatten(as_numbers(stored, str(path))), missing=missing, name=str(path))
+    if rows.itemsize > 4 and (np.abs(rows) > _LARGEST).any():
         raise ValueError(f"{path} holds values that are too large for float32")
     return np.array(rows, np.float32, order="C")
 
 
-def _read_table(lines: list[str], header: bool | None, decimal: str | None) -> NDArray[np.float32]:
-    separator = _separator(lines)
-    names, start = _header(_rows(lines, separator), header)
+def _read_table(
+    content: bytes, header: bool | None, decimal: str | None, missing: bool
+) -> NDArray[np.float32]:
+    def lines() -> Iterator[str]:
+        # Text is split anew for each pass: a large file's cells would not fit in memory.
+        return io.TextIOWrapper(io.BytesIO(content), "utf-8-sig")
+
+    head = list(itertools.islice(filter(str.strip, lines()), _HEAD))
+    separator = _separator(head, decimal)
+    first_rows = itertools.islice((row for row in _rows(lines(), separator) if row.cells), _HEAD)
+    layout = headers.find(list(first_rows), header, ask_commas=separator == "," and not decimal)
 
     def body() -> Iterator[Row]:
-        # Cells are split anew for each pass: a large file's would not fit in memory as strings.
-        return (row for row in _rows(lines, separator) if row[0] >= start)
+        rows = _rows(lines(), separator)
+        return (row for row in rows if row.line >= layout.start and not row.is_comment)
 
-    _, first = next(body())
-    width = len(first)
-    # One name above "0,5" may be a title over two columns, or head one with a decimal comma.
-    is_title = len(names) == 1 and not (
-        separator == "," and re.fullmatch(r"-?\d+,\d+", ",".join(first))
-    )
-    if names and len(names) != width and not is_title:
-        hint = "; decimal commas need semicolons or quotes" if width > len(names) else ""
-        raise ValueError(
-            f"line {start} has {width} values ({separator.join(first)!r:.40}) under a header that "
-            f"names {len(names)}{hint}"
-        )
-    skip = int(len(names) > 1 and not names[0])  # pandas and R leave the index column unnamed
     mark = decimal or _decimal_mark(body(), separator)
-    table = []
-    for line, cells in body():
-        if len(cells) != width:
+    number = functools.lru_cache(4096)(lambda cell: _number(cell, mark, bool(decimal), missing))
+    values, blanks = array.array("f"), 0
+    for row in body():
+        if not row.cells and not (missing and row.length):
+            blanks += missing and layout.width == 1  # a gap, if more of the column follows
+            continue
+        if not len(row.cells) <= layout.width <= row.length:
             raise ValueError(
-                f"line {line} has {len(cells)} values ({separator.join(cells)!r:.40}), "
-                f"but line {start} has {width}"
+                f"line {row.line} has {max(len(row.cells), min(row.length, layout.width))} values "
+                f"({separator.join(row.cells)!r:.40}), but {layout.reason}"
             )
-        table.append(_numbers(cells, skip, mark, line))
-    return np.stack(table)
+        cells = (row.cells + [""] * layout.width)[layout.index_columns : layout.width]
+        if None in (numbers := list(map(number, cells))):
+            column = numbers.index(None)
+            fault = _fault(cells[column], mark)
+            if row.line == layout.start and layout.may_be_names:
+                fault += "; if this row holds the columns' names, pass header=True"
+            raise ValueError(f"line {row.line}, column {layout.index_columns + column + 1} {fault}")
+        values.extend([math.nan] * blanks + numbers)
+        blanks = 0
+    table = np.array(values, np.float32).reshape(-1, layout.width - layout.index_columns)
+    if layout.may_be_names and headers.stands_out(table):
+        raise ValueError(
+            f"line {layout.start} may be data, or numbers that name the columns: "
+            "pass header=True or header=False, or put names above the data"
+        )
+    return table
 
 
-def _separator(lines: list[str]) -> str:
-    """Judged by the first line of numbers, because titles and names may hold any punctuation."""
-    candidates = [line.strip() for line in lines if re.search(r"\w", line)] or [""]
-    sample = next(filter(_NUMBERS_ONLY.fullmatch, candidates), candidates[-1])
-    unquoted = re.sub(r'"[^"]*"', "0", sample)
-    return next((mark for mark in ";\t|, " if mark in unquoted), "\t")
+def _separator(lines: list[str], decimal: str | None) -> str:
+    """Judged by the lines of numbers, because titles and names may hold any punctuation."""
+    lines = [line for line in lines if re.search(r"\w", line) and not line.startswith("# ")]
+    sample = "".join(list(filter(_NUMBERS_ONLY.fullmatch, lines)) or lines[-1:])
+    sample = re.sub(r'"[^"]*"', "x", sample)
+    if decimal == ",":
+        sample = re.sub(r"(?<![\d,])(\d+),(\d+)(?![\d,])", r"\1\2", sample)
+    if found := next((mark for mark in ";\t|," if mark in sample), None):
+        return found
+    return " " if re.search(r"\S +\S", sample) else "\t"
 
 
-def _rows(lines: list[str], separator: str) -> Iterator[Row]:
-    """The lines that hold something, without comments and without empty cells at the end."""
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+def _rows(lines: Iterable[str], separator: str) -> Iterator[Row]:
+    is_comment = False
+
+    def prepared(line: str) -> str:
+        nonlocal is_comment
+        is_comment = bool(re.match(r'\s*#(\s|$)|"?sep=', line))
+        line = line.replace('"', "").lstrip("# \t") if is_comment else line
+        return line.strip() if separator == " " or (line.isspace() and "\t" not in line) else line
+
+    reader = csv.reader(
+        map(prepared, lines), delimiter=separator, skipinitialspace=True, strict=True
+    )
     try:
-        for raw in reader:
-            cells = list(map(str.strip, raw))
+        for written in reader:
+            cells = list(map(str.strip, written))
             while cells and not cells[-1]:
                 cells.pop()
-            if cells and not re.match(r"#( |$)|sep=", cells[0]):
-                yield reader.line_num, cells
+            yield Row(reader.line_num, cells, len(written), is_comment)
     except csv.Error as error:
         raise ValueError(f"line {reader.line_num} is not valid CSV ({error})") from None
 
 
-def _header(rows: Iterator[Row], header: bool | None) -> tuple[list[str], int]:
-    """The column names, if there are any, and the line on which the numbers start."""
-    names = next(rows, (0, []))[1] if header else []
-    for line, cells in rows:
-        if header is not None:
-            return names, line
-        if not any(map(_VALUE.fullmatch, cells)) or (not cells[0] and _counts_up(cells[1:])):
-            names = cells  # what came before was a title
-        elif not names and len(cells) > 2 and _counts_up(cells):
-            raise ValueError(
-                f"line {line} counts 0, 1, 2, ... and may be column numbers or data: "
-                "delete it, put names above it, or pass header=True or header=False"
-            )
-        else:
-            return names, line
-    raise ValueError("it is empty, or has no rows of numbers")
-
-
-def _counts_up(cells: list[str]) -> bool:
-    return cells == [str(number) for number in range(len(cells))]
-
-
 def _decimal_mark(rows: Iterator[Row], separator: str) -> str:
     """The mark in the first cell that settles it: "1,234" does not, but "0,234" and "1,23" do."""
-    doubtful = None
-    for line, cells in rows:
-        if not re.search("[.,]", "".join(cells)):
-            continue
-        for cell in cells:
-            if not (marks := re.findall("[.,]", cell)) or not _VALUE.fullmatch(cell):
-                continue
-            # Where commas separate the cells, a point is never a thousands separator.
-            if not _MAYBE_THOUSANDS.fullmatch(cell) or ("." in cell and separator != ";"):
-                return str(marks[-1])
-            doubtful = doubtful or (line, cell, marks[0])
-    if doubtful:
-        line, cell, mark = doubtful
-        raise ValueError(
-            f"line {line}: {cell!r} may hold a decimal mark or a thousands separator; "
-            f"save the file without thousands separators, or pass decimal={mark!r}"
-        )
+    doubt = ""
+    for row in rows:
+        for cell in row.cells if re.search("[.,]", "".join(row.cells)) else ():
+            if (marks := re.findall("[.,]", cell)) and _NUMBERS_ONLY.fullmatch(cell):
+                # Points that separate thousands come with semicolons between the cells.
+                if not _MAYBE_THOUSANDS.fullmatch(cell) or ("." in cell and separator != ";"):
+                    return str(marks[-1])
+                doubt = doubt or (
+                    f"line {row.line}: {cell!r} may hold a decimal mark or a thousands separator; "
+                    "pass decimal='.' or decimal=','"
+                )
+    if doubt:
+        raise ValueError(doubt)
     return "."
 
 
-def _numbers(cells: list[str], skip: int, mark: str, line: int) -> NDArray[np.float32]:
-    """One row's values. A cell with the other mark is refused, never guessed at."""
-    swap = str.maketrans(",.−", ".,-") if mark == "," else str.maketrans("−", "-")
-    values = []
-    for column, cell in itertools.islice(enumerate(cells, 1), skip, None):
-        try:
-            value = float(_TRUTH.get(cell.lower()) or cell.translate(swap))
-        except ValueError:
-            value = np.nan
-        if not abs(value) <= _LARGEST:
-            fault = f"is {cell!r:.40}, not a finite float32 number" if cell else "is empty"
-            if "." in cell.translate(swap).replace(".", "", 1) or "," in cell.translate(swap):
-                fault += f" (the decimal mark is {mark!r}, and thousands separators are not read)"
-            raise ValueError(f"line {line}, column {column} {fault}")
-        values.append(value)
-    return np.array(values, np.float32)
+def _number(cell: str, mark: str, grouped: bool, missing: bool) -> float | None:
+    """A cell's value, if it has one. Thousands are read only where the mark is known for sure."""
+    text = cell.lower().replace("−", "-")
+    if text in headers.MISSING:
+        return math.nan if missing else None
+    if mark == ",":
+        text = text.translate(str.maketrans(",.", ".,"))
+    if grouped and _GROUPED.fullmatch(text):
+        text = re.sub(r"[,'’\s]", "", text)
+    try:
+        value = float({"true": "1", "false": "0"}.get(text, text))
+    except ValueError:
+        return None
+    return value if abs(value) <= _LARGEST and "_" not in text else None
+
+
+def _fault(cell: str, mark: str) -> str:
+    if cell.lower() in headers.MISSING:
+        return f"is {repr(cell) if cell else 'empty'}: pass missing=True to read that as NaN"
+    fault = f"is {cell!r:.40}, not a finite float32 number"
+    if re.search(r"\d[.,'’\s]\d", cell):
+        fault += f" (the decimal mark is {mark!r}; thousands separators need decimal=)"
+    return fault

@@ -37,7 +37,10 @@ def read(tmp_path):
         "# a b c\n 0.5   1  -2\n0.25   0 1000\n",
         ",0,1,2\n7,0.5,True,-2\n3,0.25,FALSE,1000\n",
         '"","V1","V2","V3"\n"x",0.5,1,-2\n"y",0.25,0,1000\n',
-        "größe,b,c\n0.5,1,-2\n0.25,0,1000\n".encode("cp1252"),
+        "2024 survey,,\ngröße,b,c\n# checked\n0.5,1,-2\n0.25,0,1000\n",
+        "Exported, by me\na,b,c\n0.5,1,-2\n0.25,0,1000\n",
+        "Title\n0.5,1,-2\n0.25,0,1000\n",
+        '"a\n(cm)",b,c\n0.5,1,-2\n0.25,0,1000\n',
     ],
 )
 def test_tables_as_people_save_them_read_alike(read, content):
@@ -56,7 +59,16 @@ def test_one_row_one_column_and_gzip(read):
     [
         ("", "empty"),
         ("a,b\n", "no rows of numbers"),
-        ("1,2\n3,4".encode("utf-16"), "UTF-8"),
+        ("1,2\n3,4".encode("utf-16"), "another encoding than UTF-8"),
+        ("größe,b\n3,4".encode("cp1252"), "another encoding than UTF-8"),
+        ("a,b\nyes,no\n1,0", "line 2, column 1 is 'yes'"),
+        ("a,b\nlow,high\n1,0", "line 2, column 1 is 'low'"),
+        ("a,b\nlow,\n1,0", "line 2, column 1 is 'low'"),
+        ("size\nsmall\n1", "line 2, column 1 is 'small'"),
+        ("id,2019\n1,0", "names, pass header=True"),
+        ("1,2020_01", "'2020_01'"),
+        ("1,2\n3", "line 2 has 1 values"),
+        ("1,05\n2,5", "one with a decimal comma"),
         ("1,2\n\n3,x", "line 3, column 2 is 'x'"),
         ("1,x\n3,4", "line 1, column 2 is 'x'"),
         ("a,b\nNA,NA\n3,4", "line 2, column 1 is 'NA'"),
@@ -67,9 +79,9 @@ def test_one_row_one_column_and_gzip(read):
         ("1,2,3\n4,5", "line 2 has 2 values ('4,5'), but line 1 has 3"),
         ('1,2\n3,"4', "line 2 is not valid CSV"),
         ("0,5;1.5", "'1.5', not a finite float32 number (the decimal mark is ','"),
-        ("0,5;1.234,5", "thousands separators are not read"),
+        ("0,5;1.234,5", "thousands separators need decimal="),
         ("a,b\n0,5,0,2", "decimal commas need semicolons"),
-        ("height\n1,5\n2,5", "decimal commas need semicolons"),
+        ("height\n1,5\n2,5", "one with a decimal comma"),
         ("1,234;5", "line 1: '1,234' may hold a decimal mark or a thousands separator"),
         ("5;1.234", "pass decimal='.'"),
         ("0,1,2\n5,5,5", "header=True or header=False"),
@@ -87,6 +99,77 @@ def test_options_and_other_cells_settle_an_ambiguity(read):
     assert read("0,1,2\n5,5,5", header=False).tolist() == [[0, 1, 2], [5, 5, 5]]
 
 
+@pytest.mark.parametrize(
+    "content",
+    [
+        "0\n0.5\n0.25",
+        "0,1\n7,3\n2,8",
+        "1,2,3\n9,0,4\n2,8,1",
+        "2019,2020\n1500,900\n1700,2100",
+        "10,25\n0.5,30.5\n12.5,3",
+        "907,412\n1,0\n3,2",
+        "400.2,401.9,403.1,404.8,406,407.7,409.1,410.6\n300,90,700,20,500,100,900,400",
+    ],
+)
+def test_names_that_are_numbers_are_asked_about(read, content):
+    rows = [list(map(float, line.split(","))) for line in content.split()]
+    with pytest.raises(ValueError, match=r"line 1 may be data.*header=True or header=False"):
+        read(content)
+    np.testing.assert_allclose(read(content, header=False), rows)
+    np.testing.assert_allclose(read(content, header=True), rows[1:])
+
+
+@pytest.mark.parametrize("content", ["1,2\n3,4", "1,2,3\n4,5,6", "1,0\n0.5,0.25", "0,0,1\n1,0,0"])
+def test_ordinary_first_rows_are_data(read, content):
+    assert len(read(content)) == 2
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "rows"),
+    [
+        ("height\n1,5\n2", {"decimal": ","}, [[1.5], [2]]),
+        ("1,5\n2,5", {"decimal": ","}, [[1.5], [2.5]]),
+        ("1,5 3\n2,5 4,25", {"decimal": ","}, [[1.5, 3], [2.5, 4.25]]),
+        ('"1,5",3\n2,4', {"decimal": ","}, [[1.5, 3], [2, 4]]),
+        ("title\n1,5\n2,5", {"decimal": "."}, [[1, 5], [2, 5]]),
+        ("1.234;2 000,5", {"decimal": ","}, [[1234, 2000.5]]),
+        ('"1,234",5', {"decimal": "."}, [[1234, 5]]),
+        ("Title\na,b,c\n1,2,3", {"header": True}, [[1, 2, 3]]),
+        ("# a b\n1 2\n3 4", {"header": True}, [[1, 2], [3, 4]]),
+        ("yes,no\n1,2", {"header": True}, [[1, 2]]),
+        (",2019,2020\nx,1,2", {"header": True}, [[1, 2]]),
+    ],
+)
+def test_an_explicit_option_wins(read, content, options, rows):
+    assert read(content, **options).tolist() == rows
+
+
+def test_header_false_drops_no_row_of_text(read):
+    with pytest.raises(ValueError, match="line 1, column 1 is 'a'"):
+        read("a,b\n1,2", header=False)
+
+
+@pytest.mark.parametrize(
+    ("content", "rows"),
+    [
+        ("a,b,c\n1,,\nNA,2,NaN\n", [[1, None, None], [None, 2, None]]),
+        ("5,\n,\n\n,3\n", [[5, None], [None, None], [None, 3]]),
+        ("a\tb\n\t\n\t2,5\n1\t?\n", [[None, None], [None, 2.5], [1, None]]),
+        ('level\n1\n\n""\n4\n\n', [[1], [None], [None], [4]]),
+    ],
+)
+def test_missing_values_become_nan_on_request(read, content, rows):
+    np.testing.assert_array_equal(read(content, missing=True), np.array(rows, float))
+    with pytest.raises(ValueError, match="missing=True"):
+        read(content.replace('""', "NA"))
+
+
+def test_a_file_that_unpacks_past_the_limit_is_refused(read, monkeypatch):
+    monkeypatch.setattr(data.files, "MOST_UNPACKED", 2**20)
+    with pytest.raises(ValueError, match=r"rows.csv.gz unpacks to over 1 MiB"):
+        read(gzip.compress(b"1,1\n" * 2**18) * 1000, "rows.csv.gz")
+
+
 @given(
     rows=arrays(
         np.float32,
@@ -100,7 +183,8 @@ def test_options_and_other_cells_settle_an_ambiguity(read):
 def test_any_table_survives_being_saved(read, rows, marks, newline, named):
     cells = [[f"{value:.8e}".replace(".", marks[1]) for value in row] for row in rows]
     names = [[f"x{column}" for column in range(rows.shape[1])]] * named
-    np.testing.assert_array_equal(read(newline.join(map(marks[0].join, names + cells))), rows)
+    content = newline.join(map(marks[0].join, names + cells))
+    np.testing.assert_array_equal(read(content, header=None if named else False), rows)
 
 
 @settings(max_examples=300)
