@@ -73,7 +73,7 @@ class Model(nn.Module):
 
     def __init__(self, seed: int | None = None):
         self.rng = mg.random.Generator(seed)
-        self.training_state: list[int] | None = None  # of `rng`, where the next `fit` takes it up
+        self.training_state: HostArray | None = None  # of `rng`, where the next `fit` takes it up
         self.initialized = Tensor(np.array(False))
         self.history: optim.History = []
 
@@ -148,7 +148,7 @@ class Model(nn.Module):
         return optimizer
 
     def _initialize_unfrozen(self, data: Sequence[Any]) -> None:
-        frozen = [(p, p.data.copy()) for p in self.parameters() if not p.requires_grad]
+        frozen = [(p, mg.raw(p).copy()) for p in self.parameters() if not p.requires_grad]
         with mg.no_grad():
             self.initialize(*data)
         for parameter, values in frozen:
@@ -187,19 +187,24 @@ class Model(nn.Module):
     @contextmanager
     def _training(self) -> Iterator[None]:
         """Draw from `rng` where training last left it, whatever has been drawn from it since."""
-        self.rng.state = self.training_state = self.training_state or self.rng.state
+        self.rng.state = self._mark_rng().tolist()
         try:
             with self.rng:
                 yield
         finally:
-            self.training_state = self.rng.state
+            self.training_state = np.array(self.rng.state, np.uint64)
 
     @contextmanager
     def _inference(self) -> Iterator[None]:
         """Draw from `rng` with no graph, and with no effect on the next `fit`."""
-        self.training_state = self.training_state or self.rng.state
+        self._mark_rng()
         with self.rng, mg.no_grad():
             yield
+
+    def _mark_rng(self) -> HostArray:
+        if self.training_state is None:  # not sooner, since a subclass's constructor draws too
+            self.training_state = np.array(self.rng.state, np.uint64)
+        return self.training_state
 
     # ------------------------------------------------------------------------- input and output
 

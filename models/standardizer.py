@@ -38,16 +38,16 @@ class Standardizer(nn.Module):
         self.scale.edit()[...] = devices.asarray(np.where(scale > 0, scale, 1), self.mean.device)
 
     def forward(self, x: Array) -> Array:
-        return (x - self.mean.data) / self.scale.data
+        return (x - mg.raw(self.mean)) / mg.raw(self.scale)
 
     def restore(self, z: Array) -> Array:
         """Standardised values in the data's units."""
-        return z * self.scale.data + self.mean.data
+        return z * mg.raw(self.scale) + mg.raw(self.mean)
 
     @property
     def log_scale(self) -> Array:
         """What each column takes from a log density, on the way back to the data's units."""
-        return np.log(self.scale.data)
+        return np.log(mg.raw(self.scale))
 
     def implied_state(self, given: Mapping[str, ArrayLike]) -> dict[str, ArrayLike]:
         return {"mean": np.zeros(self.mean.shape), "scale": np.ones(self.scale.shape)}

@@ -1,44 +1,171 @@
-"""The file from which an interrupted run of `train` goes on."""
+"""The file from which an interrupted run goes on, and the checks that it is the same run.
 
+Arrays and tensors are state, and come from the file. Numbers and text may be settings, so the file
+also keeps those that the run began with. A setting that the resuming program has changed takes
+effect if it is an optimiser's, and is refused if not.
+"""
+
+import io
+import json
 import os
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
+from weakref import WeakKeyDictionary
+
+import numpy as np
 
 import minigrad as mg
+from minigrad.arrays import devices
 from minigrad.saving.saveable import restore, snapshot
 
-History = list[dict[str, float]]
+History: TypeAlias = list[dict[str, float]]
+Values: TypeAlias = dict[str, object]  # by dotted path, such as "model.sampler.k"
+
+# A run that is resumed on the objects that it left has counters that are ahead of its file.
+_as_left: WeakKeyDictionary[mg.Saveable, dict[str, Values]] = WeakKeyDictionary()
+
+
+def check_path(path: str | os.PathLike[str], resume: bool) -> bool:
+    """Whether there is a file at `path` to resume. Raises if a checkpoint may not be put there."""
+    import tempfile
+
+    target = Path(path).expanduser().resolve()
+    try:
+        if target.is_dir():
+            raise IsADirectoryError(None, "it is a folder")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=target.parent).close()
+        exists = target.exists() and target.stat().st_size > 0
+    except OSError as error:
+        raise type(error)(f"cannot write the checkpoint {path}: {error.strerror}") from None
+    if exists and not resume:
+        raise FileExistsError(
+            f"the checkpoint would replace {path}: pass resume=True to go on from it, "
+            "choose another path, or delete it"
+        )
+    return exists
 
 
 class Checkpoint:
+    """The state of `objects` in the file `path`. A resumed run must have the same `setup`."""
+
     def __init__(
-        self, path: str | os.PathLike[str], objects: dict[str, Any], setup: dict[str, Any]
+        self, path: str | os.PathLike[str], objects: dict[str, Any], setup: Mapping[str, object]
     ):
-        self.path, self.objects, self.setup = path, objects, setup
+        self.path, self.objects = path, objects
+        self.setup = {name: _comparable(value) for name, value in setup.items()}
+        self.began_with = _values(snapshot(objects))
+        # An epoch is encoded once, as a line of JSON, so that late writes are quick too.
+        self.lines = np.array([], "S")
 
-    def write(self, history: History) -> None:
-        mg.save({"setup": self.setup, "history": history} | snapshot(self.objects), self.path)
-
-    def read(self, device: str, epochs: int) -> History:
-        path, objects, setup = self.path, self.objects, self.setup
-        if not Path(path).exists():
+    def open(self, resume: bool, device: str, epochs: int) -> History:
+        """The history so far, with the objects restored. Whatever would fail later fails here."""
+        if not check_path(self.path, resume):
+            mg.save(self._content(), io.BytesIO())
             return []
-        saved = mg.load(path, device)
-        if not isinstance(saved, dict) or not {"setup", "history", *objects} <= set(saved):
-            raise ValueError(f"cannot resume from {path}: it is not a checkpoint of this training")
-        for key, value in saved["setup"].items():
-            if setup.get(key) != value:
-                raise ValueError(
-                    f"cannot resume from {path}: it was made with {key} {value}, "
-                    f"not {setup.get(key)}"
-                )
-        history: History = saved["history"]
-        if len(history) > epochs:
-            raise ValueError(
-                f"cannot resume from {path}: it has {len(history)} epochs, over {epochs}"
-            )
+        saved = mg.load(self.path, device)
         try:
-            restore(objects, {name: saved[name] for name in objects})
+            history = self._checked_history(saved, epochs)
+            state = {name: saved[name] for name in self.objects}
+            self._carry_over_changes(state, saved.get("began_with"))
+            restore(self.objects, state)
         except ValueError as error:
-            raise ValueError(f"cannot resume from {path}: {error}") from None
+            raise ValueError(f"cannot resume from {self.path}: {error}") from None
+        self.lines = np.array([json.dumps(record) for record in history], "S")
         return history
+
+    def write(self, record: Mapping[str, float]) -> None:
+        """Save the state after the epoch of which `record` tells."""
+        self.lines = np.append(self.lines, json.dumps(record).encode())
+        mg.save(self._content(), self.path)
+
+    def close(self) -> None:
+        _as_left[self.objects["model"]] = {os.fspath(self.path): _values(snapshot(self.objects))}
+
+    def _content(self) -> dict[str, object]:
+        run = {"setup": self.setup, "began_with": self.began_with, "history": self.lines}
+        return {**run, **snapshot(self.objects)}
+
+    def _checked_history(self, saved: Any, epochs: int) -> History:
+        if not isinstance(saved, dict) or not {"setup", "history"} <= set(saved):
+            raise ValueError("it is not a checkpoint")
+        if missing := [name for name in self.objects if name not in saved]:
+            raise ValueError(f"it is not a checkpoint of this training: it has no {missing[0]}")
+        names = saved["setup"] | (self.setup if "began_with" in saved else {})  # format 1 has fewer
+        for name in names:
+            if (old := saved["setup"].get(name)) != (new := self.setup.get(name)):
+                raise ValueError(f"it was made with {name} {old}, not {new}")
+        if len(saved["history"]) > epochs:
+            raise ValueError(f"it has {len(saved['history'])} epochs, over {epochs}")
+        return [item if isinstance(item, dict) else json.loads(item) for item in saved["history"]]
+
+    def _carry_over_changes(self, state: dict[str, Any], began_with: Values | None) -> None:
+        """Put the optimiser's changed settings into the saved `state`, and refuse any others."""
+        given = self.began_with
+        if began_with is None:  # format 1, where only the optimiser's defaults show a change
+            tunable = {path: value for path, value in _values(state).items() if _is_tunable(path)}
+            same = all(given.get(p, v) == v for p, v in tunable.items() if ".defaults." in p)
+            began_with = given if same else given | tunable
+        left = _as_left.get(self.objects["model"], {}).get(os.fspath(self.path), {})
+        for path, last, holder, key in _leaves(state):
+            new, first = given.get(path), began_with.get(path)
+            if path not in given or path not in began_with or new in (first, last):
+                continue
+            if _is_tunable(path):
+                holder[key] = began_with[path] = new
+            elif first == last and new != left.get(path, first):  # training leaves it be
+                raise ValueError(f"it was made with {path} {first!r}, not {new!r}")
+        self.began_with = began_with
+
+
+def _is_tunable(path: str) -> bool:
+    return ".param_groups." in path or ".defaults." in path
+
+
+def _is_plain(value: object) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    plain = isinstance(value, int | float | str | np.number | np.bool_ | None)
+    return plain and value == value  # NaN would always seem to have changed
+
+
+def _leaves(holder: Any, prefix: str = "") -> Iterator[tuple[str, object, Any, object]]:
+    """What could be a setting in a snapshot: its path and value, and what holds it by what key."""
+    for key, value in holder.items() if isinstance(holder, dict) else enumerate(holder):
+        if key in ("training", "__class__"):
+            continue
+        if isinstance(value, dict) and "__class__" in value:
+            yield f"{prefix}{key}", value["__class__"].rpartition(".")[2], holder, key
+            if value["__class__"] == "minigrad.random.Generator":  # with no seed, it always differs
+                continue
+        if _is_plain(value):
+            yield f"{prefix}{key}", value, holder, key
+        elif isinstance(value, dict | list | tuple):
+            yield from _leaves(value, f"{prefix}{key}.")
+
+
+def _values(state: dict[str, Any]) -> Values:
+    return {path: value for path, value, _, _ in _leaves(state)}
+
+
+def _comparable(value: object) -> object:
+    """`value` if it is plain, and otherwise a checksum of the arrays in it."""
+    import hashlib
+
+    def add(part: object) -> None:
+        if isinstance(part, list | tuple):
+            for item in part:
+                add(item)
+        elif part is not None:
+            array = np.ascontiguousarray(devices.asarray(mg.raw(part), "cpu"))
+            if array.dtype.hasobject:
+                raise TypeError(f"a checkpoint compares numbers, text and arrays, not {part!r:.40}")
+            digest.update(f"{array.dtype}{array.shape}".encode())
+            digest.update(array.data)
+
+    if _is_plain(value):
+        return value
+    digest = hashlib.sha256()
+    add(value)
+    return f"of checksum {digest.hexdigest()[:16]}"

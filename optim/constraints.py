@@ -8,8 +8,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
+import minigrad as mg
 from minigrad import Tensor
-from minigrad.arrays import Array
+from minigrad.arrays import Array, devices
 from minigrad.optim.optimizer import gradient_of
 
 Tensors = Tensor | Iterable[Tensor]
@@ -41,8 +42,9 @@ def clip_grad_norm_(parameters: Tensors, max_norm: float, norm_type: float = 2.0
     grads = _gradients(parameters)
     if not grads:
         return Tensor(np.zeros(()))
-    norms = [np.linalg.norm(g.data.astype(np.float64).ravel(), order) for g in grads]
-    total = np.linalg.norm(np.stack(norms), order, axis=0, keepdims=True).reshape(())
+    vectors = (mg.raw(grad).astype(np.float64).ravel() for grad in grads)
+    norms = [np.linalg.norm(vector, order).reshape(1) for vector in vectors]
+    total = np.linalg.norm(devices.concatenate(norms, 0), order, 0, keepdims=True).reshape(())
     scale = np.minimum(max_norm / (total + 1e-6), 1)
     for grad in grads:
         values = grad.edit()
@@ -54,7 +56,7 @@ def clip_grad_value_(parameters: Tensors, clip_value: float) -> None:
     """Limit each entry of the gradients to ±`clip_value`."""
     limit = _limit("clip_value", clip_value)
     for grad in _gradients(parameters):
-        np.clip(grad.data, -limit, limit, out=grad.edit())
+        np.clip(mg.raw(grad), -limit, limit, out=grad.edit())
 
 
 def max_norm_(weights: Tensors, max_norm: float, dim: int = 0) -> None:

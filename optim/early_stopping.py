@@ -4,7 +4,7 @@ import math
 
 import minigrad as mg
 from minigrad import nn
-from minigrad.arrays import Array
+from minigrad.arrays import HostArray
 from minigrad.optim.checkpoints import History
 
 
@@ -16,8 +16,7 @@ class EarlyStopping(mg.Saveable):
     best epoch are kept, in the checkpoint too, and `restore_best` puts them back into `model`.
     """
 
-    # A resumed run may well be given more patience.
-    _settings = ("_model", "_patience", "_metric", "_min_delta", "_sign")
+    _settings = ("_model", "_patience")  # a resumed run may well be given more patience
 
     def __init__(
         self,
@@ -32,19 +31,19 @@ class EarlyStopping(mg.Saveable):
         if mode not in ("min", "max"):
             raise ValueError(f'mode must be "min" or "max", got {mode!r}')
         self._model, self._patience = model, patience
-        self._metric, self._min_delta, self._sign = metric, min_delta, 1 if mode == "min" else -1
+        self.metric, self.min_delta, self.mode = metric, min_delta, mode
         self.best_epoch = 0
-        self.best_weights: dict[str, Array] = {}
+        self.best_weights: dict[str, HostArray] = {}
 
     def __call__(self, history: History) -> bool:
-        best, best_epoch = math.inf, 0
+        best, best_epoch, sign = math.inf, 0, 1 if self.mode == "min" else -1
         for epoch, record in enumerate(history, start=1):
-            if self._metric not in record:
+            if self.metric not in record:
                 raise ValueError(
-                    f"early stopping watches {self._metric!r}, but the history has only "
+                    f"early stopping watches {self.metric!r}, but the history has only "
                     f"{list(record)}: return it from evaluate=, or choose another metric"
                 )
-            if (value := self._sign * record[self._metric]) < best - self._min_delta:
+            if (value := sign * record[self.metric]) < best - self.min_delta:
                 best, best_epoch = value, epoch
         if best_epoch == len(history):
             self.best_epoch, self.best_weights = best_epoch, self._model.state_dict()
@@ -53,5 +52,5 @@ class EarlyStopping(mg.Saveable):
     def restore_best(self) -> None:
         """Give the model the parameters and buffers that it had after `best_epoch`."""
         if not self.best_epoch:
-            raise RuntimeError(f"no epoch has ended with a finite {self._metric} yet")
+            raise RuntimeError(f"no epoch has ended with a finite {self.metric} yet")
         self._model.load_state_dict(self.best_weights)

@@ -93,6 +93,8 @@ class Adam(Optimizer):
     `amsgrad` divides by the largest v so far.
     """
 
+    fixed = Optimizer.fixed | {"decoupled_weight_decay": False}
+
     def __init__(
         self,
         params: Iterable[Any],
@@ -126,6 +128,8 @@ class Adam(Optimizer):
 
 class AdamW(Adam):
     """Adam whose weight decay, θ ← (1 − lr·weight_decay)·θ, bypasses the running means."""
+
+    fixed = Optimizer.fixed | {"decoupled_weight_decay": True}
 
     def __init__(
         self,

@@ -1,13 +1,15 @@
 """What all first-order optimisers share: parameter groups, per-parameter state, and the step."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 import minigrad as mg
 from minigrad import Tensor
 from minigrad.arrays import Array, devices
+
+_IMPLEMENTATIONS = ("foreach", "fused", "capturable", "differentiable")  # they change no result
 
 
 class Optimizer(mg.Saveable):
@@ -16,6 +18,8 @@ class Optimizer(mg.Saveable):
     `params` is an iterable of tensors, or of dicts that give some `"params"` their own settings.
     `lr_scale` multiplies every group's learning rate; a schedule sets it.
     """
+
+    fixed: ClassVar[dict[str, bool]] = {"maximize": False}  # PyTorch's switches that we lack
 
     def __init__(self, params: Iterable[Any], **defaults: Any):
         if isinstance(params, Tensor):
@@ -32,12 +36,33 @@ class Optimizer(mg.Saveable):
 
     def add_param_group(self, group: dict[str, Any]) -> None:
         """Take on more parameters, `group["params"]`, with any settings of their own."""
-        group = _complete(group, self.defaults)
+        group = self._complete(group)
         everything = [*self.parameters(), *group["params"]]
         if len(set(map(id, everything))) < len(everything):
             raise ValueError("the optimiser got the same parameter twice")
         self.param_groups.append(group)
         self.state += [{} for _ in group["params"]]
+
+    def _complete(self, group: dict[str, Any]) -> dict[str, Any]:
+        """A parameter group with every setting filled in and checked."""
+        params = [group["params"]] if isinstance(group["params"], Tensor) else list(group["params"])
+        if not all(isinstance(p, Tensor) and p.is_leaf for p in params):
+            raise TypeError("an optimiser updates leaf tensors, such as a module's parameters()")
+        group = self.defaults | group | {"params": params}
+        self._refuse_switches(group, self.fixed)
+        for name in self.defaults:
+            value = np.asarray(group[name])
+            if value.dtype.kind not in "biuf" or not np.isfinite(value).all():
+                raise ValueError(f"{name} must be a finite number, got {group[name]!r}")
+            if (value < 0).any():
+                raise ValueError(f"{name} must not be negative, got {group[name]}")
+        return group
+
+    def _refuse_switches(self, group: Mapping[str, Any], names: Iterable[str]) -> None:
+        for name in names:
+            ours = self.fixed.get(name, False)
+            if name not in self.defaults and group.get(name, ours) != ours:
+                raise ValueError(f"{type(self).__name__} cannot run with {name}={group[name]}")
 
     def parameters(self) -> Iterator[Tensor]:
         for group in self.param_groups:
@@ -47,7 +72,7 @@ class Optimizer(mg.Saveable):
         """Drop the gradients. With `set_to_none=False` they become zeros, which `step` follows."""
         for parameter in self.parameters():
             dropped = set_to_none or parameter.grad is None
-            parameter.grad = None if dropped else Tensor(np.zeros_like(parameter.data))
+            parameter.grad = None if dropped else Tensor(np.zeros_like(mg.raw(parameter)))
 
     def backward(self, loss: Callable[[], Array]) -> Array:
         """Call `loss`, fill in `.grad`, and return the value. Newton and T1-T2 do more here."""
@@ -62,7 +87,7 @@ class Optimizer(mg.Saveable):
             settings = group | {"lr": float(group["lr"] * self.lr_scale)}
             for parameter, state in zip(group["params"], states, strict=False):
                 if parameter.grad is not None:
-                    g = gradient_of(parameter).data
+                    g = mg.raw(gradient_of(parameter))
                     state["step"] = state.get("step", 0) + 1
                     self.update(parameter.edit(), g, state, settings)
 
@@ -78,7 +103,7 @@ class Optimizer(mg.Saveable):
         """The running average of that name for one parameter, as a raw array. It starts at 0."""
         if name not in state:
             state[name] = Tensor(np.zeros_like(like))
-        values = devices.asarray(state[name].data, devices.device_of(like), like.dtype)
+        values = devices.asarray(mg.raw(state[name]), devices.device_of(like), like.dtype)
         state[name].data = values  # it follows a parameter that has moved
         if state.get("step", 0) % 64 == 63:
             # The averages of a dead unit decay into subnormal numbers, on which a CPU can be ten
@@ -96,7 +121,7 @@ class Optimizer(mg.Saveable):
                 if state
             },
             "param_groups": [
-                group | {"params": [next(places) for _ in group["params"]]}
+                self.fixed | group | {"params": [next(places) for _ in group["params"]]}
                 for group in self.param_groups
             ],
         }
@@ -112,7 +137,9 @@ class Optimizer(mg.Saveable):
         for group, settings in zip(self.param_groups, saved["param_groups"], strict=True):
             if missing := sorted(set(self.defaults) - set(settings)):
                 raise ValueError(f"the state is another optimiser's: it lacks {missing}")
-            groups.append(group | {name: settings[name] for name in self.defaults})
+            switches = {name for name, value in settings.items() if isinstance(value, bool)}
+            self._refuse_switches(settings, sorted(switches - {*group, *_IMPLEMENTATIONS}))
+            groups.append(self._complete(group | {name: settings[name] for name in self.defaults}))
         self.state = [
             _loaded(saved["state"].get(place, {}), parameter)
             for place, parameter in enumerate(self.parameters())
@@ -125,7 +152,7 @@ def gradient_of(parameter: Tensor) -> Tensor:
     if not isinstance(parameter.grad, Tensor):
         parameter.grad = mg.tensor(parameter.grad, parameter.dtype, parameter.device)
     grad: Tensor = parameter.grad
-    if grad.data.shape != parameter.data.shape:
+    if grad.shape != parameter.shape:
         raise ValueError(f"a parameter of shape {parameter.shape} has a .grad of {grad.shape}")
     return grad
 
@@ -141,18 +168,3 @@ def _loaded(saved: Mapping[str, Any], parameter: Tensor) -> dict[str, Any]:
             if state[name].shape not in (parameter.shape, ()):
                 raise ValueError(f"{name} has shape {state[name].shape}, not {parameter.shape}")
     return state
-
-
-def _complete(group: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
-    """A parameter group with every setting filled in and checked."""
-    params = group["params"]
-    group = defaults | group | {"params": [params] if isinstance(params, Tensor) else list(params)}
-    if not all(isinstance(p, Tensor) and p.is_leaf for p in group["params"]):
-        raise TypeError("an optimiser updates leaf tensors, such as a module's parameters()")
-    for name in defaults:
-        value = np.asarray(group[name])
-        if value.dtype.kind not in "biuf" or not np.isfinite(value).all():
-            raise ValueError(f"{name} must be a finite number, got {group[name]!r}")
-        if (value < 0).any():
-            raise ValueError(f"{name} must not be negative, got {group[name]}")
-    return group

@@ -77,7 +77,9 @@ class Ranks:
             params = [p for p in optimizer.parameters() if p.requires_grad]
             # One message carries everything. A branch may have run on some ranks only.
             used = np.array([p.grad is not None for p in params], np.float32)
-            parts = [np.zeros_like(p.data) if p.grad is None else p.grad.data for p in params]
+            parts = [
+                np.zeros(p.shape, p.dtype) if p.grad is None else mg.raw(p.grad) for p in params
+            ]
             parts = [devices.asarray(part, "cpu") for part in (used, *parts)]
             message = flatten(parts)
             message *= self.weights[-1]

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, SupportsFloat, TypeAlias, TypedDict
 
 import numpy as np
@@ -67,8 +67,8 @@ def train(
                  its own, so it does not change the course of training.
     stop:        ends training when it returns True for the history so far. It sees every
                  epoch, and its state is in the checkpoint if it is `Saveable`.
-    checkpoint:  a file that is rewritten after each epoch. With `resume`, training continues from
-                 it if it exists, and on the CPU ends bit for bit where an unbroken run would.
+    checkpoint:  a file that is rewritten after each epoch. If it exists already, `resume` must be
+                 True: training continues from it, and ends bit for bit where an unbroken run would.
     progress:    show a progress bar (needs tqdm).
     keep:        more objects whose state belongs in the checkpoint.
     settings:    numbers, text and arrays that the loss or a `data` function closes over. A
@@ -85,6 +85,8 @@ def train(
     if resume and checkpoint is None:
         raise ValueError("resume=True needs the path of a checkpoint")
     rng, first, ranks = mg.random.current(), next(optimizer.parameters()), Ranks(comm)
+    if taken := {"model", "optimizer", "rng", "setup", "began_with", "history"} & set(keep or {}):
+        raise ValueError(f"the checkpoint has its own {min(taken)!r}: give that in keep a new name")
     objects = {"model": model, "optimizer": optimizer, "rng": rng, **(keep or {})}
     if isinstance(stop, mg.Saveable):
         objects["stop"] = stop
@@ -100,7 +102,7 @@ def train(
             layer.eval()
 
     @nn.deferred_checks()
-    def run_epoch(epoch: int, report: Callable[..., None]) -> list[dict[str, Tensor]]:
+    def run_epoch(epoch: int) -> list[dict[str, Tensor]]:
         training_mode()
         steps, losses = batches(), []
         ranks.start_epoch(rng)
@@ -111,7 +113,7 @@ def train(
                 if on_progress is not None:
                     on_progress(done)
                 losses.append(step(*ranks.share(batch)))
-                report(1 / len(steps), history)
+                report(epoch + number / len(steps))
         finally:
             optimizer.lr_scale = lr_scale  # or its next run would go on at this one's last rate
         return losses
@@ -120,7 +122,7 @@ def train(
         stopped = stop is not None and bool(history) and stop(history)
         return bool(ranks.from_first(stopped or len(history) >= epochs))
 
-    with ranks.failing_together():
+    with ranks.failing_together(), ExitStack() as on_exit:
         batches = data if callable(data) else Shuffler(data, batch_size, first)
         setup = {
             "model": type(model).__name__,
@@ -130,24 +132,28 @@ def train(
             "shapes": [parameter.shape for parameter in optimizer.parameters()],
         }
         ranks.check(optimizer, setup, own_batches=callable(data))
-        file = Checkpoint(checkpoint, objects, setup) if checkpoint and ranks.is_first else None
-        history = list(ranks.from_first(file.read(first.device, epochs) if file and resume else []))
+        file, history = None, History()
+        if checkpoint is not None and ranks.is_first:
+            arrays = batches.arrays if isinstance(batches, Shuffler) else None
+            file = Checkpoint(checkpoint, objects, setup | {"data": arrays, **(settings or {})})
+            history = file.open(resume, first.device, epochs)
+            on_exit.callback(file.close)
+        history = list(ranks.from_first(history))
         if on_start is not None:
             on_start(bool(history))
         ranks.synchronise(objects)
 
-        with _progress_bar(progress and ranks.is_first, len(history), epochs) as report:
-            while not finished():
-                epoch = len(history)
-                losses = run_epoch(epoch, report)
-                record = {"epoch": epoch + 1, **_mean_losses(losses, optimizer, ranks, epoch)}
-                if evaluate is not None:
-                    record |= _evaluate(evaluate, model, rng, training_mode)
-                history.append(ranks.from_first(record))
-                ranks.synchronise(objects)
-                report(0, history)
-                if file is not None:
-                    file.write(history)
+        report = on_exit.enter_context(_progress_bar(progress and ranks.is_first, history, epochs))
+        while not finished():
+            epoch = len(history)
+            record = {"epoch": epoch + 1, **_mean_losses(run_epoch(epoch), optimizer, ranks, epoch)}
+            if evaluate is not None:
+                record |= _evaluate(evaluate, model, rng, training_mode)
+            history.append(ranks.from_first(record))
+            ranks.synchronise(objects)
+            report(epoch + 1)
+            if file is not None:
+                file.write(record)
     return history
 
 
@@ -176,13 +182,13 @@ def _mean_losses(
         raise ValueError("the data gave no batches")
 
     def column(name: str) -> HostArray:
-        absent = np.zeros_like(steps[0]["loss"].data)
-        values = [step[name].data if name in step else absent for step in steps]
+        absent = np.zeros_like(mg.raw(steps[0]["loss"]))
+        values = [mg.raw(step[name]) if name in step else absent for step in steps]
         return ranks.average(devices.asarray(np.stack([v.reshape(()) for v in values]), "cpu"))
 
     columns = {name: column(name) for name in {name: None for step in steps for name in step}}
     diverged = np.flatnonzero(~np.isfinite(columns["loss"])) + 1
-    weights_finite = np.stack([np.isfinite(p.data).all() for p in optimizer.parameters()]).all()
+    weights_finite = np.stack([np.isfinite(mg.raw(p)).all() for p in optimizer.parameters()]).all()
     if len(diverged) or not weights_finite:
         raise FloatingPointError(
             f"training diverged at step {min(diverged, default=len(steps))} of epoch {epoch + 1}: "
@@ -210,22 +216,19 @@ def _evaluate(
 
 
 @contextmanager
-def _progress_bar(shown: bool, done: int, epochs: int) -> Iterator[Callable[..., None]]:
-    """Yields `report(fraction of an epoch, history)`."""
+def _progress_bar(shown: bool, history: History, epochs: int) -> Iterator[Callable[[float], None]]:
+    """Yields `report(epochs done)`, which shows that and the last record of `history`."""
     if not shown:
-        yield lambda amount, history: None
+        yield lambda done: None
         return
     from tqdm import tqdm
 
     layout = "{l_bar}{bar}| epoch {n:.1f}/{total} [{elapsed}<{remaining}{postfix}]"
-    with tqdm(total=epochs, initial=done, bar_format=layout, mininterval=0.5) as bar:
+    with tqdm(total=epochs, initial=len(history), bar_format=layout, mininterval=0.5) as bar:
 
-        def report(amount: float, history: History) -> None:
-            if amount:
-                bar.update(min(amount, epochs - bar.n))
-            else:
-                bar.n = len(history)
-                metrics = {name: value for name, value in history[-1].items() if name != "epoch"}
-                bar.set_postfix(metrics, refresh=False)
+        def report(done: float) -> None:
+            if done == len(history) > 0:
+                bar.set_postfix({k: v for k, v in history[-1].items() if k != "epoch"}, False)
+            bar.update(done - bar.n)
 
         yield report
