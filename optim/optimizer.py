@@ -8,6 +8,7 @@ import numpy as np
 import minigrad as mg
 from minigrad import Tensor
 from minigrad.arrays import Array, devices
+from minigrad.arrays.subnormals import flushed
 
 _IMPLEMENTATIONS = ("foreach", "fused", "capturable", "differentiable")  # they change no result
 
@@ -106,9 +107,7 @@ class Optimizer(mg.Saveable):
         values = devices.asarray(mg.raw(state[name]), devices.device_of(like), like.dtype)
         state[name].data = values  # it follows a parameter that has moved
         if state.get("step", 0) % 64 == 63:
-            # The averages of a dead unit decay into subnormal numbers, on which a CPU can be ten
-            # times slower, and rounding keeps them there. So they are cut to 0 on the way down.
-            values *= np.abs(values) > min(1e8 * float(np.finfo(values.dtype).tiny), 1e-29)
+            values[...] = flushed(values)  # a dead unit's averages decay for ever
         return values
 
     def state_dict(self) -> dict[str, Any]:

@@ -17,6 +17,7 @@ import minigrad as mg
 from minigrad import models
 from minigrad.arrays import devices
 from minigrad.saving.saveable import snapshot
+from tests.saved import make
 
 # Eleven rows in batches of five leave a last batch of one. Zeros and ones suit every dtype.
 ROWS, WIDTH, CLASSES, BATCH = 11, 7, 3, 5
@@ -459,11 +460,11 @@ def claims(kwargs):
             yield {name: [*value[:-1], 10**9]}
 
 
-@every_model
-def test_a_header_that_claims_a_huge_size_is_refused_before_allocation(row, tmp_path):
+@pytest.mark.parametrize("name", make.MODELS)
+def test_a_header_that_claims_a_huge_size_is_refused_before_allocation(name, tmp_path):
+    """Only format 1 holds arguments for a constructor."""
     path = tmp_path / "model.npz"
-    mg.save(row.new(), path)
-    with np.load(path) as archive:
+    with np.load(make.FOLDER / f"{name}.npz") as archive:
         arrays = dict(archive)
     header = json.loads(arrays.pop("minigrad").tobytes())
     honest = header["value"]["kwargs"]

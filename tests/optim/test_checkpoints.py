@@ -103,14 +103,11 @@ def test_a_learning_rate_that_training_changed_comes_from_the_file(path):
     def halving(path, epochs):
         net = new_net()
         optimizer = optim.SGD(net.parameters(), 0.5)
-        group = optimizer.param_groups[0]
-        return run(
-            path,
-            epochs,
-            net,
-            optimizer=optimizer,
-            after_step=lambda: group.update(lr=group["lr"] / 2),
-        )
+
+        def halve():
+            optimizer.param_groups[0]["lr"] /= 2
+
+        return run(path, epochs, net, optimizer=optimizer, after_step=halve)
 
     halving(path, 1)
     assert_equal(halving(path, 2), halving(path.with_name("unbroken.npz"), 2))
