@@ -6,7 +6,7 @@ import numpy as np
 
 from minigrad.arrays import Array
 from minigrad.core import Tensor, implements, primitive, raw
-from minigrad.ops.operands import module_of, operands
+from minigrad.ops.operands import arrays, module_of, operands
 
 
 @primitive(selects=True)
@@ -35,7 +35,8 @@ def where(condition: Any, *branches: Any) -> Array:
 def select(condlist: Any, choicelist: Any, default: Any = 0) -> Array:
     if len(condlist) != len(choicelist):
         raise ValueError("np.select needs one choice for each condition")
-    for condition, choice in zip(condlist[::-1], choicelist[::-1], strict=True):
+    *choices, default = arrays(*choicelist, default)
+    for condition, choice in zip(condlist[::-1], choices[::-1], strict=True):
         default = np.where(condition, choice, default)
     return default
 
@@ -46,9 +47,11 @@ def clip(
 ) -> Array:
     """Entries on a bound keep their whole gradient, as in PyTorch."""
     a, low, high = operands(a, min if a_min is None else a_min, max if a_max is None else a_max)
+    if low is None and high is None:
+        return +a
     if low is not None:
-        a = np.where(a < low, low, a)
-    return a if high is None else np.where(a > high, high, a)
+        a = np.where((a < low) | (low != low), low, a)  # a bound that is NaN spoils the result
+    return a if high is None else np.where((a > high) | (high != high), high, a)
 
 
 @implements(np.nan_to_num)
@@ -56,9 +59,8 @@ def nan_to_num(x: Array, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = No
     if x.dtype.kind != "f":
         return x.copy()
     largest = float(np.finfo(x.dtype).max)
-    x = np.where(x == np.inf, largest if posinf is None else posinf, x)
-    x = np.where(x == -np.inf, -largest if neginf is None else neginf, x)
-    return np.where(np.isnan(x), nan, x)
+    fills = [nan, largest if posinf is None else posinf, -largest if neginf is None else neginf]
+    return select([np.isnan(x), x == np.inf, x == -np.inf], fills, x).astype(x.dtype, copy=False)
 
 
 @implements(np.tril)

@@ -19,7 +19,9 @@ _LETTERS = string.ascii_uppercase + string.ascii_lowercase
 def einsum(*operands: Any, optimize: Any = False, dtype: Any = None) -> Array:
     """Whatever `optimize` says, the pair with the smallest product is multiplied first."""
     subscripts, *values = operands if isinstance(operands[0], str) else _from_sublists(operands)
-    values = [a if dtype is None else a.astype(dtype) for a in arrays(*values)]
+    values = arrays(*values)
+    dtype = dtype or np.result_type(*[a.dtype for a in values])
+    values = [a.astype(dtype, copy=False) for a in values]
     np.einsum(subscripts, *[np.zeros((1,) * a.ndim) for a in values])  # NumPy checks the grammar
     inputs, output = _parse(subscripts, [a.ndim for a in values])
 
@@ -47,7 +49,8 @@ def einsum(*operands: Any, optimize: Any = False, dtype: Any = None) -> Array:
         kept = surviving((i, j))
         terms[i] = _contract(terms[i], terms.pop(j), kept, sizes)
     a, labels = _summed_to(terms[0], output)
-    return a.transpose([labels.index(c) for c in output])
+    a = a.transpose([labels.index(c) for c in output])
+    return a if len(values) == 1 or labels == output else a.copy()  # one operand gives a view
 
 
 def _from_sublists(operands: tuple[Any, ...]) -> list[Any]:

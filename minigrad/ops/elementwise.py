@@ -12,8 +12,8 @@ import numpy as np
 from minigrad.arrays import Array
 from minigrad.core import Rule, implements, primitive
 from minigrad.core.ufuncs import from_ufunc
-from minigrad.ops.operands import divide_or_zero
-from minigrad.ops.special import sigmoid
+from minigrad.ops.slopes import ratio, sign
+from minigrad.ops.special import over_cosh_squared, sigmoid
 
 LOG_2, LOG_10, DEGREE = math.log(2), math.log(10), math.pi / 180
 
@@ -30,7 +30,7 @@ def define_symmetric(ufunc: Any, rule: Rule, selects: bool = False) -> None:
 define(np.add, lambda g, out, a, b: g, lambda g, out, a, b: g)
 define(np.subtract, lambda g, out, a, b: g, lambda g, out, a, b: -g)
 define(np.multiply, lambda g, out, a, b: g * b, lambda g, out, a, b: g * a)
-define(np.divide, lambda g, out, a, b: g / b, lambda g, out, a, b: -g * out / b)
+define(np.divide, lambda g, out, a, b: g / b, lambda g, out, a, b: -g / b * out)
 define(np.remainder, lambda g, out, a, b: g, lambda g, out, a, b: -g * (a // b))
 define(np.fmod, lambda g, out, a, b: g, lambda g, out, a, b: g * np.rint((out - a) / b))
 define(np.negative, lambda g, out, a: -g)
@@ -40,24 +40,24 @@ define(np.reciprocal, lambda g, out, a: -g * out * out)
 define(np.square, lambda g, out, a: 2 * g * a)
 define(np.sqrt, lambda g, out, a: 0.5 * g / out)
 define(np.cbrt, lambda g, out, a: g / (3 * out * out))
-define(np.absolute, lambda g, out, a: g * np.sign(a))  # 0 at 0
-define(np.fabs, lambda g, out, a: g * np.sign(a))
-define(np.copysign, lambda g, out, a, b: g * np.sign(a) * np.sign(out), lambda g, out, a, b: None)
+define(np.absolute, lambda g, out, a: g * sign(a))
+define(np.fabs, lambda g, out, a: g * sign(a))
+define(np.copysign, lambda g, out, a, b: g * sign(a) * np.sign(out), lambda g, out, a, b: None)
 
 define(np.exp, lambda g, out, a: g * out)
 define(np.exp2, lambda g, out, a: g * out * LOG_2)
 define(np.expm1, lambda g, out, a: g * np.exp(a))
 define(np.log, lambda g, out, a: g / a)
 define(np.log1p, lambda g, out, a: g / (1 + a))
-define(np.log2, lambda g, out, a: g / (a * LOG_2))
-define(np.log10, lambda g, out, a: g / (a * LOG_10))
+define(np.log2, lambda g, out, a: g / a / LOG_2)
+define(np.log10, lambda g, out, a: g / a / LOG_10)
 
 define(np.sin, lambda g, out, a: g * np.cos(a))
 define(np.cos, lambda g, out, a: -g * np.sin(a))
 define(np.tan, lambda g, out, a: g * (1 + out * out))
 define(np.arcsin, lambda g, out, a: g / np.sqrt((1 - a) * (1 + a)))
 define(np.arccos, lambda g, out, a: -g / np.sqrt((1 - a) * (1 + a)))
-define(np.arctan, lambda g, out, a: g / (1 + a * a))
+define(np.arctan, lambda g, out, a: _over_squared_radius(g, a, 1))
 define(np.deg2rad, lambda g, out, a: g * DEGREE)
 define(np.radians, lambda g, out, a: g * DEGREE)
 define(np.rad2deg, lambda g, out, a: g / DEGREE)
@@ -65,36 +65,38 @@ define(np.degrees, lambda g, out, a: g / DEGREE)
 
 define(np.sinh, lambda g, out, a: g * np.cosh(a))
 define(np.cosh, lambda g, out, a: g * np.sinh(a))
-define(np.tanh, lambda g, out, a: g - g * out * out)
+define(np.tanh, lambda g, out, a: over_cosh_squared(g, a))
 define(np.arcsinh, lambda g, out, a: g / np.hypot(a, 1))
 define(np.arccosh, lambda g, out, a: g / (np.sqrt(a - 1) * np.sqrt(a + 1)))
 define(np.arctanh, lambda g, out, a: g / ((1 - a) * (1 + a)))
 
 
-def _power_base(g: Array, out: Array, a: Array, b: Array) -> Array:
+def _power_base(g: Array, out: Array, a: Array, b: Array) -> Array | None:
     """b·a^(b−1). For a⁰ this is 0 everywhere, where the formula would give 0·∞ at a = 0."""
+    a = a.astype(out.dtype, copy=False)
     if isinstance(b, int | float):
         return None if b == 0 else g * b * (a if b == 2 else a ** (b - 1))
-    return g * b * a ** np.where((a == 0) & (b == 0), 1, b * 1.0 - 1)
+    return g * b * a ** np.where((a == 0) & (b == 0), 1, b.astype(out.dtype, copy=False) - 1)
 
 
 def _power_exponent(g: Array, out: Array, a: Array, b: Array) -> Array:
     """a^b·log a, taken as 0 at a = 0."""
-    if isinstance(a, int | float) and a >= 0:
-        return g * out * math.log(a or 1)
-    return g * out * np.log(a + (a == 0))
+    if isinstance(a, int | float):
+        return g * out * (math.log(a or 1) if a >= 0 else math.nan)
+    return g * out * np.log(a.astype(out.dtype, copy=False) + (a == 0))
 
 
 define(np.power, _power_base, _power_exponent)
 define(np.float_power, _power_base, _power_exponent)
 
 
-def _over_squared_radius(top: Array, a: Array, b: Array) -> Array:
+def _over_squared_radius(top: Array, a: Array, b: Array | float) -> Array:
+    """top / (a² + b²), without forming the squares. 0 at the origin."""
     radius = np.hypot(a, b)
-    return divide_or_zero(divide_or_zero(top, radius), radius)
+    return ratio(ratio(top, radius), radius)
 
 
-define_symmetric(np.hypot, lambda g, out, a, b: g * divide_or_zero(a, out))  # 0 at the origin
+define_symmetric(np.hypot, lambda g, out, a, b: g * ratio(a, out))
 define(
     np.arctan2,
     lambda g, out, a, b: g * _over_squared_radius(b, a, b),
@@ -104,7 +106,7 @@ define(
 
 def _lead(out: Array, a: Array, b: Array) -> Array:
     """a − b, taking −∞ − (−∞) as −∞, so that two impossible events get no gradient."""
-    return a - np.where(np.isinf(out) & (a == b), 0, b)
+    return a - np.where(out == -np.inf, 0, b)
 
 
 define_symmetric(np.logaddexp, lambda g, out, a, b: g * sigmoid(_lead(out, a, b)))
@@ -129,9 +131,9 @@ def sinc(a: Array) -> Array:
 @sinc.vjp
 def _(g: Array, out: Array, a: Array) -> Array:
     """(cos πa − sinc a) / a. That cancels near 0, where its Taylor series takes over."""
-    near = np.abs(a) < 0.05
+    near = np.abs(a) < 0.3
     t = math.pi * np.where(near, a, 0)
     series = sum(
-        (-1) ** k * 2 * k / math.factorial(2 * k + 1) * t ** (2 * k - 1) for k in range(1, 6)
+        (-1) ** k * 2 * k / math.factorial(2 * k + 1) * t ** (2 * k - 1) for k in range(1, 10)
     )
     return g * np.where(near, math.pi * series, (np.cos(math.pi * a) - out) / np.where(near, 1, a))

@@ -1,18 +1,19 @@
 """Cholesky, QR, eigenvalues and singular values, for a matrix or a batch of them.
 
-An op returns one array, so each factorisation stacks its factors by rows and its caller slices
-them apart. One rule then sees the gradients of all the factors at once.
+An op returns one array. So `eigh` and `svd` factorise once, and hand the factors to one op for each
+of them, which adds its derivative. Vectors that nobody uses then cost nothing and spoil nothing.
 """
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from minigrad.arrays import Array, devices
+from minigrad.arrays import Array, Axes, devices
 from minigrad.core import primitive, raw
 from minigrad.core.dispatch import implements, unsupported
-from minigrad.ops.linalg import solution
-from minigrad.ops.operands import divide_or_zero, module_of
+from minigrad.ops.linalg import negligible, solution
+from minigrad.ops.operands import module_of
+from minigrad.ops.slopes import nan_where, ratio, sign
 
 
 class EighResult(NamedTuple):
@@ -38,8 +39,12 @@ def _mirrored(a: Array) -> Array:
     return np.tril(a) + np.tril(a, -1).mT
 
 
-def _diagonal_matrix(row: Array) -> Array:
-    return row * module_of(row).eye(row.shape[-1], dtype=row.dtype)
+def _anywhere(condition: Array) -> Array:
+    return condition.any(axis=(-2, -1), keepdims=True)
+
+
+def _largest(a: Array, axis: Axes) -> Array:
+    return (np.max if a.size else np.sum)(abs(raw(a)), axis=axis, keepdims=True)
 
 
 @primitive
@@ -58,7 +63,7 @@ def _(g: Array, out: Array, a: Array) -> Array:
 
 @implements(np.linalg.cholesky)
 def cholesky(a: Array, *, upper: bool = False) -> Array:
-    return cholesky(a.mT).mT if upper else lower_factor(_mirrored(a))
+    return cholesky(a.mT).mT.copy() if upper else lower_factor(_mirrored(a))
 
 
 @primitive
@@ -68,9 +73,11 @@ def q_over_r(a: Array) -> Array:
 
 @q_over_r.vjp
 def _(g: Array, out: Array, a: Array) -> Array:
-    """(G_Q + Q·sym(R G_Rᵀ − G_Qᵀ Q)) R⁻ᵀ, for a matrix with independent columns."""
+    """(G_Q + Q·sym(R G_Rᵀ − G_Qᵀ Q)) R⁻ᵀ. If a column depends on earlier ones, Q jumps: NaN."""
     (q, r), (g_q, g_r) = (np.split(x, [a.shape[-2]], axis=-2) for x in (out, g))
-    return solution(r, (g_q + q @ _mirrored(r @ g_r.mT - g_q.mT @ q)).mT).mT
+    dependent = negligible(np.diagonal(raw(r), 0, -2, -1)[..., None, :], _largest(r, -2))
+    top = g_q + q @ _mirrored(r @ g_r.mT - g_q.mT @ q)
+    return solution(nan_where(_anywhere(dependent), r), top.mT).mT
 
 
 @implements(np.linalg.qr)
@@ -83,49 +90,81 @@ def qr(a: Array, mode: str = "reduced") -> Any:
     q, r = np.split(q_over_r(a[..., :rows]), [rows], axis=-2)
     if a.shape[-1] > a.shape[-2]:  # the leading square settles Q
         r = np.concatenate([r, q.mT @ a[..., rows:]], axis=-1)
-    return r if mode == "r" else QRResult(q, r)
+    return r.copy() if mode == "r" else QRResult(q.copy(), r.copy())
+
+
+def _over_gaps(turns: Array, values: Array) -> Array:
+    """turnsᵢⱼ / (valueⱼ − valueᵢ) off the diagonal. Equal values give NaN: their vectors jump."""
+    gaps = values[..., None, :] - values[..., None]
+    equal = negligible(raw(gaps), _largest(values, -1)[..., None])
+    others = ~module_of(values).eye(values.shape[-1], dtype=bool)
+    return nan_where(equal & others, turns) * others / (gaps + equal)
 
 
 @primitive
-def eigensystem(a: Array) -> Array:
-    with devices.linalg_errors(a):
-        values, vectors = np.linalg.eigh(a)
-    return np.concatenate([values[..., None, :], vectors], axis=-2)
+def eigenvalues(a: Array, w: Array, v: Array) -> Array:
+    return w.copy()
 
 
-@eigensystem.vjp
-def _(g: Array, out: Array, a: Array) -> Array:
-    """V (diag(g_w) + VᵀG_V / (wⱼ − wᵢ)) Vᵀ, without the terms of equal eigenvalues."""
-    (w, v), (g_w, g_v) = (np.split(x, [1], axis=-2) for x in (out, g))
-    return v @ (_diagonal_matrix(g_w) + divide_or_zero(v.mT @ g_v, w - w.mT)) @ v.mT
+@eigenvalues.vjp
+def _(g: Array, out: Array, a: Array, w: Array, v: Array) -> Array:
+    """V diag(g) Vᵀ."""
+    v = eigenvectors(a, w, v)
+    return (v * g[..., None, :]) @ v.mT
+
+
+@primitive
+def eigenvectors(a: Array, w: Array, v: Array) -> Array:
+    return v.copy()
+
+
+@eigenvectors.vjp
+def _(g: Array, out: Array, a: Array, w: Array, v: Array) -> Array:
+    """V (VᵀG / (wⱼ − wᵢ)) Vᵀ."""
+    return out @ _over_gaps(out.mT @ g, eigenvalues(a, w, v)) @ out.mT
 
 
 @implements(np.linalg.eigh)
 def eigh(a: Array, UPLO: str = "L") -> EighResult:
-    if UPLO.upper() not in ("L", "U"):
-        raise ValueError(f'UPLO must be "L" or "U", not {UPLO!r}')
-    both = eigensystem(_mirrored(a if UPLO.upper() == "L" else a.mT))
-    return EighResult(both[..., 0, :], both[..., 1:, :])
+    with devices.linalg_errors(raw(a)):
+        factors = np.linalg.eigh(raw(a), UPLO)
+    a = _mirrored(a if UPLO.upper() == "L" else a.mT)
+    return EighResult(eigenvalues(a, *factors), eigenvectors(a, *factors))
 
 
 implements(np.linalg.eigvalsh)(lambda a, UPLO="L": eigh(a, UPLO).eigenvalues)
 
 
 @primitive
-def singular_system(a: Array, u: Array, s: Array, v: Array) -> Array:
-    """The factors come ready-made, since the caller may need more of them than are unique."""
-    return np.concatenate([s[..., None, :], u, v], axis=-2)
+def singular_values(a: Array, u: Array, s: Array, v: Array) -> Array:
+    return s.copy()
 
 
-@singular_system.vjp
-def _(g: Array, out: Array, a: Array, *factors: Array) -> Array:
-    """Three parts: the values, turns of U and V within their spans, and moves out of the spans."""
-    (s, u, v), (g_s, g_u, g_v) = (np.split(x, [1, 1 + a.shape[-2]], axis=-2) for x in (out, g))
-    turn_u, turn_v = u.mT @ g_u, v.mT @ g_v
-    turns = (turn_u - turn_u.mT) * s + s.mT * (turn_v - turn_v.mT)
-    core = _diagonal_matrix(g_s * (s != 0)) + divide_or_zero(turns, (s - s.mT) * (s + s.mT))
-    out_of_u, out_of_v = divide_or_zero(g_u - u @ turn_u, s), divide_or_zero(g_v - v @ turn_v, s)
-    return (u @ core + out_of_u) @ v.mT + u @ out_of_v.mT
+@singular_values.vjp
+def _(g: Array, out: Array, a: Array, u: Array, s: Array, v: Array) -> Array:
+    """U diag(g) Vᵀ. A value of 0 is a kink, as of |x|."""
+    return (left_vectors(a, u, s, v) * (g * sign(out))[..., None, :]) @ left_vectors(
+        a.mT, v, s, u
+    ).mT
+
+
+@primitive
+def left_vectors(a: Array, u: Array, s: Array, v: Array) -> Array:
+    """U. The right vectors are the left ones of Aᵀ."""
+    return u.copy()
+
+
+@left_vectors.vjp
+def _(g: Array, out: Array, a: Array, u: Array, s: Array, v: Array) -> Array:
+    """The vectors turn within their span and, unless they span everything, move out of it."""
+    s, v = singular_values(a, u, s, v), left_vectors(a.mT, v, s, u)
+    row, along = s[..., None, :], out.mT @ g
+    turns = _over_gaps(along, s)
+    grad = out @ ((turns + turns.mT) * ratio(row, row + row.mT))
+    if out.shape[-2] > out.shape[-1]:
+        lost = negligible(raw(row), _largest(row, -1))
+        grad = grad + nan_where(lost, g - out @ along) / (row + lost)
+    return grad @ v.mT
 
 
 @primitive
@@ -134,7 +173,12 @@ def complement(basis: Array, rest: Array) -> Array:
     return rest.copy()
 
 
-complement.vjp(lambda g, out, basis, rest: -out @ (g.mT @ basis))
+@complement.vjp
+def _(g: Array, out: Array, basis: Array, rest: Array) -> Array:
+    """NaN for a loss that such a rotation would change: it depends on LAPACK's choice."""
+    turns = raw(out).mT @ raw(g)
+    depends = _anywhere(~negligible(turns - turns.mT, 1000 * _largest(g, (-2, -1))))
+    return np.where(depends, np.nan, 0).astype(g.dtype) - out @ (g.mT @ basis)
 
 
 def _completed(basis: Array, full: Array) -> Array:
@@ -147,14 +191,13 @@ def _completed(basis: Array, full: Array) -> Array:
 @implements(np.linalg.svd)
 def svd(a: Array, full_matrices: bool = True, compute_uv: bool = True) -> Any:
     with devices.linalg_errors(raw(a)):
-        all_u, values, all_vh = np.linalg.svd(raw(a), full_matrices and compute_uv)
-    k, rows = values.shape[-1], a.shape[-2]
-    factors = singular_system(a, all_u[..., :k], values, all_vh.mT[..., :k])
-    s = factors[..., 0, :]
+        all_u, s, all_vh = np.linalg.svd(raw(a), full_matrices and compute_uv)
+    u, v = all_u[..., : s.shape[-1]], all_vh.mT[..., : s.shape[-1]]
+    values = singular_values(a, u, s, v)
     if not compute_uv:
-        return s
-    u, v = np.split(factors[..., 1:, :], [rows], axis=-2)
-    return SVDResult(_completed(u, all_u), s, _completed(v, all_vh.mT).mT)
+        return values
+    left, right = left_vectors(a, u, s, v), left_vectors(a.mT, v, s, u)
+    return SVDResult(_completed(left, all_u), values, _completed(right, all_vh.mT).mT.copy())
 
 
 implements(np.linalg.svdvals)(lambda x: svd(x, compute_uv=False))

@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minigrad.arrays import Array, devices
+from minigrad.arrays import Array, Axes, devices
 from minigrad.core import Tensor, implements, primitive, raw
 from minigrad.ops.operands import arrays, module_of, reduced_axes, with_axes_kept
-from minigrad.ops.reductions import root_flat_at_zero
+from minigrad.ops.reductions import without_axes
 from minigrad.ops.scans import product_of_others
+from minigrad.ops.slopes import direction, length, nan_where, sign
 
 
 @primitive
@@ -24,7 +25,12 @@ def solution(a: Array, b: Array) -> Array:
 @solution.vjps
 def _(g: Array, out: Array, wanted: Any, a: Array, b: Array) -> Any:
     for_b = solution(a.mT, g)
-    return -for_b @ out.mT if 0 in wanted else None, for_b
+    if 0 not in wanted:
+        return None, for_b
+    if a.ndim == 2:  # one matrix for a whole batch needs one gradient, not a batch of them
+        shared = [*range(out.ndim - 2), -1]
+        return -np.tensordot(for_b, out, (shared, shared)), for_b
+    return -for_b @ out.mT, for_b
 
 
 @implements(np.linalg.solve)
@@ -43,6 +49,16 @@ def inv(a: Array) -> Array:
 inv.vjp(lambda g, out, a: -out.mT @ g @ out.mT)
 
 
+def _spectrum(a: Array) -> Array:
+    """The singular values, as a constant column."""
+    return np.linalg.svd(raw(a), compute_uv=False)[..., None]
+
+
+def negligible(small: Array, large: Array) -> Array:
+    """Whether `small` could be the rounding error of a factorisation with entries like `large`."""
+    return abs(small) <= float(np.finfo(large.dtype).eps) ** 0.8 * large
+
+
 @primitive
 def pseudoinverse(a: Array, rcond: float) -> Array:
     with devices.linalg_errors(a):
@@ -51,12 +67,21 @@ def pseudoinverse(a: Array, rcond: float) -> Array:
 
 @pseudoinverse.vjp
 def _(g: Array, out: Array, a: Array, rcond: float) -> Array:
-    """The rule of `inv`, and a term for each null space. It holds while the rank stays the same."""
-    left, right = g.mT @ out @ out.mT, out.mT @ out @ g.mT
-    return -out.mT @ g @ out.mT + left - a @ (out @ left) + right - right @ out @ a
+    """The rule of `inv`, and a term for each null space. No product is larger than `a`."""
+    if wide := a.shape[-2] < a.shape[-1]:
+        g, out, a = g.mT, out.mT, a.mT
+    left, right = g.mT @ (out @ out.mT), out.mT @ (out @ g.mT)
+    grad = -out.mT @ (g @ out.mT) + left - a @ (out @ left) + right - right @ (out @ a)
+    # That takes the singular values that were cut off for zeros, which they had better be.
+    s = _spectrum(a)
+    kept = s > rcond * s[..., :1, :]
+    too_large = kept & ~kept.mT & (s.mT > float(np.finfo(s.dtype).eps) ** 0.5 * s)
+    return nan_where(too_large.any(axis=(-2, -1), keepdims=True), grad.mT if wide else grad)
 
 
-implements(np.linalg.pinv)(lambda a, rcond=1e-15: pseudoinverse(a, rcond))
+@implements(np.linalg.pinv)
+def pinv(a: Array, rcond: float | None = None) -> Array:
+    return pseudoinverse(a, 1e-15 if rcond is None else rcond)
 
 
 @implements(np.linalg.matrix_power)
@@ -102,7 +127,9 @@ def cofactors(a: Array) -> Array:
 
 @cofactors.vjp
 def _(g: Array, out: Array, a: Array) -> Array:
-    inverse = inv(a).mT
+    """Its two terms cancel as A nears a singular matrix, until only rounding error is left."""
+    s = _spectrum(a)
+    inverse = inv(nan_where(negligible(s[..., -1:, :], s[..., :1, :]), a)).mT
     return (g * out).sum(axis=(-2, -1), keepdims=True) * inverse - out @ g.mT @ inverse
 
 
@@ -125,9 +152,16 @@ def slogdet(a: Array) -> SlogdetResult:
     return SlogdetResult(raw(both)[0].copy(), both[1])
 
 
-def _power_flat_at_zero(a: Array, p: float) -> Array:
-    """aᵖ for a ≥ 0. Where the slope at 0 would be infinite, it is taken as 0."""
-    return np.where(a == 0, 0, np.where(a == 0, 1, a) ** p) if 0 < p < 1 else a**p
+p_norm = primitive(elementwise=True)(length)
+
+
+@p_norm.vjp
+def _(g: Array, out: Array, a: Array, axis: Axes, p: float) -> Array:
+    """sign(a)·|a / ‖a‖|^(p−1), taken as 0 where a is 0."""
+    unit = direction(a, axis, p)
+    if p >= 2:
+        return g * unit if p == 2 else g * unit * abs(unit) ** (p - 2)
+    return g * sign(unit) * (abs(unit) + (unit == 0)) ** (p - 1)
 
 
 @implements(np.linalg.vector_norm)
@@ -136,16 +170,15 @@ def vector_norm(x: Array, *, axis: Any = None, keepdims: bool = False, ord: Any 
     x = x if x.dtype.kind == "f" else x.astype(float)
     if isinstance(ord, str):
         raise ValueError(f"{ord!r} is not a norm of vectors")
-    if ord is None or ord == 2:
-        return root_flat_at_zero(np.square(x).sum(axis, keepdims=keepdims))
     if ord == 0:
         return Tensor((x != 0).astype(x.dtype)).sum(axis, keepdims=keepdims)
     if ord == -math.inf:
         return abs(x).min(axis, keepdims=keepdims)
     if ord == math.inf:  # the sum gives an empty vector the norm 0
         return (np.max if x.size else np.sum)(abs(x), axis, keepdims=keepdims)
-    total = _power_flat_at_zero(abs(x), float(ord)).sum(axis, keepdims=keepdims)
-    return _power_flat_at_zero(total, 1 / float(ord))
+    if ord == 1:
+        return abs(x).sum(axis, keepdims=keepdims)
+    return without_axes(p_norm(x, axis, float(2 if ord is None else ord)), axis, keepdims)
 
 
 @implements(np.linalg.matrix_norm)

@@ -2,14 +2,15 @@
 
 import functools
 import math
+from collections.abc import Container
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from minigrad.arrays import Array, devices
-from minigrad.core import Primitive, implements, raw
-from minigrad.ops.operands import arrays, module_of
+from minigrad.core import Primitive, implements, primitive, raw
+from minigrad.ops.operands import arrays
 
 
 class _MatrixProduct(Primitive):
@@ -41,11 +42,38 @@ def matmul(a: Array, b: Array) -> Array:
         return matrix_product(rows, b).reshape((*left[:-1], right[1]))
     if len(left) == 1:
         return matrix_product(a.reshape(1, left[0]), b).reshape((*right[:-2], right[-1]))
+    if left[:-2] != right[:-2]:  # a broadcast factor would get a gradient for each of its copies
+        return np.einsum("...ij,...jk->...ik", a, b)
     return matrix_product(a, b)
 
 
 implements(np.linalg.matmul)(lambda x1, x2: matmul(*arrays(x1, x2)))
-implements(np.linalg.multi_dot)(lambda factors: functools.reduce(matmul, arrays(*factors)))
+
+
+@implements(np.linalg.multi_dot)
+def multi_dot(factors: Any) -> Array:
+    """A chain of products, bracketed so that it takes the fewest multiplications."""
+    chain = arrays(*factors)
+    if len(chain) == 2:
+        return dot(*chain)
+    if len(chain) < 2 or any(a.ndim != 2 for a in chain[1:-1]):
+        raise ValueError("multi_dot takes two or more matrices; only the ends may be vectors")
+    sizes = [math.prod(chain[0].shape[:-1]), *map(len, chain[1:]), math.prod(chain[-1].shape[1:])]
+
+    @functools.cache
+    def best(i: int, j: int) -> tuple[int, int]:
+        """The least cost of the product of chain[i:j], and where to split it."""
+        splits = [
+            (best(i, k)[0] + best(k, j)[0] + sizes[i] * sizes[k] * sizes[j], k)
+            for k in range(i + 1, j)
+        ]
+        return min(splits, default=(0, i))
+
+    def product(i: int, j: int) -> Array:
+        k = best(i, j)[1]
+        return chain[i] if k == i else product(i, k) @ product(k, j)
+
+    return product(0, len(chain))
 
 
 @implements(np.tensordot, np.linalg.tensordot)
@@ -90,7 +118,7 @@ def vecdot(x1: Any, x2: Any, *, axis: int = -1) -> Array:
     a, b = (np.moveaxis(x, axis, -1) for x in arrays(x1, x2))
     if a.shape[-1] != b.shape[-1]:
         raise ValueError(f"vecdot got vectors of lengths {a.shape[-1]} and {b.shape[-1]}")
-    return (a * b).sum(axis=-1)
+    return np.einsum("...i,...i", a, b)
 
 
 @implements(np.outer, np.linalg.outer)
@@ -118,21 +146,31 @@ def cross(a: Any, b: Any, *, axis: int = -1) -> Array:
     return np.moveaxis(np.roll(turned, -1, -1), -1, axis)
 
 
+@primitive
+def convolution(a: Array, v: Array, mode: str) -> Array:
+    """Of two vectors, of which `a` is not the shorter."""
+    return np.convolve(a, v, mode)
+
+
+@convolution.vjps
+def _(g: Array, out: Array, wanted: Container[int], a: Array, v: Array, mode: str) -> Any:
+    """Each gradient is g correlated with the other vector."""
+    if mode == "same":  # the middle of the full result
+        g = np.pad(g, ((len(v) - 1) // 2, len(v) // 2))
+    return (
+        np.convolve(g, v[::-1], "full" if mode == "valid" else "valid") if 0 in wanted else None,
+        np.convolve(g, a[::-1], "valid") if 1 in wanted else None,
+    )
+
+
 @implements(np.convolve)
 def convolve(a: Any, v: Any, mode: str = "full") -> Array:
-    """Each window of the longer sequence, times the shorter one reversed."""
-    a, v = sorted(map(np.atleast_1d, arrays(a, v)), key=len, reverse=True)
-    if a.ndim != 1 or v.ndim != 1 or v.size == 0:
-        raise ValueError(f"convolve takes vectors that are not empty, not {a.shape} and {v.shape}")
-    n = len(v)
-    widths = {"full": (n - 1, n - 1), "same": (n // 2, (n - 1) // 2), "valid": (0, 0)}
-    if mode not in widths:
-        raise ValueError(f'mode must be "full", "same" or "valid", not {mode!r}')
-    a, arange = np.pad(a, widths[mode]), module_of(a).arange
-    return a[arange(len(a) - n + 1)[:, None] + arange(n)] @ np.flip(v)
+    return convolution(*sorted(map(np.atleast_1d, arrays(a, v)), key=len, reverse=True), mode)
 
 
 @implements(np.correlate)
 def correlate(a: Any, v: Any, mode: str = "valid") -> Array:
     a, v = arrays(a, v)
-    return np.flip(correlate(v, a, mode)) if v.size > a.size else convolve(a, np.flip(v), mode)
+    if v.size > a.size:  # NumPy swaps them, which matters to where "same" cuts
+        return np.flip(correlate(v, a, mode)).copy()
+    return convolve(a, np.flip(v), mode)

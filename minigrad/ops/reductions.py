@@ -2,13 +2,23 @@
 
 import builtins
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from minigrad.arrays import Array
-from minigrad.core import implements, primitive
-from minigrad.ops.operands import divide_or_zero, reduced_axes, with_axes_kept
+from minigrad.arrays import Array, Axes
+from minigrad.core import Primitive, implements, primitive
+from minigrad.ops.operands import reduced_axes, with_axes_kept
+from minigrad.ops.slopes import direction, widened
+
+
+def without_axes(kept: Array, axis: Axes, keepdims: bool) -> Array:
+    """The result of a reduction that kept its axes, in the shape that `keepdims` asks for."""
+    if keepdims:
+        return kept
+    axes = reduced_axes(axis, kept.ndim)
+    return kept.reshape([n for i, n in enumerate(kept.shape) if i not in axes])
 
 
 @primitive
@@ -36,32 +46,60 @@ def _count(a: Array, axis: Any) -> int:
 def mean(a: Array, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Array:
     if dtype is None and a.dtype == np.float16:  # the sum alone could overflow
         return mean(a, axis, np.float32, keepdims=keepdims).astype(np.float16)
-    return sum(a, axis, dtype, keepdims=keepdims) / _count(a, axis)
+    if dtype is None and a.dtype.kind != "f":
+        dtype = float
+    total = sum(a, axis, dtype, keepdims=keepdims)
+    return (widened(total) / _count(a, axis)).astype(total.dtype, copy=False)
 
 
-@implements(np.var)
-def var(
-    a: Array, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False
-) -> Array:
-    centred = a - mean(a, axis, dtype, keepdims=True)
-    freedom = builtins.max(_count(a, axis) - float(ddof), 0)
-    return sum(np.square(centred), axis, dtype, keepdims=keepdims) / freedom
+def _centred(a: Array, axis: Axes) -> Array:
+    """Twice, as the first mean's rounding error can be as large as the spread."""
+    a = widened(a)
+    for _ in range(2):
+        a = a - a.sum(axis=axis, keepdims=True) / builtins.max(_count(a, axis), 1)
+    return a
+
+
+def _per_freedom(a: Array, axis: Axes, ddof: float) -> float:
+    freedom = _count(a, axis) - ddof
+    return 1 / freedom if freedom > 0 else math.nan
+
+
+@primitive(elementwise=True)  # as for softmax: a row that was not used leaks no NaN
+def variance(a: Array, axis: Axes, ddof: float) -> Array:
+    return a.var(axis=axis, ddof=ddof, keepdims=True)
+
+
+@variance.vjp
+def _(g: Array, out: Array, a: Array, axis: Axes, ddof: float) -> Array:
+    return widened(g) * (2 * _per_freedom(a, axis, ddof)) * _centred(a, axis)
 
 
 @primitive(elementwise=True)
-def root_flat_at_zero(a: Array) -> Array:
-    """√a for a sum of squares a. At 0 it takes the subgradient 0, as |x| does."""
-    return np.sqrt(a)
+def deviation(a: Array, axis: Axes, ddof: float) -> Array:
+    return a.std(axis=axis, ddof=ddof, keepdims=True)
 
 
-root_flat_at_zero.vjp(lambda g, out, a: divide_or_zero(0.5 * g, out))
+@deviation.vjp
+def _(g: Array, out: Array, a: Array, axis: Axes, ddof: float) -> Array | None:
+    """A norm of the centred values, so it is flat where they are all equal."""
+    if _count(a, axis) == 1:
+        return None
+    return widened(g) * _per_freedom(a, axis, ddof) ** 0.5 * direction(_centred(a, axis), axis)
 
 
-@implements(np.std)
-def std(
-    a: Array, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False
-) -> Array:
-    return root_flat_at_zero(var(a, axis, dtype, ddof=ddof, keepdims=keepdims))
+def _spread(op: Primitive) -> Callable[..., Array]:
+    def function(
+        a: Array, axis: Axes = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False
+    ) -> Array:
+        a = a if dtype is None else a.astype(dtype)
+        return without_axes(op(a, axis, float(ddof)), axis, keepdims)
+
+    return function
+
+
+implements(np.var)(_spread(variance))
+implements(np.std)(_spread(deviation))
 
 
 @primitive(selects=True)
@@ -73,8 +111,9 @@ def extreme(a: Array, pick: Any, axis: Any, keepdims: bool) -> Array:
 def _(g: Array, out: Array, a: Array, pick: Any, axis: Any, keepdims: bool) -> Array:
     """Tied entries share the gradient equally."""
     chosen = (a == with_axes_kept(out, a.shape, axis)) | np.isnan(a)
-    ties = chosen.sum(axis=axis, keepdims=True).astype(a.dtype)
-    return np.where(chosen, with_axes_kept(g, a.shape, axis) / ties, 0)
+    ties = chosen.sum(axis=axis, keepdims=True)
+    g = widened(with_axes_kept(g, a.shape, axis))
+    return np.where(chosen, g / ties.astype(g.dtype), 0)
 
 
 @implements(np.max, np.amax)
@@ -99,13 +138,15 @@ def trace(a: Array, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any 
 
 @implements(np.nansum)
 def nansum(a: Array, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Array:
-    return sum(np.where(np.isnan(a), 0, a), axis, dtype, keepdims=keepdims)
+    return sum(np.where(np.isnan(a), a.dtype.type(0), a), axis, dtype, keepdims=keepdims)
 
 
 @implements(np.nanmean)
 def nanmean(a: Array, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Array:
+    if a.dtype.kind != "f":
+        return mean(a, axis, dtype, keepdims=keepdims)
     total = nansum(a, axis, dtype, keepdims=keepdims)
-    return total / (~np.isnan(a)).sum(axis=axis, keepdims=keepdims).astype(total.dtype)
+    return (total / (~np.isnan(a)).sum(axis=axis, keepdims=keepdims)).astype(total.dtype)
 
 
 def _skipping_nan(pick: Any, never_picked: float) -> Any:

@@ -7,6 +7,7 @@ import numpy as np
 from minigrad.arrays import Array
 from minigrad.core import implements, primitive
 from minigrad.ops.operands import along, arrays, reduced_last, with_axes_kept
+from minigrad.ops.slopes import widened
 
 
 @primitive
@@ -14,7 +15,7 @@ def running_sum(a: Array, axis: int) -> Array:
     return np.cumsum(a, axis)
 
 
-running_sum.vjp(lambda g, out, a, axis: np.flip(running_sum(np.flip(g, axis), axis), axis))
+running_sum.vjp(lambda g, out, a, axis: np.flip(running_sum(np.flip(widened(g), axis), axis), axis))
 
 
 @primitive(elementwise=True)  # as for softmax: a row that was not used leaks no NaN
@@ -51,7 +52,8 @@ def cumsum(a: Array, axis: int | None = None, dtype: Any = None) -> Array:
 @implements(np.cumprod)
 def cumprod(a: Array, axis: int | None = None, dtype: Any = None) -> Array:
     a, axis = _scan_input(a, axis, dtype)
-    return running_product(a.swapaxes(axis, -1)).swapaxes(axis, -1)
+    out = running_product(a.swapaxes(axis, -1))
+    return out if axis % a.ndim == a.ndim - 1 else out.swapaxes(axis, -1).copy()  # in C order
 
 
 @primitive(elementwise=True)

@@ -22,7 +22,7 @@ def _as_shape(shape: Any) -> tuple[int, ...]:
 
 @primitive
 def reshaped(a: Array, shape: Any) -> Array:
-    return a.reshape(shape)
+    return a.ravel() if shape is None else a.reshape(shape)
 
 
 reshaped.vjp(lambda g, out, a, shape: g.reshape(a.shape))
@@ -40,7 +40,14 @@ def reshape(a: Array, shape: Any, order: str = "C") -> Array:
 
 @implements(np.ravel)
 def ravel(a: Array, order: str = "C") -> Array:
-    return reshape(a, a.size, order)
+    """Unlike `reshape`, it copies unless the entries lie side by side."""
+    if order not in ("C", "F"):
+        raise ValueError(f'tensors are flattened in order "C" or "F", not {order!r}')
+    return reshaped(a if order == "C" else a.T, None)
+
+
+def _in_shape(a: Array, shape: tuple[int, ...]) -> Array:
+    return a if a.shape == shape else reshaped(a, shape)
 
 
 @implements(np.expand_dims)
@@ -50,13 +57,13 @@ def expand_dims(a: Array, axis: Any) -> Array:
 
 @implements(np.squeeze)
 def squeeze(a: Array, axis: Any = None) -> Array:
-    return reshaped(a, np.squeeze(_outline(a), axis).shape)
+    return _in_shape(a, np.squeeze(_outline(a), axis).shape)
 
 
 def _at_least(function: Any) -> None:
     @implements(function)
     def at_least(*values: Any) -> Any:
-        results = tuple(reshaped(a, function(_outline(a)).shape) for a in arrays(*values))
+        results = tuple(_in_shape(a, function(_outline(a)).shape) for a in arrays(*values))
         return results[0] if len(results) == 1 else results
 
 
@@ -120,7 +127,7 @@ def broadcast_to(array: Array, shape: Any) -> Array:
 def broadcast_arrays(*args: Any) -> tuple[Array, ...]:
     items = arrays(*args)
     shape = np.broadcast_shapes(*[a.shape for a in items])
-    return tuple(broadcast(a, shape) for a in items)
+    return tuple(a if a.shape == shape else broadcast(a, shape) for a in items)
 
 
 @implements(np.meshgrid)
@@ -155,7 +162,7 @@ def rot90(m: Array, k: int = 1, axes: Any = (0, 1)) -> Array:
     first, second = normalize_axis_tuple(axes, m.ndim)
     for _ in range(k % 4):
         m = swapaxes(flip(m, second), first, second)
-    return m
+    return m[...]
 
 
 @primitive
@@ -207,8 +214,10 @@ def _(g: Array, out: Array, a: Array, widths: list[list[int]], constant_values: 
 @implements(np.pad)
 def pad(array: Array, pad_width: Any, mode: Any = "constant", *, constant_values: Any = 0) -> Array:
     widths = np.broadcast_to(pad_width, (array.ndim, 2)).tolist()
+    if not np.any(widths):
+        return array.copy()
     if mode == "constant":
-        return padded(array, widths, constant_values=constant_values) if widths else array
+        return padded(array, widths, constant_values=constant_values)
     if mode not in ("edge", "reflect", "symmetric", "wrap"):
         raise unsupported("np.pad", f"mode={mode!r}")
     for axis, width in enumerate(widths):

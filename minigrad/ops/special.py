@@ -1,41 +1,54 @@
 """What neural networks need and NumPy lacks. All are exact in the tails and never overflow."""
 
-from typing import Any
-
 import numpy as np
 
-from minigrad.arrays import Array, devices
+from minigrad.arrays import Array, Axes, devices
 from minigrad.core import primitive, raw
-from minigrad.ops.operands import reduced_axes
+from minigrad.ops.reductions import without_axes
+from minigrad.ops.slopes import widened
 
 
-def _floats(a: Any) -> Array:
-    a = devices.asarray(a, devices.device_of(a))
+def _floats(a: Array) -> Array:
+    a = a if hasattr(a, "dtype") else np.asarray(a)
     return a if a.dtype.kind == "f" else a.astype(np.float64)
 
 
 @primitive(elementwise=True)
+@np.errstate(over="ignore")  # e⁻ᵃ = ∞ gives the right answer, 0
 def sigmoid(a: Array) -> Array:
     """σ(a) = 1 / (1 + e⁻ᵃ)."""
-    a = _floats(a)
-    out = np.negative(a, out=np.empty_like(a))
-    with np.errstate(over="ignore"):  # e⁻ᵃ = ∞ gives the right answer, 0
-        np.exp(out, out=out)
-    out += 1
-    return np.divide(1, out, out=out)
+    return 1 / (1 + np.exp(-_floats(a)))
 
 
-sigmoid.vjp(lambda g, out, a: g * out * (1 - out))
+# The textbook slopes, σ·(1 − σ) and 1 − tanh², are 0 as soon as σ or tanh rounds to 1. These two
+# ops keep their precision in the tails, and so do their own derivatives.
+@primitive(elementwise=True)
+@np.errstate(over="ignore")
+def over_one_plus_exp(g: Array, a: Array) -> Array:
+    """g·(1 − σ(a))."""
+    return g / (1 + np.exp(a))
+
+
+@primitive(elementwise=True)
+@np.errstate(over="ignore")
+def over_cosh_squared(g: Array, a: Array) -> Array:
+    """g·(1 − tanh² a)."""
+    cosh = np.cosh(a)
+    return g / cosh / cosh
+
+
+sigmoid.vjp(lambda g, out, a: over_one_plus_exp(g * out, a))
+over_one_plus_exp.vjp(0)(lambda h, out, g, a: over_one_plus_exp(h, a))
+over_one_plus_exp.vjp(1)(lambda h, out, g, a: -h * out * sigmoid(a))
+over_cosh_squared.vjp(0)(lambda h, out, g, a: over_cosh_squared(h, a))
+over_cosh_squared.vjp(1)(lambda h, out, g, a: -2 * h * out * np.tanh(a))
 
 
 @primitive(elementwise=True)
 def softplus(a: Array) -> Array:
     """log(1 + eᵃ), computed as max(a, 0) + log(1 + e^−|a|)."""
     a = _floats(a)
-    out = np.abs(a, out=np.empty_like(a))
-    np.log1p(np.exp(np.negative(out, out=out), out=out), out=out)
-    out += np.maximum(a, 0)
-    return out
+    return np.maximum(a, 0) + np.log1p(np.exp(-abs(a)))
 
 
 softplus.vjp(lambda g, out, a: g * sigmoid(a))
@@ -53,59 +66,67 @@ def _(g: Array, out: Array, a: Array) -> Array:
     return g * (a > 0) if devices.surely_finite(raw(g)) else np.where(a > 0, g, 0)
 
 
-def _shift(a: Array, axis: Any) -> Array:
-    """The largest entry along `axis`, or 0 where that is infinite: subtract it before `exp`."""
-    if a.size == 0:
-        return 0
-    top = a.max(axis=axis, keepdims=True)
-    return np.where(np.isfinite(top), top, 0)
+def _shifted(a: Array, axis: Axes) -> tuple[Array, Array]:
+    """`a` less its largest entry along `axis`, so that `exp` cannot overflow, and that entry."""
+    a = widened(a)
+    top = (np.max if a.size else np.sum)(a, axis=axis, keepdims=True)
+    top = np.where(np.isfinite(top), top, 0)
+    return a - top, top
+
+
+@np.errstate(divide="ignore", over="ignore")
+def _log_sum(shifted: Array, axis: Axes) -> Array:
+    """log Σ exp. The largest term, 1, would swallow small ones, so it is left to `log1p`."""
+    largest = shifted == 0
+    rest = (np.exp(shifted) - largest).sum(axis=axis, keepdims=True)
+    return np.log1p(rest + (largest.sum(axis=axis, dtype=rest.dtype, keepdims=True) - 1))
+
+
+def _balanced(g: Array, shares: Array, axis: Axes) -> Array:
+    """g − shares·Σg, which sums to 0. Where one share is nearly 1 its entry cancels to nothing,
+    so a second round works it out from the others."""
+    g = widened(g)
+    for _ in range(2):
+        g = g - shares * g.sum(axis=axis, keepdims=True)
+    return g
 
 
 # These three mix only the entries of a row. Marking them `elementwise` drops the NaN of a row that
 # was not used.
 @primitive(elementwise=True)
-def softmax(a: Array, axis: Any = -1) -> Array:
+def softmax(a: Array, axis: Axes = -1) -> Array:
     """eᵃ / Σ eᵃ along `axis`. A row that is all −∞ gives zeros."""
     a = _floats(a)
-    weights = np.exp(a - _shift(a, axis))
+    weights = np.exp(_shifted(a, axis)[0])
     total = weights.sum(axis=axis, keepdims=True)
-    return weights / (total + (total == 0))
+    return (weights / (total + (total == 0))).astype(a.dtype, copy=False)
 
 
-@softmax.vjp
-def _(g: Array, out: Array, a: Array, axis: Any = -1) -> Array:
-    return out * (g - (g * out).sum(axis=axis, keepdims=True))
+softmax.vjp(lambda g, out, a, axis=-1: _balanced(g * out, out, axis))
 
 
 @primitive(elementwise=True)
-def log_softmax(a: Array, axis: Any = -1) -> Array:
+def log_softmax(a: Array, axis: Axes = -1) -> Array:
     """a − log Σ eᵃ along `axis`."""
     a = _floats(a)
-    a = a - _shift(a, axis)  # first, so that large logits do not swallow the small logarithm
-    total = np.exp(a).sum(axis=axis, keepdims=True)
-    return a - np.log(total + (total == 0))
+    shifted, _ = _shifted(a, axis)
+    total = _log_sum(shifted, axis)
+    return (shifted - np.where(total == -np.inf, 0, total)).astype(a.dtype, copy=False)
 
 
-@log_softmax.vjp
-def _(g: Array, out: Array, a: Array, axis: Any = -1) -> Array:
-    return g - np.exp(out) * g.sum(axis=axis, keepdims=True)
+log_softmax.vjp(lambda g, out, a, axis=-1: _balanced(g, np.exp(out), axis))
 
 
 @primitive(elementwise=True)
-def log_total(a: Array, axis: Any) -> Array:
+def log_total(a: Array, axis: Axes) -> Array:
     a = _floats(a)
-    shift = _shift(a, axis)
-    with np.errstate(divide="ignore", over="ignore"):
-        return np.log(np.exp(a - shift).sum(axis=axis, keepdims=True)) + shift
+    shifted, top = _shifted(a, axis)
+    return (top + _log_sum(shifted, axis)).astype(a.dtype, copy=False)
 
 
 log_total.vjp(lambda g, out, a, axis: g * softmax(a, axis))
 
 
-def logsumexp(a: Array, axis: Any = None, keepdims: bool = False) -> Array:
+def logsumexp(a: Array, axis: Axes = None, keepdims: bool = False) -> Array:
     """log Σ eᵃ along `axis`. A row that is empty or all −∞ gives −∞, with gradient 0."""
-    out = log_total(a, axis)
-    if keepdims:
-        return out
-    axes = reduced_axes(axis, out.ndim)
-    return out.reshape([n for i, n in enumerate(out.shape) if i not in axes])
+    return without_axes(log_total(a, axis), axis, keepdims)

@@ -1,22 +1,30 @@
-"""Sorting, statistics and interpolation, all composed from other ops: there is no rule here."""
+"""Sorting, statistics and interpolation, composed from other ops by NumPy's own formulas."""
 
 from typing import Any
 
 import numpy as np
 
 from minigrad.arrays import Array, devices
-from minigrad.core import Tensor, raw
+from minigrad.core import primitive, raw
 from minigrad.core.dispatch import implements, unsupported
 from minigrad.ops.operands import (
     along,
     arrays,
-    divide_or_zero,
     is_tracked,
     module_of,
     reduced_axes,
     reduced_last,
-    with_axes_kept,
 )
+from minigrad.ops.slopes import ratio
+
+
+@primitive
+def with_value(formula: Array, value: Array) -> Array:
+    """`value`, with the derivative of a formula that equals it but for rounding or infinities."""
+    return value.copy()
+
+
+with_value.vjp(lambda g, out, formula, value: g)
 
 
 @implements(np.sort)
@@ -25,37 +33,45 @@ def sort(a: Array, axis: int | None = -1, kind: Any = None, *, stable: Any = Non
     return np.take_along_axis(a, np.argsort(raw(a), axis, kind="stable"), axis)
 
 
+def _ordered(a: Array, axis: Any, keepdims: bool) -> Array:
+    """The entries to be reduced, sorted along a new first axis. One NaN makes all of them NaN."""
+    ordered = sort(reduced_last(a, axis))
+    if ordered.shape[-1] == 0:
+        raise ValueError("a median or quantile needs at least one entry")
+    ordered = np.where(np.isnan(ordered[..., -1:]), ordered[..., -1:], ordered)
+    ordered = np.moveaxis(ordered, -1, 0)
+    return np.expand_dims(ordered, [i + 1 for i in reduced_axes(axis, a.ndim) if keepdims])
+
+
 @implements(np.quantile)
 def quantile(
     a: Array, q: Any, axis: Any = None, *, method: str = "linear", keepdims: bool = False
 ) -> Array:
     if method != "linear" or is_tracked(q):
         raise unsupported("np.quantile", "a tracked q" if is_tracked(q) else f"method={method!r}")
-    levels = devices.asarray(raw(q), "cpu")
-    ordered = sort(reduced_last(a if a.dtype.kind == "f" else a.astype(float), axis))
-    if not ((levels >= 0) & (levels <= 1)).all() or ordered.shape[-1] == 0:
-        raise ValueError("a quantile needs q in [0, 1] and at least one entry")
-    results, last = [], ordered[..., -1]
-    for place in (levels.ravel() * (ordered.shape[-1] - 1)).tolist():
-        below, share = int(place), place % 1
-        value = ordered[..., below]
-        if share:
-            value = (1 - share) * value + share * ordered[..., below + 1]
-        value = np.where(np.isnan(last), last, value)  # NaN sorts last, and spoils the result
-        results.append(with_axes_kept(value, a.shape, axis) if keepdims else value)
-    return np.stack(results).reshape(levels.shape + results[0].shape)
+    q = q if isinstance(q, int | float) else devices.asarray(raw(q), "cpu")
+    dtype = np.quantile(np.zeros(1, a.dtype), q).dtype  # NumPy checks q, too
+    ordered = _ordered(a, axis, keepdims).astype(dtype)
+    results = []
+    for place in (np.ravel(q) * (len(ordered) - 1.0)).tolist():
+        below, above = ordered[int(place)], ordered[min(int(place) + 1, len(ordered) - 1)]
+        gap, share = above - below, place % 1 or 0
+        results.append(below + gap * share if share < 0.5 else above - gap * (1 - share))
+    return np.stack(results).reshape(np.shape(q) + ordered.shape[1:])
 
 
 @implements(np.percentile)
 def percentile(
     a: Array, q: Any, axis: Any = None, *, method: str = "linear", keepdims: bool = False
 ) -> Array:
-    return quantile(a, np.divide(q, 100), axis, method=method, keepdims=keepdims)
+    q = q / 100 if isinstance(q, int | float) else np.divide(q, 100)
+    return quantile(a, q, axis, method=method, keepdims=keepdims)
 
 
 @implements(np.median)
 def median(a: Array, axis: Any = None, *, keepdims: bool = False) -> Array:
-    return quantile(a, 0.5, axis, keepdims=keepdims)
+    ordered = _ordered(a, axis, keepdims)
+    return ordered[(len(ordered) - 1) // 2 : len(ordered) // 2 + 1].mean(axis=0)
 
 
 @implements(np.average)
@@ -63,6 +79,8 @@ def average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = F
     if weights is None:
         return np.mean(a, axis, keepdims=keepdims)
     a, weights = arrays(a, weights)
+    dtype = np.result_type(a.dtype, weights.dtype, a.dtype if a.dtype.kind == "f" else float)
+    a, weights = a.astype(dtype, copy=False), weights.astype(dtype, copy=False)
     if weights.shape != a.shape:
         axes = reduced_axes(axis, a.ndim)
         if weights.shape != tuple(a.shape[i] for i in axes):
@@ -79,7 +97,7 @@ def cov(
     parts = arrays(m) if y is None else arrays(m, y)
     if any(part.ndim > 2 for part in parts):
         raise ValueError("np.cov takes vectors or matrices")
-    rows = np.vstack([part if rowvar else part.T for part in parts])
+    rows = np.vstack([part if rowvar else part.T for part in parts]).astype(float)
     centred = rows - rows.mean(axis=1, keepdims=True)
     freedom = max(rows.shape[1] - (int(not bias) if ddof is None else ddof), 0)
     return np.squeeze(centred @ centred.T / freedom)
@@ -89,7 +107,8 @@ def cov(
 def corrcoef(x: Any, y: Any = None, rowvar: bool = True) -> Array:
     covariance = np.atleast_2d(cov(x, y, rowvar))
     spread = np.sqrt(np.diagonal(covariance))
-    return np.squeeze(covariance / np.outer(spread, spread))
+    found = np.squeeze(covariance / spread[:, None] / spread)
+    return with_value(found, np.clip(raw(found), -1, 1))
 
 
 @implements(np.trapezoid)
@@ -101,32 +120,36 @@ def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Array:
     else:
         widths = np.diff(x, axis=axis) if x.ndim else x
     heights = y[along(axis, y.ndim, np.s_[1:])] + y[along(axis, y.ndim, np.s_[:-1])]
-    return (widths * heights).sum(axis=axis) / 2
+    return (widths * heights / 2).sum(axis=axis)
 
 
 @implements(np.interp)
 def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Array:
     """At a knot the slope is that of the segment to its right; at the last, that to its left."""
-    x, xp, fp = arrays(x, xp, fp)
-    if xp.ndim != 1 or xp.shape != fp.shape or xp.size == 0:
-        raise ValueError(f"xp and fp must be vectors of one length, not {xp.shape} and {fp.shape}")
+    x, xp, fp = (a.astype(float, copy=False) for a in arrays(x, xp, fp))
+    value = np.interp(*map(raw, (x, xp, fp, left, right)))
     end = np.minimum(np.searchsorted(raw(xp), raw(x), side="right"), len(xp) - 1)
     start = np.maximum(end - 1, 0)
-    slope = divide_or_zero(fp[end] - fp[start], xp[end] - xp[start])
-    inside = fp[start] + slope * (x - xp[start])
-    inside = np.where(x < xp[0], fp[0] if left is None else left, inside)
-    return np.where(x > xp[-1], fp[-1] if right is None else right, inside)
+    with np.errstate(all="ignore"):  # as NumPy's is silent
+        line = fp[start] + ratio(fp[end] - fp[start], xp[end] - xp[start]) * (x - xp[start])
+    line = np.where(x < xp[0], fp[0] if left is None else left, line)
+    return with_value(np.where(x > xp[-1], fp[-1] if right is None else right, line), value)
 
 
 @implements(np.linspace)
 def linspace(
     start: Any, stop: Any, num: int = 50, endpoint: bool = True, *, axis: int = 0
 ) -> Array:
-    start, stop = np.broadcast_arrays(*arrays(start, stop))
-    dtype = np.result_type(start, stop, 1.0)
-    shares = Tensor(module_of(start).linspace(0, 1, num, endpoint, dtype=dtype))
-    shares = shares.reshape((num,) + (1,) * start.ndim)
-    return np.moveaxis((1 - shares) * start + shares * stop, 0, axis)
+    if num < 0:
+        raise ValueError(f"the number of samples cannot be negative, got {num}")
+    start, stop = arrays(start, stop)
+    dtype = np.result_type(start.dtype, stop.dtype, 1.0)
+    start, stop = np.broadcast_arrays(start.astype(dtype), stop.astype(dtype))
+    steps = module_of(start).arange(num, dtype=dtype).reshape((num,) + (1,) * start.ndim)
+    line = steps * ((stop - start) / max(num - bool(endpoint), 1)) + start
+    if endpoint and num > 1:
+        line = np.concatenate([line[:-1], stop[None]])
+    return np.moveaxis(line, 0, axis)
 
 
 @implements(np.polyval)

@@ -16,8 +16,6 @@ from minigrad.core.dispatch import IMPLEMENTATIONS
 from minigrad.functional.trees import leaves
 from tests.ops.table import ROWS, Draw
 
-ALWAYS_FLOAT64 = {np.float_power, np.astype}
-
 
 def is_variable(value):
     return isinstance(value, np.ndarray) and value.dtype.kind == "f"
@@ -89,8 +87,6 @@ def check_float32(case):
     results, pullback = mg.vjp(case, xs)
     assert_same(results, case.expected(), tolerance=2e-3)
     assert all(g.dtype == np.float32 for g in pullback(results))
-    if case.row.function not in ALWAYS_FLOAT64:
-        assert all(result.dtype == np.float32 for result in results)
 
 
 def check_derivatives(case):

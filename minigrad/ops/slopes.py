@@ -1,0 +1,53 @@
+"""What rules share, so that they hold at kinks, at any scale and at low precision.
+
+At a kink, such as that of |x| or ‖x‖ at 0, the first derivative is 0 by convention. The second is
+NaN, since no convention is right: with 0, that of |x|² would come out as 0.
+"""
+
+import numpy as np
+
+from minigrad.arrays import Array, Axes
+from minigrad.core import primitive, raw
+
+
+@primitive(elementwise=True)
+def sign(a: Array) -> Array:
+    """The slope of |a|."""
+    return np.sign(a)
+
+
+sign.vjp(lambda g, out, a: np.where(a == 0, np.nan * g, 0))
+
+
+@primitive(elementwise=True)
+def ratio(a: Array, length: Array) -> Array:
+    """a / length, and 0 where the length is 0."""
+    return a * (length != 0) / (length + (length == 0))
+
+
+ratio.vjp(0)(lambda g, out, a, length: g / length)
+ratio.vjp(1)(lambda g, out, a, length: -g / length * out)
+
+
+def widened(a: Array) -> Array:
+    """float16 as float32, in which long sums neither stall nor overflow."""
+    return a.astype(np.float32) if a.dtype == np.float16 else a
+
+
+def length(a: Array, axis: Axes, p: float) -> Array:
+    """(Σ|a|ᵖ)^(1/p) along `axis`, which is kept."""
+    return (np.square(a) if p == 2 else abs(a) ** p).sum(axis=axis, keepdims=True) ** (1 / p)
+
+
+def direction(a: Array, axis: Axes, p: float = 2) -> Array:
+    """a / ‖a‖ₚ. It does not depend on a's scale, so take one at which no power leaves the range."""
+    if a.size == 0:
+        return a
+    scale = (np.max if p > 0 else np.min)(abs(raw(a)), axis=axis, keepdims=True)
+    a = widened(a) / (scale + (scale == 0))
+    return ratio(a, length(a, axis, p))
+
+
+def nan_where(undefined: Array, grad: Array) -> Array:
+    """`grad`, with NaN where there is no derivative. A product, so forward mode gets NaN too."""
+    return grad * np.where(undefined, np.nan, 1).astype(grad.dtype)
