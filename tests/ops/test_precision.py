@@ -156,7 +156,10 @@ UNDEFINED = {
         np.sin(np.arange(25.0)).reshape(5, 5),
     ),
     "the curvature of abs": (mg.grad(lambda x: abs(x) ** 2), 0.0),
-    "the curvature of a norm": (lambda x: mg.grad(lambda x: la.norm(x) ** 2)(x)[0], np.zeros(2)),
+    "the curvature of a norm": (
+        lambda x: mg.grad(lambda x: la.norm(x) ** 2)(x) @ [1, 0],
+        np.zeros(2),
+    ),
     "the curvature of std": (lambda x: mg.grad(lambda x: np.std(x) ** 2)(x) @ [1, 0], np.ones(2)),
     "the curvature of hypot": (mg.grad(lambda x: np.hypot(x, 0) ** 2), 0.0),
 }
