@@ -217,12 +217,22 @@ class Model(nn.Module):
         return next(self.parameters()).dtype
 
     def _rows(
-        self, values: ArrayLike, width: int | None, unit_interval: bool = False, name: str = "data"
+        self,
+        values: ArrayLike,
+        width: int | None,
+        unit_interval: bool = False,
+        name: str = "data",
+        missing: bool = False,
     ) -> Array:
-        """A user's rows, checked, as a raw array of the model's dtype on its device."""
-        rows = check_rows(mg.raw(values), width, unit_interval=unit_interval, name=name)
+        """A user's rows, checked, as a raw array of the model's dtype on its device.
+
+        With `missing`, NaN may mark what is not known.
+        """
+        rows = check_rows(
+            mg.raw(values), width, unit_interval=unit_interval, name=name, missing=missing
+        )
         if rows.itemsize > self.dtype.itemsize:
-            largest = float(max(rows.max(), -rows.min()))
+            largest = float(max(np.fmax.reduce(rows, None), -np.fmin.reduce(rows, None)))
             if largest > float(np.finfo(self.dtype).max):
                 raise ValueError(
                     f"{name} holds a value of size {largest:g}, too large for {self.dtype}: "
