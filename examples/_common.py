@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import itertools
 import json
 import os
 import sys
@@ -12,14 +13,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from _tables import add_table_flags, read_table, unit_scale
 
 import minigrad as mg
 from minigrad import data, optim
-from minigrad.arrays import Array
+from minigrad.arrays import HostArray
 from minigrad.optim.parallel import Ranks
 
 # Flags that may differ between a run and its resumption.
-_FREE_FLAGS = {"resume", "out", "epochs", "device", "data_dir"}
+_FREE_FLAGS = {"resume", "out", "epochs", "lr", "device", "data_dir"}
 _FREE_FLAGS |= {"text", "midi", "gaps", "split"}  # these choose what to do with a trained model
 
 
@@ -37,6 +39,7 @@ def flags(description: str | None) -> argparse.ArgumentParser:
     add("--data-dir", type=Path, metavar="DIR", help="folder with the data set; else downloaded")
     add("--resume", action="store_true", help="continue from the checkpoint in --out")
     add("--paper", action="store_true", help="use the published set-up")
+    add_table_flags(parser)
     return parser
 
 
@@ -47,13 +50,13 @@ def positive(text: str) -> int:
 
 
 class Images(NamedTuple):
-    """Rows in [0, 1]. A user's own file has no labels."""
+    """Rows in [0, 1], and their classes, with −1 for none."""
 
     name: str
-    train: Array
-    train_labels: Array
-    test: Array
-    test_labels: Array
+    train: HostArray
+    train_labels: HostArray
+    test: HostArray
+    test_labels: HostArray
 
 
 def _mpi_world() -> Any:
@@ -76,17 +79,17 @@ class Run:
         mg.set_device(args.device)
         mg.seed(args.seed)
         self.args, self.out = args, Path(args.out or Path("runs") / name)
-        self._started = False
+        self._claimed: set[str] = set()  # the files that this run has asked for
         if self.comm is not None and self.comm.rank > 0:
             self._scratch = tempfile.TemporaryDirectory()
             self.out, sys.stdout = Path(self._scratch.name), io.StringIO()
         if args.resume and (self.out / "flags.json").exists():
             before = json.loads((self.out / "flags.json").read_text())
             for flag, value in self._flags().items():
-                if before.get(flag) != value:
+                if before.get(flag, value) != value:
                     raise ValueError(
                         f"cannot resume: the run in {self.out} had --{flag.replace('_', '-')} "
-                        f"{before.get(flag)}, not {value}"
+                        f"{before[flag]}, not {value}"
                     )
 
     def _flags(self) -> dict[str, str]:
@@ -94,17 +97,27 @@ class Run:
 
     def path(self, name: str) -> Path:
         """A file in the output folder. Nothing there changes until the first one is asked for."""
-        if not self._started:
-            self._started = True
+        if not self._claimed:
             self.out.mkdir(parents=True, exist_ok=True)
-            if not self.args.resume:  # a later --resume must not pick up another run's phases
-                for stale in [
-                    *self.out.glob("*.checkpoint*.npz"),
-                    *self.out.glob("*.trials.jsonl"),
-                ]:
-                    stale.unlink()
+            folders = (self.out / f"earlier-{number}" for number in itertools.count(1))
+            self._earlier = next(folder for folder in folders if not folder.exists())
+            # A later --resume must not pick up another run's phases.
+            for pattern in ("flags.json", "metrics.json", "*.checkpoint*.npz", "*.trials.jsonl"):
+                for file in list(self.out.glob(pattern)):
+                    self._claim(file.name)
+            self._claimed.add("flags.json")
             (self.out / "flags.json").write_text(json.dumps(self._flags(), indent=2))
+        self._claim(name)
         return self.out / name
+
+    def _claim(self, name: str) -> None:
+        """Move an earlier run's file of that name aside, unless that run is being resumed."""
+        if name not in self._claimed and not self.args.resume and (self.out / name).exists():
+            if not self._earlier.exists():
+                self._earlier.mkdir()
+                print(f"Moving the files of an earlier run to {self._earlier}")
+            (self.out / name).rename(self._earlier / name)
+        self._claimed.add(name)
 
     def training(self, name: str = "model") -> optim.TrainOptions:
         """Arguments for `fit` or `train`: a progress bar, and a checkpoint under that name."""
@@ -123,19 +136,20 @@ class Run:
             rows, labels = data.digits()
         elif not Path(name).exists():
             raise ValueError(f"--data {name} is not a file, nor one of digits, mnist and fashion")
-        elif labelled:  # the last column is the class
-            table = data.read_array(name)
-            rows = data.check_rows(table[:, :-1], unit_interval=True, name=name)
-            labels = data.check_labels(table[:, -1], len(rows), len(rows), allow_unlabelled=True)
         else:
-            rows = data.check_rows(data.read_array(name), unit_interval=True, name=name)
-            labels = np.full(len(rows), -1)
+            rows, labels = read_table(args, labelled)
         if len(rows) < 2:
             raise ValueError(f"{name} has one row, but training and testing need one each")
         # The same fifth is held out whatever the seed, so that runs can be compared.
         test, train = np.split(
             np.random.default_rng(0).permutation(len(rows)), [-(-len(rows) // 5)]
         )
+        if rows.min() < 0 or rows.max() > 1:
+            low, span = unit_scale(rows[train])
+            rows = np.clip((rows - low) / span, 0, 1).astype(np.float32)
+            scale = self.path("scale.json")
+            scale.write_text(json.dumps({"low": low.tolist(), "span": span.tolist()}))
+            print(f"Bringing each column into [0, 1] as (x - low) / span, with those in {scale}")
         return Images(name, rows[train], labels[train], rows[test], labels[test])
 
     def report(self, **metrics: Any) -> None:

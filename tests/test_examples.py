@@ -87,7 +87,7 @@ def test_a_missing_gpu_ends_in_one_line(tmp_path, monkeypatch):
     assert "CuPy" in result.stderr
 
 
-@pytest.mark.parametrize(("value", "cause"), [(np.nan, "NaN in row 3"), (255, "[0, 1]")])
+@pytest.mark.parametrize(("value", "cause"), [(np.nan, "NaN in row 3"), (np.inf, "inf in row 3")])
 def test_bad_data_is_named_before_anything_is_written(value, cause, tmp_path):
     rows = np.zeros((10, 4))
     rows[3, 1] = value
