@@ -67,8 +67,8 @@ def train(
                  its own, so it does not change the course of training.
     stop:        ends training when it returns True for the history so far. It sees every
                  epoch, and its state is in the checkpoint if it is `Saveable`.
-    checkpoint:  a file that is rewritten after each epoch. If it exists already, `resume` must be
-                 True: training continues from it, and ends bit for bit where an unbroken run would.
+    checkpoint:  a file that is rewritten after each epoch. If it exists, `resume` must be True:
+                 the run goes on from it, and on the CPU ends bit for bit as an unbroken one would.
     progress:    show a progress bar (needs tqdm).
     keep:        more objects whose state belongs in the checkpoint.
     settings:    numbers, text and arrays that the loss or a `data` function closes over. A
