@@ -91,7 +91,7 @@ def _standardised(values: Array) -> Array:
 
 def propose(
     space: Space, points: Array, values: Array, count: int, rng: mg.random.Generator
-) -> list[Array]:
+) -> list[list[float]]:
     """`count` points of the unit cube with high expected improvement on `values` at `points`."""
     x, y = space.features(points), _standardised(values)
     logs, proposals = fit_kernel(x, y), []
@@ -101,7 +101,7 @@ def propose(
         # The next proposal goes elsewhere if we pretend that this one came out as predicted.
         new = space.features(proposals[-1][None])
         x, y = np.vstack([x, new]), np.append(y, process.predict(new)[0])
-    return proposals
+    return [point.tolist() for point in proposals]
 
 
 def _most_promising(

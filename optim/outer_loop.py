@@ -3,23 +3,26 @@
 import inspect
 import math
 import os
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+import warnings
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, SupportsFloat
 
 import numpy as np
 
 import minigrad as mg
-from minigrad.arrays import Array
+from minigrad.data import check_counts
 from minigrad.optim.gaussian_process import propose
 from minigrad.optim.ranges import Range, Space
-from minigrad.optim.trial_log import TrialLog
+from minigrad.optim.trial_log import Entry, TrialLog
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
 _RANDOM_START = 10  # trials, before a Gaussian process has anything to learn from
 _MOST_TRIALS = {"grid": 1_000_000, "random": 1_000_000, "gp": 1000}
-_Outcome = tuple[float, str | None]  # a trial's value, and why it failed
+Objective = Callable[..., SupportsFloat]
 
 
 class Trial(NamedTuple):
@@ -38,6 +41,11 @@ class SearchResult(NamedTuple):
     trials: list[Trial]
 
     @property
+    def failures(self) -> Counter[str]:
+        """How many trials failed for each reason."""
+        return Counter(trial.error for trial in self.trials if trial.error)
+
+    @property
     def best(self) -> Trial:
         """The trial with the lowest value."""
         succeeded = [trial for trial in self.trials if trial.error is None]
@@ -47,7 +55,7 @@ class SearchResult(NamedTuple):
 
 
 def search(
-    objective: Callable[..., Any],
+    objective: Objective,
     space: Mapping[str, Range | list[Any]],
     *,
     trials: int,
@@ -62,7 +70,8 @@ def search(
 
     space:      for each argument of the objective, a `Range` or a list of choices.
     trials:     how many times to call it: at most a million, or 1,000 for "gp". A grid is the
-                finest one that has no more points than this.
+                finest one that has no more points than this. No setting is tried twice, so a
+                space of fewer settings gets fewer trials.
     method:     "grid", "random", or "gp", which starts with 10 random trials and then goes where
                 a Gaussian process expects the most improvement.
     seed:       decides the settings, and each trial's own seed. A trial runs with
@@ -74,62 +83,76 @@ def search(
                 are not run again; without, an existing file is an error.
 
     A trial that raises an exception, or gives no finite number, is recorded and the search goes on.
+    A warning at the end says how many did, and why.
     """
     if method not in _MOST_TRIALS:
         raise ValueError(f'method must be "grid", "random" or "gp", got {method!r}')
     if not 1 <= trials <= _MOST_TRIALS[method]:
         raise ValueError(f"{method} search takes 1 to {_MOST_TRIALS[method]} trials, got {trials}")
-    if at_once < 1 or seed < 0:
-        raise ValueError(f"need at_once ≥ 1 and seed ≥ 0, got {at_once} and {seed}")
-    cube = Space(space)
+    check_counts(trials=trials, at_once=at_once)
+    if seed < 0:
+        raise ValueError(f"seed must be at least 0, got {seed}")
+    cube, log = Space(space), TrialLog()
     _check_signature(objective, space)
     grid = cube.grid(trials) if method == "grid" else None
     trials = trials if grid is None else len(grid)
-    setup = {
-        "space": dict(space),
-        "method": method,
-        "seed": seed,
-        "grid": grid is not None and trials,
-    }
-    log = TrialLog(checkpoint, setup, resume)
+    if checkpoint is not None:
+        size = grid is not None and trials
+        setup = {"space": space, "method": method, "seed": int(seed), "grid": size}
+        log.open(Path(checkpoint).expanduser(), setup, objective, resume)
+    elif resume:
+        raise ValueError("resume=True needs the path of a checkpoint")
 
     def seeds(number: int) -> list[int]:
         """One to choose the trial's settings and one to run it. Neither depends on other trials."""
         return [int(s) for s in np.random.SeedSequence([seed, number]).generate_state(2)]
 
-    def choose(numbers: range) -> Array:
+    def suggest(numbers: range) -> dict[int, Sequence[float]]:
+        """The method's own points for those trials. Any that it leaves out are random."""
         if grid is not None:
-            return grid
+            return dict(enumerate(grid.tolist()))
         earlier = [log.entries[number] for number in range(numbers.start)]
-        values = np.array([entry["value"] for entry in earlier], float)
-        if np.isfinite(values).any():
-            points = np.array([entry["point"] for entry in earlier])
-            rng = mg.random.Generator(seeds(numbers.start)[0])
-            return propose(cube, points, values, len(numbers), rng)
-        return [np.random.default_rng(seeds(number)[0]).random(len(space)) for number in numbers]
+        if all(entry.error for entry in earlier) or all(n in log.entries for n in numbers):
+            return {}
+        points, values = np.array([e.point for e in earlier]), np.array([e.value for e in earlier])
+        rng = mg.random.Generator(seeds(numbers.start)[0])
+        return dict(zip(numbers, propose(cube, points, values, len(numbers), rng), strict=True))
 
+    def record(number: int, entry: Entry) -> None:
+        log.add(number, cube.settings(entry.point), entry)
+
+    tried: set[tuple[float, ...]] = set()
     waits = range(_RANDOM_START, trials, at_once) if method == "gp" else []
-    for start, stop in zip([0, *waits], [*waits, trials], strict=True):
-        numbers = range(start, stop)
-        if all(number in log.entries for number in numbers):
-            continue
-        points = dict(zip(numbers, choose(numbers), strict=True))
-        jobs = {n: (cube.settings(points[n]), seeds(n)[1]) for n in numbers if n not in log.entries}
-
-        def record(number: int, outcome: _Outcome) -> None:
-            log.add(number, points[number], jobs[number][0], *outcome)  # noqa: B023
-
+    for numbers in map(range, [0, *waits], [*waits, trials]):
+        if len(tried) == cube.size and numbers.start not in log.entries:
+            break
+        suggested, jobs = suggest(numbers), {}
+        for number in numbers:
+            if number in log.entries:
+                tried.add(cube.key(log.entries[number].point))
+            elif len(tried) < cube.size:
+                point = cube.untried(suggested.get(number), tried, seeds(number)[0])
+                jobs[number] = point, cube.settings(point), seeds(number)[1]
+                tried.add(cube.key(point))
         _run_all(objective, jobs, executor, record)
 
-    def trial(number: int) -> Trial:
-        entry = log.entries[number]
-        value = math.nan if entry["value"] is None else entry["value"]
-        return Trial(number, cube.settings(entry["point"]), seeds(number)[1], value, entry["error"])
+    result = SearchResult(
+        [
+            Trial(number, cube.settings(point), seeds(number)[1], value, error)
+            for number, (point, value, error) in sorted(log.entries.items())
+            if number < trials
+        ]
+    )
+    if failures := result.failures:
+        reasons = "; ".join(
+            f"{count} with {error:.200}" for error, count in failures.most_common(3)
+        )
+        message = f"{failures.total()} of {len(result.trials)} trials failed: {reasons}"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return result
 
-    return SearchResult([trial(number) for number in range(trials)])
 
-
-def _check_signature(objective: Callable[..., Any], space: Mapping[str, Any]) -> None:
+def _check_signature(objective: Objective, space: Mapping[str, Any]) -> None:
     """A misspelt name would fail every trial, so it is reported before the first."""
     try:
         inspect.signature(objective).bind(**space)
@@ -137,20 +160,25 @@ def _check_signature(objective: Callable[..., Any], space: Mapping[str, Any]) ->
         raise TypeError(f"cannot call objective({', '.join(space)}) by keyword: {error}") from None
 
 
-def _run_trial(objective: Callable[..., Any], settings: dict[str, Any], seed: int) -> _Outcome:
+def _run_trial(
+    objective: Objective, point: list[float], settings: dict[str, Any], seed: int
+) -> Entry:
     try:
         with mg.random.Generator(seed):
-            value = float(objective(**settings))
+            result = objective(**settings)
+            value = float(result.item() if isinstance(result, mg.Tensor) else result)
     except Exception as error:
-        return math.nan, f"{type(error).__name__}: {error}"
-    return (value, None) if math.isfinite(value) else (math.nan, f"the objective gave {value}")
+        return Entry(point, math.nan, f"{type(error).__name__}: {error}")
+    if not math.isfinite(value):
+        return Entry(point, math.nan, f"the objective gave {value}")
+    return Entry(point, value, None)
 
 
 def _run_all(
-    objective: Callable[..., Any],
-    jobs: dict[int, tuple[dict[str, Any], int]],
+    objective: Objective,
+    jobs: dict[int, tuple[list[float], dict[str, Any], int]],
     executor: "Executor | None",
-    record: Callable[[int, _Outcome], None],
+    record: Callable[[int, Entry], None],
 ) -> None:
     """Run the numbered jobs, and record each as soon as it ends."""
     if executor is None:
@@ -164,8 +192,8 @@ def _run_all(
         for number, job in jobs.items():
             running[executor.submit(_run_trial, objective, *job)] = number
         for future in as_completed(running):
-            outcome = future.result()
-            record(running.pop(future), outcome)
+            entry = future.result()
+            record(running.pop(future), entry)
     finally:  # after Ctrl-C, or if the executor itself broke: start no more, and keep what is done
         for future in running:
             future.cancel()

@@ -3,13 +3,13 @@
 import bisect
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from minigrad.arrays import Array
+from minigrad.arrays import HostArray
 
 
 @dataclass(frozen=True)
@@ -36,48 +36,54 @@ class Range:
 class _NumberAxis:
     def __init__(self, bounds: Range):
         self.bounds = bounds
+        self.size = bounds.high - bounds.low + 1 if bounds.integer else math.inf
         margin = 0.5 * bounds.integer  # the ends get as wide a share as the integers between them
         self.start = self._warp(bounds.low - margin)
         self.width = self._warp(bounds.high + margin) - self.start
 
-    def _warp(self, values: Array) -> Array:
-        return np.log(values) if self.bounds.log else values
+    def _warp(self, values: HostArray | float) -> HostArray:
+        return np.asarray(np.log(values) if self.bounds.log else values)
 
-    def _values(self, u: Array) -> Array:
+    def _values(self, u: HostArray | float) -> HostArray:
         warped = self.start + u * self.width
         values = np.exp(warped) if self.bounds.log else warped
         values = np.round(values) if self.bounds.integer else values
         return np.clip(values, self.bounds.low, self.bounds.high)
 
-    def setting(self, u: float) -> Any:
+    def setting(self, u: float) -> float:
         kind = int if self.bounds.integer else float
         ends = {0.0: self.bounds.low, 1.0: self.bounds.high}  # exactly, which exp(log) is not
         return kind(ends[u] if u in ends else self._values(u))
 
-    def features(self, u: Array) -> Array:
+    key = setting
+
+    def features(self, u: HostArray) -> HostArray:
         return ((self._warp(self._values(u)) - self.start) / self.width)[:, None]
 
-    def grid(self, size: int) -> Array:
+    def grid(self, size: int) -> HostArray:
         """Evenly spaced points from end to end, without those that round to the same integer."""
         u = np.linspace(0, 1, size)
         return u[np.unique(self._values(u), return_index=True)[1]]
 
 
 class _ChoiceAxis:
-    def __init__(self, choices: Sequence[Any]):
-        self.choices = choices
+    def __init__(self, choices: Sequence[object]):
+        self.choices, self.size = choices, len(choices)
 
-    def _indices(self, u: Array) -> Array:
+    def _indices(self, u: HostArray | float) -> HostArray:
         return np.minimum(np.multiply(u, len(self.choices)).astype(int), len(self.choices) - 1)
 
-    def setting(self, u: float) -> Any:
-        return self.choices[int(self._indices(u))]
+    def key(self, u: float) -> int:
+        return int(self._indices(u))
 
-    def features(self, u: Array) -> Array:
+    def setting(self, u: float) -> object:
+        return self.choices[self.key(u)]
+
+    def features(self, u: HostArray) -> HostArray:
         """One-hot rows: choices have no order, so all are equally far apart."""
         return np.eye(len(self.choices))[self._indices(u)]
 
-    def grid(self, size: int) -> Array:
+    def grid(self, size: int) -> HostArray:
         return (np.arange(len(self.choices)) + 0.5) / len(self.choices)
 
 
@@ -94,20 +100,34 @@ class Space:
                     f"{name!r} must name a Range(low, high) or a list of choices, got {given!r}"
                 )
             self.axes[name] = _NumberAxis(given) if isinstance(given, Range) else _ChoiceAxis(given)
+        self.size = math.prod(axis.size for axis in self.axes.values())  # infinite, unless discrete
+
+    def key(self, point: Sequence[float]) -> tuple[float, ...]:
+        """The same for all points that give the same settings."""
+        return tuple(axis.key(u) for axis, u in zip(self.axes.values(), point, strict=True))
+
+    def untried(
+        self, wish: Sequence[float] | None, tried: Container[tuple[float, ...]], seed: int
+    ) -> list[float]:
+        """The point `wish`, or a random one if there is none or its key is among `tried`."""
+        rng = np.random.default_rng(seed)
+        while wish is None or self.key(wish) in tried:
+            wish = rng.random(len(self.axes)).tolist()
+        return list(wish)
 
     def settings(self, point: Sequence[float]) -> dict[str, Any]:
         pairs = zip(self.axes.items(), point, strict=True)
         return {name: axis.setting(u) for (name, axis), u in pairs}
 
-    def features(self, points: Array) -> Array:
+    def features(self, points: HostArray) -> HostArray:
         """Coordinates for a model of the objective. Points with equal settings get equal ones."""
         pairs = zip(self.axes.values(), points.T, strict=True)
         return np.hstack([axis.features(u) for axis, u in pairs])
 
-    def grid(self, most: int) -> Array:
+    def grid(self, most: int) -> HostArray:
         """The finest grid of at most so many points: every choice, and n values of each range."""
 
-        def ticks(size: int) -> list[Array]:
+        def ticks(size: int) -> list[HostArray]:
             return [axis.grid(size) for axis in self.axes.values()]
 
         def count(size: int) -> int:

@@ -1,13 +1,12 @@
 """Splitting rows into a training and a validation set (Berglund 2017, §3.5.1)."""
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import ArrayLike
 
-from minigrad.arrays import Array
+from minigrad.arrays import HostArray
 
 
-def _shuffled(n_rows: int, labels: Any, seed: int) -> Array:
+def _shuffled(n_rows: int, labels: ArrayLike | None, seed: int) -> HostArray:
     """Row numbers in random order, grouped by label: even steps through them keep the classes."""
     order = np.random.default_rng(seed).permutation(n_rows)
     if labels is None:
@@ -17,13 +16,13 @@ def _shuffled(n_rows: int, labels: Any, seed: int) -> Array:
     return order[np.argsort(np.asarray(labels)[order], kind="stable")]
 
 
-def _split(n_rows: int, held_out: Array) -> tuple[Array, Array]:
+def _split(n_rows: int, held_out: HostArray) -> tuple[HostArray, HostArray]:
     return np.setdiff1d(np.arange(n_rows), held_out), np.sort(held_out)
 
 
 def holdout_split(
-    n_rows: int, fraction: float = 0.2, *, labels: Any = None, seed: int = 0
-) -> tuple[Array, Array]:
+    n_rows: int, fraction: float = 0.2, *, labels: ArrayLike | None = None, seed: int = 0
+) -> tuple[HostArray, HostArray]:
     """The numbers of the training rows and of the validation rows, a random `fraction` of all.
 
     With `labels`, both parts have the classes in the same proportions.
@@ -35,8 +34,8 @@ def holdout_split(
 
 
 def kfold_splits(
-    n_rows: int, k: int = 5, *, labels: Any = None, seed: int = 0
-) -> list[tuple[Array, Array]]:
+    n_rows: int, k: int = 5, *, labels: ArrayLike | None = None, seed: int = 0
+) -> list[tuple[HostArray, HostArray]]:
     """`k` pairs like that of `holdout_split`. Each row is a validation row in exactly one."""
     if not 2 <= k <= n_rows:
         raise ValueError(f"k must be from 2 to the number of rows, {n_rows}, got {k}")

@@ -2,58 +2,63 @@
 
 import dataclasses
 import json
+import math
 import os
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from minigrad.arrays import Array
+from minigrad.optim.descriptions import describe, inputs_of
 from minigrad.optim.ranges import Range
+
+FORMAT = 2
+
+
+class Entry(NamedTuple):
+    point: list[float]  # in the unit cube
+    value: float  # NaN if the trial failed
+    error: str | None
 
 
 class TrialLog:
-    """The finished trials by number, as `entries`, mirrored in a file if there is a `path`."""
+    """The finished trials by number, as `entries`, mirrored in a file once that is `open`."""
 
-    def __init__(self, path: str | os.PathLike[str] | None, setup: dict[str, Any], resume: bool):
-        self.path = None if path is None else Path(path)
-        self.entries: dict[int, dict[str, Any]] = {}
-        if self.path is None:
-            if resume:
-                raise ValueError("resume=True needs the path of a checkpoint")
-            return
-        header = _line({"format": 1} | setup)
-        content = self.path.read_bytes() if self.path.exists() else b""
+    def __init__(self) -> None:
+        self.entries: dict[int, Entry] = {}
+        self._path: Path | None = None
+        self._length = 0  # of the file's complete lines
+
+    def open(self, path: Path, setup: dict[str, Any], objective: object, resume: bool) -> None:
+        """Read the trials in `path`, which must be those of the same search, or start the file."""
+        space = {name: describe(axis) for name, axis in setup["space"].items()}
+        header = {"format": FORMAT, **setup, "space": space, "inputs": inputs_of(objective)}
+        content = path.read_bytes() if path.exists() else b""
         if content and not resume:
             raise FileExistsError(f"{path} exists: pass resume=True to continue it, or delete it")
-        if not header.startswith(content[: len(header)]):
-            raise ValueError(
-                f"cannot resume from {path}: it is not a checkpoint of a search with "
-                f"{header.decode().strip()}"
-            )
         whole = content[: content.rfind(b"\n") + 1]  # a kill may have cut the last line short
-        for at, line in enumerate(whole.splitlines()[1:], start=2):
+        if not _line(header).startswith(content):
+            first, *lines = whole.splitlines() or [b""]
             try:
-                entry = json.loads(line)
-                self.entries[entry["number"]] = {k: entry[k] for k in ("point", "value", "error")}
-            except (ValueError, KeyError, TypeError):
-                raise ValueError(f"cannot resume from {path}: line {at} is damaged") from None
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        self._length = len(whole)
-        self._append(b"" if whole else header)
+                _check_same_search(first, header, setup)
+                self.entries = _read_entries(lines, len(space))
+            except ValueError as error:
+                raise ValueError(f"cannot resume from {path}: {error}") from None
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._path, self._length = path, len(whole)
+        self._append(b"" if whole else _line(header))
 
-    def add(
-        self, number: int, point: Array, settings: dict[str, Any], value: float, error: str | None
-    ) -> None:
+    def add(self, number: int, settings: dict[str, Any], entry: Entry) -> None:
         """The settings are written for people to read. A search rebuilds them from the point."""
-        entry = {"value": None if error else value, "error": error, "point": point.tolist()}
         self.entries[number] = entry
-        if self.path is not None:
-            self._append(_line({"number": number, "settings": settings} | entry))
+        if self._path is not None:
+            line = {"number": number, "settings": describe(settings)} | entry._asdict()
+            self._append(_line(line | {"value": None} if entry.error else line))
 
     def _append(self, line: bytes) -> None:
-        assert self.path is not None
-        with self.path.open("ab") as file:
+        assert self._path is not None
+        with self._path.open("ab") as file:
             file.truncate(self._length)
             file.write(line)
             file.flush()
@@ -61,14 +66,61 @@ class TrialLog:
         self._length += len(line)
 
 
-def _line(value: dict[str, Any]) -> bytes:
-    return json.dumps(value, default=_describe).encode() + b"\n"
+def _line(value: object) -> bytes:
+    return json.dumps(value).encode() + b"\n"
 
 
-def _describe(value: Any) -> Any:
-    """What JSON lacks, in a form that is the same in every process: no address of a function."""
+def _check_same_search(line: bytes, header: dict[str, Any], setup: dict[str, Any]) -> None:
+    try:
+        stored = json.loads(line)
+        version, axes, inputs = int(stored["format"]), {**stored["space"]}, stored.get("inputs", {})
+    except (ValueError, KeyError, TypeError):
+        raise ValueError("it is not a checkpoint of a search") from None
+    if version > FORMAT:
+        raise ValueError(f"it has format {version}: upgrade minigrad")
+    space = header["space"] if version == FORMAT else setup["space"]
+    pairs = [
+        ("method", stored.get("method"), header["method"]),
+        ("seed", stored.get("seed"), header["seed"]),
+        ("the space's names", list(axes), list(space)),
+        *((name, axes.get(name), axis) for name, axis in space.items()),
+        ("the grid's size", stored.get("grid"), header["grid"]),
+        *(
+            (f"the objective's {k}", inputs[k], v)
+            for k, v in header["inputs"].items()
+            if k in inputs
+        ),
+    ]
+    for name, *both in pairs:
+        old, new = (json.dumps(value, default=_as_in_format_1) for value in both)
+        if old != new:
+            raise ValueError(
+                f"it is not a checkpoint of this search: it has {name} {old:.200}, not {new:.200}"
+            )
+
+
+def _as_in_format_1(value: object) -> object:
     if isinstance(value, Range):
         return dataclasses.asdict(value)
     if isinstance(value, np.generic | np.ndarray):
         return value.tolist()
     return getattr(value, "__name__", type(value).__name__)
+
+
+def _read_entries(lines: Iterable[bytes], n_axes: int) -> dict[int, Entry]:
+    entries = {}
+    for at, line in enumerate(lines, start=2):
+        if not line.strip():
+            continue
+        try:
+            match json.loads(line):
+                case {"number": int(number), "point": [*point], "value": value, "error": error}:
+                    entry = Entry(point, math.nan if error else float(value), error)
+                    valid = len(point) == n_axes and all(0 <= u <= 1 for u in point)
+                    if valid and (isinstance(error, str) or math.isfinite(entry.value)):
+                        entries[number] = entry
+                        continue
+        except (ValueError, TypeError):
+            pass
+        raise ValueError(f"line {at} is damaged")
+    return entries

@@ -109,7 +109,16 @@ def test_an_interrupted_training_ends_where_it_would_have(name, folder):
 @pytest.mark.parametrize("method", ["gp", "grid"])
 def test_a_trial_log_resumes(method, folder):
     calls = []
-    found = runs.search(folder, method, 12, lambda **settings: calls.append(settings))
+    with pytest.warns(RuntimeWarning, match="too wide"):
+        found = runs.search(folder, method, 12, lambda **settings: calls.append(settings))
     assert not calls
     assert_recorded([trial.value for trial in found.trials], method)
     assert runs.objective(**found.best.settings) == found.best.value
+
+
+def test_a_trial_log_is_extended(folder):
+    with pytest.warns(RuntimeWarning, match="too wide"):
+        results = [runs.search(folder, "gp", trials) for trials in (13, 13)]
+    np.testing.assert_equal(*results)
+    assert_recorded([trial.value for trial in results[0].trials[:12]], "gp")
+    assert len((folder / "gp.jsonl").read_text().splitlines()) == 14

@@ -185,6 +185,6 @@ def _fault(cell: str, mark: str) -> str:
     if cell.lower() in headers.MISSING:
         return f"is {repr(cell) if cell else 'empty'}: pass missing=True to read that as NaN"
     fault = f"is {cell!r:.40}, not a finite float32 number"
-    if re.search(r"\d[.,'’\s]\d", cell):
+    if re.fullmatch(r"[-−+]?\d[\d.,'’\s]*\d", cell):
         fault += f" (the decimal mark is {mark!r}; thousands separators need decimal=)"
     return fault

@@ -4,6 +4,8 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 
@@ -11,7 +13,7 @@ import numpy as np
 import pytest
 
 import minigrad as mg
-from minigrad import optim
+from minigrad import nn, optim
 from minigrad.optim import Range
 
 ROOT = Path(__file__).parents[2]
@@ -86,25 +88,86 @@ def test_failed_trials_are_recorded_and_the_search_goes_on(method, tmp_path):
             raise RuntimeError("too shallow")
         return math.nan if rate > 0.1 else 1e300 if act is abs else bowl(rate, depth, act)
 
-    result = run(method, fragile, checkpoint=tmp_path / "log")
+    with pytest.warns(RuntimeWarning) as caught:
+        result = run(method, fragile, checkpoint=tmp_path / "log")
+    shallow = sum(trial.settings["depth"] < 4 for trial in result.trials)
+    failed = sum(math.isnan(trial.value) for trial in result.trials)
+    assert f"{failed} of {len(result.trials)} trials failed" in str(caught[-1].message)
+    assert f"{shallow} with RuntimeError: too shallow" in str(caught[-1].message)
     errors = {trial.error for trial in result.trials}
     assert errors == {None, "RuntimeError: too shallow", "the objective gave nan"}
     assert all(math.isnan(trial.value) == bool(trial.error) for trial in result.trials)
     assert result.best.value < 100
-    again = run(method, lambda **_: 1 / 0, checkpoint=tmp_path / "log", resume=True)
+    with pytest.warns(RuntimeWarning, match="trials failed"):
+        again = run(method, lambda **_: 1 / 0, checkpoint=tmp_path / "log", resume=True)
     np.testing.assert_equal(again, result)
 
 
 def test_a_search_in_which_everything_fails_says_why():
-    result = run("gp", lambda **_: 1 / 0)
+    with pytest.warns(RuntimeWarning, match="13 of 13"):
+        result = run("gp", lambda **_: 1 / 0)
     assert len(result.trials) == 13
     with pytest.raises(ValueError, match=r"every trial failed.*ZeroDivisionError"):
         _ = result.best
 
 
-def test_a_constant_objective_and_an_exhausted_space_are_survived():
-    result = optim.search(lambda pick: 1.0, {"pick": ["a", "b"]}, trials=12)
-    assert [trial.value for trial in result.trials] == [1.0] * 12
+@pytest.mark.parametrize(("method", "at_once"), [("random", 1), ("gp", 1), ("gp", 3)])
+def test_no_discrete_setting_is_repeated(method, at_once, tmp_path):
+    space = {"pick": ["a", "b"], "n": Range(1, 7, log=True, integer=True)}
+    options = {"method": method, "at_once": at_once, "checkpoint": tmp_path / "log", "resume": True}
+    for trials in (6, 30, 40):
+        result = optim.search(lambda pick, n: 1.0, space, trials=trials, **options)
+        settings = [tuple(trial.settings.values()) for trial in result.trials]
+        assert len(settings) == len(set(settings)) == min(trials, 14)
+
+
+@dataclass
+class Shape:
+    width: int
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (lambda: lambda x: x + 1, lambda: lambda x: x - 1),
+        (lambda: partial(round, ndigits=1), lambda: partial(round, ndigits=2)),
+        (lambda: optim.linear_decay(0.5), lambda: optim.linear_decay(0.2)),
+        (lambda: nn.Dropout(0.1), lambda: nn.Dropout(0.5)),
+        (lambda: nn.Linear(2, 2), lambda: nn.Linear(2, 3)),
+        (lambda: Shape(1), lambda: Shape(2)),
+        (lambda: {"a", "b"}, lambda: {"a", "c"}),
+        (lambda: {(1, 2): 3}, lambda: {(1, 2): 4}),
+        (lambda: np.arange(3), lambda: np.arange(3)[::-1]),
+        (lambda: Path("a"), lambda: Path("b")),
+        (lambda: np.dtype("f4"), lambda: np.dtype("f8")),
+    ],
+)
+def test_a_changed_choice_is_refused_by_name(old, new, tmp_path):
+    def resume(choice, value):
+        options = {"trials": 1, "checkpoint": tmp_path / "log", "resume": True}
+        return optim.search(lambda kind: value, {"kind": [choice]}, **options).best.value
+
+    assert resume(old(), 1.0) == resume(old(), 2.0) == 1.0
+    with pytest.raises(ValueError, match="it has kind"):
+        resume(new(), 3.0)
+
+
+def test_an_objective_on_other_data_is_refused(tmp_path):
+    def on(rows, epochs=1):
+        objective = partial(lambda x, epochs: x * rows.sum(), epochs=epochs)
+        options = {"trials": 2, "checkpoint": tmp_path / "log", "resume": True}
+        return optim.search(objective, {"x": Range(0, 1)}, **options)
+
+    assert on(np.ones(3)) == on(np.ones(3))
+    with pytest.raises(ValueError, match="the objective's rows"):
+        on(np.zeros(3))
+    with pytest.raises(ValueError, match="the objective's epochs 1, not 2"):
+        on(np.ones(3), epochs=2)
+
+
+def test_an_objective_may_return_its_loss_tensor():
+    weight = mg.tensor(2.0, requires_grad=True)
+    assert optim.search(lambda x: weight * x, {"x": [3]}, trials=1).best.value == 6
 
 
 def counting(calls, stop_at=None, action=None):
@@ -167,7 +230,13 @@ def test_another_file_is_never_overwritten_or_resumed(tmp_path):
     run("random", checkpoint=path)
     for content, options, error, message in [
         (path.read_bytes(), {}, FileExistsError, "resume=True"),
-        (path.read_bytes(), {"resume": True, "seed": 1}, ValueError, "not a checkpoint"),
+        (path.read_bytes(), {"resume": True, "seed": 1}, ValueError, "seed 0, not 1"),
+        (
+            path.read_bytes().replace(b'int": [0', b'int": [5'),
+            {"resume": True},
+            ValueError,
+            "line 2",
+        ),
         (path.read_bytes() + b"[]\n", {"resume": True}, ValueError, "line 15 is damaged"),
         (b"my notes", {"resume": True}, ValueError, "not a checkpoint"),
     ]:
