@@ -1,39 +1,34 @@
 """What all Boltzmann machines share: training, log Z, sampling, and filling in missing values."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self, Unpack
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 import minigrad as mg
 from minigrad import Tensor, nn, optim
-from minigrad.arrays import Array, devices
+from minigrad.arrays import Array, HostArray, Operand, devices
 from minigrad.data import check_counts
 from minigrad.data.checks import as_numbers
 from minigrad.models.energy import partition
-from minigrad.models.energy.centring import centre_gradients
-from minigrad.models.energy.gibbs import BlockGibbs, SingleSiteGibbs
-from minigrad.models.energy.partition import Estimate
+from minigrad.models.energy.centring import Offsets, centre_gradients
+from minigrad.models.energy.gibbs import BlockGibbs, SingleSiteGibbs, is_model, temper
+from minigrad.models.energy.partition import Estimate, block_rows
 from minigrad.models.energy.samplers import CD, PCD, choose_sampler
 from minigrad.models.energy.units import Units
-from minigrad.models.model import Model
-from minigrad.optim.schedules import Schedule
-
-LINEAR_DECAY = optim.linear_decay()
+from minigrad.models.model import FitOptions, Model, Recipe, StackOptions
 
 
-class FitOptions(optim.TrainOptions, total=False):
-    """The arguments of `EnergyModel.fit` that a stack of RBMs passes on to each."""
+class EnergyOptions(StackOptions, total=False):
+    """The arguments of `EnergyModel.fit`, other than `epochs`."""
 
-    batch_size: int
-    lr: float | None
-    schedule: Schedule | None
-    method: str
-    k: int | tuple[int, int]
+    method: str | CD | None
+    k: int | tuple[int, int] | None
     n_chains: int | None
-    gradient: str
+    gradient: str | None
     momentum: float
-    weight_decay: float
+    weight_decay: float | None
 
 
 class EnergyModel(Model):
@@ -43,31 +38,28 @@ class EnergyModel(Model):
     which centres the gradient and is the base distribution of annealing. Neither is a parameter.
     """
 
+    starts_at_zero = "visible_bias"
+
     def __init__(
         self,
         sizes: Sequence[int],
         units: Sequence[Units],
         seed: int | None,
         device: str | None,
-        dtype: Any,
+        dtype: DTypeLike,
     ):
         super().__init__(seed)
         self.n_visible, self.units = sizes[0], list(units)
-        self.offsets = [
-            Tensor(kind.mean(mg.zeros(size, dtype, device).data))
+        self.offsets = Offsets(
+            Tensor(kind.mean(mg.raw(mg.zeros(size, dtype, device))))
             for size, kind in zip(sizes, units, strict=True)
-        ]
+        )
         self.sampler: CD = PCD()
-        self._batch_means: list[Array] = []  # `loss` leaves each layer's mean on its batch here
 
     # ------------------------------------------------------------------- what a machine defines
 
     def path(self) -> BlockGibbs | SingleSiteGibbs:
         """The machine as samplers see it, until its parameters change. States begin with v."""
-        raise NotImplementedError
-
-    def loss(self, batch: Any) -> Array:
-        """A scalar whose gradient estimates that of −log P(batch). Its value measures nothing."""
         raise NotImplementedError
 
     def _layers(self) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
@@ -76,99 +68,111 @@ class EnergyModel(Model):
 
     def _chain_states(self, v: Array) -> Array:
         """States for chains that start at the rows `v`."""
-        raise NotImplementedError
+        return v
 
     def _default_lr(self) -> float:
         """A step changes a hidden unit's input by a sum over v, so it shrinks as v widens."""
         return min(1.5, 100 / self.n_visible) * (1 if self.units[0].unit_interval else 0.05)
 
+    def _centre_gradients(self, offsets: list[Array]) -> None:
+        centre_gradients(*self._layers(), offsets)
+
     # --------------------------------------------------------------------------------- training
 
     def fit(
         self,
-        data: Any,
+        data: ArrayLike,
         *,
-        epochs: int = 20,
-        batch_size: int = 100,
-        lr: float | None = None,
-        schedule: Schedule | None = LINEAR_DECAY,
-        method: str | CD = "pcd",
-        k: int | tuple[int, int] = 1,
+        method: str | CD | None = None,
+        k: int | tuple[int, int] | None = None,
         n_chains: int | None = None,
-        gradient: str = "centred",
+        gradient: str | None = None,
         momentum: float = 0.0,
-        weight_decay: float = 0.0,
-        **options: Unpack[optim.TrainOptions],
+        weight_decay: float | None = None,
+        **options: Unpack[FitOptions],
     ) -> Self:
         """Raise the likelihood of `data` by SGD. A second call carries on from the first.
 
         data:     rows. For binary units, values between 0 and 1 are sampled anew in each batch.
-        lr:       by default it is chosen from the machine's size. `schedule` lowers it to 0.
-        method:   "cd", "pcd" or "tempering". Or a sampler, which has its own k and n_chains.
+        method:   "cd", "pcd", "tempering" or a sampler, to replace `sampler`.
         k:        Gibbs steps for each update. A pair, such as (1, 25), rises during training.
-        n_chains: the number of persistent chains, by default `batch_size`.
-        gradient: "centred", "enhanced" (centred between the data and the model) or "plain".
+        n_chains: the number of persistent chains. With a `method`, by default `batch_size`.
+        gradient: "centred", "enhanced" (centred between the data and the model) or "plain". By
+                  default it is centred, unless a parameter is frozen.
         """
-        rows = self._visible(data)
+        rows, batch_size = self._visible(data), options.get("batch_size", 100)
         first_k, last_k = k if isinstance(k, tuple | list) and len(k) == 2 else (k, k)
-        check_counts(batch_size=batch_size, k=last_k)
-        if epochs < 0 or not 0 <= momentum < 1:
-            raise ValueError(f"need epochs ≥ 0 and momentum in [0, 1), got {epochs} and {momentum}")
-        if gradient not in ("centred", "enhanced", "plain"):
-            raise ValueError(f'unknown gradient {gradient!r}: use "centred", "enhanced" or "plain"')
-        if gradient != "plain" and not all(p.requires_grad for p in self.parameters()):
-            raise ValueError('centring cannot leave a parameter frozen: use gradient="plain"')
-        weights, biases = self._layers()
-        groups = [{"params": weights, "weight_decay": weight_decay}, {"params": biases}]
-        if lr is None:  # small batches are noisier, and momentum lengthens every step
-            lr = self._default_lr() * min(1, batch_size / 100) ** 0.5 * (1 - momentum)
-            lr /= 5 if gradient == "plain" else 1  # uncentred steps overshoot along the mean
-        optimizer = optim.SGD(groups, lr, momentum)
-        n_chains = batch_size if n_chains is None else n_chains
-        self.sampler = choose_sampler(method, first_k, n_chains, self.sampler)
-        self._start_from(rows)
+        check_counts(batch_size=batch_size, k=1 if k is None else last_k)
+        if not 0 <= momentum < 1:
+            raise ValueError(f"momentum must lie in [0, 1), got {momentum}")
+        if options.get("optimizer") is not None and (momentum or weight_decay):
+            raise ValueError("set momentum and weight_decay in the optimizer that you give")
+        gradient = self._choose_gradient(gradient, options.get("optimizer"))
+        self.sampler = choose_sampler(self.sampler, method, first_k, n_chains, batch_size)
         grey = self.units[0].unit_interval and bool(((rows > 0) & (rows < 1)).any())
+
+        # Small batches are noisier, momentum lengthens every step, and uncentred steps overshoot.
+        lr = self._default_lr() * min(1, batch_size / 100) ** 0.5 * (1 - momentum)
+        lr /= 5 if gradient == "plain" else 1
+        weights, biases = self._layers()
+        groups = [{"params": weights, "weight_decay": weight_decay or 0.0}, {"params": biases}]
 
         def loss(batch: Tensor) -> Array:
             return self.loss(Tensor(self.rng.bernoulli(batch)) if grey else batch)
 
-        def pace(done: float) -> float:
+        def on_progress(done: float) -> None:
+            if done == 0:
+                self._measure(rows)
             if first_k != last_k:
                 self.sampler.k = round(first_k + done * (last_k - first_k))
-            return 1.0 if schedule is None else schedule(done)
 
-        self._train(
-            loss,
-            optimizer,
-            (rows,),
-            epochs=epochs,
-            batch_size=batch_size,
-            schedule=pace,
+        recipe = Recipe(
+            lr=lr,
+            optimizer=lambda lr: optim.SGD(groups, lr, momentum),
+            loss=loss,
             before_step=lambda: self._centre(gradient),
-            **options,
+            on_progress=on_progress,
+            settings={"gradient": gradient, "k": (first_k, last_k)},
         )
+        self.fit_with(recipe, rows, **options)
+        if not self.history:  # epochs=0 prepares a loop of the caller's own
+            self._measure(rows)
         return self
 
-    def _start_from(self, rows: Array) -> None:
-        """An untrained machine starts as the best model with independent visible units."""
-        bias = self._layers()[1][0]
-        mean = rows.mean(axis=0, dtype=np.float64).astype(rows.dtype)
-        self.offsets[0] = Tensor(mean)
-        if not bias.data.any():
-            bias.edit()[...] = self.units[0].input_for(mean)
+    def initialize(self, data: Array) -> None:
+        """Start as the best model with independent visible units."""
+        self._measure(data)
+        self._layers()[1][0].edit()[...] = self._base_bias(0)
+
+    def _measure(self, rows: Array) -> None:
+        self.offsets[0].edit()[...] = rows.mean(axis=0, dtype=np.float64)
+
+    def _move_offsets(self, hidden: Sequence[Array]) -> None:
+        """In training mode, move the hidden layers' offsets towards their means on a batch."""
+        for offset, layer in zip(self.offsets[1:], hidden, strict=True):
+            if self.training:
+                offset.edit()[...] += 0.01 * mg.raw(layer.mean(axis=0) - offset)
+
+    def _choose_gradient(self, gradient: str | None, optimizer: object) -> str:
+        held = optimizer.parameters() if isinstance(optimizer, optim.Optimizer) else None
+        learned = {id(p) for p in held or self.parameters() if p.requires_grad}
+        if not learned:
+            raise ValueError("every parameter is frozen")
+        frozen = any(id(p) not in learned for group in self._layers() for p in group)
+        if gradient not in (None, "centred", "enhanced", "plain"):
+            raise ValueError(f'unknown gradient {gradient!r}: use "centred", "enhanced" or "plain"')
+        if frozen and gradient in ("centred", "enhanced"):
+            raise ValueError('centring cannot leave a parameter frozen: use gradient="plain"')
+        return gradient or ("plain" if frozen else "centred")
 
     def _centre(self, gradient: str) -> None:
-        """Move the offsets towards the last batch's means, and turn `.grad` into `gradient`."""
-        offsets, means = self._means(), self._batch_means
-        for offset, mean in zip(offsets[1:], means[1:], strict=True):
-            offset += 0.01 * (mean - offset)
+        """Turn `.grad` into that kind of gradient."""
+        offsets = list(map(mg.raw, self.offsets))
         if gradient == "enhanced":  # a bias's gradient is the model's mean minus the data's
-            offsets = [m + b.grad.data / 2 for m, b in zip(means, self._layers()[1], strict=True)]
+            biases = self._layers()[1]
+            offsets = [m + mg.raw(b.grad) / 2 for m, b in zip(offsets, biases, strict=True)]
         if gradient != "plain":
             self._centre_gradients(offsets)
-
-    def _centre_gradients(self, offsets: list[Array]) -> None:
-        centre_gradients(*self._layers(), offsets)
 
     # ------------------------------------------------------------------------------- likelihood
 
@@ -178,7 +182,7 @@ class EnergyModel(Model):
         *,
         n_chains: int = 100,
         steps: int | Sequence[float] = 14500,
-        start: Any = None,
+        start: ArrayLike | None = None,
     ) -> Estimate:
         """log Z, as a float that also carries its error bar (see `Estimate`).
 
@@ -194,7 +198,7 @@ class EnergyModel(Model):
             method = "exact" if n_units <= partition.CHEAP_UNITS else "ais"
         if start is not None and method != "reverse_ais":
             raise ValueError('only method="reverse_ais" starts from given rows')
-        with self.rng:
+        with self._inference():
             if method == "exact":
                 if n_units > partition.MOST_UNITS:
                     raise ValueError(
@@ -221,7 +225,9 @@ class EnergyModel(Model):
 
     # --------------------------------------------------------------------------------- sampling
 
-    def sample(self, n: int, *, steps: int = 1000, start: Any = None, means: bool = False) -> Array:
+    def sample(
+        self, n: int, *, steps: int = 1000, start: ArrayLike | None = None, means: bool = False
+    ) -> HostArray:
         """`n` rows, each the end of its own chain of `steps` Gibbs steps.
 
         The chains are annealed from the base distribution during the first half of the steps, so
@@ -237,12 +243,12 @@ class EnergyModel(Model):
             return (path.conditional_mean if means else path.transition)(x)
 
         if start is None:
-            with self.rng:
+            with self._inference():
                 first = path.sample_base(n)
         else:
             rows = self._visible(start)
             first = np.tile(rows, (-(-n // len(rows)), 1))[:n]
-        return self._report(lambda x: run(x)[:, : self.n_visible], first)
+        return self._report(lambda x: run(x)[:, : self.n_visible], first, rows=self._block())
 
     def _run_chains(self, x: Array, steps: int, anneal: bool) -> Array:
         path = self.path()
@@ -250,7 +256,7 @@ class EnergyModel(Model):
             x = path.transition(x, min(1.0, 2 * (step + 1) / steps) if anneal else 1.0)
         return x
 
-    def impute(self, data: Any, *, steps: int = 200, means: bool = False) -> Array:
+    def impute(self, data: ArrayLike, *, steps: int = 200, means: bool = False) -> HostArray:
         """`data` with each NaN replaced by a draw from P(missing | known), by clamped sampling.
 
         With `means`, by its mean over the second half of the chain.
@@ -271,17 +277,14 @@ class EnergyModel(Model):
                     total = total + path.conditional_mean(x) / (steps - steps // 2)
             return np.where(clamped, x, total if means else x)[:, :width]
 
-        return self._report(fill, rows, devices.asarray(~missing, self.device))
+        return self._report(fill, rows, devices.asarray(~missing, self.device), rows=self._block())
 
     # ---------------------------------------------------------------------------------- helpers
 
-    def _width(self) -> int:
-        return sum(offset.size for offset in self.offsets)
-
-    def _visible(self, values: Any) -> Array:
+    def _visible(self, values: ArrayLike) -> Array:
         return self._rows(values, self.n_visible, self.units[0].unit_interval)
 
-    def _batch(self, batch: Any) -> Array:
+    def _batch(self, batch: ArrayLike) -> Tensor:
         """A batch as a tensor. One that is a tensor already is not read, only measured."""
         if not isinstance(batch, Tensor):
             return Tensor(self._visible(batch).copy())
@@ -289,15 +292,31 @@ class EnergyModel(Model):
             raise ValueError(f"expected rows of {self.n_visible} values, got shape {batch.shape}")
         return batch if batch.dtype == self.dtype else batch.astype(self.dtype)
 
-    def _means(self) -> list[Array]:
-        """`offsets` as raw arrays. They are no buffers, so they follow a `.to()` here."""
-        for offset, bias in zip(self.offsets, self._layers()[1], strict=True):
-            offset.data = devices.asarray(offset.data, bias.device, bias.dtype)
-        return [offset.data for offset in self.offsets]
+    def _per_row(
+        self, compute: Callable[[Array], Array], data: ArrayLike, rows: int | None = None
+    ) -> HostArray:
+        return self._report(compute, self._visible(data), rows=rows or self._block())
 
-    def _base_biases(self) -> list[Array]:
-        """Each layer's input at β = 0: what gives its units their means on the data."""
-        return [kind.input_for(mean) for kind, mean in zip(self.units, self._means(), strict=True)]
+    def _width(self) -> int:
+        return sum(offset.size for offset in self.offsets)
 
-    def _initial_weight(self, shape: tuple[int, int], device: str | None, dtype: Any) -> Any:
+    def _block(self) -> int:
+        """The rows to take at once. Matrix products want many, even on a CPU."""
+        return max(1000, block_rows(self._width(), self.device))
+
+    def _base_bias(self, layer: int) -> Array:
+        """A layer's input at β = 0: what gives its units their means on the data."""
+        return self.units[layer].input_for(mg.raw(self.offsets[layer]))
+
+    def _tempered(self, a: Array, beta: Operand, layer: int) -> Array:
+        """A layer's input at β, as a raw array, given its input `a` in the model."""
+        return mg.raw(a) if is_model(beta) else temper(mg.raw(a), self._base_bias(layer), beta)
+
+    def _initial_weight(
+        self, shape: tuple[int, int], device: str | None, dtype: DTypeLike
+    ) -> nn.Parameter:
         return nn.Parameter(Tensor(0.01 * self.rng.normal(shape, dtype, device)))
+
+    def _from_format_1(self, state: dict[str, Any]) -> dict[str, Any]:
+        state["offsets"] = {str(layer): offset for layer, offset in enumerate(state["offsets"])}
+        return super()._from_format_1(state)

@@ -10,19 +10,30 @@ parameters, is
 So the models keep ordinary parameters, and only their gradients are changed.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from minigrad import Tensor
+import minigrad as mg
+from minigrad import Tensor, nn
 from minigrad.arrays import Array
+
+
+class Offsets(nn.ModuleList):
+    """A list of buffers, one for each layer. A state dict of parameters alone leaves them be."""
+
+    _holds = Tensor
+
+    def implied_state(self, given: Mapping[str, ArrayLike]) -> dict[str, ArrayLike]:
+        return dict(self.named_buffers())
 
 
 def centre_gradients(
     weights: Sequence[Tensor], biases: Sequence[Tensor], offsets: Sequence[Array]
 ) -> None:
-    """Centre `.grad` in place, for layers in a row: `weights[i]` joins layers i and i + 1."""
-    plain = [bias.grad.data.copy() for bias in biases]
+    """Centre `.grad`, for layers in a row: `weights[i]` joins layers i and i + 1."""
+    plain = [mg.raw(bias.grad).copy() for bias in biases]
     for i, weight in enumerate(weights):
         below, above, g = offsets[i], offsets[i + 1], weight.grad.edit()
         g -= np.stack([plain[i], below], axis=1) @ np.stack([above, plain[i + 1]])

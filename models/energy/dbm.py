@@ -3,15 +3,16 @@
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, Self, Unpack
+from typing import Self, Unpack
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 import minigrad as mg
 from minigrad import Tensor, nn
-from minigrad.arrays import Array, devices
+from minigrad.arrays import Array
 from minigrad.data import check_counts
-from minigrad.models.energy.base import FitOptions
+from minigrad.models.energy.base import EnergyOptions
 from minigrad.models.energy.gibbs import Block, BlockGibbs
 from minigrad.models.energy.rbm import RBM
 from minigrad.models.energy.stacking import check_sizes, train_stack
@@ -27,6 +28,8 @@ class DBM(MeanFieldModel):
     positive phase, and the sampler gives the negative one.
     """
 
+    starts_at_zero = "biases.0"
+
     def __init__(
         self,
         sizes: Sequence[int],
@@ -34,7 +37,7 @@ class DBM(MeanFieldModel):
         inference_steps: int = 5,
         seed: int | None = None,
         device: str | None = None,
-        dtype: Any = np.float32,
+        dtype: DTypeLike = np.float32,
     ):
         self.sizes, self.inference_steps = check_sizes(sizes), inference_steps
         check_counts(inference_steps=inference_steps)
@@ -47,45 +50,37 @@ class DBM(MeanFieldModel):
         """What a layer gets from those of its two neighbours that are in `layers`."""
         terms = []
         if level - 1 in layers:
-            terms.append(layers[level - 1] @ self.weights[level - 1].data)
+            terms.append(layers[level - 1] @ mg.raw(self.weights[level - 1]))
         if level + 1 in layers:
-            terms.append(layers[level + 1] @ self.weights[level].data.T)
+            terms.append(layers[level + 1] @ mg.raw(self.weights[level]).T)
         return sum(terms[1:], terms[0]) if terms else 0.0
 
     def _mean_field(self, v: Array, steps: int) -> list[Array]:
         hidden = range(1, len(self.sizes))
-        means = dict(enumerate(self._means()[1:], start=1))
-        fixed = {level: self.biases[level].data for level in hidden}
+        means = {level: mg.raw(self.offsets[level]) for level in hidden}
+        fixed = {level: mg.raw(self.biases[level]) for level in hidden}
         fixed[1] = fixed[1] + self._input(1, {0: v})  # v is clamped, so one product is enough
         for _ in range(max(steps, 1)):
             for level in hidden:
                 means[level] = mg.sigmoid(fixed[level] + self._input(level, means))
         return [v, *means.values()]
 
-    def _energy(self, layers: list[Array]) -> Array:
+    def _energy(self, layers: list[Array]) -> Tensor:
         links = zip(layers, self.weights, layers[1:], strict=False)
         pairs = sum(((below @ w) * above).sum(axis=1) for below, w, above in links)
         return -(pairs + sum(x @ b for x, b in zip(layers, self.biases, strict=True)))
 
-    def _mean_energy(self, layers: list[Array]) -> Array:
-        """`_energy(layers).mean()`, averaged first: that halves the products in a training step."""
-        links = zip(layers, self.weights, layers[1:], strict=False)
-        total = sum(w.ravel() @ Tensor((x.T @ y).ravel()) for x, w, y in links) / len(layers[0])
-        return -(total + sum(x.mean(axis=0) @ b for x, b in zip(layers, self.biases, strict=True)))
-
-    def loss(self, batch: Any) -> Array:
+    def loss(self, batch: ArrayLike) -> Tensor:
         """The mean energy under mean field, minus that of the negative particles."""
-        data = self._mean_field(self._batch(batch).data, self.inference_steps)
-        self._batch_means = [layer.mean(axis=0) for layer in data]
+        data = self._mean_field(mg.raw(self._batch(batch)), self.inference_steps)
         with self.rng:
             model = self._split(self.sampler(self.path(), self._even_states(data)), 0)
         for level in range(1, len(self.sizes), 2):  # means are less noisy than samples
-            model[level] = mg.sigmoid(self.biases[level].data + self._input(level, model))
-        return self._mean_energy(data) - self._mean_energy([model[i] for i in sorted(model)])
+            model[level] = mg.sigmoid(mg.raw(self.biases[level]) + self._input(level, model))
+        return self._contrast(data, [model[level] for level in sorted(model)])
 
     def path(self) -> BlockGibbs:
         """No two even layers touch, nor two odd ones, so a DBM is an RBM between the two sets."""
-        base = self._base_biases()
 
         def block(parity: int) -> Block:
             levels = range(parity, len(self.sizes), 2)
@@ -94,8 +89,8 @@ class DBM(MeanFieldModel):
                 layers = self._split(other, 1 - parity)
                 return np.hstack([self._input(level, layers) for level in levels])
 
-            bias = np.concatenate([self.biases[level].data for level in levels])
-            return Block(Binary(), bias, np.concatenate(base[parity::2]), coupling)
+            bias = np.concatenate([mg.raw(self.biases[level]) for level in levels])
+            return Block(Binary(), bias, np.concatenate([*map(self._base_bias, levels)]), coupling)
 
         return BlockGibbs(block(0), block(1))
 
@@ -117,7 +112,7 @@ class DBM(MeanFieldModel):
         return super()._default_lr() / 3
 
     def pretrain(
-        self, data: Any, *, epochs: int | Sequence[int] = 10, **options: Unpack[FitOptions]
+        self, data: ArrayLike, *, epochs: int | Sequence[int] = 10, **options: Unpack[EnergyOptions]
     ) -> Self:
         """Set all parameters from a stack of RBMs. `options` go to the `fit` of each.
 
@@ -129,12 +124,12 @@ class DBM(MeanFieldModel):
             raise ValueError("pre-training needs two hidden layers or more: call fit")
         kinds = [Doubled() if level in (0, last) else Binary() for level in range(last + 1)]
         like = {"device": self.device, "dtype": self.dtype}
-        with self.rng:
+        with self._training():
             rbms = [
                 RBM(*self.sizes[i : i + 2], visible=kinds[i], hidden=kinds[i + 1], **like)
                 for i in range(last)
             ]
-        self.history = train_stack(rbms, rows, epochs, dict(options))
+        self.history = train_stack(rbms, rows, epochs, options)
         self._assemble(rbms, 0.5)
         return self
 
@@ -146,23 +141,22 @@ class DBM(MeanFieldModel):
         if rbm.weight.shape != self.weights[0].shape or not all(u.binary for u in rbm.units):
             raise ValueError(f"need a binary RBM of sizes {self.sizes[:2]}, got {rbm!r}")
         self._assemble([rbm], 1.0)
-        if len(self.sizes) > 2:  # cancel the mean input from above
-            self.biases[1].edit()[...] -= self._input(1, {2: self._means()[2]})
+        if len(self.sizes) > 2 and self.biases[1].requires_grad:  # cancel the mean input from above
+            self.biases[1].edit()[...] -= self._input(1, {2: mg.raw(self.offsets[2])})
         return self
 
     def _assemble(self, rbms: Sequence[RBM], share: float) -> None:
-        """Set the lowest layers to `share` times the sum of the RBMs' energies."""
-        for bias in self.biases[: len(rbms) + 1]:
-            bias.edit()[...] = 0
+        """Set the lowest layers, unless frozen, to `share` times the sum of the RBMs' energies."""
+        state: dict[str, Array] = {}
         for level, rbm in enumerate(rbms):
-            w, b, c, *means = (
-                devices.asarray(tensor.data, self.device)
-                for tensor in (rbm.weight, rbm.visible_bias, rbm.hidden_bias, *rbm.offsets)
-            )
-            self.weights[level].edit()[...] = share * w
-            for at, bias, mean in zip((level, level + 1), (b, c), means, strict=True):
-                self.biases[at].edit()[...] += share * bias
-                self._means()[at][...] = mean
+            own = rbm.state_dict()
+            state[f"weights.{level}"] = share * own["weight"]
+            for side, bias in enumerate(("visible_bias", "hidden_bias")):
+                at = level + side
+                state[f"biases.{at}"] = state.get(f"biases.{at}", 0) + share * own[bias]
+                state[f"offsets.{at}"] = own[f"offsets.{side}"]
+        frozen = {name for name, p in self.named_parameters() if not p.requires_grad}
+        self.load_state_dict({key: state[key] for key in state.keys() - frozen}, strict=False)
 
 
 class Doubled(Binary):

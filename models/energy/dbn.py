@@ -9,12 +9,13 @@ from collections.abc import Sequence
 from typing import Any, Self, Unpack
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 import minigrad as mg
 from minigrad import Tensor, nn
-from minigrad.arrays import Array
+from minigrad.arrays import Array, HostArray
 from minigrad.data import check_counts
-from minigrad.models.energy.base import FitOptions
+from minigrad.models.energy.base import EnergyOptions
 from minigrad.models.energy.partition import (
     CHEAP_UNITS_PER_ROW,
     Estimate,
@@ -41,7 +42,7 @@ class DBN(Model):
         visible: str | Units = "binary",
         seed: int | None = None,
         device: str | None = None,
-        dtype: Any = np.float32,
+        dtype: DTypeLike = np.float32,
     ):
         super().__init__(seed)
         self.sizes = check_sizes(sizes)
@@ -52,22 +53,25 @@ class DBN(Model):
             )
         for rbm in self.rbms:  # one stream, so that an `evaluate` which uses any RBM disturbs none
             rbm.rng = self.rng
+        self._mark_rng()  # so that no draw by an RBM changes the first `fit`
 
     def fit(
-        self, data: Any, *, epochs: int | Sequence[int] = 20, **options: Unpack[FitOptions]
+        self, data: ArrayLike, *, epochs: int | Sequence[int] = 20, **options: Unpack[EnergyOptions]
     ) -> Self:
         """Train the RBMs one at a time, from the bottom. `options` go to the `fit` of each.
 
         `epochs` may give each its own count, with 0 for one that is trained already.
         """
         rows = self.rbms[0]._visible(data)
-        self.history = train_stack(list(self.rbms), rows, epochs, dict(options), _start_as_mirror)
+        with self._training():
+            self.history = train_stack(list(self.rbms), rows, epochs, options, _start_as_mirror)
+        self.trained = True
         return self
 
-    def loss(self, batch: Any) -> Array:
+    def loss(self, batch: ArrayLike) -> Tensor:
         """The sum of the RBMs' losses, each on a sample of the layer below it."""
         with self.rng:
-            layers = self._sample_up(self.rbms[0]._batch(batch).data)[0]
+            layers = self._sample_up(mg.raw(self.rbms[0]._batch(batch)))[0]
         return sum(rbm.loss(Tensor(x)) for rbm, x in zip(self.rbms, layers, strict=True))
 
     def _sample_up(self, v: Array) -> tuple[list[Array], Array]:
@@ -91,17 +95,21 @@ class DBN(Model):
         draws = (self._sample_up(v) for _ in range(n_samples))
         return np.stack([self._log_joint(layers) - log_q for layers, log_q in draws])
 
-    def log_partition(self, method: str = "auto", *, start: Any = None, **options: Any) -> Estimate:
+    def log_partition(
+        self, method: str = "auto", *, start: ArrayLike | None = None, **options: Any
+    ) -> Estimate:
         """That of the top RBM: see `RBM.log_partition`. `start` holds rows of data."""
         top: RBM = self.rbms[-1]
         return top.log_partition(method, start=self._top_visible(start), **options)
 
-    def _top_visible(self, rows: Any) -> Array:
+    def _top_visible(self, rows: ArrayLike | None) -> HostArray | None:
         if rows is None:
             return None
         return self._report(lambda v: self._sample_up(v)[0][-1], self.rbms[0]._visible(rows))
 
-    def lower_bound(self, data: Any, log_z: float | None = None, *, n_samples: int = 5) -> Array:
+    def lower_bound(
+        self, data: ArrayLike, log_z: float | None = None, *, n_samples: int = 5
+    ) -> HostArray:
         """E_q[log P(v, h) − log q(h | v)] ≤ log P(v) for each row, as a mean over draws of h."""
         check_counts(n_samples=n_samples)
         rows = self.rbms[0]._visible(data)
@@ -109,8 +117,8 @@ class DBN(Model):
         return bound - self.rbms[-1]._log_z(log_z)
 
     def log_likelihood(
-        self, data: Any, log_z: float | None = None, *, n_samples: int = 20
-    ) -> Array:
+        self, data: ArrayLike, log_z: float | None = None, *, n_samples: int = 20
+    ) -> HostArray:
         """log P(v) for each row. Without `log_z`, each call runs `log_partition`.
 
         The layers between the data and the top are enumerated if they have at most 10 units. If
@@ -135,13 +143,15 @@ class DBN(Model):
             return self._report(enumerated, rows, rows=block) - self.rbms[-1]._log_z(log_z)
         return self._report(sampled, rows) - self.rbms[-1]._log_z(log_z)
 
-    def transform(self, data: Any) -> Array:
+    def transform(self, data: ArrayLike) -> HostArray:
         """The top layer's means, after one upward pass of means."""
         for rbm in self.rbms:
             data = rbm.transform(data)
         return data
 
-    def sample(self, n: int, *, steps: int = 1000, start: Any = None, means: bool = False) -> Array:
+    def sample(
+        self, n: int, *, steps: int = 1000, start: ArrayLike | None = None, means: bool = False
+    ) -> HostArray:
         """Ancestral sampling: `RBM.sample` at the top, and then one pass down."""
         *lower, top = self.rbms
         start = self._top_visible(start)
@@ -159,10 +169,10 @@ class DBN(Model):
         """A copy of `transform` as a network, with a new layer of logits on top. Fine-tune it."""
         check_counts(n_classes=n_classes)
         net, shapes = nn.Sequential(), itertools.pairwise([*self.sizes, n_classes])
-        with self.rng:
+        with self._inference():
             *hidden, head = [nn.Linear(*s, device=self.device, dtype=self.dtype) for s in shapes]
         for layer, rbm in zip(hidden, self.rbms, strict=True):
-            layer.load_state_dict({"weight": rbm.weight.data.T, "bias": rbm.hidden_bias})
+            layer.load_state_dict({"weight": mg.raw(rbm.weight).T, "bias": rbm.hidden_bias})
             net.extend([layer, nn.Sigmoid()])
         return net.append(head)
 
@@ -174,11 +184,13 @@ def _start_as_mirror(rbm: RBM, below: RBM) -> None:
     likelihood raises that bound (Hinton, Osindero and Teh 2006).
     """
     n = below.n_visible
-    if rbm.visible_bias.data.any() or rbm.n_hidden < n or not below.units[0].binary:
+    frozen = not all(p.requires_grad for p in rbm.parameters())
+    if rbm.trained or frozen or rbm.n_hidden < n or not below.units[0].binary:
         return
     weight = rbm.weight.edit()
-    weight[:, :n] = below.weight.data.T
-    rbm.hidden_bias.edit()[:n] = below.visible_bias.data
-    rbm._means()[1][:n] = below._means()[0]
+    weight[:, :n] = mg.raw(below.weight).T
+    rbm.hidden_bias.edit()[:n] = mg.raw(below.visible_bias)
+    rbm.offsets[1].edit()[:n] = mg.raw(below.offsets[0])
     # The spare units are on half of the time, so their mean input is cancelled.
-    rbm.visible_bias.edit()[...] = below.hidden_bias.data - weight[:, n:].sum(axis=1) / 2
+    rbm.visible_bias.edit()[...] = mg.raw(below.hidden_bias) - weight[:, n:].sum(axis=1) / 2
+    rbm.trained = True

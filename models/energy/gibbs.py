@@ -5,23 +5,24 @@ from a simple one at β = 0 to the model at β = 1. Here the simple one has inde
 the energy along the path is (1 − β)·E_base + β·E_model. All arrays are raw, one row per chain.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 import minigrad as mg
-from minigrad.arrays import Array
+from minigrad.arrays import Array, Operand
 from minigrad.models.energy.units import Binary, Units
 
 
 class AnnealingPath(Protocol):
     """What an energy model of your own must provide. `beta` is a number, or one for each row."""
 
-    def log_density(self, x: Array, beta: Array) -> Array:
+    def log_density(self, x: Array, beta: Operand) -> Array:
         """log p_β(x) + log Z_β, for each row."""
 
-    def transition(self, x: Array, beta: Array) -> Array:
+    def transition(self, x: Array, beta: Operand) -> Array:
         """New states, by a random move that leaves p_β invariant. It must not write into `x`."""
 
     def sample_base(self, n_chains: int) -> Array:
@@ -31,15 +32,18 @@ class AnnealingPath(Protocol):
         """log Z_0."""
 
 
-def _temper(model: Array, base: Array, beta: Array) -> Array:
+def is_model(beta: Operand) -> bool:
+    """Whether β is the plain number 1, at which there is nothing to mix."""
+    return isinstance(beta, int | float) and beta == 1
+
+
+def temper(model: Array, base: Array, beta: Operand) -> Array:
     """(1 − β)·base + β·model, for a `model` that has a row for each chain."""
+    if is_model(beta):
+        return model
     if not isinstance(beta, int | float):
         beta = beta.reshape((-1,) + (1,) * (model.ndim - 1))
-    elif beta == 1:
-        return model
-    mixed = beta * model
-    mixed += (1 - beta) * base
-    return mixed
+    return beta * model + (1 - beta) * base
 
 
 class Block(NamedTuple):
@@ -48,64 +52,52 @@ class Block(NamedTuple):
     units: Units
     bias: Array
     base_bias: Array  # their input at β = 0
-    coupling: Callable[[Array], Array]  # the other block's states -> a new array of inputs
+    coupling: Callable[[Array], Array]  # the other block's states -> what these units get from them
 
-    def input(self, other: Array) -> Array:
+    def input(self, other: Array, beta: Operand = 1.0) -> Array:
         """The units' whole input, given the other block's states."""
-        total = self.coupling(other)
-        total += self.bias
-        return total
+        return temper(self.coupling(other) + self.bias, self.base_bias, beta)
 
 
 class BlockGibbs:
     """The path of a machine with two blocks: an RBM's layers, or a DBM's even and odd layers.
 
     A state is that of the `kept` block. The `summed` one is summed out of every density.
+    `step(x, beta)` is the machine's Gibbs step: by default a draw of each block in turn.
     """
 
-    def __init__(self, kept: Block, summed: Block):
-        self.kept, self.summed, self.n_units = kept, summed, len(kept.bias)
-        self.remember(None, None)
+    def __init__(
+        self, kept: Block, summed: Block, step: Callable[[Array, Operand], Array] | None = None
+    ):
+        self.kept, self.summed, self.step, self.n_units = kept, summed, step, len(kept.bias)
 
-    def remember(self, x: Array, summed_input: Array) -> None:
-        """Note the input that `x` gives the other block. A density and a move then share it."""
-        self._x, self._summed_input = x, summed_input
+    def _next_input(self, x: Array, beta: Operand = 1.0) -> Array:
+        return self.kept.input(self.summed.units.sample(self.summed.input(x, beta)), beta)
 
-    def _input_from(self, x: Array, beta: Array) -> Array:
-        if x is not self._x:
-            self.remember(x, self.summed.input(x))
-        return _temper(self._summed_input, self.summed.base_bias, beta)
-
-    def _next_input(self, x: Array, beta: Array) -> Array:
-        other = self.summed.units.sample(self._input_from(x, beta))
-        return _temper(self.kept.input(other), self.kept.base_bias, beta)
-
-    def log_density(self, x: Array, beta: Array = 1.0) -> Array:
+    def log_density(self, x: Array, beta: Operand = 1.0) -> Array:
         kept = self.kept
-        own = _temper(x @ kept.bias, x @ kept.base_bias, beta) + kept.units.log_measure(x)
-        return own + self.summed.units.log_normalizer(self._input_from(x, beta))
+        own = temper(x @ kept.bias, x @ kept.base_bias, beta) + kept.units.log_measure(x)
+        return own + self.summed.units.log_normalizer(self.summed.input(x, beta))
 
-    def transition(self, x: Array, beta: Array = 1.0, clamped: Array = None) -> Array:
-        """Sample one block, then the other (Berglund 2017, Eqs. 3.71 and 3.72).
-
-        Entries where the mask `clamped` is true keep their values.
-        """
-        new = self.kept.units.sample(self._next_input(x, beta))
+    def transition(self, x: Array, beta: Operand = 1.0, clamped: Array | None = None) -> Array:
+        """A Gibbs step. Entries where the mask `clamped` is true keep their values."""
+        new = self.step(x, beta) if self.step else self.kept.units.sample(self._next_input(x, beta))
         return new if clamped is None else np.where(clamped, x, new)
 
     def conditional_mean(self, x: Array) -> Array:
         """The mean of each unit given its neighbours: a state with less noise, for showing."""
-        return self.kept.units.mean(self._next_input(x, 1.0))
+        return self.kept.units.mean(self._next_input(x))
 
     def sample_base(self, n_chains: int) -> Array:
         return self.kept.units.sample(np.tile(self.kept.base_bias, (n_chains, 1)))
 
     def log_base_partition(self) -> Array:
-        return sum(b.units.log_normalizer(b.base_bias) for b in (self.kept, self.summed))
+        kept, summed = (b.units.log_normalizer(b.base_bias) for b in (self.kept, self.summed))
+        return kept + summed
 
     def enumerable(self) -> tuple[float, Callable[[Array], Array]]:
         """The fewest binary units whose states give Z, and their log density."""
-        sizes = [len(b.bias) if b.units.binary else np.inf for b in (self.kept, self.summed)]
+        sizes = [len(b.bias) if b.units.binary else math.inf for b in (self.kept, self.summed)]
         path = self if sizes[0] <= sizes[1] else BlockGibbs(self.summed, self.kept)
         return min(sizes), path.log_density
 
@@ -117,18 +109,18 @@ class SingleSiteGibbs:
         self.couplings, self.bias, self.base_bias = couplings, bias, base_bias
         self.n_units = len(bias)
 
-    def log_density(self, x: Array, beta: Array = 1.0) -> Array:
+    def log_density(self, x: Array, beta: Operand = 1.0) -> Array:
         model = ((x @ self.couplings) * x).sum(axis=1) / 2 + x @ self.bias
-        return _temper(model, x @ self.base_bias, beta)
+        return temper(model, x @ self.base_bias, beta)
 
-    def transition(self, x: Array, beta: Array = 1.0, clamped: Array = None) -> Array:
+    def transition(self, x: Array, beta: Operand = 1.0, clamped: Array | None = None) -> Array:
         """Sample each unit in turn, given all the others, unless the mask `clamped` holds it."""
         x = x.copy()
         # u < σ(a) is logit(u) < a, so a whole sweep's noise can be prepared at once.
         u = mg.random.current().uniform_like(x)
         thresholds = np.log(u / (1 - u))
         for i in range(x.shape[1]):
-            a = _temper(x @ self.couplings[i] + self.bias[i], self.base_bias[i], beta)
+            a = temper(x @ self.couplings[i] + self.bias[i], self.base_bias[i], beta)
             on = thresholds[:, i] < a
             x[:, i] = on if clamped is None else np.where(clamped[:, i], x[:, i], on)
         return x

@@ -1,8 +1,7 @@
 """The general Boltzmann machine, in which any two units may be joined (Berglund 2017, §2.1.1)."""
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 import minigrad as mg
 from minigrad import Tensor, nn
@@ -30,7 +29,7 @@ class BoltzmannMachine(MeanFieldModel):
         inference_steps: int = 5,
         seed: int | None = None,
         device: str | None = None,
-        dtype: Any = np.float32,
+        dtype: DTypeLike = np.float32,
     ):
         check_counts(n_visible=n_visible, inference_steps=inference_steps)
         if n_hidden != 0:
@@ -39,38 +38,36 @@ class BoltzmannMachine(MeanFieldModel):
         self.n_hidden, self.inference_steps = n_hidden, inference_steps
         n_units = n_visible + n_hidden
         self.weight = self._initial_weight((n_units, n_units), device, dtype)
-        self.weight.edit()[...] = np.triu(self.weight.data, 1)
+        self.weight.edit()[...] = np.triu(mg.raw(self.weight), 1)
         self.visible_bias = nn.Parameter(mg.zeros(n_visible, dtype, device))
         self.hidden_bias = nn.Parameter(mg.zeros(n_hidden, dtype, device))
 
-    def _energy(self, layers: list[Array]) -> Array:
+    def _energy(self, layers: list[Array]) -> Tensor:
         (v, h), x = layers, np.hstack(layers)
         pairs = ((x @ np.triu(self.weight, 1)) * x).sum(axis=1)
         return -(pairs + v @ self.visible_bias + h @ self.hidden_bias)
 
-    def loss(self, batch: Any) -> Array:
+    def loss(self, batch: ArrayLike) -> Tensor:
         """The mean energy with v clamped to the batch, minus that of free chains (Eq. 3.64)."""
         path = self.path()
         with self.rng:
-            x = self._chain_states(self._batch(batch).data)
+            x = self._chain_states(mg.raw(self._batch(batch)))
             clamped = np.zeros_like(x, dtype=bool)
             clamped[:, : self.n_visible] = True
             for _ in range(self.inference_steps if self.n_hidden else 0):
                 x = path.transition(x, 1.0, clamped)
-            data, model = (
-                np.split(s, [self.n_visible], axis=1) for s in (x, self.sampler(path, x))
-            )
-        self._batch_means = [layer.mean(axis=0) for layer in data]
-        return self._energy(data).mean() - self._energy(model).mean()
+            particles = self.sampler(path, x)
+        return self._contrast(*(np.split(s, [self.n_visible], axis=1) for s in (x, particles)))
 
     def path(self) -> SingleSiteGibbs:
-        upper = np.triu(self.weight.data, 1)
-        bias = np.concatenate([self.visible_bias.data, self.hidden_bias.data])
-        return SingleSiteGibbs(upper + upper.T, bias, np.concatenate(self._base_biases()))
+        upper = np.triu(mg.raw(self.weight), 1)
+        bias = np.concatenate([mg.raw(self.visible_bias), mg.raw(self.hidden_bias)])
+        base_bias = np.concatenate([self._base_bias(0), self._base_bias(1)])
+        return SingleSiteGibbs(upper + upper.T, bias, base_bias)
 
     def _mean_field(self, v: Array, steps: int) -> list[Array]:
         path = self.path()
-        x = np.hstack([v, np.tile(self._means()[1], (len(v), 1))])
+        x = np.hstack([v, np.tile(mg.raw(self.offsets[1]), (len(v), 1))])
         for _ in range(steps):
             for i in range(self.n_visible, path.n_units):
                 x[:, i] = mg.sigmoid(x @ path.couplings[i] + path.bias[i])
@@ -85,8 +82,8 @@ class BoltzmannMachine(MeanFieldModel):
     def _centre_gradients(self, offsets: list[Array]) -> None:
         """The formulas of centring.py, with all units on both sides of the weights."""
         biases, mean = self._layers()[1], np.concatenate(offsets)
-        cross = np.outer(np.concatenate([bias.grad.data for bias in biases]), mean)
-        g = np.triu(self.weight.grad.data - cross - cross.T, 1)
+        cross = np.outer(np.concatenate([mg.raw(bias.grad) for bias in biases]), mean)
+        g = np.triu(mg.raw(self.weight.grad) - cross - cross.T, 1)
         self.weight.grad = Tensor(g)
         for bias, shift in zip(biases, np.split((g + g.T) @ mean, [self.n_visible]), strict=True):
             bias.grad.edit()[...] -= shift

@@ -5,15 +5,16 @@ follows from it flatters the model. The reverse run errs the other way. Trust a 
 two agree. (Neal 2001; Salakhutdinov and Murray 2008; Burda, Grosse and Salakhutdinov 2015.)
 """
 
+import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Sequence
+from typing import Self
 
 import numpy as np
 
 import minigrad as mg
-from minigrad.arrays import Array, devices
+from minigrad.arrays import Array, HostArray, Operand, devices
 from minigrad.data import check_counts
 from minigrad.models.energy.gibbs import AnnealingPath
 
@@ -36,7 +37,7 @@ class Estimate(float):
     method: str = "exact"
     stderr: float = 0.0
     ess: float = math.inf
-    chains: Any = None
+    chains: HostArray | None = None
     low: float
     high: float
 
@@ -44,7 +45,7 @@ class Estimate(float):
         self.low = self.high = float(value)
 
     @classmethod
-    def from_chains(cls, chains: Array, method: str) -> Self:
+    def from_chains(cls, chains: HostArray, method: str) -> Self:
         """Average the chains' estimates of Z, or of 1/Z if they ran in reverse."""
         sign = 1 if method == "ais" else -1
         top = (sign * chains).max()
@@ -76,21 +77,6 @@ def block_rows(width: int, device: str | None) -> int:
     return max(1, (2**24 if (device or mg.get_device()) == "gpu" else 2**16) // width)
 
 
-def binary_states(
-    n_units: int, device: str | None = None, dtype: Any = np.float64, rows: int = 256
-) -> Iterator[Array]:
-    """All 2ⁿ states of n binary units, so many rows at a time."""
-    if n_units > MOST_UNITS:
-        raise ValueError(
-            f"an exact answer needs all 2^{n_units} states of {n_units} binary units, and the "
-            f"limit is {MOST_UNITS} units"
-        )
-    arange = devices.array_module(device).arange
-    for start in range(0, 2**n_units, rows):
-        codes = arange(start, min(start + rows, 2**n_units))
-        yield ((codes[:, None] >> arange(n_units)) & 1).astype(dtype)
-
-
 def log_sum_over_states(
     log_density: Callable[[Array], Array], n_units: int, device: str | None = None, width: int = 256
 ) -> Array:
@@ -99,11 +85,16 @@ def log_sum_over_states(
     `log_density` takes states (m, n_units) and returns (m,), or (..., m) for several sums at once.
     `width` is about how many numbers it needs for each state.
     """
-    total = None
-    for states in binary_states(n_units, device, rows=block_rows(width, device)):
-        part = mg.logsumexp(log_density(states), axis=-1)
-        total = part if total is None else mg.logsumexp(np.stack([total, part]), axis=0)
-    return total
+    if n_units > MOST_UNITS:
+        raise ValueError(f"cannot enumerate {n_units} binary units: the limit is {MOST_UNITS}")
+    arange, rows = devices.array_module(device).arange, block_rows(width, device)
+
+    def part(start: int) -> Array:
+        codes = arange(start, min(start + rows, 2**n_units))
+        states = ((codes[:, None] >> arange(n_units)) & 1).astype(np.float64)
+        return mg.logsumexp(log_density(states), axis=-1)
+
+    return functools.reduce(np.logaddexp, map(part, range(0, 2**n_units, rows)))
 
 
 def annealing_schedule(steps: int) -> list[float]:
@@ -116,18 +107,22 @@ def annealing_schedule(steps: int) -> list[float]:
     return [float(beta) for beta in np.interp(np.linspace(0, 14500, steps + 1), *knots)]
 
 
-def _log_weights(path: AnnealingPath, x: Array, betas: Sequence[float]) -> Array:
+def _log_weights(path: AnnealingPath, x: Array, betas: Sequence[float]) -> HostArray:
     """Carry samples of the first β to the last. The mean weight estimates Z_last / Z_first."""
+
+    def anneal(x: Array, total: Array, before: Operand, after: Operand) -> tuple[Array, Array]:
+        gain = path.log_density(x, after) - path.log_density(x, before)
+        return path.transition(x, after), total + gain
+
     total = np.zeros_like(x[:, 0], dtype=np.float64)
-    for before, after in itertools.pairwise(map(float, betas)):
-        total += path.log_density(x, after) - path.log_density(x, before)
-        x = path.transition(x, after)
+    for before, after in itertools.pairwise(betas):
+        x, total = anneal(x, total, before, after)
     return devices.asarray(total, "cpu")
 
 
 def _betas(steps: int | Sequence[float]) -> Sequence[float]:
-    if np.ndim(steps) == 0:
-        return annealing_schedule(steps)  # type: ignore[arg-type]
+    if not isinstance(steps, Iterable):
+        return annealing_schedule(steps)
     betas = [float(beta) for beta in np.asarray(steps)]
     if betas[:1] != [0] or betas[-1] != 1 or not (np.diff(betas) >= 0).all():
         raise ValueError("a schedule of β must rise from 0 to 1")

@@ -4,11 +4,13 @@ A sampler is called with a model's `AnnealingPath` and the states of a batch of 
 the negative particles (Berglund 2017, §3.6.2). They differ in where their chains start.
 """
 
+from typing import Any
+
 import numpy as np
 
 import minigrad as mg
 from minigrad import Tensor
-from minigrad.arrays import Array, devices
+from minigrad.arrays import Array, HostArray, devices
 from minigrad.data import check_counts
 from minigrad.models.energy.gibbs import AnnealingPath
 
@@ -43,11 +45,11 @@ class PCD(CD):
         """`count` chains: the stored ones, on the data's device, or else rows of the data."""
         if self.chains is None or self.chains.shape != (count, data.shape[1]):
             return np.tile(data, (-(-count // len(data)), 1))[:count]
-        return devices.asarray(self.chains.data, devices.device_of(data), data.dtype)
+        return _beside(self.chains, data)
 
     def __call__(self, path: AnnealingPath, x: Array) -> Array:
         self.chains = Tensor(super().__call__(path, self._chains(x, self.n_chains)))
-        return self.chains.data
+        return mg.raw(self.chains)
 
 
 class ParallelTempering(PCD):
@@ -63,11 +65,11 @@ class ParallelTempering(PCD):
         check_counts(n_temperatures=n_temperatures)
         if n_temperatures < 2:
             raise ValueError("tempering needs at least 2 temperatures")
-        self.n_temperatures, self.rounds = n_temperatures, 0
+        self.n_temperatures = n_temperatures
         self.acceptance: Tensor | None = None
 
     @property
-    def swap_rates(self) -> Array:
+    def swap_rates(self) -> HostArray:
         """The share of recent swaps accepted by each pair, from β = 0 up. Near 0 marks a gap."""
         if self.acceptance is None:
             raise ValueError("there are no swap rates before the sampler has run")
@@ -90,17 +92,21 @@ class ParallelTempering(PCD):
                 swap = swap[..., None]
                 x[hot], x[cold] = np.where(swap, x[cold], x[hot]), np.where(swap, x[hot], x[cold])
             x = x.reshape(levels * self.n_chains, -1)
-            self._note(rates)
+            if self.acceptance is not None:  # an average over about the last 50 rounds
+                rates = 0.02 * rates + 0.98 * _beside(self.acceptance, rates)
+            self.acceptance = Tensor(rates)
         self.chains = Tensor(x)
         return x[-self.n_chains :]
 
-    def _note(self, rates: Array) -> None:
-        """Average the swap rates: over all rounds at first, and later over about the last 100."""
-        self.rounds += 1
-        if self.acceptance is not None:
-            old = devices.asarray(self.acceptance.data, devices.device_of(rates), rates.dtype)
-            rates = old + (rates - old) / min(self.rounds, 100)
-        self.acceptance = Tensor(rates)
+    def _from_format_1(self, state: dict[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in state.items() if name != "rounds"}
+
+
+def _beside(stored: Tensor, x: Array) -> Array:
+    """`stored` as a raw array with the device and dtype of `x`, in case the model has moved."""
+    device = devices.device_of(x)
+    moved = (stored.device, stored.dtype) != (device, x.dtype)
+    return devices.asarray(mg.raw(stored), device, x.dtype) if moved else mg.raw(stored)
 
 
 def _gain(path: AnnealingPath, x: Array, own: Array, other: Array) -> Array:
@@ -110,15 +116,24 @@ def _gain(path: AnnealingPath, x: Array, own: Array, other: Array) -> Array:
     return gain.reshape(own.shape)
 
 
-def choose_sampler(method: str | CD, k: int, n_chains: int, previous: CD) -> CD:
-    """The sampler of that name. If `previous` is of the same kind, its chains carry on."""
-    if isinstance(method, CD):
-        return method
-    if method == "cd":
-        return CD(k)
-    if method not in ("pcd", "tempering"):
+def choose_sampler(
+    own: CD, method: str | CD | None, k: int | None, n_chains: int | None, batch_size: int
+) -> CD:
+    """The sampler that `method` is or names, or else `own`, with `k` and `n_chains` if given.
+
+    A new one of the same kind as `own` takes over its chains.
+    """
+    given = {name: n for name, n in {"k": k, "n_chains": n_chains}.items() if n is not None}
+    check_counts(**given)
+    if method is None or isinstance(method, CD):
+        sampler = method or own
+    elif method == "cd":
+        sampler = CD()
+    elif method in ("pcd", "tempering"):
+        sampler = (PCD if method == "pcd" else ParallelTempering)(n_chains=batch_size)
+        if isinstance(own, PCD) and type(own) is type(sampler):
+            sampler.chains = own.chains
+    else:
         raise ValueError(f'unknown method {method!r}: use "cd", "pcd", "tempering" or a sampler')
-    sampler = PCD(k, n_chains) if method == "pcd" else ParallelTempering(k, n_chains)
-    if isinstance(previous, PCD) and type(previous) is type(sampler):
-        sampler.chains = previous.chains
+    vars(sampler).update({name: n for name, n in given.items() if hasattr(sampler, name)})
     return sampler

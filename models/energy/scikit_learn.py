@@ -8,7 +8,7 @@ from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, Transfo
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from minigrad.arrays import Array
+from minigrad.arrays import HostArray
 from minigrad.models.energy.rbm import RBM
 
 
@@ -67,7 +67,7 @@ class BernoulliRBM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         self._n_features_out = self.rbm_.n_hidden
         return self
 
-    def _rows(self, X: Any, reset: bool = False) -> Array:
+    def _rows(self, X: Any, reset: bool = False) -> HostArray:
         if not reset:
             check_is_fitted(self, "rbm_")
         X = validate_data(self, X, reset=reset, accept_sparse="csr", dtype=(np.float64, np.float32))
@@ -78,17 +78,17 @@ class BernoulliRBM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
             return X.clip(0, 1)
         return X
 
-    def transform(self, X: Any) -> Array:
+    def transform(self, X: Any) -> HostArray:
         """P(h = 1 | v) for each row."""
         X = self._rows(X)
         return self.rbm_.transform(X)
 
-    def score_samples(self, X: Any) -> Array:
+    def score_samples(self, X: Any) -> HostArray:
         """The log pseudo-likelihood of each row. It is exact, where scikit-learn's is random."""
         X = self._rows(X)
         return self.rbm_.pseudo_log_likelihood(X)
 
-    def gibbs(self, v: Any) -> Array:
+    def gibbs(self, v: Any) -> HostArray:
         """One Gibbs step from a row, or from each of several."""
         rows = self._rows(v if np.ndim(v) == 2 else np.reshape(v, (1, -1)))
         return self.rbm_.sample(len(rows), steps=1, start=rows).reshape(np.shape(v)) > 0

@@ -1,15 +1,20 @@
 """Greedy training of a stack of RBMs, each on the hidden activity of the one below."""
 
+import copy
+import os
+import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+import minigrad as mg
 from minigrad import optim
 from minigrad.arrays import Array
 from minigrad.data import check_counts
+from minigrad.models.energy.base import EnergyOptions
 from minigrad.models.energy.rbm import RBM
+from minigrad.optim.checkpoints import check_path
 
 
 def check_sizes(sizes: Sequence[int]) -> list[int]:
@@ -23,26 +28,50 @@ def train_stack(
     rbms: Sequence[RBM],
     rows: Array,
     epochs: int | Sequence[int],
-    options: dict[str, Any],
+    options: EnergyOptions,
     prepare: Callable[[RBM, RBM], None] | None = None,
 ) -> optim.History:
-    """Fit each RBM in turn, after `prepare(rbm, the one below)`. Returns their histories, joined.
-
-    Each has its own checkpoint: "name.npz" becomes "name.1.npz", "name.2.npz" and so on.
-    """
+    """Fit each RBM in turn, after `prepare(rbm, the one below)`. Returns the joined history."""
     budgets = np.broadcast_to(epochs, len(rbms)) if np.ndim(epochs) == 0 else np.asarray(epochs)
     if budgets.shape != (len(rbms),) or budgets.dtype.kind != "i" or budgets.min() < 0:
         raise ValueError(f"epochs must be a count, or one for each of {len(rbms)} RBMs: {epochs}")
-    history, checkpoint = [], options.get("checkpoint")
+    if isinstance(options.get("optimizer"), optim.Optimizer):
+        raise ValueError("each RBM needs its own optimizer: give a function that makes one")
+    name, resume = options.get("checkpoint"), options.get("resume", False)
+    if (comm := options.get("comm")) is not None and comm.rank > 0:
+        name, resume = None, False  # only the first rank touches files
+    files = [name and _checkpoint(name, level + 1, resume) for level in range(len(rbms))]
+    history: optim.History = []
     for level, rbm in enumerate(rbms):
         if level:
-            below = rbms[level - 1]
-            rows = below._report(below._encode, below._visible(rows))
+            rows = _hidden_means(rbms[level - 1], rows)
             if prepare is not None:
-                prepare(rbm, below)
-        if checkpoint is not None:
-            options["checkpoint"] = Path(checkpoint).with_suffix(f".{level + 1}.npz")
+                prepare(rbm, rbms[level - 1])
         if budgets[level]:
-            rbm.fit(rows, epochs=int(budgets[level]), **options)
+            if rbm.rng is mg.random.current():  # a DBN's RBMs take turns with its generator
+                rbm.training_state = None
+            own = copy.deepcopy(options.get("method"))  # a sampler holds one RBM's chains
+            changes: EnergyOptions = {"checkpoint": files[level], "resume": resume, "method": own}
+            rbm.fit(rows, epochs=int(budgets[level]), **options | changes)
             history += [{"layer": level + 1, **epoch} for epoch in rbm.history]
     return history
+
+
+def _hidden_means(rbm: RBM, data: Array) -> Array:
+    """Training data for the RBM above: the hidden means, given v as `fit` reads it."""
+
+    def encode(v: Array) -> Array:
+        v = rbm.rng.bernoulli(v) if rbm.units[0].unit_interval else v
+        return rbm.units[1].mean(rbm._hidden_input(v))
+
+    return rbm._per_row(encode, data)
+
+
+def _checkpoint(name: str | os.PathLike[str], layer: int, resume: bool) -> Path:
+    """A layer's own file. For the first, "run.npz" gives "run.1.npz", and "a.5" "a.5.1.npz"."""
+    path = Path(f"{os.fspath(name).removesuffix('.npz')}.{layer}.npz")
+    old = Path(name).with_suffix(f".{layer}.npz")  # in format 1, the number replaced any suffix
+    if resume and not path.exists() and old.exists() and "__class__" not in mg.load(old)["model"]:
+        shutil.copy(old, path)
+    check_path(path, resume)  # now, and not after the layers below have trained
+    return path

@@ -7,11 +7,11 @@ Mean field replaces it by independent units q(h), and for any q,
 The energy is linear in each unit, so its expectation is the energy at the means.
 """
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import ArrayLike
 
-from minigrad.arrays import Array
+from minigrad import Tensor, optim
+from minigrad.arrays import Array, HostArray
 from minigrad.models.energy.base import EnergyModel
 from minigrad.models.energy.partition import CHEAP_UNITS_PER_ROW, block_rows, log_sum_over_states
 from minigrad.models.energy.units import binary_entropy
@@ -24,26 +24,35 @@ class MeanFieldModel(EnergyModel):
         """v and the means of each hidden layer, after `steps` sweeps of coordinate ascent."""
         raise NotImplementedError
 
-    def _energy(self, layers: list[Array]) -> Array:
+    def _energy(self, layers: list[Array]) -> Tensor:
         """E for each row of states or means, given layer by layer."""
         raise NotImplementedError
 
-    def transform(self, data: Any, *, layer: int = -1, steps: int = 30) -> Array:
+    def _contrast(self, data: list[Array], particles: list[Array]) -> Tensor:
+        """The loss, from each layer's states with the data clamped, and in the free chains."""
+        self._move_offsets(data[1:])
+        return optim.sum_parts(
+            positive_phase=self._energy(data).mean(), negative_phase=-self._energy(particles).mean()
+        )
+
+    def transform(self, data: ArrayLike, *, layer: int = -1, steps: int = 30) -> HostArray:
         """The mean-field means of a hidden layer, the top one by default. The first is 1."""
         if not -len(self.units) < layer < len(self.units):
             raise ValueError(f"layer must lie from 1 to {len(self.units) - 1}, got {layer}")
-        return self._report(lambda v: self._mean_field(v, steps)[layer], self._visible(data))
+        return self._per_row(lambda v: self._mean_field(v, steps)[layer], data)
 
-    def lower_bound(self, data: Any, log_z: float | None = None, *, steps: int = 30) -> Array:
+    def lower_bound(
+        self, data: ArrayLike, log_z: float | None = None, *, steps: int = 30
+    ) -> HostArray:
         """The variational bound on log P(v) for each row. It is a bound only if log Z is right."""
 
         def bound(v: Array) -> Array:
             layers = self._mean_field(v, steps)
             return sum(binary_entropy(q).sum(axis=1) for q in layers[1:]) - self._energy(layers)
 
-        return self._report(bound, self._visible(data)) - self._log_z(log_z)
+        return self._per_row(bound, data) - self._log_z(log_z)
 
-    def log_likelihood(self, data: Any, log_z: float | None = None) -> Array:
+    def log_likelihood(self, data: ArrayLike, log_z: float | None = None) -> HostArray:
         """log P(v) for each row if at most 10 hidden units need enumerating, else `lower_bound`.
 
         Without `log_z`, each call runs `log_partition`.
@@ -61,4 +70,4 @@ class MeanFieldModel(EnergyModel):
             return log_sum_over_states(log_density, n_free, self.device, len(v) * self._width())
 
         rows = block_rows(self._width() << n_free, self.device)
-        return self._report(log_marginal, self._visible(data), rows=rows) - self._log_z(log_z)
+        return self._per_row(log_marginal, data, rows) - self._log_z(log_z)

@@ -29,13 +29,17 @@ def build(kind, sizes, **options):
     return (models.RBM if kind == "rbm" else models.BoltzmannMachine)(*sizes, **options)
 
 
+def parameters(model):
+    return {name: parameter.numpy() for name, parameter in model.named_parameters()}
+
+
 def tiny(kind, sizes, seed=0, scale=1.5):
     """A float64 machine with random parameters, and a random base distribution."""
     mg.seed(seed)
     model, rng = build(kind, sizes, seed=seed, dtype=np.float64), np.random.default_rng(seed)
-    model.load_state_dict({k: rng.normal(0, scale, v.shape) for k, v in model.state_dict().items()})
+    model.load_state_dict({k: rng.normal(0, scale, v.shape) for k, v in parameters(model).items()})
     for offset in getattr(model, "offsets", []):
-        offset[...] = rng.uniform(0.2, 0.8, offset.shape)
+        offset.edit()[...] = rng.uniform(0.2, 0.8, offset.shape)
     return model
 
 
@@ -50,7 +54,7 @@ def codes(x):
 
 def quadratic_form(model):
     """U and b, such that E(x) = −xᵀUx − bᵀx over all of the machine's units."""
-    p = model.state_dict()
+    p = parameters(model)
     bias = np.concatenate([value for name, value in p.items() if "bias" in name])
     if isinstance(model, models.BoltzmannMachine):
         return np.triu(p["weight"], 1), bias

@@ -110,7 +110,7 @@ def test_gaussian_visible_units_against_quadrature():
     rbm.load_state_dict(tiny("rbm", [2, 3], scale=0.7).state_dict())
     axis = np.arange(-10, 10, 0.2)
     grid = np.stack(np.meshgrid(axis, axis), axis=-1).reshape(-1, 2)
-    (w, b, c), h = rbm.state_dict().values(), states(3)
+    (w, b, c), h = oracle.parameters(rbm).values(), states(3)
     own = grid @ b - (grid**2).sum(axis=1) / 2
     np.testing.assert_allclose(rbm.free_energy(grid), -own - logsumexp(grid @ w @ h.T + h @ c, 1))
     np.testing.assert_allclose(rbm.path().log_density(grid), -rbm.free_energy(grid))
@@ -150,7 +150,7 @@ def test_a_large_dbm_reports_its_bound():
 def dbn_distribution(dbn):
     p = oracle.visible_distribution(dbn.rbms[-1])
     for rbm in dbn.rbms[-2::-1]:
-        w, b, c = rbm.state_dict().values()
+        w, b, c = oracle.parameters(rbm).values()
         p = p @ oracle.conditional(states(len(c)) @ w.T + b, states(len(b)))
     return p
 

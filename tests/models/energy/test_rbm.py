@@ -65,7 +65,7 @@ def test_the_gradient_is_the_closed_form(rbm):
     v = states(rbm.n_visible)[[0, -1, -1]]
     rbm.sampler = PCD(n_chains=5)
     found = oracle.flat_gradient(rbm, rbm.loss(v))
-    w, _, c = rbm.state_dict().values()
+    w, _, c = oracle.parameters(rbm).values()
 
     def statistics(v):
         h = expit(v @ w + c)
@@ -75,14 +75,16 @@ def test_the_gradient_is_the_closed_form(rbm):
     np.testing.assert_allclose(found, expected, atol=1e-12)
 
 
-def test_cd_through_the_loss_draws_what_the_sampler_alone_draws():
-    """The loss lends the sampler a product that it has made already."""
-    rbm, v = tiny("rbm", [3, 2]), np.repeat(states(3), 20, axis=0)
-    rbm.sampler, state = CD(2), rbm.rng.state
-    found, rbm.rng.state = rbm.loss(v).item(), state
-    with rbm.rng:
-        particles = CD(2)(rbm.path(), v)
-    assert found == pytest.approx(rbm.free_energy(v).mean() - rbm.free_energy(particles).mean())
+@pytest.mark.parametrize("method", ["cd", "pcd", "tempering"])
+def test_the_gibbs_step_that_runs_is_the_one_in_the_rbm_s_file(method):
+    class Stuck(models.RBM):
+        def _gibbs_step(self, v, beta=1.0):
+            return np.ones_like(v)
+
+    rbm = Stuck(3, 2).fit(np.zeros((4, 3)), epochs=1, method=method)
+    before = rbm.free_energy([[0, 0, 0], [1, 1, 1]])
+    assert rbm.loss(np.zeros((4, 3))).item() == pytest.approx(before[0] - before[1])
+    assert rbm.sample(5, steps=1).all()
 
 
 def test_the_free_energy_does_not_overflow():
@@ -163,10 +165,11 @@ def test_grey_levels_are_probabilities():
 
 def test_fit_keeps_parameters_and_chains_that_exist_already():
     rbm = tiny("rbm", [3, 2]).fit(np.eye(3), epochs=1)
-    before, chains = rbm.state_dict(), rbm.sampler.chains
+    before, chains = oracle.parameters(rbm), rbm.sampler.chains
     rbm.fit(np.ones((2, 3)), epochs=0)
-    np.testing.assert_equal(rbm.state_dict(), before)
+    np.testing.assert_equal(oracle.parameters(rbm), before)
     assert rbm.sampler.chains is chains
+    assert rbm.offsets[0].tolist() == [1, 1, 1]
 
 
 @pytest.mark.parametrize(

@@ -96,7 +96,7 @@ def test_tempering_crosses_between_modes_where_gibbs_sampling_cannot():
 
 
 def gibbs_kernel(rbm):
-    w, b, c = rbm.state_dict().values()
+    w, b, c = oracle.parameters(rbm).values()
     v, h = oracle.states(len(b)), oracle.states(len(c))
     return oracle.conditional(v @ w + c, h) @ oracle.conditional(h @ w.T + b, v)
 

@@ -1,6 +1,7 @@
 """What holds for every machine: gradients, centring, saving, resuming and devices."""
 
 import pickle
+import shutil
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from minigrad import data, models
 from minigrad.models.energy.samplers import PCD
 from tests.models.energy import oracle
 from tests.models.energy.oracle import build, states, tiny
+from tests.saved import make
 
 SIZES = {"rbm": [6, 3], "general": [6, 2], "dbm": [6, 3, 2], "dbn": [6, 3, 7]}
 ROWS = np.random.default_rng(0).random((23, 6))
@@ -49,16 +51,14 @@ def flat(model):
 def test_a_centred_step_is_a_plain_step_in_centred_coordinates(kind, gradient):
     model, twin, v = tiny(kind, SIZES[kind]), tiny(kind, SIZES[kind]), ROWS > 0.5
     upper, start = oracle.quadratic_form(model)[0], flat(model)
-    old_offsets = np.concatenate([v.mean(axis=0), *(o.numpy() for o in model.offsets[1:])])
     model.fit(v, epochs=1, lr=1, gradient=gradient)
     twin.fit(v, epochs=1, lr=1, gradient="plain")
     plain_step = flat(twin) - start
 
-    data_mean = np.concatenate(model._batch_means)
-    np.testing.assert_allclose(data_mean[:6], v.mean(axis=0))
-    mean = 0.99 * old_offsets + 0.01 * data_mean
-    if gradient == "enhanced":
-        mean = (data_mean + (data_mean - plain_step[upper.size :])) / 2
+    mean = np.concatenate([offset.numpy() for offset in model.offsets])
+    np.testing.assert_allclose(mean[:6], v.mean(axis=0))
+    if gradient == "enhanced":  # the plain step of a bias is the data's mean less the model's
+        mean = mean - plain_step[upper.size :] / 2
 
     def ordinary(theta):  # expand −(x − μ)ᵀU(x − μ) − bᵀx
         u = theta[: upper.size].reshape(upper.shape) * (upper != 0)
@@ -66,6 +66,55 @@ def test_a_centred_step_is_a_plain_step_in_centred_coordinates(kind, gradient):
 
     centred_step = mg.grad(lambda theta: ordinary(theta) @ plain_step)(start)
     np.testing.assert_allclose(flat(model) - start, ordinary(centred_step), atol=1e-12)
+
+
+def test_the_hidden_offsets_are_running_means_kept_in_training_mode():
+    rbm = tiny("rbm", [6, 3])
+    expected = 0.99 * rbm.offsets[1].numpy() + 0.01 * rbm.transform(ROWS).mean(axis=0)
+    rbm.loss(ROWS)
+    rbm.eval().loss(ROWS)
+    np.testing.assert_allclose(rbm.offsets[1].numpy(), expected)
+
+
+@pytest.mark.parametrize("kind", ["rbm", "general", "dbm"])
+def test_a_state_dict_holds_the_base_of_annealing(kind):
+    model, copy = tiny(kind, SIZES[kind]), build(kind, SIZES[kind], dtype=np.float64)
+    copy.load_state_dict(model.state_dict())
+    assert copy.path().log_base_partition() == model.path().log_base_partition()
+
+
+@pytest.mark.parametrize("kind", ["rbm", "general", "dbm"])
+def test_fit_keeps_an_assigned_sampler(kind):
+    model = build(kind, SIZES[kind])
+    model.sampler = sampler = PCD(k=3, n_chains=7)
+    assert model.fit(ROWS, epochs=1).sampler is sampler
+    assert (sampler.k, len(sampler.chains)) == (3, 7)
+
+
+@pytest.mark.parametrize("kind", [*SIZES, "pretraining"])
+def test_each_frozen_parameter_stays_as_it_is(kind):
+    name = "dbm" if kind == "pretraining" else kind
+    for key, before in oracle.parameters(build(name, SIZES[name], seed=0)).items():
+        model = build(name, SIZES[name], seed=0)
+        dict(model.named_parameters())[key].requires_grad = False
+        (model.pretrain if kind == "pretraining" else model.fit)(ROWS, epochs=1)
+        np.testing.assert_array_equal(model.state_dict()[key], before)
+
+
+def test_stacks_with_dotted_names_have_checkpoints_of_their_own(tmp_path):
+    for name in ("run_lr0.1", "run_lr0.5", "run.npz"):
+        build("dbn", SIZES["dbn"]).fit(ROWS, epochs=1, checkpoint=tmp_path / name, resume=True)
+    expected = {f"{name}.{n}.npz" for name in ("run_lr0.1", "run_lr0.5", "run") for n in (1, 2)}
+    assert {file.name for file in tmp_path.iterdir()} == expected
+
+
+def test_a_stack_finds_files_of_format_1_whose_names_lost_a_suffix(tmp_path):
+    for file in (make.FOLDER / "runs").glob("dbn.*"):
+        shutil.copy(file, tmp_path)
+    stored = mg.load(tmp_path / "dbn.1.npz")["history"]
+    options = make.BRIEFLY | {"epochs": 3, "checkpoint": tmp_path / "dbn.ckpt", "resume": True}
+    dbn = models.DBN([6, 3, 2], seed=99).fit(make.X, **options)
+    assert dbn.history[0]["loss"] == stored[0]["loss"]
 
 
 @every_kind
@@ -214,7 +263,7 @@ def test_a_dbn_unrolls_into_a_copy_of_itself(device):
 
 
 @pytest.mark.parametrize(
-    ("make", "message"),
+    ("call", "message"),
     [
         (lambda: models.RBM(3, 0), "n_hidden must be"),
         (lambda: models.RBM(3, 2, visible="poisson"), "unknown unit type"),
@@ -231,6 +280,6 @@ def test_a_dbn_unrolls_into_a_copy_of_itself(device):
         (lambda: models.RBM(6, 2, visible="gaussian").pseudo_log_likelihood(ROWS), "binary"),
     ],
 )
-def test_clear_errors(make, message):
+def test_clear_errors(call, message):
     with pytest.raises(ValueError, match=message):
-        make()
+        call()
