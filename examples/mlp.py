@@ -2,7 +2,7 @@
 
     python examples/mlp.py                               # the bundled 8×8 digits
     python examples/mlp.py --model conv --data mnist
-    python examples/mlp.py --data table.csv              # values in [0, 1], then the class
+    python examples/mlp.py --data table.csv              # the class is in the last column
 
 The baseline is a linear classifier, trained in the same way. The text reports no figure for these
 two networks, so --paper only selects MNIST.

@@ -192,8 +192,8 @@ def _mean_losses(
     if len(diverged) or not weights_finite:
         raise FloatingPointError(
             f"training diverged at step {min(diverged, default=len(steps))} of epoch {epoch + 1}: "
-            "the loss or the weights are not finite. Lower the learning rate; a checkpoint still "
-            "holds the last good epoch"
+            "the loss or the weights are not finite. Lower the learning rate, and start with a new "
+            "model, or resume from a checkpoint, which still holds the last good epoch"
         )
     return {name: float(values.mean(dtype=np.float64)) for name, values in columns.items()}
 
