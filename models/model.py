@@ -161,8 +161,7 @@ class Model(nn.Module):
         `fit` records it. A loop of your own cannot, so its work is known by `starts_at_zero`.
         """
         witness = dict(self.named_parameters()).get(self.starts_at_zero or "")
-        learned = witness is not None and witness.requires_grad and witness.numpy().any()
-        return bool(self.initialized.item() or learned)
+        return bool(self.initialized.item() or (witness is not None and witness.numpy().any()))
 
     @trained.setter
     def trained(self, value: bool) -> None:
@@ -175,12 +174,6 @@ class Model(nn.Module):
     def _from_format_1(self, state: dict[str, Any]) -> dict[str, Any]:
         self.trained = bool(state["history"])
         return state
-
-    def _train(
-        self, loss: Callable[..., Array], optimizer: optim.Optimizer, batches: Any, **options: Any
-    ) -> None:
-        with self.rng:
-            self.history = optim.train(self, loss, optimizer, batches, **options)
 
     # --------------------------------------------------------------------------- random numbers
 

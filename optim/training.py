@@ -109,13 +109,15 @@ def train(
         try:
             for number, batch in enumerate(steps):
                 done = (epoch + number / len(steps)) / epochs
-                optimizer.lr_scale = lr_scale if schedule is None else schedule(done)
+                if schedule is not None:
+                    optimizer.lr_scale = schedule(done)
                 if on_progress is not None:
                     on_progress(done)
                 losses.append(step(*ranks.share(batch)))
                 report(epoch + number / len(steps))
         finally:
-            optimizer.lr_scale = lr_scale  # or its next run would go on at this one's last rate
+            if schedule is not None:  # or the next run would go on at this one's last rate
+                optimizer.lr_scale = lr_scale
         return losses
 
     def finished() -> bool:

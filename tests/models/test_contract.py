@@ -9,12 +9,13 @@ import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import pytest
 
 import minigrad as mg
-from minigrad import models
+from minigrad import models, nn, optim
 from minigrad.arrays import devices
 from minigrad.saving.saveable import snapshot
 from tests.saved import make
@@ -192,6 +193,28 @@ def test_fit_takes_the_shared_options(row):
 
 
 @every_iterative_model
+def test_the_hooks_run_around_each_update_of_the_given_optimizer(row, tmp_path):
+    events, kept = [], nn.Linear(1, 1)
+
+    class Noted(optim.SGD):
+        def step(self):
+            events.append("gradients" if next(self.parameters()).grad is not None else "none")
+            super().step()
+
+    hooks = {name: partial(events.append, name) for name in ("before_step", "after_step")}
+    row.fit(row.new(), optimizer=Noted, keep={"kept": kept}, checkpoint=tmp_path / "a", **hooks)
+    assert events and events == ["before_step", "gradients", "after_step"] * (len(events) // 3)
+    assert all("kept" in mg.load(path) for path in tmp_path.iterdir())
+
+
+@each(name for name in TABLE if name not in ("OneGram", "DBN"))  # each of its RBMs needs its own
+def test_an_optimizer_may_be_given_made_or_unmade(row):
+    model = row.new()
+    row.fit(model, optimizer=optim.RMSprop(model.parameters()))
+    assert_same(model, row.fit(row.new(), optimizer=optim.RMSprop))
+
+
+@every_iterative_model
 def test_no_schedule_means_a_constant_rate(row):
     assert_same(row.fit(row.new(), schedule=None), row.fit(row.new(), schedule=lambda done: 1.0))
 
@@ -203,6 +226,62 @@ def test_loss_is_a_differentiable_scalar(row):
     assert (loss.shape, loss.dtype) == ((), np.float32)
     loss.backward()
     assert any(p.grad is not None and p.grad.numpy().any() for p in model.parameters())
+
+
+# ------------------------------------------------------------------------- what fit leaves alone
+
+FLIPPED = {id(array): array.max() - array for array in (X, TARGETS, ROLLS, TEXTS)}
+
+
+def other_data(row):
+    return [FLIPPED.get(id(array), array) for array in row.data]
+
+
+@every_model
+def test_being_trained_is_recorded_in_files_and_state_dicts(row, tmp_path):
+    for model, trained in [(row.new(), False), (row.trained(), True)]:
+        twin = row.new()
+        twin.load_state_dict(model.state_dict())
+        loaded = through_a_file(model, tmp_path / "model.npz")
+        assert [model.trained, twin.trained, loaded.trained] == [trained] * 3
+
+
+@every_iterative_model
+@pytest.mark.parametrize("trained_by", ["fit", "a state dict", "an own loop"])
+def test_a_trained_model_is_not_started_over(row, trained_by):
+    model = row.trained() if trained_by == "fit" else row.new()
+    if trained_by == "a state dict":
+        model.load_state_dict({k: v.numpy() for k, v in model.named_parameters()}, strict=False)
+    if trained_by == "an own loop":
+        optim.train_step(partial(row.loss, model), optim.SGD(model.parameters(), 0.1))
+    before = state(list(model.parameters()))
+    assert_same(list(row.fit(model, other_data(row), epochs=0).parameters()), before)
+
+
+@every_model
+def test_a_frozen_parameter_is_left_alone(row):
+    for name, _ in row.new().named_parameters():
+        model = row.new()
+        frozen = dict(model.named_parameters())[name]
+        frozen.requires_grad, before = False, frozen.numpy()
+        row.fit(model)
+        np.testing.assert_array_equal(frozen.numpy(), before, name)
+
+
+@every_model
+def test_a_state_dict_holds_all_that_a_model_needs(row):
+    model, twin = row.trained(), row.new(seed=1)
+    twin.load_state_dict(model.state_dict())
+    twin.rng.state = model.rng.state
+    assert_same(row.outputs(twin), row.outputs(model))
+
+
+@every_model
+def test_using_a_model_does_not_change_its_training(row):
+    used, unused = row.new(), row.new()
+    for _ in range(2):
+        row.outputs(used)
+        assert_same(row.fit(used).state_dict(), row.fit(unused).state_dict())
 
 
 # ------------------------------------------------------------------------------------ good input
@@ -448,6 +527,19 @@ def test_resuming_on_other_data_is_refused(row, tmp_path):
     row.fit(row.new(), checkpoint=path)
     with pytest.raises(ValueError, match=r"cannot resume.*rows"):
         row.fit(row.new(), twice, epochs=2, checkpoint=path, resume=True)
+    with pytest.raises(ValueError, match=r"cannot resume.*data"):
+        row.fit(row.new(), other_data(row), epochs=2, checkpoint=path, resume=True)
+    with pytest.raises(FileExistsError):
+        row.fit(row.new(), checkpoint=path)
+
+
+@every_iterative_model
+def test_a_run_that_diverged_resumes_at_a_lower_rate(row, tmp_path):
+    options = {"epochs": 2, "checkpoint": tmp_path / "run.npz", "resume": True}
+    with np.errstate(all="ignore"), pytest.raises(FloatingPointError):
+        row.fit(row.new(), lr=1e30, schedule=lambda t: 0 if t < 0.5 else 1e30, **options)
+    model = row.fit(row.new(), lr=1e-32, schedule=lambda t: 0 if t < 0.5 else 1e30, **options)
+    assert all(np.abs(p.numpy()).max() < 100 for p in model.parameters())
 
 
 def claims(kwargs):

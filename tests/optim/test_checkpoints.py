@@ -165,6 +165,12 @@ def test_a_schedule_does_not_outlast_its_run():
     run(None, 1, net, optimizer=optimizer, schedule=optim.linear_decay(), resume=False)
     assert optimizer.lr_scale == 1
 
+    def halve(history):
+        optimizer.lr_scale /= 2
+
+    run(None, 2, net, optimizer=optimizer, stop=halve, resume=False)
+    assert optimizer.lr_scale == 0.25
+
 
 def test_a_state_of_another_algorithm_is_refused():
     params = list(new_net().parameters())
