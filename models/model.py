@@ -69,6 +69,7 @@ class Model(nn.Module):
     wait. `log_likelihood`, `transform`, `sample` and `predict` return NumPy arrays.
     """
 
+    _settings = ("history",)  # that of the last `fit`: a checkpoint keeps its run's own
     starts_at_zero: str | None = None  # the name of a parameter that is 0 until it is trained
 
     def __init__(self, seed: int | None = None):

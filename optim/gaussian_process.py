@@ -53,7 +53,7 @@ def fit_kernel(x: Array, y: Array, steps: int = 40) -> Array:
         (negative_log_likelihood(Tensor(x), Tensor(y), centre + spread * z) + z @ z / 2).backward()
         optimizer.lr_scale = min(1, 2 * (1 - step / steps))
         optimizer.step()
-    return centre + spread * z.data
+    return centre + spread * z.numpy()
 
 
 class GaussianProcess:

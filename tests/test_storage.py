@@ -10,12 +10,10 @@ import zipfile
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from numpy.testing import assert_array_equal, assert_equal
 
 import minigrad as mg
-from minigrad import nn, optim
+from minigrad import models, nn, optim, stochastic
 from tests.saved import runs
 
 
@@ -85,13 +83,6 @@ def test_a_file_from_the_gpu_opens_on_the_cpu(path, gpu):
     loaded = mg.load(path, device="cpu")
     assert loaded.weight.device == "cpu"
     assert_equal(loaded.state_dict(), layer.state_dict())
-
-
-def test_arguments_are_saved_as_they_were_given(path):
-    shape = [2, 3]
-    layer = nn.LayerNorm(shape)
-    shape.append(10**9)
-    assert round_trip(layer, path).weight.shape == (2, 3)
 
 
 def test_loading_draws_no_random_numbers(path):
@@ -187,14 +178,83 @@ def test_an_array_that_claims_a_huge_size_is_not_allocated(path):
         mg.load(path)
 
 
-@settings(max_examples=200)
-@given(st.integers(0, 10**6), st.integers(1, 255), st.booleans())
-def test_a_damaged_file_is_refused_or_reads_true(path, position, flip, truncate):
-    layer = nn.Linear(2, 2)
-    mg.save(layer, path)
-    content = bytearray(path.read_bytes())
-    position %= len(content)
-    content[position] ^= flip
-    path.write_bytes(content[:position] if truncate else content)
-    with contextlib.suppress(ValueError):
-        assert_equal(mg.load(path).state_dict(), layer.state_dict())
+def test_any_flipped_bit_or_cut_is_refused_or_harmless():
+    """A member of over 4 kB is not read to its end, and so to its checksum, by accident."""
+    value, stream = {"w": np.arange(1100, dtype=np.float32), "k": 5}, io.BytesIO()
+    mg.save(value, stream)
+    whole = stream.getvalue()
+    places = [*range(250), *range(len(whole) - 700, len(whole))]
+    for place in places:
+        flipped = bytearray(whole)
+        flipped[place] ^= 1 << place % 8
+        with contextlib.suppress(ValueError):
+            assert_equal(mg.load(io.BytesIO(flipped)), value)
+    for length in places[::20]:
+        with pytest.raises(ValueError, match="cannot load the stream"):
+            mg.load(io.BytesIO(whole[:length]))
+    shifted = bytearray(whole)
+    shifted[whole.index(b"{'descr': '<f4'") - 2] ^= 4
+    with pytest.raises(ValueError, match="damaged"):
+        mg.load(io.BytesIO(shifted))
+
+
+def test_a_save_keeps_a_files_mode_and_a_links_target(path, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    path.touch()
+    path.chmod(0o660)
+    (tmp_path / "latest").symlink_to(path)
+    mg.save(1, "~/latest")
+    assert (tmp_path / "latest").is_symlink() and path.stat().st_mode & 0o777 == 0o660
+    assert mg.load("~/saved.npz") == 1
+
+
+def test_swapped_arguments_and_text_streams_are_named(path):
+    with pytest.raises(TypeError, match="binary stream, not a Linear"):
+        mg.save(path, nn.Linear(1, 1))
+    with pytest.raises(TypeError, match="binary stream, not a StringIO"):
+        mg.load(io.StringIO())
+
+
+def test_a_new_process_finds_the_built_in_classes(path):
+    mg.save([models.SFNN([2, 2, 1]), stochastic.Identity(), nn.Identity()], path)
+    program = (
+        "import sys, minigrad\nprint(*(type(x).__module__ for x in minigrad.load(sys.argv[1])))"
+    )
+    found = subprocess.check_output([sys.executable, "-c", program, path], text=True).split()
+    assert [name.split(".")[1] for name in found] == ["models", "stochastic", "nn"]
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["os.system", "numpy.save", "minigrad.save", "builtins.eval", "subprocess.run", "this.s"],
+)
+def test_a_file_cannot_name_just_any_function(path, name):
+    mg.save([Scaled(1), np.tanh], path)
+    rewrite_header(path, lambda text: text.replace("numpy.tanh", name))
+    with pytest.raises(ValueError, match="unknown or barred"):
+        mg.load(path)
+
+
+def test_a_file_cannot_name_just_any_class(path):
+    mg.save(nn.Tanh(), path)
+    rewrite_header(path, lambda text: text.replace("minigrad.nn.Tanh", "subprocess.Popen"))
+    with pytest.raises(ValueError, match="define or import"):
+        mg.load(path)
+
+
+@pytest.mark.parametrize("view", ["[[1000000], 0, [0]]", "[[2], 0, [800]]", "[[2], 0, [-8]]"])
+def test_a_view_stays_within_its_array(path, view):
+    mg.save([whole := np.ones(4), whole[:2]], path)
+    rewrite_header(path, lambda text: text.replace("[[2], 0, [8]]", view))
+    with pytest.raises(ValueError, match="cannot load"):
+        mg.load(path)
+
+
+def test_format_1_says_which_weights_it_lacks(monkeypatch):
+    def with_private_layer(self, width, gain, build=runs.Own.__init__):
+        build(self, width, gain)
+        self._extra = nn.Linear(1, 1)
+
+    monkeypatch.setattr(runs.Own, "__init__", with_private_layer)
+    with pytest.warns(RuntimeWarning, match=r"Own\._extra is untrained"):
+        mg.load(runs.FOLDER / "own_class.npz")

@@ -3,10 +3,10 @@
 import io
 import json
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from minigrad.data.checks import check_rows
 from minigrad.data.files import FilePath, read_bytes, require
@@ -46,7 +46,7 @@ def piano_rolls(path: FilePath) -> dict[str, list[Roll]]:
     return rolls
 
 
-def _from_notes(steps: Any, name: str) -> Roll:
+def _from_notes(steps: object, name: str) -> Roll:
     if not (isinstance(steps, list) and steps and all(isinstance(s, list) for s in steps)):
         raise ValueError(f"{name} must be a list of one or more steps, each a list of MIDI notes")
     roll = np.zeros((len(steps), _KEYS), np.float32)
@@ -60,11 +60,11 @@ def _from_notes(steps: Any, name: str) -> Roll:
     return roll
 
 
-def _from_matrix(matrix: Any, name: str) -> Roll:
+def _from_matrix(matrix: object, name: str) -> Roll:
     return check_rows(matrix, _KEYS, unit_interval=True, name=name).astype(np.float32, order="C")
 
 
-def write_midi(roll: Any, path: FilePath, *, steps_per_minute: float = 120.0) -> None:
+def write_midi(roll: ArrayLike, path: FilePath, *, steps_per_minute: float = 120.0) -> None:
     """Write a (T, 88) roll as a MIDI file, through mido. One step is one beat.
 
     A key sounds where its value exceeds 0.5, and is held through consecutive steps.

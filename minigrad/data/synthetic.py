@@ -3,10 +3,8 @@
 A grouping has a number for each pixel: the object that it shows, or −1 if that is ambiguous.
 """
 
-from typing import Any
-
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from minigrad.data.checks import check_counts, check_labels, check_rows
 
@@ -61,7 +59,7 @@ def _everywhere(sprite: NDArray[np.bool], side: int) -> NDArray[np.bool]:
 
 
 def texture_mnist(
-    images: Any, labels: Any, n_digits: int = 2, seed: int = 0
+    images: ArrayLike, labels: ArrayLike, n_digits: int = 2, seed: int = 0
 ) -> tuple[NDArray[np.float32], NDArray[np.int64], NDArray[np.int8]]:
     """TextureMNIST1 or 2 (Berglund 2017, §2.5): textured digits on a textured background.
 
@@ -81,7 +79,7 @@ def texture_mnist(
     textures = rng.random((n, len(crops))).argsort(axis=1)  # column i is for layer i
     orders = [rng.permutation(n) for _ in range(n_digits)]
 
-    def texture(layer: int) -> Any:
+    def texture(layer: int) -> NDArray[np.float32]:
         return crops[textures[:, layer], *rng.integers(crops.shape[1], size=(2, n))]
 
     # From the front to the back, each layer takes its share of what is still uncovered.

@@ -1,18 +1,19 @@
 """The Ladder paper's preprocessing of CIFAR-10: contrast normalisation, then ZCA whitening."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
+from minigrad.arrays import HostArray
 from minigrad.data.checks import as_numbers, check_rows, flatten
+from minigrad.saving.saveable import Saveable
 
 _CHUNK = 2048  # images handled at a time, in float64
 _MOST_VALUES = 16384  # per image: the covariance then takes 2 GB
 
 
-class Whitening:
+class Whitening(Saveable):
     """Fit on training images, then call on any images of the same shape.
 
         whiten = Whitening(train)
@@ -23,7 +24,7 @@ class Whitening:
     `mean` is μ and `matrix` is that inverse square root.
     """
 
-    def __init__(self, train: Any, *, norm: float = 55.0, ridge: float = 0.1) -> None:
+    def __init__(self, train: ArrayLike, *, norm: float = 55.0, ridge: float = 0.1) -> None:
         if not (norm > 0 and ridge > 0):
             raise ValueError(f"norm and ridge must be positive, not {norm} and {ridge}")
         rows = check_rows(flatten(as_numbers(train, "images")), name="images")
@@ -41,7 +42,7 @@ class Whitening:
         self.mean: NDArray[np.float32] = mean.astype(np.float32)
         self.matrix: NDArray[np.float32] = (axes @ axes.T).astype(np.float32)
 
-    def __call__(self, images: Any) -> NDArray[np.float32]:
+    def __call__(self, images: ArrayLike) -> NDArray[np.float32]:
         """Whitened float32 images, in the shape that they came in."""
         images = as_numbers(images, "images")
         rows = check_rows(flatten(images), len(self.mean), name="images")
@@ -50,7 +51,7 @@ class Whitening:
             white[start : start + _CHUNK] = (chunk - self.mean).astype(np.float32) @ self.matrix
         return white.reshape(images.shape)
 
-    def _normalised(self, rows: NDArray[Any]) -> Iterator[NDArray[np.float64]]:
+    def _normalised(self, rows: HostArray) -> Iterator[NDArray[np.float64]]:
         for start in range(0, len(rows), _CHUNK):
             chunk = rows[start : start + _CHUNK].astype(np.float64)
             chunk -= chunk.mean(axis=1, keepdims=True)

@@ -1,6 +1,7 @@
 """`Module`, the base of layers and models, and `Parameter`, the tensors that they learn."""
 
 import inspect
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ParamSpec, Protocol, Self, TypeVar
 
@@ -9,7 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from minigrad.arrays import HostArray, devices
 from minigrad.core import Tensor, is_recording, raw, tensor
-from minigrad.saving.saveable import Saveable
+from minigrad.saving.saveable import Saveable, State
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result", covariant=True)
@@ -27,7 +28,7 @@ class Parameter(Tensor):
     __slots__ = ()
 
     def __init__(self, data: ArrayLike, requires_grad: bool = True):
-        super().__init__(data.data if isinstance(data, Tensor) else tensor(data).data)
+        super().__init__(raw(data if isinstance(data, Tensor) else tensor(data)))
         self.requires_grad = requires_grad
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -59,6 +60,14 @@ class Module(Saveable):
                 f"or change its values with {name}.edit()[...] = values"
             )
         super().__setattr__(name, value)
+
+    def _from_format_1(self, state: State) -> State:
+        for name, value in vars(self).items():
+            learns = any(True for _ in value.parameters()) if isinstance(value, Module) else False
+            if name.startswith("_") and (learns or isinstance(value, Parameter)):
+                lost = f"{type(self).__name__}.{name} is untrained: format 1 did not store it"
+                warnings.warn(lost, RuntimeWarning, stacklevel=2)
+        return state
 
     def named_children(self) -> Iterator[tuple[str, "Module"]]:
         for name, value in vars(self).items():
@@ -172,7 +181,7 @@ class Module(Saveable):
     def zero_grad(self, set_to_none: bool = True) -> None:
         for parameter in self.parameters():
             forget = set_to_none or parameter.grad is None
-            parameter.grad = None if forget else Tensor(np.zeros_like(parameter.data))
+            parameter.grad = None if forget else Tensor(np.zeros_like(raw(parameter)))
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """Freeze or unfreeze every parameter."""
@@ -188,7 +197,7 @@ class Module(Saveable):
             raise TypeError(f"a module's dtype must be a float type, not {np.dtype(dtype)}")
         for _, value in self._named_tensors():
             new_dtype = dtype if value.dtype.kind == "f" else None
-            value.data = devices.asarray(value.data, device or value.device, new_dtype)
+            value.data = devices.asarray(raw(value), device or value.device, new_dtype)
             value.grad = None
         return self
 

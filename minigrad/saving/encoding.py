@@ -11,17 +11,20 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from minigrad.arrays import HostArray, devices
-from minigrad.core import Tensor
+from minigrad.core import Tensor, raw
 from minigrad.nn.module import Parameter
 from minigrad.saving import names
-from minigrad.saving.saveable import Saveable, attributes, set_state
+from minigrad.saving.saveable import Saveable, set_state, state_of
 
 Json = Any
 
 
 def _numpy_generator(state: dict[str, Any]) -> np.random.Generator:
-    kinds = {kind.__name__: kind for kind in np.random.BitGenerator.__subclasses__()}
-    bits = kinds[state["bit_generator"]](0)  # type: ignore[abstract]
+    # Not the kinds whose state has an index into a buffer, which NumPy does not check.
+    kinds = {
+        kind.__name__: kind for kind in (np.random.PCG64, np.random.PCG64DXSM, np.random.SFC64)
+    }
+    bits = kinds[state["bit_generator"]](0)
     bits.state = state
     return np.random.Generator(bits)
 
@@ -41,7 +44,7 @@ _PLAIN: dict[str, tuple[type, Callable[[Any], Any], Callable[..., object]]] = {
 }
 _TAGS = {entry[0]: tag for tag, entry in _PLAIN.items()}
 _DICTS = {kind.__name__: kind for kind in (dict, OrderedDict, Counter, defaultdict)}
-_TYPES = {kind.__name__: kind for kind in (bool, int, float, str, list, dict, set)}
+_TYPES: dict[str, type] = {kind.__name__: kind for kind in (bool, int, float, str, list, dict, set)}
 _TYPES |= {f"numpy.{kind.__name__}": kind for kind in np.sctypeDict.values()}
 
 
@@ -92,7 +95,7 @@ class Writer:
             }
         if kind in (Tensor, Parameter):
             return {
-                kind.__name__.lower(): self.encode(value.data, name),
+                kind.__name__.lower(): self.encode(raw(value), name),
                 "requires_grad": value.requires_grad and value.is_leaf,
                 "grad": self.encode(value.grad, f"{name}.grad"),
             }
@@ -129,9 +132,8 @@ class Writer:
         if isinstance(value, float | tuple):
             plain = float(value) if isinstance(value, float) else tuple(value)
             entry["value"] = self.encode(plain, name)
-        state = value.__getstate__() if isinstance(value, Saveable) else attributes(value)
-        name = name or kind.__name__
-        return entry | {"state": {k: self.encode(v, f"{name}.{k}") for k, v in state.items()}}
+        state = state_of(value).items()
+        return entry | {"state": {key: self.encode(item, f"{name}.{key}") for key, item in state}}
 
     def members(self) -> dict[str, HostArray]:
         """The arrays to store. One that lies within another is entered as a view of that."""
@@ -227,7 +229,8 @@ class Reader:
 
 
 def _view(array: HostArray, shape: list[int], offset: int, strides: list[int]) -> HostArray:
-    view: HostArray = np.ndarray(shape, array.dtype, array.ravel("K").data, offset, strides)
+    memory = array.ravel("K").view(np.uint8)
+    view: HostArray = np.ndarray(shape, array.dtype, memory, offset, strides)
     if view.size > array.size:
         raise ValueError(f"a view claims shape {shape}, more than the file holds")
     return view

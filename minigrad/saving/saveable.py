@@ -1,9 +1,10 @@
 """An object's state: all of its attributes. A checkpoint is a `snapshot` of it."""
 
+import dataclasses
 from typing import Any, ClassVar
 
 from minigrad.arrays import devices
-from minigrad.core import Tensor
+from minigrad.core import Tensor, raw
 from minigrad.saving import names
 
 State = dict[str, Any]
@@ -45,8 +46,12 @@ def attributes(value: object) -> State:
     return {name: item for part in parts if isinstance(part, dict) for name, item in part.items()}
 
 
+def state_of(value: object) -> State:
+    return value.__getstate__() if isinstance(value, Saveable) else attributes(value)
+
+
 def set_state(value: object, state: State) -> None:
-    """The inverse of `__getstate__`."""
+    """The inverse of `state_of`."""
     if isinstance(value, Saveable) and hasattr(value, "__setstate__"):
         value.__setstate__(state)
         return
@@ -57,16 +62,16 @@ def set_state(value: object, state: State) -> None:
 
 
 def snapshot(value: Any, owners: tuple[int, ...] = ()) -> Any:
-    """The state of `value`, with a dict for each saveable object. Arrays are not copied."""
-    if isinstance(value, Saveable):
+    """The state of `value`, with a dict for each object. Arrays are not copied."""
+    if isinstance(value, Saveable) or dataclasses.is_dataclass(type(value)):
         if id(value) in owners:  # a child that refers back to its parent
             return _CODE
-        state = {k: v for k, v in value.__getstate__().items() if k not in type(value)._settings}
-        kind = {"__class__": names.class_name(type(value))}
-        return kind | snapshot(state, (*owners, id(value)))
+        supplied = type(value)._settings if isinstance(value, Saveable) else ()
+        state = {name: item for name, item in state_of(value).items() if name not in supplied}
+        return {"__class__": names.class_name(type(value))} | snapshot(state, (*owners, id(value)))
     if isinstance(value, Tensor):
         return value if value.grad is None else value.detach()  # the next step makes a new `.grad`
-    if type(value) is dict:
+    if isinstance(value, dict):
         if any(isinstance(key, Tensor | Saveable) for key in value):
             raise TypeError("a checkpoint cannot hold a dict by tensors or modules: use a list")
         return {key: snapshot(item, owners) for key, item in value.items()}
@@ -76,38 +81,54 @@ def snapshot(value: Any, owners: tuple[int, ...] = ()) -> Any:
 
 
 def restore(current: Any, saved: Any, name: str = "") -> Any:
-    """Put a `snapshot` back into the objects of `current`, and return what should replace it.
+    """Put a `snapshot` back into `current`, and return what should stand in its place.
 
-    Tensors keep their identity, so optimisers and tied layers still refer to the right ones.
+    Objects, tensors, lists and dicts keep their identity, so that all who hold one see the change.
     """
-    if isinstance(saved, str) and saved == _CODE:
-        return current
     if isinstance(saved, dict) and (isinstance(current, Saveable) or "__class__" in saved):
         return _restore_object(current, dict(saved), name)
     if isinstance(current, Tensor) and isinstance(saved, Tensor) and current.is_leaf:
         if current.shape == saved.shape:
-            current.edit()[...] = devices.asarray(saved.data, current.device)
+            current.edit()[...] = devices.asarray(raw(saved), current.device)
             return current
         if current.requires_grad:
             raise ValueError(f"{name[1:]} has shape {current.shape}, but {saved.shape} was saved")
     if type(saved) is dict:
-        own = current if isinstance(current, dict) else {}
-        return {key: restore(own.get(key), item, f"{name}.{key}") for key, item in saved.items()}
+        current = current if isinstance(current, dict) else {}
+        entries = _restore_entries(current, saved, name)
+        current.clear()
+        current.update(entries)
+        return current
     if type(saved) in (list, tuple):
         own = dict(enumerate(current if isinstance(current, list | tuple) else ()))
-        return type(saved)(restore(own, dict(enumerate(saved)), name).values())
+        items = _restore_entries(own, dict(enumerate(saved)), name).values()
+        if type(current) is list:
+            current[:] = items
+            return current
+        return type(saved)(items)
     return saved
 
 
+def _restore_entries(own: dict[Any, Any], saved: dict[Any, Any], name: str) -> dict[Any, Any]:
+    entries = {}
+    for key, item in saved.items():
+        if not (isinstance(item, str) and item == _CODE):
+            entries[key] = restore(own.get(key), item, f"{name}.{key}")
+        elif key in own:
+            entries[key] = own[key]
+    return entries
+
+
 def _restore_object(current: Any, saved: State, name: str) -> Any:
-    if "__class__" not in saved:
+    kind = saved.pop("__class__", None)
+    if kind is None:
         saved = current._from_format_1(saved)
     elif current is None:  # it was made during training
-        current = object.__new__(names.find_class(saved.pop("__class__")))
-        set_state(current, restore({}, saved, name))
+        current = object.__new__(names.find_class(kind))
+        set_state(current, _restore_entries({}, saved, name))
         return current
-    elif (kind := saved.pop("__class__").rpartition(".")[2]) != type(current).__name__:
+    elif (kind := kind.rpartition(".")[2]) != type(current).__name__:
         raise ValueError(f"{name[1:]} is a {type(current).__name__}, but a {kind} was saved")
-    own = current.__getstate__()
-    set_state(current, own | restore(own, saved, name))
+    own = state_of(current)
+    set_state(current, own | _restore_entries(own, saved, name))
     return current

@@ -3,6 +3,7 @@
 A file is an `.npz` archive: the arrays, and a JSON header that says how they fit together.
 """
 
+import functools
 import io
 import json
 import math
@@ -38,7 +39,7 @@ def replacing(path: PathLike) -> Iterator[IO[bytes]]:
         target.parent.mkdir(parents=True, exist_ok=True)
         mode = target.stat().st_mode & 0o777 if target.exists() else None
         try:
-            with open(partial, "xb", opener=lambda *args: os.open(*args, mode or 0o666)) as file:
+            with open(partial, "xb", opener=functools.partial(os.open, mode=mode or 0o666)) as file:
                 if mode is not None:
                     partial.chmod(mode)  # the umask may have taken some of it away
                 yield file
@@ -59,8 +60,7 @@ def save(value: object, path: PathLike | IO[bytes]) -> None:
     optimiser of the loaded net. What a file cannot hold is refused by name before any writing. A
     failed or killed save leaves an earlier file as it was.
     """
-    if isinstance(path, io.TextIOBase) or not (_is_path(path) or hasattr(path, "write")):
-        raise TypeError(f"save(value, path) takes a path or a binary stream, not {type(path)}")
+    _check_place(path, "write")
     import zipfile
 
     writer = Writer()
@@ -79,8 +79,10 @@ def save(value: object, path: PathLike | IO[bytes]) -> None:
                 np.lib.format.write_array(member, array, allow_pickle=False)
 
 
-def _is_path(path: object) -> bool:
-    return isinstance(path, str | os.PathLike)
+def _check_place(path: object, method: str) -> None:
+    is_stream = hasattr(path, method) and not isinstance(path, io.TextIOBase)
+    if not (is_stream or isinstance(path, str | os.PathLike)):
+        raise TypeError(f"path must be a path or a binary stream, not a {type(path).__name__}")
 
 
 def load(path: PathLike | IO[bytes], device: str | None = None) -> Any:
@@ -89,24 +91,22 @@ def load(path: PathLike | IO[bytes], device: str | None = None) -> Any:
     if isinstance(path, str | os.PathLike):
         with Path(path).expanduser().open("rb") as file:
             return load(file, device)
-    if isinstance(path, io.TextIOBase) or not hasattr(path, "read"):
-        raise TypeError(f"load takes a path or a binary stream, not {type(path)}")
+    _check_place(path, "read")
     try:
         arrays = _read_arrays(path if path.seekable() else io.BytesIO(path.read()))
         header = json.loads(arrays.pop("minigrad").tobytes())
         if header["format"] == 1:
             return format_1.read(header["value"], arrays, device)
-        if header["format"] == FORMAT:
-            return Reader(arrays, device).decode(header["value"])
-        reason = (
-            f"it has format {header['format']}, and this version of minigrad reads up to "
-            f"{FORMAT}: upgrade minigrad"
-        )
-    except (ValueError, MemoryError) as error:
-        reason = str(error)
+        if header["format"] != FORMAT:
+            raise ValueError(
+                f"it has format {header['format']}, and this version of minigrad reads up to "
+                f"{FORMAT}: upgrade minigrad"
+            )
+        return Reader(arrays, device).decode(header["value"])
     except Exception as error:
-        reason = f"its header is not valid ({type(error).__name__}: {error})"
-    raise ValueError(f"cannot load {getattr(path, 'name', 'the stream')}: {reason}")
+        known = isinstance(error, ValueError | MemoryError)
+        reason = error if known else f"its header is not valid ({type(error).__name__}: {error})"
+        raise ValueError(f"cannot load {getattr(path, 'name', 'the stream')}: {reason}") from error
 
 
 def _read_arrays(file: IO[bytes]) -> dict[str, HostArray]:
