@@ -37,7 +37,7 @@ class TrialLog:
         content = path.read_bytes() if path.exists() else b""
         if content and not resume:
             raise FileExistsError(f"{path} exists: pass resume=True to continue it, or delete it")
-        whole = content[: content.rfind(b"\n") + 1]  # a kill may have cut the last line short
+        whole = _whole_lines(content)
         if not _line(header).startswith(content):
             first, *lines = whole.splitlines() or [b""]
             try:
@@ -47,7 +47,7 @@ class TrialLog:
                 raise ValueError(f"cannot resume from {path}: {error}") from None
         path.parent.mkdir(parents=True, exist_ok=True)
         self._path, self._length = path, len(whole)
-        self._append(b"" if whole else _line(header))
+        self._append(b"\n" if whole else _line(header))
 
     def add(self, number: int, settings: dict[str, Any], entry: Entry) -> None:
         """The settings are written for people to read. A search rebuilds them from the point."""
@@ -68,6 +68,16 @@ class TrialLog:
 
 def _line(value: object) -> bytes:
     return json.dumps(value).encode() + b"\n"
+
+
+def _whole_lines(content: bytes) -> bytes:
+    """`content` without a last line that a kill has cut short, and without the final newline."""
+    earlier, _, last = content.rpartition(b"\n")
+    try:
+        json.loads(last)
+    except ValueError:
+        return earlier
+    return content
 
 
 def _check_same_search(line: bytes, header: dict[str, Any], setup: dict[str, Any]) -> None:

@@ -228,7 +228,7 @@ class Module(Saveable):
             f"{name}={own[name]!r}"
             for name, parameter in inspect.signature(type(self)).parameters.items()
             if isinstance(own.get(name), int | float | str | tuple)
-            and own[name] != parameter.default
+            and own[name] not in (parameter.default, (parameter.default,) * 2)
         ]
         lines = [
             f"({name}): {child!r}".replace("\n", "\n  ") for name, child in self.named_children()

@@ -130,3 +130,14 @@ def test_tracked_tensors_are_not_loaded_as_constants():
     with mg.no_grad():
         net.load_state_dict({"bias": 2 * other.bias}, strict=False)
     assert_allclose(net([1, 2]).numpy(), other([1, 2]).numpy() + other.bias.numpy(), atol=1e-6)
+
+
+def test_a_module_shows_its_present_settings():
+    net = nn.Sequential(nn.Conv2d(1, 2, 3), nn.Dropout(0.1))
+    net[1].p = 0.2
+    assert repr(net).splitlines() == [
+        "Sequential(",
+        "  (0): Conv2d(in_channels=1, out_channels=2, kernel_size=(3, 3))",
+        "  (1): Dropout(p=0.2)",
+        ")",
+    ]

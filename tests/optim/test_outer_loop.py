@@ -201,6 +201,7 @@ def test_a_killed_search_resumes_with_nothing_lost_or_repeated(tmp_path):
 def test_a_finished_search_can_be_extended(tmp_path):
     options, calls = {"checkpoint": tmp_path / "log", "resume": True}, []
     run("random", trials=5, **options)
+    options["checkpoint"].write_bytes(options["checkpoint"].read_bytes().rstrip())  # by an editor
     assert run("random", counting(calls), **options) == run("random")
     assert len(calls) == 8
 
