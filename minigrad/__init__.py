@@ -1,4 +1,4 @@
-"""minigrad: reverse-mode automatic differentiation on NumPy or CuPy. Start at `engine.py`."""
+"""minigrad: reverse-mode automatic differentiation on NumPy or CuPy. Start at `core/`."""
 
 import os as _os
 
@@ -6,18 +6,20 @@ import os as _os
 if not _os.path.isdir(_os.path.join(__path__[0], "optim")):
     __path__.append(_os.path.dirname(__path__[0]))
 
+from minigrad import guards as guards  # first, since defining an op already uses a hook
+
+# isort: split
 from minigrad import distributions, random
 from minigrad import ops as ops
 from minigrad.arrays.devices import DeviceError, get_device, set_device
-from minigrad.core.creation import full, ones, zeros
-from minigrad.core.dispatch import implements
-from minigrad.core.engine import Tensor, gradients, no_grad, primitive, raw, tensor
+from minigrad.core import Tensor, gradients, implements, no_grad, primitive, raw, tensor
 from minigrad.functional.checking import gradcheck
 from minigrad.functional.checkpointing import checkpoint
 from minigrad.functional.drawing import to_dot
 from minigrad.functional.fusion import fused
 from minigrad.functional.transforms import grad, hessian, hvp, jacobian, jvp, value_and_grad, vjp
 from minigrad.guards.anomaly import detect_anomaly
+from minigrad.ops.creation import full, ones, zeros
 from minigrad.ops.indexing import replace
 from minigrad.ops.special import log_softmax, logsumexp, relu, sigmoid, softmax, softplus
 from minigrad.random import seed

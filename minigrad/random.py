@@ -5,13 +5,15 @@ generator:` block is open; a model opens its own, so it trains the same whatever
 Each thread has its own current generator, and NumPy's global state is never touched.
 """
 
-import math
+import functools
 import threading
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from minigrad.arrays import Array, Shape, counter_noise, devices
+from minigrad.arrays import Array, Shape, devices, kinds, noise
+from minigrad.arrays.types import Function
 from minigrad.core import Tensor, raw
 from minigrad.saving.saveable import Saveable
 
@@ -80,36 +82,21 @@ class Generator(Saveable):
         """A seed for another generator."""
         return int(self._source().integers(2**63))
 
-    def uniform(self, shape: Shape, dtype: Any = np.float32, device: str | None = None) -> Array:
+    def uniform(
+        self, shape: Shape, dtype: DTypeLike = np.float32, device: str | None = None
+    ) -> Array:
         """Uniform numbers strictly between 0 and 1, so that log u and log(1 − u) are finite."""
-        shape, source = devices.checked_shape(shape), self._source()
-        if _on_gpu(device):
-            return counter_noise.uniform(source.bit_generator.random_raw(), shape, dtype)
-        if np.dtype(dtype) != np.float32:
-            out = source.random(shape, dtype=dtype)
-            return np.maximum(out, float(np.finfo(dtype).epsneg), out=out)
-        # 23 random bits under the exponent of 1.0 make a float in [1, 2), with no conversion.
-        count = math.prod(shape)
-        bits = source.bit_generator.random_raw((count + 1) // 2).view(np.uint32)[:count]
-        bits >>= 9
-        bits |= 0x3F800000
-        out = bits.view(np.float32).reshape(shape)
-        out -= 1 - 2.0**-24
-        return out
+        return self._draw(noise.uniform, shape, np.dtype(dtype), device)
 
-    def normal(self, shape: Shape, dtype: Any = np.float32, device: str | None = None) -> Array:
+    def normal(
+        self, shape: Shape, dtype: DTypeLike = np.float32, device: str | None = None
+    ) -> Array:
         """Standard normal numbers."""
-        shape = devices.checked_shape(shape)
-        count = math.prod(shape)
-        if not _on_gpu(device) and (np.dtype(dtype) != np.float32 or count < 2048):
-            return self._source().standard_normal(shape, dtype=dtype)
-        # Box-Muller vectorises, which NumPy's own method does not: √(−2 log u)·(cos, sin)(2πv).
-        pairs = self.uniform((2, (count + 1) // 2), dtype, device)
-        radius, angle = np.sqrt(-2 * np.log(pairs[0])), pairs[1] * (2 * math.pi)
-        np.cos(angle, out=pairs[0])
-        np.sin(angle, out=pairs[1])
-        pairs *= radius
-        return pairs.reshape(-1)[:count].reshape(shape)
+        return self._draw(noise.normal, shape, np.dtype(dtype), device)
+
+    def _draw(self, sample: Function, shape: Shape, option: object, device: str | None) -> Array:
+        sampler = functools.partial(sample, self._source(), _on_gpu(device), option)
+        return kinds.draw(sampler, devices.checked_shape(shape))
 
     def uniform_like(self, a: Array) -> Array:
         """`uniform`, with the shape, dtype and device of an array or tensor."""
@@ -131,10 +118,7 @@ class Generator(Saveable):
 
     def integers(self, high: int, shape: Shape, device: str | None = None) -> Array:
         """Integers from 0 to `high` − 1."""
-        shape, source = devices.checked_shape(shape), self._source()
-        if _on_gpu(device):
-            return counter_noise.integers(source.bit_generator.random_raw(), shape, high)
-        return source.integers(0, high, shape)
+        return self._draw(noise.integers, shape, high, device)
 
     def permutation(self, n: int, device: str | None = None) -> Array:
         """0 to n − 1 in a random order."""
@@ -184,11 +168,11 @@ def seed(value: int) -> None:
     _thread.default = Generator(value)
 
 
-def uniform(shape: Shape, dtype: Any = np.float32, device: str | None = None) -> Tensor:
+def uniform(shape: Shape, dtype: DTypeLike = np.float32, device: str | None = None) -> Tensor:
     """A tensor of uniform numbers in (0, 1), from the current generator."""
     return Tensor(current().uniform(shape, dtype, device))
 
 
-def normal(shape: Shape, dtype: Any = np.float32, device: str | None = None) -> Tensor:
+def normal(shape: Shape, dtype: DTypeLike = np.float32, device: str | None = None) -> Tensor:
     """A tensor of standard normal numbers, from the current generator."""
     return Tensor(current().normal(shape, dtype, device))

@@ -13,7 +13,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import minigrad as mg
 from minigrad import optim
-from minigrad.core.ufuncs import from_ufunc
 
 
 def leaf(values, **options):
@@ -229,8 +228,8 @@ class TestStaleValues:
         (np.asarray, "numpy"),
         (lambda x: np.array([x, x]), "np.stack"),
         (mg.tensor, "detach"),
-        (lambda x: x.__setitem__(0, 1.0), "replace"),
-        (lambda x: mg.zeros(2).__setitem__(0, x[0]), "replace"),
+        (lambda x: x.__setitem__(0, 1.0), "no_grad"),
+        (lambda x: x[:1].__setitem__(0, 1.0), "no_grad"),
         (lambda x: x.__iadd__(1), "no_grad"),
         (lambda x: np.zeros(2).__iadd__(x), "array = array"),
         (lambda x: x * 1j, "real floats"),
@@ -247,7 +246,7 @@ def test_a_gradient_is_never_lost_in_silence(lose, way_out):
 
 def test_a_scalar_can_be_read_but_not_assigned_into_an_array():
     x, array = leaf(2.0), np.zeros(2)
-    array[0] = float(x)
+    array[0] = x.item()
     with pytest.raises((TypeError, ValueError)) as caught:  # NumPy wraps our error in its own
         array[1] = x
     assert "np.stack" in str(caught.value.__cause__ or caught.value)
@@ -327,24 +326,6 @@ def test_gradients_cross_devices(gpu):
 def test_mixing_devices_names_the_way_out(gpu, other):
     with pytest.raises(mg.DeviceError, match=r"\.to\(device\)"):
         leaf([1.0, 2.0]) * other
-
-
-@pytest.mark.parametrize("shape", [(), (2,)])
-@pytest.mark.parametrize("kind", ["leaf", "constant", "array", "number"])
-@pytest.mark.parametrize("order", [1, -1])
-def test_the_ufunc_short_cut_equals_the_general_path(shape, kind, order):
-    op = from_ufunc(np.divide, lambda g, out, a, b: g / b, lambda g, out, a, b: -g * out / b)
-
-    def run(call):
-        make = {"leaf": leaf, "constant": mg.tensor, "array": np.array, "number": np.mean}[kind]
-        other = make(np.full(shape, 4.0))
-        args = [leaf(np.full(shape, 3.0)), float(other) if kind == "number" else other][::order]
-        out = call(*args)
-        out.sum().backward()
-        assert type(out.data) is np.ndarray
-        return out.tolist(), [a.grad.tolist() for a in args if getattr(a, "grad", None) is not None]
-
-    assert run(op.call) == run(op)
 
 
 @pytest.mark.parametrize("ufunc", [np.add, np.subtract, np.multiply, np.divide])

@@ -61,9 +61,11 @@ def test_a_gradient_penalty_reaches_the_parameters():
     for slope in (
         mg.grad(lambda x: x @ w)(mg.tensor(X)),
         mg.grad(lambda x, w: x @ w)(X, w),
+        mg.grad(lambda x: x @ w)(X),
     ):
         assert_allclose(mg.gradients(np.sum(slope**2), [w])[0].numpy(), 2 * X)
-    assert isinstance(mg.grad(lambda x: x @ w)(X), np.ndarray)
+    with mg.no_grad():
+        assert isinstance(mg.grad(lambda x: x @ w)(X), np.ndarray)
 
 
 def test_an_enclosing_graph_survives():
@@ -174,4 +176,3 @@ def test_python_control_flow_and_constant_results():
 def test_mistakes_are_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
-    assert float(mg.tensor(1.0, requires_grad=True)) == 1  # the transform has been left

@@ -10,18 +10,17 @@ import importlib
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
+from numpy.typing import DTypeLike
 
+from minigrad.arrays import kinds
+from minigrad.arrays.methods import ArrayMethods
 from minigrad.arrays.types import Array, Shape
 
 _INSTALL = 'pip install "cupy-cuda12x[ctk]" (or "cupy-cuda13x[ctk]" for a CUDA 13 driver)'
 _default_device = "cpu"
-
-# glibc hands freed arrays back to the system until it has seen a larger one freed (mallopt(3)), and
-# a training step would then fault its temporaries in anew. This one's pages are never touched.
-np.empty(31 * 2**20, np.uint8)
 
 
 class DeviceError(RuntimeError):
@@ -77,38 +76,96 @@ def _require_card() -> Any:
     return cupy
 
 
-def device_of(array: Array) -> str:
-    """Where `array` lives. Numbers and lists count as "cpu"."""
-    cupy = sys.modules.get("cupy")
-    return "gpu" if cupy is not None and isinstance(array, cupy.ndarray) else "cpu"
+def device_of(array: object) -> str:
+    """Where an array or tensor lives. Numbers and lists count as "cpu"."""
+    if (cupy := sys.modules.get("cupy")) is None:
+        return "cpu"
+    while isinstance(array, ArrayMethods):
+        array = array._array
+    return "gpu" if isinstance(array, cupy.ndarray) else "cpu"
 
 
-def is_array(value: object) -> bool:
-    return isinstance(value, np.ndarray) or device_of(value) == "gpu"
+def module_of(array: object) -> Any:
+    """`numpy` or `cupy`, for making arrays on the device of an array or tensor."""
+    return array_module(device_of(array))
 
 
-def asarray(value: Any, device: str | None = None, dtype: Any = None) -> Array:
-    """`value` as an array on `device`, copied only if it has to move or change type."""
+def is_array(value: object) -> TypeGuard[Array]:
+    """Whether `value` is a raw array of any kind."""
+    if isinstance(value, np.ndarray | kinds.StandIn):
+        return True
+    return not isinstance(value, ArrayMethods) and device_of(value) == "gpu"
+
+
+def asarray(value: Any, device: str | None = None, dtype: DTypeLike | None = None) -> Array:
+    """`value` as a raw array on `device`, copied only if it has to move or change type."""
     module = array_module(device)
-    if module is np and device_of(value) == "gpu":
-        value = value.get()
-    return module.asarray(value, dtype=dtype)
+    if isinstance(value, kinds.StandIn):
+        moved = value if module is module_of(value) else move(value, device or _default_device)
+        return moved if dtype is None else moved.astype(dtype, copy=False)
+    if isinstance(value, np.ndarray):
+        check_plain(value)
+    elif module is np and is_array(value):
+        value = value.get()  # type: ignore[attr-defined]
+    array: Array = module.asarray(value, dtype=dtype)
+    return array
+
+
+@kinds.dispatched
+def move(array: Array, device: str) -> Array:
+    return asarray(array, device)
+
+
+def operand(value: Any, like: object) -> Any:
+    """A list as an array on the device of `like`, or as a tensor if it holds tensors."""
+    if not isinstance(value, list | tuple | range):
+        return value
+    if kinds.outermost(value) is None:
+        return asarray(value, device_of(like))
+    return np.stack([operand(item, like) for item in value])
+
+
+def check_plain(array: object) -> None:
+    """Refuse the subclasses of NumPy's array whose arithmetic means something else."""
+    if type(array) is not np.ndarray and (hasattr(array, "mask") or isinstance(array, np.matrix)):
+        raise TypeError(
+            f"minigrad does not compute with a {type(array).__name__}: pass np.asarray(matrix), or "
+            "masked.filled(0), and leave entries out with np.where or an index"
+        )
+
+
+def surely(condition: Array) -> bool:
+    """Whether a condition is known to hold at every entry, to choose a quicker way to one result.
+
+    A GPU is not asked, since that would stall it. Under `jit`, each replay checks a True again.
+    """
+    if isinstance(condition, kinds.StandIn):
+        return condition.surely()
+    return device_of(condition) == "cpu" and bool(condition.all())
 
 
 def surely_finite(array: Array) -> bool:
-    """Whether every entry is known to be finite. A GPU is not asked: that would stall it."""
-    return device_of(array) == "cpu" and bool(np.isfinite(array).all())
+    return device_of(array) == "cpu" and surely(np.isfinite(array))
 
 
 def surely_equal(a: Array, b: Array) -> bool:
-    """Whether two arrays are known to be the same. A GPU is not asked."""
-    on_host = device_of(a) == device_of(b) == "cpu"
+    """Whether two arrays are known to be the same. Only NumPy's own are asked."""
+    on_host = type(a) is type(b) is np.ndarray
     return on_host and a.dtype == b.dtype and np.array_equal(a, b)
 
 
+@kinds.dispatched
 def as_strided(array: Array, shape: tuple[int, ...], strides: tuple[int, ...]) -> Array:
     """A view with the given strides, in bytes. (CuPy's `sliding_window_view` transfers data.)"""
-    return array_module(device_of(array)).lib.stride_tricks.as_strided(array, shape, strides)
+    view: Array = module_of(array).lib.stride_tricks.as_strided(array, shape, strides)
+    return view
+
+
+def masked(a: Array, keep: Array) -> Array:
+    """`np.where(keep, a, 0)`. Multiplying the bits as integers is much quicker on a CPU."""
+    if isinstance(a, np.ndarray) and isinstance(keep, np.ndarray) and a.ndim and a.itemsize <= 8:
+        return np.multiply(a.view(f"i{a.itemsize}"), keep).view(a.dtype)
+    return np.where(keep, a, 0)
 
 
 def concatenate(arrays: Sequence[Array], axis: int = 0) -> Array:

@@ -1,6 +1,6 @@
 """The names that annotations use. Nothing here runs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -11,6 +11,11 @@ Axes: TypeAlias = int | tuple[int, ...] | None
 HostArray: TypeAlias = NDArray[Any]  # a NumPy array, and no other kind
 Index: TypeAlias = Any  # whatever may stand between the brackets of `x[...]`
 Operand: TypeAlias = "Array | float"
+
+# A call that is passed on as it came.
+Function: TypeAlias = Callable[..., Any]
+Arguments: TypeAlias = Sequence[Any]
+Keywords: TypeAlias = dict[str, Any]
 
 
 class Array(Protocol):
@@ -31,7 +36,7 @@ class Array(Protocol):
 
     def item(self) -> Any: ...
     def tolist(self) -> Any: ...
-    def copy(self) -> "Array": ...
+    def copy(self, order: Any = ...) -> "Array": ...
     def astype(self, dtype: DTypeLike, *, copy: bool = ...) -> "Array": ...
     def ravel(self) -> "Array": ...
     def reshape(self, *args: Any, **kwargs: Any) -> "Array": ...

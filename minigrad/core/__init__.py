@@ -1,23 +1,26 @@
-"""The engine: the tensor, the op and the backward pass."""
+"""Reverse-mode automatic differentiation. Read the files in this order:
 
+tensor.py     a `Tensor` is an array that remembers the `Node` that made it
+primitive.py  calling a `Primitive` on tensors computes the result and adds a node
+backward.py   the backward pass visits the nodes, newest first, and applies the chain rule
+sums.py       adding up the gradients of a value that is used several times
+dispatch.py   how `np.tanh(x)` and `x * y` find their primitives
+hooks.py      where the guards attach. Each hook can be read as doing nothing
+"""
+
+from minigrad.core.backward import ancestors, gradients
 from minigrad.core.dispatch import implements
-from minigrad.core.engine import (
-    Leaf,
-    Node,
-    Patch,
+from minigrad.core.primitive import (
     Primitive,
     Rule,
-    Tensor,
-    ancestors,
-    gradients,
-    inside_transform,
     is_recording,
+    is_tracked,
     no_grad,
     primitive,
-    raw,
     recording,
-    tensor,
 )
+from minigrad.core.sums import Patch
+from minigrad.core.tensor import Leaf, Node, Tensor, raw, tensor
 
 __all__ = [
     "Leaf",
@@ -29,8 +32,8 @@ __all__ = [
     "ancestors",
     "gradients",
     "implements",
-    "inside_transform",
     "is_recording",
+    "is_tracked",
     "no_grad",
     "primitive",
     "raw",

@@ -1,29 +1,65 @@
 """The table through which NumPy's own functions reach our differentiable versions.
 
-NumPy hands `np.tanh(x)` to `x.__array_ufunc__` and `np.sum(x)` to `x.__array_function__`. A tensor
-answers both by looking the function up here. The modules in `ops/` fill the table.
+Given a tensor, `np.tanh(x)`, `x * y` and `x.sum()` all end in `call`, which looks the NumPy
+function up in the table. The modules in `ops/` fill it.
 """
 
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+from minigrad.arrays.types import Arguments, Function, Keywords
+from minigrad.core import hooks
 
-IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}
+if TYPE_CHECKING:
+    from minigrad.core.tensor import Tensor
+
+Implementation = TypeVar("Implementation", bound=Function)
+
+IMPLEMENTATIONS: dict[Function, Function] = {}
+# For families too large to list: each is shown a function that the table lacks, and the tensor.
+FALLBACKS: list[Callable[[Function, "Tensor"], Function | None]] = []
 
 
-def implements(*numpy_functions: Any) -> Callable[[Function], Function]:
+def implements(*numpy_functions: Function) -> Callable[[Implementation], Implementation]:
     """Decorator: call this function whenever one of `numpy_functions` is given a tensor."""
 
-    def register(function: Function) -> Function:
-        for numpy_function in numpy_functions:
-            IMPLEMENTATIONS[numpy_function] = function
+    def register(function: Implementation) -> Implementation:
+        IMPLEMENTATIONS.update(dict.fromkeys(numpy_functions, function))
         return function
 
     return register
+
+
+def call(tensor: "Tensor", function: Function, args: Arguments, kwargs: Keywords) -> Any:
+    """Run our version of a NumPy function that was given `tensor`."""
+    if kwargs and "out" in kwargs:
+        return hooks.on_out(function, args, kwargs)
+    ours = IMPLEMENTATIONS.get(function) or _fallback(function, tensor)
+    try:
+        return ours(*args, **kwargs)
+    except TypeError:
+        _check_arguments(function, ours, args, kwargs)
+        raise
+
+
+def _fallback(function: Function, tensor: "Tensor") -> Function:
+    for find in FALLBACKS:
+        if ours := find(function, tensor):
+            return ours
+    raise unsupported(name_of(function))
+
+
+def _check_arguments(function: Function, ours: Function, args: Arguments, kwargs: Keywords) -> None:
+    try:
+        inspect.signature(ours).bind(*args, **kwargs)
+    except TypeError as mismatch:
+        advice = "Leave that argument out, or pass x.numpy() if no gradient is needed"
+        if {"dim", "keepdim"} & set(kwargs):
+            advice = "NumPy calls these axis= and keepdims="
+        raise TypeError(f"{name_of(function)} on tensors: {mismatch}. {advice}") from None
 
 
 def unsupported(name: str, variant: str = "") -> TypeError:
@@ -36,28 +72,12 @@ def unsupported(name: str, variant: str = "") -> TypeError:
     )
 
 
-def call(numpy_function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Run our version of a NumPy function, or say what is missing."""
-    function = IMPLEMENTATIONS.get(numpy_function)
-    if function is None:
-        raise unsupported(name_of(numpy_function))
-    try:
-        return function(*args, **kwargs)
-    except TypeError:
-        try:
-            inspect.signature(function).bind(*args, **kwargs)
-        except TypeError as mismatch:
-            advice = "Leave that argument out, or pass x.numpy() if no gradient is needed"
-            if {"dim", "keepdim"} & set(kwargs):
-                advice = "NumPy calls these axis= and keepdims="
-            raise TypeError(f"{name_of(numpy_function)} on tensors: {mismatch}. {advice}") from None
-        raise
-
-
-def name_of(numpy_function: Any) -> str:
+def name_of(function: Function) -> str:
     """A function's name as users write it. Other libraries' ufuncs do not know their module."""
-    name: str = numpy_function.__name__
-    if getattr(np, name, None) is numpy_function:
+    name = function.__name__
+    if isinstance(ufunc := getattr(function, "__self__", None), np.ufunc):
+        return f"{name_of(ufunc)}.{name}"
+    if getattr(np, name, None) is function:
         return f"np.{name}"
-    module = getattr(numpy_function, "__module__", None)
+    module = getattr(function, "__module__", None)
     return f"{module.replace('numpy', 'np', 1)}.{name}" if module else name

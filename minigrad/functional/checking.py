@@ -1,12 +1,14 @@
 """`gradcheck`: hold the derivatives of a function to finite differences."""
 
+import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from minigrad.arrays import Array, devices
-from minigrad.core import Tensor, ancestors, raw
+from minigrad.core import Tensor, ancestors, no_grad, raw
 from minigrad.functional.transforms import vjp
 from minigrad.functional.trees import leaves, with_leaves
 from minigrad.random import Generator, Replay
@@ -14,6 +16,7 @@ from minigrad.random import Generator, Replay
 Flat = Callable[[list[Array]], list[Array]]  # a function from a list of arrays to another
 
 
+@no_grad()  # so that results are plain arrays even if `f` closes over parameters
 def gradcheck(
     f: Callable[..., Any],
     *args: Any,
@@ -28,6 +31,8 @@ def gradcheck(
     For random vectors u and v, uᵀJv by the backward pass must agree with the central difference
     uᵀ(f(x + step·v) − f(x − step·v)) / (2·step). The next order checks the backward pass itself in
     the same way, which covers forward mode too. Noise from `minigrad.random` is held fixed.
+
+    `atol` excuses only noise: a difference that other steps confirm counts, however small.
     """
     if order < 1:
         raise ValueError(f"order must be at least 1, got {order}")
@@ -65,14 +70,14 @@ def gradcheck(
         us = [rng.normal_like(y) for y in ys]
         for i, gradient in enumerate(pullback(us)):
             v = rng.normal_like(xs[i])
-            above, below = (
-                vjp(function, [*xs[:i], xs[i] + shift * v, *xs[i + 1 :]])[0]
-                for shift in (step, -step)
-            )
-            exact = _inner([gradient], [v])
-            estimate = (_inner(us, above) - _inner(us, below)) / (2 * step)
+            exact, slope = _inner([gradient], [v]), partial(_slope, function, xs, us, i, v)
+            estimate = slope(step)
             rounding = 1e-15 / step * _inner(list(map(abs, us)), list(map(abs, ys)))
-            if not abs(exact - estimate) <= atol + rtol * abs(estimate) + rounding < np.inf:
+            excess = abs(exact - estimate) - rtol * abs(estimate) - rounding
+            if not (excess <= atol and rounding < np.inf) or (
+                excess > 0.01 * abs(estimate) > 0
+                and all(math.isclose(slope(k * step), estimate, rel_tol=1e-3) for k in (3, 7))
+            ):
                 raise AssertionError(
                     f"the derivative of order {level} for {names[i]} (shape {xs[i].shape}) is "
                     f"{exact:.8g} along a random direction, but finite differences give "
@@ -81,6 +86,16 @@ def gradcheck(
         function = _backward_pass(function, len(xs))
         xs, names = xs + us, names + ["the incoming gradient"] * len(us)
     return True
+
+
+def _slope(
+    function: Flat, xs: list[Array], us: list[Array], i: int, v: Array, step: float
+) -> float:
+    """The central difference of uᵀf, along `v` in argument `i`."""
+    above, below = (
+        vjp(function, [*xs[:i], xs[i] + shift * v, *xs[i + 1 :]])[0] for shift in (step, -step)
+    )
+    return (_inner(us, above) - _inner(us, below)) / (2 * step)
 
 
 def _backward_pass(function: Flat, n_inputs: int) -> Flat:

@@ -5,77 +5,93 @@ are all the tracked values that the function read, whether as arguments or throu
 """
 
 import contextvars
-import functools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import Any, cast
 
 import numpy as np
 
-from minigrad.arrays import Array, devices
-from minigrad.core import Node, Patch, Primitive, Tensor, is_recording, primitive, raw, recording
-from minigrad.functional.transforms import crossings, pull_back, recorded_since
+from minigrad.arrays import Array, devices, kinds
+from minigrad.arrays.types import Arguments, Function, Keywords
+from minigrad.core import Node, Patch, Primitive, Tensor, is_recording, is_tracked, raw, recording
+from minigrad.core.primitive import Gradients
+from minigrad.core.tensor import clock
+from minigrad.functional.transforms import argument, crossings, pull_back, recorded_since
 from minigrad.functional.trees import leaves, map_leaves, with_leaves
-from minigrad.guards import safety
-from minigrad.ops.operands import is_tracked
+from minigrad.functional.wrapping import Transformed
+from minigrad.guards import memory
 from minigrad.random import Replay
 
 
-def checkpoint(f: Callable[..., Any]) -> Callable[..., Any]:
+def checkpoint(f: Function) -> Function:
     """`f`, with the same results and gradients, keeping only its inputs and outputs in memory.
 
     The backward pass calls `f` again. That call sees the same noise from `minigrad.random`, and its
     writes into tensors, such as batch normalisation's running statistics, are undone.
     """
-
-    @functools.wraps(f, updated=())
-    def checkpointed(*args: Any, **kwargs: Any) -> Any:
-        if not is_recording.get():
-            return f(*args, **kwargs)
-        segment = _Segment(f, (args, kwargs))
-        result = segment.record()
-        segment.writes.forget_temporaries()
-        return result
-
-    return checkpointed
+    return Transformed(_checkpointed, f)
 
 
-class _Shares(Patch):
+def _checkpointed(f: Function, args: Arguments, kwargs: Keywords) -> object:
+    if not is_recording.get():
+        return f(*args, **kwargs)
+    segment = _Segment(f, (args, kwargs))
+    result, written = segment.record()
+    segment.writes.forget_temporaries()
+    given = leaves((args, kwargs))
+    for position, value in written.items():
+        given[position][...] = value
+    return result
+
+
+class _Share(Patch):
     """The gradient of one of a segment's outputs. Together they make a dict, by output."""
 
     def __init__(self, position: int, gradient: Array):
         self.position, self.gradient = position, gradient
 
-    @classmethod
-    def assemble(cls, patches: list[Self]) -> Array:
-        return {patch.position: patch.gradient for patch in patches}
+    def add_to(self, total: Any) -> Any:
+        return (total or {}) | {self.position: self.gradient}
 
 
-@primitive
-def checkpoint_output(segment: Array, position: int, value: Array) -> Array:
-    return value
+_output = Primitive(lambda segment, position, value: value)
+_output.name, _output.needs_values = "checkpoint_output", False
+_output.vjp(lambda g, out, segment, position, value: _Share(position, g))
 
 
-checkpoint_output.vjp(lambda g, out, segment, position, value: _Shares(position, g))
+def _as_it_is(value: object) -> object:
+    """A stand-in for an argument. A write into either leaves the other alone, if it is tracked."""
+    if not isinstance(value, Tensor):
+        return memory.frozen(value)
+    if value.requires_grad and value.is_leaf:
+        return value
+    twin = value.detach()
+    twin.node, twin._severed = value.node, value._severed
+    return twin
 
 
 class _Segment(Primitive):
     """One call of a checkpointed function, and all that is needed to repeat it."""
 
-    def __init__(self, f: Callable[..., Any], arguments: Any):
-        super().__init__(lambda *inputs: np.zeros(()))
+    def __init__(self, f: Function, arguments: tuple[Arguments, Keywords]):
+        super().__init__(lambda *inputs: devices.module_of(inputs[0]).zeros(()))
         self.name = f"checkpoint({getattr(f, '__name__', type(f).__name__)})"
-        self.f, self.arguments = f, map_leaves(safety.frozen, arguments)
+        self.f, self.arguments = f, map_leaves(_as_it_is, arguments)
         self.context, self.replay, self.writes = contextvars.copy_context(), Replay(), _Writes()
 
-    def _call(self) -> Any:
-        args, kwargs = map_leaves(lambda leaf: leaf, self.arguments)  # in containers of their own
+    def _call(self) -> tuple[object, dict[int, Tensor]]:
+        """The function's result, and the arguments that it wrote into, by position."""
+        args, kwargs = map_leaves(
+            lambda x: _as_it_is(x) if isinstance(x, Tensor) else x, self.arguments
+        )
+        given = leaves((args, kwargs))
         with self.replay:
-            return self.f(*args, **kwargs)
+            result = self.f(*args, **kwargs)
+        return result, {i: x for i, x in enumerate(given) if is_tracked(x) and x._version}
 
     def record(self) -> Any:
-        began = next(safety.clock)
+        began = next(clock)
         with self.writes.watched():
             result = self._call()
         outputs = leaves(result)
@@ -85,42 +101,45 @@ class _Segment(Primitive):
             return result
         self.inputs, self.selects = list(inputs), any(node.op.selects for node in nodes)
         self.values = {
-            i: y.data for i, y in enumerate(outputs) if is_tracked(y) and y.node in nodes
+            i: raw(y.detach()) for i, y in enumerate(outputs) if is_tracked(y) and y.node in nodes
         }
         # Constant tensors are listed too, so that the engine notices a write into one.
         constants = [x.detach() for x in leaves(self.arguments) if isinstance(x, Tensor)]
         segment = self(*[Tensor(value, node) for node, value in inputs.items()], *constants)
         for i, value in self.values.items():
-            outputs[i] = checkpoint_output(segment, i, Tensor(value))
+            outputs[i] = _output(segment, i, Tensor(value))
         return with_leaves(result, outputs)
 
-    def pullback(self, g: Array, out: Array, wanted: Any, args: Any, kwargs: Any) -> Any:
-        return self._repeat(g, wanted, args, guarded=False)
-
-    def guarded_pullback(self, g: Array, out: Array, wanted: Any, args: Any, kwargs: Any) -> Any:
-        return self._repeat(g, wanted, args, guarded=True)
-
-    def _repeat(self, shares: dict[int, Array], wanted: Any, args: Any, guarded: bool) -> Any:
+    def pullback(
+        self, g: Any, out: Array, wanted: Collection[int], args: Arguments, kwargs: Keywords
+    ) -> Gradients:
         create_graph = is_recording.get()
+        with self.unfolded(wanted, args, kwargs) as (outputs, inputs):
+            found = pull_back([outputs[i] for i in g], list(g.values()), inputs, create_graph)
+        return dict(zip(wanted, found, strict=True))
+
+    @contextmanager
+    def unfolded(
+        self, wanted: Collection[int], args: Arguments, kwargs: Keywords
+    ) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
+        """The function's graph, made again: its outputs, and its input at each wanted position."""
         # One input may have been computed from another. Stand-ins between the inputs and the new
         # graph keep the gradient from flowing on through the first and reaching the second twice.
         with recording(True):
             stand_ins = [
-                _stand_in(arg if create_graph else Tensor(arg, node))
+                argument(arg if isinstance(arg, Tensor) else Tensor(arg, node))
                 for arg, node in zip(args, self.inputs, strict=False)
             ]
-        began = next(safety.clock)
-        with self.writes.rewound(), recording(True):
-            outputs = leaves(self.context.copy().run(self._call))
-            edges = crossings(recorded_since(began, outputs))
+        began = next(clock)
+        with self.writes.rewound():
+            with recording(True):
+                outputs = leaves(self.context.copy().run(self._call))
+                edges = crossings(recorded_since(began, outputs))
             self._check_same({node.parents[at] for node, at in edges}, outputs)
             stand_in_for = dict(zip(self.inputs, stand_ins, strict=True))
             for node, at in edges:
-                node.parents[at] = stand_in_for[node.parents[at]].node
-            targets = [stand_ins[at] for at in wanted]
-            ys, gs = [outputs[i] for i in shares], list(shares.values())
-            found = pull_back(ys, gs, targets, create_graph, guarded)
-        return dict(zip(wanted, found, strict=True))
+                node.parents[at] = cast(Node, stand_in_for[node.parents[at]].node)
+            yield outputs, [stand_ins[at] for at in wanted]
 
     def _check_same(self, inputs: set[Node], outputs: list[Any]) -> None:
         same = inputs == set(self.inputs) and all(
@@ -134,19 +153,11 @@ class _Segment(Primitive):
             )
 
 
-@primitive
-def _stand_in(a: Array) -> Array:
-    return a
-
-
-_stand_in.vjp(lambda g, out, a: g)
-
-
 def _close(before: Array, after: Any) -> bool:
     """Equal up to rounding. A GPU is not asked, since that would stall it."""
     if before.shape != np.shape(after):
         return False
-    if devices.device_of(before) == "gpu" or devices.surely_equal(before, after):
+    if type(before) is not np.ndarray or devices.surely_equal(before, after):
         return True
     noise = 1e-5 * np.abs(before[np.isfinite(before)]).max(initial=0)
     return np.allclose(before, after, rtol=0, atol=noise, equal_nan=True)
@@ -160,7 +171,7 @@ class _Writes:
         self.before: dict[int, Array] = {}
 
     def _note(self, array: Array) -> None:
-        array = array.base if devices.is_array(array.base) else array
+        array = kinds.memory_of(array)
         if self.arrays.get(id(array)) is None:
             self.arrays[id(array)], self.before[id(array)] = array, array.copy()
 
@@ -169,11 +180,11 @@ class _Writes:
 
     @contextmanager
     def watched(self) -> Iterator[None]:
-        token = safety.write_watchers.set((*safety.write_watchers.get(), self._note))
+        token = memory.write_watchers.set((*memory.write_watchers.get(), self._note))
         try:
             yield
         finally:
-            safety.write_watchers.reset(token)
+            memory.write_watchers.reset(token)
 
     @contextmanager
     def rewound(self) -> Iterator[None]:
@@ -186,4 +197,4 @@ class _Writes:
             for array, _, newest in states:
                 array[...] = newest
                 if is_recording.get():  # the graph of the gradient may hold the rewound values
-                    safety.note_write(array)
+                    memory.note_write(array)

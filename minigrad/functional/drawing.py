@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from minigrad.arrays import Array
-from minigrad.core import Leaf, Tensor, ancestors
+from minigrad.core import Leaf, Tensor, ancestors, raw
 
 _MOST_LINES_DRAWN = 2000  # laying out more would hold up a notebook for minutes
 
@@ -31,12 +31,12 @@ def to_dot(output: Tensor, names: Mapping[str, Tensor] | Iterable[tuple[str, Ten
         raise ValueError("there is no graph to draw: pass a tensor that requires a gradient")
     titles = {tensor.node: name for name, tensor in dict(names).items()}
     numbers = {node: number for number, node in enumerate(ancestors(output.node))}
-    if any(node.args is None for node in numbers):
+    if any(not node.parents and not isinstance(node, Leaf) for node in numbers):
         raise RuntimeError(
             "this graph was freed: draw it before backward, or use retain_graph=True"
         )
     values = {parent: node.args[at] for node in numbers for at, parent in node.parents.items()}
-    values[output.node] = output.data
+    values[output.node] = raw(output)
 
     lines = ["digraph {", '  node [shape=box, fontname="Helvetica", fontsize=11]']
     for node, number in numbers.items():

@@ -18,12 +18,13 @@ or its result, and `backward` may be called more than once.
 """
 
 import functools
-from typing import Any
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import overload
 
-import numpy as np
-
-from minigrad.arrays import Array, devices
-from minigrad.core import Primitive, Rule, Tensor, gradients, raw, recording
+from minigrad.arrays.types import Arguments, Array, Keywords
+from minigrad.core import Primitive, Rule, Tensor, gradients, hooks, recording
+from minigrad.core.primitive import Gradients
 
 
 class Fused:
@@ -36,13 +37,20 @@ class Fused:
 
     def fast(self, fast_pass: Rule) -> Rule:
         """Register `fast_pass(*arrays, **options)`, which returns `(result, backward)`."""
-        self.fast_pass = fast_pass
+        self.fast_pass = hooks.on_define(fast_pass)
         return fast_pass
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Array:
-        if self.fast_pass is None:
-            return self.plain(*args, **kwargs)
-        return _FusedCall(self.plain, self.fast_pass)(*args, **kwargs)
+    @overload
+    def __call__(self, first: Tensor, /, *args: object, **kwargs: object) -> Tensor: ...
+    @overload
+    def __call__(self, *args: object, **kwargs: object) -> Array: ...
+    def __call__(self, *args: object, **kwargs: object) -> Array:
+        op = self.plain if self.fast_pass is None else _FusedCall(self.plain, self.fast_pass)
+        result: Array = op(*args, **kwargs)
+        return result
+
+    def __reduce__(self) -> str:
+        return self.plain.__qualname__
 
 
 def fused(plain: Rule) -> Fused:
@@ -56,39 +64,35 @@ class _FusedCall(Primitive):
     def __init__(self, plain: Rule, fast_pass: Rule):
         saved: list[Rule] = []
 
-        def forward(*args: Any, **kwargs: Any) -> Array:
+        def forward(*args: object, **kwargs: object) -> object:
             out, backward = fast_pass(*args, **kwargs)
-            saved.append(backward)
+            saved.append(hooks.on_define(backward))
             return out
 
         super().__init__(forward)
         self.name, self.plain, self.saved = plain.__name__, plain, saved
 
-    def pullback(self, g: Array, out: Array, wanted: Any, args: Any, kwargs: Any) -> Any:
+    def pullback(
+        self, g: Array, out: Array, wanted: Collection[int], args: Arguments, kwargs: Keywords
+    ) -> Gradients:
         if not isinstance(g, Tensor):
             return self.saved[0](g, wanted)
-        return self._through_definition(g, wanted, args, kwargs)
+        with self.unfolded(wanted, args, kwargs) as ([result], inputs):
+            return dict(zip(wanted, gradients(result, inputs, g, create_graph=True), strict=True))
 
-    def guarded_pullback(self, g: Array, out: Array, wanted: Any, args: Any, kwargs: Any) -> Any:
-        """If an ignored row brought a NaN into the fast pass, let the definition's ops drop it."""
-        with np.errstate(invalid="ignore"):
-            results = self.pullback(g, out, wanted, args, kwargs)
-        found = [raw(results[at]) for at in wanted if results[at] is not None]
-        if devices.device_of(raw(g)) == "gpu" or all(map(devices.surely_finite, found)):
-            return results
-        return self._through_definition(g, wanted, args, kwargs, guarded=True)
-
-    def _through_definition(
-        self, g: Array, wanted: Any, args: Any, kwargs: Any, guarded: bool = False
-    ) -> Any:
-        higher_order, args = isinstance(g, Tensor), list(args)
+    @contextmanager
+    def unfolded(
+        self, wanted: Collection[int], args: Arguments, kwargs: Keywords
+    ) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
+        """The graph of the definition: its result, and its input for each `wanted` position."""
+        args = list(args)
         with recording(True):
             for at in wanted:
-                # Copies keep two arguments apart even when one was computed from the other.
-                args[at] = args[at].copy() if higher_order else Tensor(args[at])
-                if not higher_order:
+                if isinstance(args[at], Tensor):
+                    # A copy keeps two arguments apart even when one was computed from the other.
+                    args[at] = args[at].copy()
+                else:
+                    args[at] = Tensor(args[at])
                     args[at].requires_grad = True
-            out = self.plain(*args, **kwargs)
-            out = out[...] if guarded else out  # indexing switches the guard on
-        results = gradients(out, [args[at] for at in wanted], g, create_graph=higher_order)
-        return dict(zip(wanted, results, strict=True))
+            result = self.plain(*args, **kwargs)
+        yield [result], [args[at] for at in wanted]

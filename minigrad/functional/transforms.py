@@ -6,12 +6,13 @@ whenever something outside could ask for its derivative in turn.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from minigrad.arrays import Array, devices
+from minigrad.arrays.types import Arguments, Function, Keywords
 from minigrad.core import (
     Leaf,
     Node,
@@ -19,17 +20,18 @@ from minigrad.core import (
     Tensor,
     ancestors,
     gradients,
-    inside_transform,
     is_recording,
+    is_tracked,
+    primitive,
     raw,
     recording,
     tensor,
 )
+from minigrad.core.tensor import clock
 from minigrad.functional.trees import leaves, map_leaves, with_leaves
-from minigrad.guards.safety import clock
-from minigrad.ops.operands import is_tracked
+from minigrad.functional.wrapping import Transformed
+from minigrad.guards.leaks import Severed
 
-Function = Callable[..., Any]
 Argnums = int | Sequence[int]
 
 
@@ -42,7 +44,7 @@ def _as_floats(value: Any, role: str) -> Tensor:
             f"not {type(value).__name__}"
         )
     result = tensor(value, device=devices.device_of(value) if devices.is_array(value) else None)
-    return result if result.dtype.kind == "f" else Tensor(result.data.astype(float))
+    return result if result.dtype.kind == "f" else result.astype(float)
 
 
 def _variable(value: Any) -> Array:
@@ -54,9 +56,23 @@ def _variable(value: Any) -> Array:
     return variable
 
 
-def _output(value: Any) -> Tensor:
+@primitive(elementwise=True)
+def argument(a: Array) -> Array:
+    """A variable as the function sees it. It is no leaf, so the function may write into it."""
+    return a[()]
+
+
+argument.vjp(lambda g, out, a: g)
+
+
+def _output(value: Any, began: int) -> Tensor:
     if isinstance(value, Tensor) and value.requires_grad:
         return value
+    if isinstance(value, Tensor) and value._severed > began:
+        raise RuntimeError(
+            "the function returned a gradient that was taken without create_graph=True: pass that "
+            "to differentiate through it"
+        )
     return _as_floats(value, "the result of a differentiated function")
 
 
@@ -69,9 +85,9 @@ def _direction(like: Tensor, value: Any) -> Array:
     return value
 
 
-def _root(cotangents: Sequence[Any], outputs: Sequence[Any], guarded: bool = False) -> Tensor:
+def _root(cotangents: Sequence[Any], outputs: Sequence[Any]) -> Tensor:
     """A node above several outputs that hands each its cotangent, so that one pass serves all."""
-    op = Primitive(lambda *outputs: np.zeros(()), selects=guarded)
+    op = Primitive(lambda *outputs: devices.module_of(outputs[0]).zeros(()))
     op.name = "the backward pass"
     op.vjps(lambda g, out, wanted, *outputs: {at: cotangents[at].copy() for at in wanted})
     with recording(True):
@@ -84,20 +100,16 @@ def pull_back(
     cotangents: Sequence[Any],
     inputs: Sequence[Tensor],
     create_graph: bool,
-    guarded: bool = False,
 ) -> list[Tensor]:
-    """Σᵢ cotangentᵢ · ∂outputᵢ/∂input, for each input. The graph is kept.
-
-    `guarded` says that a zero in a cotangent may stand for an ignored entry, as after `where`.
-    """
-    return gradients(_root(cotangents, outputs, guarded), inputs, None, True, create_graph)
+    """Σᵢ cotangentᵢ · ∂outputᵢ/∂input, for each input. The graph is kept."""
+    return gradients(_root(cotangents, outputs), inputs, None, True, create_graph)
 
 
 def recorded_since(time: int, results: Sequence[Any]) -> dict[Node, None]:
     """The calls made since `time` that `results` depend on, as an ordered set."""
     root = _root([], [result for result in results if is_tracked(result)]).node
     nodes = ancestors(root, since=time)[:-1] if root else []
-    return dict.fromkeys(node for node in nodes if not isinstance(node, Leaf))
+    return dict.fromkeys(node for node in nodes if not isinstance(node, Leaf | Severed))
 
 
 def crossings(nodes: dict[Node, None]) -> list[tuple[Node, int]]:
@@ -109,24 +121,24 @@ def crossings(nodes: dict[Node, None]) -> list[tuple[Node, int]]:
         (node, at)
         for node in nodes
         for at, parent in node.parents.items()
-        if parent not in nodes and not (isinstance(parent, Leaf) and parent.tensor() is None)
+        if parent not in nodes and not _is_constant(parent)
     ]
+
+
+def _is_constant(node: Node) -> bool:
+    return isinstance(node, Severed) or (isinstance(node, Leaf) and node.tensor() is None)
 
 
 class _Trace:
     """One recorded call of `f(x)`, and the form in which results go back to the caller."""
 
-    def __init__(self, f: Function, x: Any, has_aux: bool = False, others: Any = ()):
+    def __init__(self, f: Function, x: Any, has_aux: bool = False):
         began = next(clock)
         self.x = map_leaves(_variable, x)
         self.inputs: list[Tensor] = leaves(self.x)
-        token = inside_transform.set(True)
-        try:
-            with recording(True):
-                # The function gets containers of its own, which it is free to change.
-                result = f(with_leaves(x, self.inputs))
-        finally:
-            inside_transform.reset(token)
+        with recording(True):
+            # The function gets containers of its own, which it is free to change.
+            result = f(map_leaves(argument, self.x))
 
         if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
             raise TypeError("with has_aux=True the function must return a pair (result, aux)")
@@ -134,15 +146,12 @@ class _Trace:
         result = result[0] if has_aux else result
         if result is None:
             raise TypeError("the function to differentiate returned None")
-        self.y = map_leaves(_output, result)
+        self.y = map_leaves(lambda y: _output(y, began), result)
         self.outputs: list[Tensor] = leaves(self.y)
 
         self.has_aux = has_aux
         self.gives_tensors = any(isinstance(leaf, Tensor) for leaf in leaves(x))
-        could_be_differentiated = (
-            self.gives_tensors or inside_transform.get() or any(map(is_tracked, leaves(others)))
-        )
-        self.linked = could_be_differentiated and self._reaches_outside(began)
+        self.linked = is_recording.get() and self._reaches_outside(began)
 
     def _reaches_outside(self, began: int) -> bool:
         """Whether a result depends on a tracked value other than the variables made here."""
@@ -166,7 +175,7 @@ class _Trace:
                 return value
             if as_tensors:
                 return value.detach()
-            array = value.data.copy() if value.requires_grad else value.data
+            array = raw(value).copy() if value.requires_grad else raw(value)
             return array[()] if array.ndim == 0 else array
 
         return map_leaves(plain, tree)
@@ -192,7 +201,7 @@ def _trace_call(f: Function, argnums: Argnums, has_aux: bool, args: Any, kwargs:
         return f(*[chosen.get(at, arg) for at, arg in enumerate(args)], **kwargs)
 
     x = tuple(args[at] for at in positions)
-    return _Trace(of_chosen, x[0] if single else x, has_aux, (args, kwargs))
+    return _Trace(of_chosen, x[0] if single else x, has_aux)
 
 
 def value_and_grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
@@ -200,24 +209,25 @@ def value_and_grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> 
 
     With `has_aux` it returns `((f(x), aux), gradient)`.
     """
+    return Transformed(_value_and_grad, f, argnums, has_aux)
 
-    @functools.wraps(f, updated=())
-    def value_and_gradient(*args: Any, **kwargs: Any) -> Any:
-        trace = _trace_call(f, argnums, has_aux, args, kwargs)
-        if not isinstance(trace.y, Tensor):
-            raise TypeError(
-                f"grad needs a scalar, but the function returned a {type(trace.y).__name__}: "
-                "pass has_aux=True if it returns (loss, something else)"
-            )
-        if trace.y.size != 1:
-            raise ValueError(
-                f"grad needs a scalar, but the function returned shape {trace.y.shape}: "
-                "sum it, or use jacobian"
-            )
-        found = gradients(trace.y, trace.inputs, create_graph=trace.needs_graph())
-        return trace.with_aux(trace.export(trace.y)), trace.export(with_leaves(trace.x, found))
 
-    return value_and_gradient
+def _value_and_grad(
+    f: Function, argnums: Argnums, has_aux: bool, args: Arguments, kwargs: Keywords
+) -> tuple[Any, Any]:
+    trace = _trace_call(f, argnums, has_aux, args, kwargs)
+    if not isinstance(trace.y, Tensor):
+        raise TypeError(
+            f"grad needs a scalar, but the function returned a {type(trace.y).__name__}: "
+            "pass has_aux=True if it returns (loss, something else)"
+        )
+    if trace.y.size != 1:
+        raise ValueError(
+            f"grad needs a scalar, but the function returned shape {trace.y.shape}: "
+            "sum it, or use jacobian"
+        )
+    found = gradients(trace.y, trace.inputs, create_graph=trace.needs_graph())
+    return trace.with_aux(trace.export(trace.y)), trace.export(with_leaves(trace.x, found))
 
 
 def grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
@@ -229,14 +239,12 @@ def grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
         >>> float(grad(grad(lambda x: x**3))(2))
         12.0
     """
-    both = value_and_grad(f, argnums, has_aux)
+    return Transformed(_grad, f, argnums, has_aux)
 
-    @functools.wraps(f, updated=())
-    def gradient(*args: Any, **kwargs: Any) -> Any:
-        value, found = both(*args, **kwargs)
-        return (found, value[1]) if has_aux else found
 
-    return gradient
+def _grad(f: Function, argnums: Argnums, has_aux: bool, args: Arguments, kwargs: Keywords) -> Any:
+    value, found = _value_and_grad(f, argnums, has_aux, args, kwargs)
+    return (found, value[1]) if has_aux else found
 
 
 def vjp(f: Function, x: Any, has_aux: bool = False) -> Any:
@@ -262,7 +270,7 @@ def jvp(f: Function, x: Any, v: Any, has_aux: bool = False) -> Any:
     """
     trace = _Trace(f, x, has_aux)
     tangents = leaves(map_leaves(_direction, trace.x, v))
-    u = [_variable(np.ones_like(output.data)) for output in trace.outputs]
+    u = [_variable(np.ones_like(raw(output))) for output in trace.outputs]
     pulled = pull_back(trace.outputs, u, trace.inputs, create_graph=True)
     pushed = pull_back(pulled, tangents, u, trace.needs_graph(v))
     return trace.with_aux(trace.export(trace.y), trace.export(with_leaves(trace.y, pushed), v))

@@ -1,15 +1,22 @@
 """`detect_anomaly`: stop at the first NaN, and say which op and which line made it."""
 
-import sys
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from types import FrameType
-from typing import Any
+from contextvars import ContextVar
 
 import numpy as np
 
 from minigrad.arrays import Array, devices
-from minigrad.core.engine import Primitive, observer, raw
+from minigrad.arrays.lines import users_line
+from minigrad.arrays.types import Arguments
+from minigrad.core import Node, Primitive, Tensor, hooks, raw
+from minigrad.core.backward import BackwardPass
+from minigrad.core.primitive import Gradients
+
+# None outside `detect_anomaly`, "" inside it, and within a rule the line that called the rule's op.
+_blamed: ContextVar[str | None] = ContextVar("blamed", default=None)
+_lines: weakref.WeakKeyDictionary[Node, str] = weakref.WeakKeyDictionary()
 
 
 @contextmanager
@@ -19,65 +26,60 @@ def detect_anomaly() -> Iterator[None]:
     Run the forward pass inside the `with` block; the backward pass may come later. Every result is
     inspected, so this is slow, and it makes a GPU wait.
     """
-    with _observed_by(_check_forward), np.errstate(invalid="ignore"):  # the error says it better
+    with _watching(""):
         yield
+
+
+def is_watching() -> bool:
+    return _blamed.get() is not None
 
 
 @contextmanager
-def _observed_by(watch: Callable[..., Primitive]) -> Iterator[None]:
-    token = observer.set(watch)
+def _watching(line: str) -> Iterator[None]:
+    token = _blamed.set(line)
+    hooks.alerts[key := object()] = None
     try:
-        yield
+        with np.errstate(invalid="ignore"):  # the error says it better
+            yield
     finally:
-        observer.reset(token)
+        del hooks.alerts[key]
+        _blamed.reset(token)
 
 
-def _has_nan(value: Any) -> bool:
-    value = raw(value)
-    is_number = devices.is_array(value) or isinstance(value, float | np.floating)
-    return is_number and bool(np.isnan(value).any())
+def _has_nan(value: object) -> bool:
+    array = raw(value)
+    is_number = devices.is_array(array) or isinstance(array, float | np.floating)
+    return is_number and bool(np.isnan(array).any())
 
 
-def _users_line() -> str:
-    """The innermost call that is not inside minigrad or NumPy, as a traceback would show it."""
-    import linecache
-
-    frame: FrameType = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("minigrad.", "numpy.")):
-        frame = frame.f_back
-    file, number = frame.f_code.co_filename, frame.f_lineno
-    source = linecache.getline(file, number).strip()
-    return f'File "{file}", line {number}, in {frame.f_code.co_name}\n    {source}'
-
-
-def _check_forward(op: Primitive, args: Any, out: Array) -> Primitive:
-    if _has_nan(out):
+def check_result(op: Primitive, args: Arguments, result: Tensor) -> None:
+    if (line := _blamed.get()) is None:
+        return
+    # A rule may make a NaN and drop it again, so its own ops only inherit a line.
+    if not line and _has_nan(result):
         what = "was given a NaN" if any(map(_has_nan, args)) else "made a NaN"
-        raise FloatingPointError(f"{op.name} {what} in the forward pass, at\n  {_users_line()}")
-    return _Watched(op, _users_line())
+        raise FloatingPointError(f"{op.name} {what} in the forward pass, at\n  {users_line()}")
+    if result.node is not None:
+        _lines[result.node] = line or users_line()
 
 
-class _Watched(Primitive):
-    """An op that remembers the line that called it, and checks the gradients that it returns."""
+def run_watched(backward: BackwardPass) -> dict[Node, Array]:
+    """Run a backward pass, and check the gradients of the ops that were called while watching."""
+    chain_rule = backward.chain_rule
 
-    def __init__(self, op: Primitive, line: str):
-        super().__init__(op.forward, op.elementwise, op.selects)
-        self.name, self.op, self.line = op.name, op, line
-
-    def pullback(self, g: Array, out: Array, wanted: Any, args: Any, kwargs: Any) -> Any:
-        return self._checked(self.op.pullback, g, out, wanted, args, kwargs)
-
-    def guarded_pullback(self, g: Array, out: Array, wanted: Any, args: Any, kwargs: Any) -> Any:
-        return self._checked(self.op.guarded_pullback, g, out, wanted, args, kwargs)
-
-    def _checked(self, pullback: Any, g: Array, out: Array, wanted: Any, *rest: Any) -> Any:
-        # A rule may make a NaN and drop it again, so its own ops only inherit this op's line.
-        with _observed_by(lambda op, *_: _Watched(op, self.line)), np.errstate(invalid="ignore"):
-            results = pullback(g, out, wanted, *rest)
-        if any(_has_nan(results[at]) for at in wanted):
+    def checked(node: Node, g: Array, wanted: Collection[int]) -> Gradients:
+        if node not in _lines:
+            return chain_rule(node, g, wanted)
+        with _watching(_lines[node]):
+            gradients = chain_rule(node, g, wanted)
+        if any(_has_nan(gradients[at]) for at in wanted):
             what = "was given a NaN" if _has_nan(g) else "made a NaN"
             raise FloatingPointError(
-                f"the derivative of {self.name} {what} in the backward pass. "
-                f"The op was called at\n  {self.line}"
+                f"the derivative of {node.op.name} {what} in the backward pass. "
+                f"The op was called at\n  {_lines[node]}"
             )
-        return results
+        return gradients
+
+    if _lines:
+        backward.chain_rule = checked
+    return backward.run()

@@ -5,10 +5,10 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from minigrad.arrays import Array, devices
 from minigrad.core import Tensor, raw
-from minigrad.core.creation import zeros
 from minigrad.nn import init, noise
 from minigrad.nn.linear import Linear, affine
 from minigrad.nn.module import Module, Parameter
+from minigrad.ops.creation import zeros
 from minigrad.ops.special import softmax
 
 

@@ -7,9 +7,9 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from minigrad.arrays import Array, devices
 from minigrad.core import Tensor, raw, tensor
-from minigrad.core.creation import zeros
 from minigrad.nn.linear import affine, fan_in_uniform
 from minigrad.nn.module import Module
+from minigrad.ops.creation import zeros
 from minigrad.ops.special import relu, sigmoid
 
 _WEIGHTS = "weight_ih", "weight_hh", "bias_ih", "bias_hh"

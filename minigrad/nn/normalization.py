@@ -8,9 +8,9 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from minigrad.arrays import Array, Axes
 from minigrad.core import Rule, Tensor
-from minigrad.core.creation import ones, zeros
 from minigrad.functional.fusion import fused
 from minigrad.nn.module import Module, Parameter
+from minigrad.ops.creation import ones, zeros
 from minigrad.ops.operands import reduced_axes
 
 Watcher = Callable[[Array, Array], None] | None

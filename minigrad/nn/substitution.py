@@ -60,8 +60,8 @@ def _stand_in(old: Tensor, value: ArrayLike, name: str) -> Tensor:
     if value.shape != old.shape:
         raise ValueError(f"{name} has shape {old.shape}, but got {value.shape}")
     if isinstance(old, Parameter):  # so that `parameters()` finds it, say for a penalty
-        value = value.reshape(value.shape)
-        value.__class__ = Parameter
+        node, value = value.node, Parameter(value, requires_grad=False)
+        value.node = node
     return value
 
 

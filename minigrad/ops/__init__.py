@@ -3,6 +3,7 @@
 from minigrad.ops import (  # noqa: F401
     choices,
     conversions,
+    creation,
     einsum,
     elementwise,
     factorisations,
@@ -16,5 +17,5 @@ from minigrad.ops import (  # noqa: F401
     shapes,
     special,
     statistics,
-    writes,
+    ufunc_methods,
 )

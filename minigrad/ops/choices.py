@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 
 from minigrad.arrays import Array
+from minigrad.arrays.devices import module_of
 from minigrad.core import Tensor, implements, primitive, raw
-from minigrad.ops.operands import arrays, module_of, operands
+from minigrad.ops.operands import arrays, operands
 
 
 @primitive(selects=True)

@@ -1,16 +1,16 @@
 """Copies of a tensor: as it is, in another dtype, or on another device."""
 
-from typing import Any
+from typing import Literal
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from minigrad.arrays import Array, devices
 from minigrad.core import Tensor, implements, primitive, raw
-from minigrad.ops.operands import operand
 
 
-@primitive
-def convert(a: Array, dtype: Any) -> Array:
+@primitive(elementwise=True)
+def convert(a: Array, dtype: DTypeLike) -> Array:
     return a.astype(dtype)
 
 
@@ -18,44 +18,27 @@ convert.vjp(lambda g, out, a, dtype: g)  # the engine restores the dtype
 
 
 @implements(np.astype)
-def astype(x: Tensor, dtype: Any, copy: bool = True) -> Array:
+def astype(x: Tensor, dtype: DTypeLike, copy: bool = True) -> Tensor:
     """Rounding to integers or booleans is piecewise constant, so that result is not tracked."""
     if not copy and x.dtype == dtype:
         return x
-    return convert(x.detach() if np.dtype(dtype).kind in "biu" else x, dtype)
+    return convert(Tensor(raw(x)) if np.dtype(dtype).kind in "biu" else x, dtype)
 
 
-@implements(np.copy, np.real)
-def copy(a: Tensor) -> Array:
-    return identity(a)
+@primitive(elementwise=True)
+def identity(a: Array, order: Literal["C", "F", "A", "K"]) -> Array:
+    return np.copy(a, order)
 
 
-@primitive
-def identity(a: Array) -> Array:
-    return a.copy()
-
-
-identity.vjp(lambda g, out, a: g)
+identity.vjp(lambda g, out, a, order: g)
+implements(np.copy)(lambda a, order="K": identity(a, order))
+implements(np.real)(lambda val: val)
 
 
 @primitive
 def transfer(a: Array, device: str) -> Array:
-    return devices.asarray(a, device)
+    return devices.move(a, device)
 
 
-transfer.vjp(lambda g, out, a, device: transfer(g, devices.device_of(raw(a))))
-
-
-@implements(devices.asarray)
-def to(x: Tensor, device: str) -> Array:
-    return x if x.device == device else transfer(x, device)
-
-
-@implements(np.full_like)
-def full_like(a: Tensor, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Array:
-    """A plain array, unless `fill_value` is a tensor."""
-    fill_value = operand(fill_value, a)
-    full = np.full_like(a.data, raw(fill_value), dtype, shape=shape)
-    if not isinstance(fill_value, Tensor):
-        return full
-    return np.broadcast_to(fill_value, full.shape).astype(full.dtype)
+transfer.vjp(lambda g, out, a, device: transfer(g, devices.device_of(a)))
+implements(devices.move)(lambda x, device: x if x.device == device else transfer(x, device))

@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 from minigrad.arrays import Array
-from minigrad.core import Rule, implements, primitive
-from minigrad.core.ufuncs import from_ufunc
+from minigrad.core import Primitive, Rule, implements, primitive
 from minigrad.ops.slopes import ratio, sign
 from minigrad.ops.special import over_cosh_squared, sigmoid
 
@@ -19,7 +18,9 @@ LOG_2, LOG_10, DEGREE = math.log(2), math.log(10), math.pi / 180
 
 
 def define(ufunc: Any, *rules: Rule, selects: bool = False) -> None:
-    implements(ufunc)(from_ufunc(ufunc, *rules, selects=selects).call)
+    op = Primitive(ufunc, elementwise=True, selects=selects)
+    op.rules.update(enumerate(rules))
+    implements(ufunc)(op)
 
 
 def define_symmetric(ufunc: Any, rule: Rule, selects: bool = False) -> None:

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minigrad.arrays import Array, Axes, devices
+from minigrad.arrays.devices import module_of
 from minigrad.core import primitive, raw
 from minigrad.core.dispatch import implements, unsupported
 from minigrad.ops.linalg import negligible, solution
-from minigrad.ops.operands import module_of
 from minigrad.ops.slopes import nan_where, ratio, sign
 
 

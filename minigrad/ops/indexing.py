@@ -1,89 +1,72 @@
 """Reading parts of a tensor, and its transpose: adding parts into an array of zeros."""
 
 import operator
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
+from numpy.typing import ArrayLike
 
-from minigrad.arrays import Array
-from minigrad.core import Patch, Tensor, implements, primitive, raw
-from minigrad.guards import safety
-from minigrad.ops.operands import along, arrays, module_of, operand
-
-_BASIC = (int, slice, np.integer, type(None), type(Ellipsis))
-
-
-def plain_index(index: Any) -> tuple[Any, ...]:
-    """An index as a tuple that holds no tensor, and no array or list that could change later."""
-    parts = index if isinstance(index, tuple) else (index,)
-    return tuple(part if isinstance(part, _BASIC) else _index_array(part) for part in parts)
+from minigrad.arrays import Array, Index, kinds
+from minigrad.arrays import indices as raw_indices
+from minigrad.arrays.devices import module_of, operand
+from minigrad.core import Patch, Tensor, implements, raw
+from minigrad.guards.memory import frozen
+from minigrad.guards.views import ViewOp
+from minigrad.ops.operands import along, arrays
 
 
-def _index_array(part: Any) -> Array:
-    if isinstance(part, list):
-        array = np.array(part)
-        return array if array.size else array.astype(np.intp)
-    return safety.frozen(raw(part))
+def _part(a: Array, where: raw_indices.Plain) -> Array:
+    part = raw_indices.pick(a, where)
+    if type(a) is not np.ndarray and not part.ndim and not any(p is ... for p in where):
+        return part.copy()  # NumPy gives a scalar here, where CuPy gives a view
+    return part
 
 
-@primitive(selects=True)
-def index(a: Array, where: tuple[Any, ...]) -> Array:
-    return a[where]
+index = ViewOp(_part, selects=True)
+index.name = "index"
 
 
 @implements(operator.getitem)
-def getitem(x: Tensor, where: Any) -> Array:
+def getitem(x: Array, where: Index) -> Array:
     """`x[where]`, for any index. An entry that is read twice gets both gradients."""
-    return index(x, (where,) if type(where) is int else plain_index(where))
+    part: Array = index(x, (where,) if type(where) is int else raw_indices.plain(where, frozen))
+    return part
 
 
 class IndexPatch(Patch):
     """The gradient of `a[where]`: `values` at that place in an array of `shape`."""
 
-    def __init__(self, shape: tuple[int, ...], where: tuple[Any, ...], values: Array):
+    def __init__(self, shape: tuple[int, ...], where: raw_indices.Plain, values: Array):
         self.shape, self.where, self.values = shape, where, values
 
-    @classmethod
-    def assemble(cls, patches: list[Self]) -> Array:
-        return scatter(patches[0].shape, [p.where for p in patches], *[p.values for p in patches])
+    def add_to(self, total: Array | None) -> Array:
+        if total is None:
+            total = np.zeros_like(self.values, shape=self.shape, order="C")
+        if isinstance(total, Tensor):  # the gradient is getting a graph of its own
+            np.add.at(total, self.where, self.values)
+            return total
+        if type(total) is not type(self.values) or not raw_indices.is_basic(self.where):
+            total = kinds.able_to_hold(total, self.values, self.where)
+        raw_indices.add_into(total, self.where, self.values)
+        return total
 
 
 index.vjp(lambda g, out, a, where: IndexPatch(a.shape, where, g))
 
 
-@primitive
-def scatter(shape: tuple[int, ...], places: list[tuple[Any, ...]], *pieces: Array) -> Array:
-    """Zeros of `shape`, with each piece added at its place."""
-    module = module_of(pieces[0])
-    total = module.zeros(shape, pieces[0].dtype)
-    for where, piece in zip(places, pieces, strict=True):
-        if all(isinstance(part, _BASIC) for part in where):
-            total[where] += piece
-        else:  # `+=` would count a repeated index only once
-            module.add.at(total, where, piece)
-    return total
-
-
-@scatter.vjps
-def _(g: Array, out: Array, wanted: Any, shape: Any, places: Any, *pieces: Array) -> Any:
-    return {position: g[places[position - 2]] for position in wanted}
-
-
-def replace(x: Any, index: Any, values: Any) -> Array:
+def replace(x: ArrayLike, index: Index, values: ArrayLike) -> Array:
     """A copy of `x` after `x[index] = values`, differentiable in both `x` and `values`.
 
     Write slices with `np.s_`, as in `replace(x, np.s_[:, 0], 1.0)`. If an index is repeated, only
     the value that ends up there gets a gradient: the last on the CPU, any one of them on the GPU.
     """
-    x, values = arrays(x, values)
-    if x.dtype.kind != "f" and isinstance(values, Tensor) and values.requires_grad:
-        raise TypeError(f"an array of {x.dtype} would lose the gradient: use x.astype(float)")
-    # Make the same assignment on the entries' positions, to learn where each result comes from.
-    positions = module_of(x).arange(x.size + values.size)
-    source = positions[: x.size].reshape(x.shape)
-    source[plain_index(index)] = positions[x.size :].reshape(values.shape)
-    return np.concatenate([x.ravel(), values.astype(x.dtype, copy=False).ravel()])[source]
+    old, new = arrays(x, values)
+    result = old.copy()
+    if isinstance(new, Tensor) and not isinstance(result, Tensor):
+        result = Tensor(result)
+    result[index] = new
+    return result
 
 
 @implements(np.take)
@@ -142,7 +125,7 @@ def diagonal(a: Array, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Array
 @implements(np.diagflat)
 def diagflat(v: Array, k: int = 0) -> Array:
     n = v.size + abs(k)
-    return scatter((n, n), [_diagonal_index(v, n, n, k)], v.ravel())
+    return replace(np.zeros_like(raw(v), shape=(n, n)), _diagonal_index(v, n, n, k), v.ravel())
 
 
 @implements(np.diag)

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minigrad.arrays import Array, Axes, devices
+from minigrad.arrays.devices import module_of
 from minigrad.core import Tensor, implements, primitive, raw
-from minigrad.ops.operands import arrays, module_of, reduced_axes, with_axes_kept
+from minigrad.ops.operands import arrays, reduced_axes, with_axes_kept
 from minigrad.ops.reductions import without_axes
 from minigrad.ops.scans import product_of_others
 from minigrad.ops.slopes import direction, length, nan_where, sign
@@ -152,7 +153,7 @@ def slogdet(a: Array) -> SlogdetResult:
     return SlogdetResult(raw(both)[0].copy(), both[1])
 
 
-p_norm = primitive(elementwise=True)(length)
+p_norm = primitive(length)
 
 
 @p_norm.vjp

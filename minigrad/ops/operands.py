@@ -7,28 +7,8 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from minigrad.arrays import Array, devices
-from minigrad.core import Tensor, implements, is_recording, raw
-
-
-def is_tracked(value: Any) -> bool:
-    """Whether a computation on `value` would be recorded."""
-    return isinstance(value, Tensor) and value.requires_grad and is_recording.get()
-
-
-def _holds_tensor(value: Any) -> bool:
-    if isinstance(value, list | tuple):
-        return any(map(_holds_tensor, value))
-    return isinstance(value, Tensor)
-
-
-@implements(np.asarray)
-def operand(value: Any, like: Any = None) -> Array:
-    """A list as an array on the device of `like`, or as a tensor if it holds tensors."""
-    if not isinstance(value, list | tuple | range):
-        return value
-    if _holds_tensor(value):
-        return np.stack([operand(item, like) for item in value])
-    return devices.asarray(value, devices.device_of(raw(like)))
+from minigrad.arrays.devices import module_of, operand
+from minigrad.core import raw
 
 
 def operands(*values: Any) -> list[Array]:
@@ -50,19 +30,9 @@ def arrays(*values: Any) -> list[Array]:
     ]
 
 
-def module_of(a: Any) -> Any:
-    """`numpy` or `cupy`, for making arrays on the device of `a`."""
-    return devices.array_module(devices.device_of(raw(a)))
-
-
 def along(axis: int, ndim: int, index: Any) -> tuple[Any, ...]:
     """The index that applies `index` to one axis and leaves the others whole."""
     return (*[slice(None)] * normalize_axis_index(axis, ndim), index)
-
-
-def divide_or_zero(a: Array, b: Array) -> Array:
-    """a / b, and 0 where b is 0."""
-    return a * (b != 0) / (b + (b == 0))
 
 
 def reduced_axes(axis: Any, ndim: int) -> tuple[int, ...]:

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.core import Tensor, implements, raw
-from minigrad.guards.safety import check_one_device
+from minigrad.core import implements, raw
+from minigrad.guards.arguments import check_one_device
+from minigrad.ops.operands import operands
 
 _NAMES = """
     equal not_equal less less_equal greater greater_equal isclose allclose array_equal
@@ -16,7 +17,7 @@ _NAMES = """
     bitwise_and bitwise_or bitwise_xor invert all any count_nonzero
     isposinf isneginf isreal iscomplex isrealobj iscomplexobj isin
     argmax argmin argsort argpartition nonzero flatnonzero argwhere searchsorted digitize
-    shape ndim size result_type zeros_like ones_like empty_like
+    shape ndim size result_type
     sign floor ceil rint trunc round around floor_divide
 """
 
@@ -24,8 +25,8 @@ _NAMES = """
 def _on_values(function: Any) -> None:
     @implements(function)
     def plain(*args: Any, **kwargs: Any) -> Any:
-        if isinstance(kwargs.get("out"), Tensor):
-            raise TypeError(f"np.{function.__name__} cannot write into a tensor: leave out= out")
+        if isinstance(function, np.ufunc):
+            args = tuple(operands(*args))
         try:
             return function(*map(raw, args), **{key: raw(value) for key, value in kwargs.items()})
         except TypeError:

@@ -9,22 +9,10 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from minigrad.arrays import Array, devices
-from minigrad.core import Primitive, implements, primitive, raw
+from minigrad.core import Primitive, implements, primitive
 from minigrad.ops.operands import arrays
 
-
-class _MatrixProduct(Primitive):
-    def guarded_pullback(self, g: Array, out: Array, wanted: Any, args: Any, kwargs: Any) -> Any:
-        """A row of a, or a column of b, whose results were all ignored must not spread its NaN."""
-        a, b = args
-        if 1 in wanted and not devices.surely_finite(raw(a)):
-            a = np.where((g == 0).all(axis=-1, keepdims=True) & ~np.isfinite(a), 0, a)
-        if 0 in wanted and not devices.surely_finite(raw(b)):
-            b = np.where((g == 0).all(axis=-2, keepdims=True) & ~np.isfinite(b), 0, b)
-        return self.pullback(g, out, wanted, (a, b), kwargs)
-
-
-matrix_product = _MatrixProduct(np.matmul)  # of matrices, or stacks of them
+matrix_product = Primitive(np.matmul)  # of matrices, or stacks of them
 matrix_product.vjp(0)(lambda g, out, a, b: g @ b.swapaxes(-1, -2))
 matrix_product.vjp(1)(lambda g, out, a, b: a.swapaxes(-1, -2) @ g)
 
@@ -32,6 +20,7 @@ matrix_product.vjp(1)(lambda g, out, a, b: a.swapaxes(-1, -2) @ g)
 @implements(np.matmul)
 def matmul(a: Array, b: Array) -> Array:
     """Every case of `a @ b`, reduced to a product of matrices."""
+    a, b = devices.operand(a, b), devices.operand(b, a)
     left, right = getattr(a, "shape", ()), getattr(b, "shape", ())
     if not left or not right or left[-1] != right[-min(len(right), 2)]:
         raise ValueError(f"matmul cannot multiply shapes {left} and {right}")

@@ -65,7 +65,7 @@ def _per_freedom(a: Array, axis: Axes, ddof: float) -> float:
     return 1 / freedom if freedom > 0 else math.nan
 
 
-@primitive(elementwise=True)  # as for softmax: a row that was not used leaks no NaN
+@primitive
 def variance(a: Array, axis: Axes, ddof: float) -> Array:
     return a.var(axis=axis, ddof=ddof, keepdims=True)
 
@@ -75,7 +75,7 @@ def _(g: Array, out: Array, a: Array, axis: Axes, ddof: float) -> Array:
     return widened(g) * (2 * _per_freedom(a, axis, ddof)) * _centred(a, axis)
 
 
-@primitive(elementwise=True)
+@primitive
 def deviation(a: Array, axis: Axes, ddof: float) -> Array:
     return a.std(axis=axis, ddof=ddof, keepdims=True)
 

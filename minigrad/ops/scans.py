@@ -18,7 +18,7 @@ def running_sum(a: Array, axis: int) -> Array:
 running_sum.vjp(lambda g, out, a, axis: np.flip(running_sum(np.flip(widened(g), axis), axis), axis))
 
 
-@primitive(elementwise=True)  # as for softmax: a row that was not used leaks no NaN
+@primitive
 def running_product(a: Array) -> Array:
     """Along the last axis."""
     return np.cumprod(a, -1)
@@ -56,7 +56,7 @@ def cumprod(a: Array, axis: int | None = None, dtype: Any = None) -> Array:
     return out if axis % a.ndim == a.ndim - 1 else out.swapaxes(axis, -1).copy()  # in C order
 
 
-@primitive(elementwise=True)
+@primitive
 def product(a: Array) -> Array:
     return a.prod(axis=-1, keepdims=True)
 

@@ -8,6 +8,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from minigrad.arrays import Array, devices
 from minigrad.core import primitive, raw
 from minigrad.core.dispatch import implements, unsupported
+from minigrad.guards.views import view_op
 from minigrad.ops.operands import arrays
 
 
@@ -20,7 +21,7 @@ def _as_shape(shape: Any) -> tuple[int, ...]:
     return (int(shape),) if isinstance(shape, int | np.integer) else tuple(shape)
 
 
-@primitive
+@view_op
 def reshaped(a: Array, shape: Any) -> Array:
     return a.ravel() if shape is None else a.reshape(shape)
 
@@ -71,7 +72,7 @@ for _function in (np.atleast_1d, np.atleast_2d, np.atleast_3d):
     _at_least(_function)
 
 
-@primitive
+@view_op
 def transposed(a: Array, axes: tuple[int, ...]) -> Array:
     return a.transpose(axes)
 
@@ -110,7 +111,7 @@ def matrix_transpose(x: Array) -> Array:
     return swapaxes(x, -1, -2)
 
 
-@primitive
+@view_op
 def broadcast(a: Array, shape: Any) -> Array:
     return np.broadcast_to(a, shape)
 
@@ -140,7 +141,7 @@ def meshgrid(
     return tuple(a.copy() if copy else a for a in (grids if sparse else broadcast_arrays(*grids)))
 
 
-@primitive
+@view_op
 def flipped(a: Array, axes: tuple[int, ...]) -> Array:
     return a[tuple(slice(None, None, -1 if i in axes else 1) for i in range(a.ndim))]
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from minigrad.arrays import Array, Axes, devices
-from minigrad.core import primitive, raw
+from minigrad.core import Tensor, primitive
 from minigrad.ops.reductions import without_axes
 from minigrad.ops.slopes import widened
 
@@ -62,8 +62,8 @@ def relu(a: Array) -> Array:
 
 @relu.vjp
 def _(g: Array, out: Array, a: Array) -> Array:
-    # A product is several times faster than `where`, but √relu(a) sends back ∞, and ∞·0 is NaN.
-    return g * (a > 0) if devices.surely_finite(raw(g)) else np.where(a > 0, g, 0)
+    # Not a product with the mask: √relu(a) sends back ∞, and ∞·0 is NaN.
+    return np.where(a > 0, g, 0) if isinstance(g, Tensor) else devices.masked(g, a > 0)
 
 
 def _shifted(a: Array, axis: Axes) -> tuple[Array, Array]:
@@ -91,9 +91,7 @@ def _balanced(g: Array, shares: Array, axis: Axes) -> Array:
     return g
 
 
-# These three mix only the entries of a row. Marking them `elementwise` drops the NaN of a row that
-# was not used.
-@primitive(elementwise=True)
+@primitive
 def softmax(a: Array, axis: Axes = -1) -> Array:
     """eᵃ / Σ eᵃ along `axis`. A row that is all −∞ gives zeros."""
     a = _floats(a)
@@ -105,7 +103,7 @@ def softmax(a: Array, axis: Axes = -1) -> Array:
 softmax.vjp(lambda g, out, a, axis=-1: _balanced(g * out, out, axis))
 
 
-@primitive(elementwise=True)
+@primitive
 def log_softmax(a: Array, axis: Axes = -1) -> Array:
     """a − log Σ eᵃ along `axis`."""
     a = _floats(a)
@@ -117,7 +115,7 @@ def log_softmax(a: Array, axis: Axes = -1) -> Array:
 log_softmax.vjp(lambda g, out, a, axis=-1: _balanced(g, np.exp(out), axis))
 
 
-@primitive(elementwise=True)
+@primitive
 def log_total(a: Array, axis: Axes) -> Array:
     a = _floats(a)
     shifted, top = _shifted(a, axis)

@@ -5,16 +5,10 @@ from typing import Any
 import numpy as np
 
 from minigrad.arrays import Array, devices
-from minigrad.core import primitive, raw
+from minigrad.arrays.devices import module_of
+from minigrad.core import is_tracked, primitive, raw
 from minigrad.core.dispatch import implements, unsupported
-from minigrad.ops.operands import (
-    along,
-    arrays,
-    is_tracked,
-    module_of,
-    reduced_axes,
-    reduced_last,
-)
+from minigrad.ops.operands import along, arrays, reduced_axes, reduced_last
 from minigrad.ops.slopes import ratio
 
 

@@ -446,7 +446,7 @@ for ufunc in (np.add, np.multiply):
 row(
     """isfinite isinf isnan signbit logical_not all any count_nonzero isposinf isneginf isreal
     iscomplex isrealobj iscomplexobj argmax argmin argsort nonzero flatnonzero argwhere
-    shape ndim size result_type zeros_like ones_like sign floor ceil rint trunc round around""",
+    shape ndim size result_type sign floor ceil rint trunc round around""",
     lambda d: call(d.x(1, empty=False)),
     constant=True,
 )

@@ -145,16 +145,18 @@ def check_on_the_gpu(name, data):
 
 
 def test_every_op_has_a_row():
-    hooks = {
-        np.asarray,
-        np.ufunc,
-        devices.asarray,
-        operator.setitem,
-        operator.iadd,
-    }  # test_usage.py
-    ours = {f for f, op in IMPLEMENTATIONS.items() if op.__module__.startswith("minigrad.")}
+    ours = {
+        f
+        for f, op in IMPLEMENTATIONS.items()
+        if getattr(getattr(op, "func", op), "__module__", "").startswith("minigrad.")
+        and not getattr(op, "__module__", "").startswith("minigrad.guards")
+        and not isinstance(getattr(f, "__self__", None), np.ufunc)
+    }
     exported = (getattr(mg, name) for name in mg.__all__)
     ours |= {f for f in exported if getattr(f, "__module__", "").startswith("minigrad.ops")}
+    # test_usage.py and ../test_writes.py have these.
+    hooks = {devices.move, operator.setitem, mg.zeros, mg.ones, mg.full}
+    hooks |= {np.zeros_like, np.ones_like, np.empty_like}
     assert ours - hooks - {row.function for row in ROWS.values()} == set()
 
 

@@ -1,6 +1,7 @@
 """Operators, methods, lists, writes and devices, and the errors for what is not supported."""
 
 import operator
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -9,7 +10,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import minigrad as mg
 from minigrad.core.dispatch import IMPLEMENTATIONS
-from minigrad.core.engine import observer
 
 A = np.array([[0.5, 1.5], [2.0, 3.0]])
 
@@ -155,19 +155,17 @@ def test_mixed_devices_are_an_error(gpu, f):
         (scipy.special.erf, r"differentiate (scipy\S*)?erf"),
         (np.subtract.reduce, r"np\.subtract\.reduce"),
         (lambda x: np.sum(x, where=A > 1), r"np\.sum on tensors.*where"),
-        (lambda x: np.exp(x, where=A > 1), "does not take where"),
+        (lambda x: np.exp(x, where=A > 1), r"np\.exp on tensors.*where"),
         (lambda x: np.pad(x, 1, "mean"), "mode='mean'"),
         (lambda x: np.pad(x, 1, constant_values=x[0, 0]), "constant_values"),
         (lambda x: np.quantile(x, x[0, 0]), "a tracked q"),
         (lambda x: np.linalg.qr(x, "complete"), "mode='complete'"),
-        (lambda x: np.round(x, out=x), "cannot write"),
+        (lambda x: np.round(x, out=x), "under no_grad"),
         (np.asarray, "would lose its gradient"),
         (lambda x: np.array([x[0, 0], x[1, 1]]), "np.stack"),
         (lambda x: np.sum([x, x]), "np.stack"),
         (lambda x: operator.iadd(A.copy(), x), r"array = array \+ x"),
         (lambda x: operator.iadd(x, 1), "under no_grad"),
-        (lambda x: operator.setitem(x * 1, 0, 0), "minigrad.replace"),
-        (lambda x: operator.setitem(mg.tensor(A), 0, x[0]), "minigrad.replace"),
         (lambda x: mg.replace(np.arange(2), 0, x[0, 0]), "would lose the gradient"),
     ],
 )
@@ -206,19 +204,14 @@ def test_a_missing_function_can_be_added(monkeypatch):
 
 def test_backward_through_slices_allocates_in_proportion_to_their_number():
     """If each slice made a gradient of full size, there would be T of them."""
-    x, sizes = tracked(np.ones((200, 3))), []
-
-    def count(op, args, out):
-        sizes.append(out.size)
-        return op
-
+    x = tracked(np.ones((400, 100)))
     y = sum(np.tanh(row) for row in x).sum()
-    token = observer.set(count)
-    try:
-        mg.gradients(y, [x], create_graph=True)  # so that the backward pass's ops are seen
-    finally:
-        observer.reset(token)
-    assert x.size <= sum(sizes) < 10 * x.size
+    tracemalloc.start()
+    slope = mg.gradients(y, [x], create_graph=True)  # so that every array of the pass is kept
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert_allclose(slope[0].numpy(), np.cosh(1) ** -2)
+    assert peak < 15 * x.data.nbytes
 
 
 def test_common_ops_read_nothing_back_from_the_gpu(transfers):

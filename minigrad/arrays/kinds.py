@@ -1,0 +1,125 @@
+"""Stand-ins: raw arrays that do something more with each NumPy call that they are given.
+
+The engine and its rules call `np.*` on raw arrays and never ask what kind those are. So `jit` hands
+them arrays that record the calls, and `vmap` arrays that hide a batch axis. A stand-in wraps
+another raw array, which may be a stand-in itself.
+"""
+
+import functools
+import math
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, ParamSpec, TypeVar
+
+import numpy as np
+
+from minigrad.arrays.methods import ArrayMethods
+from minigrad.arrays.types import Arguments, Array, Function, Keywords
+
+Parameters, Result = ParamSpec("Parameters"), TypeVar("Result")
+Sampler = Callable[[tuple[int, ...]], Array]  # from a shape to noise of that shape
+
+
+class StandIn(ArrayMethods):
+    """Base class of the stand-ins. One of a higher `level` wraps those of lower levels."""
+
+    __slots__ = ()
+    level: int
+
+    def apply(self, function: Function, args: Arguments, kwargs: Keywords) -> Any:
+        """`function(*args, **kwargs)`, where no argument has a higher level than `self`."""
+        raise NotImplementedError
+
+    def surely(self) -> bool:
+        """See `devices.surely`."""
+        raise NotImplementedError
+
+    def _apply(self, function: Function, args: Arguments, kwargs: Keywords) -> Any:
+        first = outermost([self, args, *kwargs.values()])
+        if isinstance(first, StandIn):
+            return first.apply(function, args, kwargs)
+        return first._apply(function, args, kwargs)  # a tensor
+
+
+def wrappers(values: Iterable[object]) -> Iterator[ArrayMethods]:
+    """The tensors and stand-ins among `values`, and in their lists and tuples."""
+    for value in values:
+        if isinstance(value, ArrayMethods):
+            yield value
+        elif type(value) in (list, tuple):
+            yield from wrappers(value)  # type: ignore[arg-type]
+
+
+def outermost(values: Iterable[object]) -> Any:
+    """The one of `values` that must see a call first: a tensor, the highest stand-in, or None."""
+    return max(wrappers(values), key=lambda value: getattr(value, "level", math.inf), default=None)
+
+
+def concrete(array: Array) -> Any:
+    """The NumPy or CuPy array at the bottom of any stand-ins."""
+    while isinstance(array, StandIn):
+        array = array._array
+    return array
+
+
+def memory_of(array: Array) -> Array:
+    """The array that owns the memory: the same object for an array and all its views."""
+    owner = concrete(array)
+    while (base := getattr(owner, "base", None)) is not None and hasattr(base, "base"):
+        owner = base
+    return owner  # type: ignore[no-any-return]
+
+
+def able_to_hold(target: Array, *values: object) -> Array:
+    """`target`, or a copy of it that is a stand-in too, if one of `values` is to go there."""
+    first = outermost([target, *values])
+    if first is None or first is target:
+        return target
+    copy = np.empty_like(first, target.dtype, shape=target.shape)
+    copy[...] = target
+    return copy
+
+
+def dispatched(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """Decorator: treat a function of ours like one of NumPy's.
+
+    Given a tensor or a stand-in, it hands that the call. So its own code sees only real arrays.
+    """
+
+    @functools.wraps(function)
+    def dispatching(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        first = outermost(args)
+        if first is None:
+            return function(*args, **kwargs)
+        result: Result = first._apply(dispatching, args, kwargs)
+        return result
+
+    return dispatching
+
+
+class _Open(threading.local):
+    """What is open in this thread, outermost first. A draw has no argument that could tell."""
+
+    def __init__(self) -> None:
+        self.layers: list[Callable[[Sampler, tuple[int, ...]], Array]] = []
+
+
+opened = _Open()
+
+
+@contextmanager
+def drawing_through(layer: Callable[[Sampler, tuple[int, ...]], Array]) -> Iterator[None]:
+    """Inside the block, each random draw is made by `layer(sample, shape)`."""
+    opened.layers.append(layer)
+    try:
+        yield
+    finally:
+        opened.layers.pop()
+
+
+def draw(sample: Sampler, shape: tuple[int, ...]) -> Array:
+    """`sample(shape)`, as the kind of array that the open `jit` and `vmap` calls need."""
+    for layer in opened.layers:
+        sample = functools.partial(layer, sample)
+    return sample(shape)

@@ -1,0 +1,157 @@
+"""The backward pass: the chain rule, applied to each node from the newest to the oldest."""
+
+from collections.abc import Collection, Iterable
+from operator import attrgetter
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from minigrad.arrays import Array, devices
+from minigrad.core import hooks
+from minigrad.core.primitive import Gradients, is_recording, recording
+from minigrad.core.sums import GradientSums
+from minigrad.core.tensor import Leaf, Node, Tensor, clock, raw
+
+
+def chain_rule(node: Node, g: Array, wanted: Collection[int]) -> Gradients:
+    """From `g`, the gradient of a node's result, to those of its `wanted` arguments."""
+    if not is_recording.get():
+        return node.op.pullback(g, node.out, wanted, node.args, node.kwargs)
+    out, args = as_tensors(node)
+    return node.op.pullback(g, out, wanted, args, node.kwargs)
+
+
+def as_tensors(node: Node) -> tuple[Tensor, list[object]]:
+    """A node's result and arguments, back in the graph, so that what its rules do is recorded."""
+    args = [
+        Tensor(a, node.parents.get(at)) if devices.is_array(a) and a.dtype.kind == "f" else a
+        for at, a in enumerate(node.args)
+    ]
+    return Tensor(node.out, node), args
+
+
+class BackwardPass:
+    """A pass over `nodes`, oldest first. The last is the output, and has gradient `seed`."""
+
+    def __init__(self, nodes: list[Node], seed: Array, targets: Collection[Node], retain: bool):
+        self.nodes, self.seed, self.targets, self.retain = nodes, seed, targets, retain
+        self.visited, self.chain_rule = set(nodes), chain_rule
+
+    def run(self) -> dict[Node, Array]:
+        """The gradient at each of the `targets`."""
+        sums, found = GradientSums(self.nodes[-1], self.seed), {}
+        # A value is older than its uses, so by its turn all of them have added to its gradient.
+        for node in reversed(self.nodes):
+            g = sums.take(node)
+            if g is None:
+                continue
+            if node in self.targets:
+                found[node] = g.copy() if node.parents else g
+            wanted = node.parents
+            if not self.visited.issuperset(wanted.values()):
+                wanted = {at: parent for at, parent in wanted.items() if parent in self.visited}
+            if wanted:
+                gradients = self.chain_rule(node, g, wanted)
+                for position in wanted:
+                    sums.add(node, position, gradients[position])
+                if not self.retain:
+                    node.free()
+        return found
+
+
+def ancestors(node: Node, since: int = 0) -> list[Node]:
+    """`node` and all that it depends on, oldest first, leaving out nodes older than `since`."""
+    seen, stack = {node}, [node]
+    while stack:  # a loop, since a graph can be deeper than Python's recursion limit
+        for parent in stack.pop().parents.values():
+            if parent not in seen and parent.time >= since:
+                seen.add(parent)
+                stack.append(parent)
+    return sorted(seen, key=attrgetter("time"))
+
+
+def between(targets: Collection[Node], root: Node) -> list[Node]:
+    """The nodes on a path from a target to `root`, oldest first. The others need no gradient."""
+    useful: dict[Node, None] = {}
+    for node in ancestors(root, since=min((target.time for target in targets), default=0)):
+        freed = not node.parents and type(node) is not Leaf  # it may have led to a target
+        if freed or node in targets or not useful.keys().isdisjoint(node.parents.values()):
+            useful[node] = None
+    return list(useful)
+
+
+def _propagate(
+    output: Tensor,
+    seed: ArrayLike | None,
+    targets: set[Node] | None,
+    retain: bool | None,
+    create_graph: bool,
+) -> dict[Node, Tensor]:
+    """The gradients of `output` at the `targets`, or at every leaf if that is None."""
+    if output.node is None:
+        raise RuntimeError(
+            "this tensor has no graph: none of its inputs has requires_grad=True, it was computed "
+            "under no_grad, or it comes from a gradient that was taken without create_graph=True"
+        )
+    start = _seed(output, seed)
+    if targets is None:
+        nodes = ancestors(output.node)
+        targets = {node for node in nodes if type(node) is Leaf}
+    elif not (nodes := between(targets, output.node)):
+        return {}
+    retain = create_graph if retain is None else retain
+    severed = next(clock) if is_recording.get() else 0  # see guards/leaks.py
+    with recording(create_graph):
+        one_pass = BackwardPass(nodes, start if create_graph else raw(start), targets, retain)
+        return GradientSums.handed_over(hooks.around_backward(one_pass), severed)
+
+
+def _seed(output: Tensor, seed: ArrayLike | None) -> Tensor:
+    """The gradient that a pass starts from: 1, or the weight of each of the output's entries."""
+    if seed is None:
+        if output.size != 1:
+            raise ValueError(
+                f"a gradient needs a scalar, but the output has shape {output.shape}: "
+                "sum it, or pass the weight of each entry"
+            )
+        return Tensor(np.ones_like(raw(output)))
+    start = seed if isinstance(seed, Tensor) else Tensor(devices.asarray(seed, output.device))
+    if start.shape != output.shape:
+        raise ValueError(f"the gradient has shape {start.shape}, but the output has {output.shape}")
+    with recording(True):
+        return start.astype(output.dtype)
+
+
+def backward(
+    output: Tensor, gradient: ArrayLike | None, retain_graph: bool | None, create_graph: bool
+) -> None:
+    """See `Tensor.backward`."""
+    for node, grad in _propagate(output, gradient, None, retain_graph, create_graph).items():
+        if isinstance(node, Leaf) and (leaf := node.tensor()) is not None:
+            with recording(create_graph):
+                leaf.grad = grad if leaf.grad is None else leaf.grad + grad
+            leaf.grad._severed = grad._severed
+
+
+def gradients(
+    output: Tensor,
+    inputs: Tensor | Iterable[Tensor],
+    gradient: ArrayLike | None = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+) -> list[Tensor]:
+    """The derivative of `output` for each of `inputs`, leaving every `.grad` alone.
+
+    An input that the output does not depend on gets zeros. See `Tensor.backward` for the rest.
+    """
+    inputs = [inputs] if isinstance(inputs, Tensor) else list(inputs)
+    nodes = [x.node for x in inputs if x.node is not None]
+    if len(nodes) < len(inputs):
+        raise RuntimeError("every input of gradients() needs requires_grad=True")
+    found = {}
+    if output.node is not None or output._severed:
+        found = _propagate(output, gradient, set(nodes), retain_graph, create_graph)
+    return [
+        found[node] if node in found else Tensor(np.zeros_like(raw(x)))
+        for x, node in zip(inputs, nodes, strict=True)
+    ]

@@ -1,0 +1,35 @@
+"""The points at which the guards attach. `guards/__init__.py` fills them in.
+
+A guard turns what would be a wrong gradient into the right one, or into an error. On a program
+that needs none, each hook does nothing, so skip them on a first reading.
+"""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from minigrad.arrays.types import Arguments, Array, Function, Keywords
+
+if TYPE_CHECKING:
+    from minigrad.core.backward import BackwardPass
+    from minigrad.core.primitive import Primitive
+    from minigrad.core.tensor import Node, Tensor
+
+# An op is called. The usual call, on tensors and numbers, passes no guard unless there is an alert.
+alerts: dict[object, Any] = {}
+before_op: Callable[["Primitive", Arguments, list[Any], dict[int, "Node"], Keywords], None]
+after_op: Callable[["Primitive", Arguments, "Tensor"], "Tensor"]
+on_failure: Callable[[str, Arguments], None]
+
+# A user's function becomes an op or a rule.
+on_define: Callable[[Function], Function]
+
+# A NumPy function is given `out=`.
+on_out: Callable[[Function, Arguments, Keywords], Array]
+
+# A tensor's memory is about to be written, is handed to the user, or is shared with another tensor.
+on_write: Callable[[Array], None]
+on_lend: Callable[[Array], None]
+on_share: Callable[[Array], None]
+
+# A backward pass is to run: this calls its `run`.
+around_backward: Callable[["BackwardPass"], dict["Node", Array]]

@@ -1,0 +1,164 @@
+"""The forward pass: an op computes its result, and adds a node to the graph.
+
+Derivative rules are written in plain `np.*` calls. An ordinary backward pass hands them raw
+arrays. With `create_graph` it hands them tensors, so that the gradient gets a graph of its own and
+can be differentiated again, to any order.
+"""
+
+import functools
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, TypeAlias, overload
+
+from numpy import ndarray
+
+from minigrad.arrays.types import Arguments, Array, Function, Keywords
+from minigrad.core import hooks
+from minigrad.core.tensor import Node, Tensor
+
+Rule: TypeAlias = Function
+Gradients: TypeAlias = Any  # a sequence or dict that has a gradient, or None, at some positions
+
+# A context variable, so that one thread's `no_grad` does not switch off another's gradients.
+is_recording: ContextVar[bool] = ContextVar("is_recording", default=True)
+_IMMUTABLE = frozenset({float, int, bool, str, type(None)})
+
+
+@contextmanager
+def recording(enabled: bool) -> Iterator[None]:
+    """Switch the recording of the graph on or off inside a `with` block."""
+    token = is_recording.set(enabled)
+    try:
+        yield
+    finally:
+        is_recording.reset(token)
+
+
+@contextmanager
+def no_grad() -> Iterator[None]:
+    """Compute without recording a graph. Use it as `with no_grad():` or as `@no_grad()`."""
+    with recording(False):
+        yield
+
+
+def is_tracked(value: object) -> bool:
+    """Whether a computation on `value` would be recorded."""
+    return isinstance(value, Tensor) and value.node is not None and is_recording.get()
+
+
+class Primitive:
+    """A function of raw arrays, with the rules that say how gradients flow back through it.
+
+    Given raw arrays, it returns a raw array. Given a tensor, it returns a tensor.
+    """
+
+    needs_values = True  # whether its rules read more than the arguments' shapes
+    overwrites_gradient = False  # whether its rules write into `g`
+
+    def __init__(self, forward: Function, elementwise: bool = False, selects: bool = False):
+        self.forward, self.elementwise, self.selects = forward, elementwise, selects
+        self.name: str = getattr(forward, "__name__", "primitive")
+        self.rules: dict[int, Rule] = {}
+        self.joint_rule: Rule | None = None
+
+    @overload
+    def __call__(self, first: Tensor, /, *args: object, **kwargs: object) -> Tensor: ...
+    @overload
+    def __call__(self, *args: object, **kwargs: object) -> Array: ...
+    def __call__(self, *args: object, **kwargs: object) -> Array:
+        values, parents = list(args), {}
+        has_tensor, usual = False, not (kwargs or hooks.alerts)
+        for position, arg in enumerate(args):
+            if isinstance(arg, Tensor):
+                values[position], has_tensor = arg._array, True
+                if (node := arg.node) is not None:
+                    parents[position] = node
+                elif arg._severed:
+                    usual = False
+            elif type(arg) not in _IMMUTABLE:
+                usual = False
+        if not usual and (has_tensor or kwargs):
+            hooks.before_op(self, args, values, parents, kwargs)
+
+        try:
+            out: Array = self.forward(*values, **kwargs)
+        except (TypeError, ValueError):
+            hooks.on_failure(self.name, values)
+            raise
+        if not has_tensor:
+            return out
+
+        tracked = parents and is_recording.get()
+        result = Tensor(out, Node(self, values, kwargs, out, parents) if tracked else None)
+        if usual and type(out) is ndarray and out.ndim and out.dtype.kind == "f":
+            return result
+        return hooks.after_op(self, args, result)
+
+    def vjp(self, position: int | Rule = 0) -> Rule:
+        """Register `rule(g, out, *args, **kwargs)`, the gradient for one argument.
+
+        `g` is the gradient of the result `out`. Use `@op.vjp` for the first argument and
+        `@op.vjp(1)` for the second. The engine undoes broadcasting and restores the dtype.
+        """
+
+        def register(rule: Rule, position: int = 0) -> Rule:
+            self.rules[position] = hooks.on_define(rule)
+            return rule
+
+        if callable(position):
+            return register(position)
+        return functools.partial(register, position=position)
+
+    def vjps(self, rule: Rule) -> Rule:
+        """Register `rule(g, out, wanted, *args, **kwargs)`, for all arguments at once.
+
+        It returns a sequence or dict with a gradient at each position that is in `wanted`.
+        """
+        self.joint_rule = hooks.on_define(rule)
+        return rule
+
+    def pullback(
+        self, g: Array, out: Array, wanted: Collection[int], args: Arguments, kwargs: Keywords
+    ) -> Gradients:
+        """The gradients of the arguments at the `wanted` positions, given `g`, that of `out`."""
+        if self.joint_rule is not None:
+            return self.joint_rule(g, out, wanted, *args, **kwargs)
+        gradients = {}
+        for position in wanted:
+            if position not in self.rules:
+                raise NotImplementedError(
+                    f"{self.name} has no derivative for argument {position}: "
+                    f"add one with @{self.name}.vjp({position}), or detach that argument"
+                )
+            gradients[position] = self.rules[position](g, out, *args, **kwargs)
+        return gradients
+
+    def __reduce__(self) -> str:
+        """Pickled by name, like the function that it replaces."""
+        return getattr(self, "__qualname__", self.name)
+
+
+@overload
+def primitive(forward: Function) -> Primitive: ...
+@overload
+def primitive(
+    *, elementwise: bool = ..., selects: bool = ...
+) -> Callable[[Function], Primitive]: ...
+def primitive(
+    forward: Function | None = None, *, elementwise: bool = False, selects: bool = False
+) -> object:
+    """Decorator that makes a function of raw arrays an op. Add its rules with `.vjp`.
+
+        >>> @primitive
+        ... def cube(a): return a**3
+        >>> @cube.vjp
+        ... def _(g, out, a): return g * 3 * a**2
+
+    `selects` marks an op that may ignore some entries of its input, as `where` does. `elementwise`
+    marks one that treats each entry alone, so that the NaN of an ignored entry can be dropped.
+    """
+    if forward is None:
+        return functools.partial(primitive, elementwise=elementwise, selects=selects)
+    op = Primitive(hooks.on_define(forward), elementwise, selects)
+    return functools.update_wrapper(op, forward, updated=())

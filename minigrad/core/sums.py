@@ -1,0 +1,95 @@
+"""Adding up gradients: a value that is used several times gets the sum of their gradients."""
+
+import numpy as np
+
+from minigrad.arrays import Array, devices, kinds
+from minigrad.core.tensor import Node, Tensor, raw
+
+
+class Patch:
+    """A gradient that is zero outside a small part, such as that of `x[t]`.
+
+    A rule may return one in place of an array, so that T slices cost O(T), not T full arrays.
+    """
+
+    def add_to(self, total: Array | None) -> Array:
+        """The sum of this and `total`, which may be overwritten. None stands for zeros."""
+        raise NotImplementedError
+
+
+class GradientSums:
+    """The gradient so far of each node that is still waiting for its turn."""
+
+    def __init__(self, root: Node, seed: Array):
+        self.totals = {root: seed}
+        self.owned: set[Node] = set()  # where the total was made here, so nothing else holds it
+        self.kinds = (Tensor,) if isinstance(seed, Tensor) else (np.ndarray, np.generic)
+
+    def add(self, node: Node, position: int, grad: Array | Patch | None) -> None:
+        """Add what a rule of `node` gave for its argument at `position`."""
+        if grad is None:
+            return
+        parent, like = node.parents[position], node.args[position]
+        if isinstance(grad, Patch):
+            self.totals[parent] = grad.add_to(self._own(parent))
+            self.owned.add(parent)
+            return
+        if not isinstance(grad, self.kinds):
+            grad = self._as_kind(grad, like)
+        if grad.shape != like.shape:
+            grad = _unbroadcast(grad, like.shape, node.op.name)
+        if grad.dtype is not like.dtype:
+            grad = grad.astype(like.dtype, copy=False)
+
+        if parent not in self.totals:
+            self.totals[parent] = grad
+        elif parent in self.owned and type(grad) is type(self.totals[parent]) is np.ndarray:
+            self.totals[parent] += grad
+        else:
+            self.totals[parent] = self.totals[parent] + grad
+            self.owned.add(parent)
+
+    def take(self, node: Node) -> Array | None:
+        """The whole gradient of a node, or None if it got none."""
+        if node.parents and node.op.overwrites_gradient:
+            self._own(node)
+        return self.totals.pop(node, None)
+
+    def _own(self, node: Node) -> Array | None:
+        """The total so far, as an array that may be overwritten."""
+        scalar = isinstance(self.totals.get(node), np.generic)  # which takes no write
+        if scalar or (node in self.totals and node not in self.owned):
+            self.totals[node] = np.copy(self.totals[node])
+        return self.totals.get(node)
+
+    def _as_kind(self, grad: Array, like: Array) -> Array:
+        """A tensor if the gradient's graph is being made, and otherwise a raw array."""
+        if not isinstance(grad, Tensor):
+            grad = Tensor(devices.asarray(grad, devices.device_of(like)))
+        return grad if Tensor in self.kinds else raw(grad)
+
+    @staticmethod
+    def handed_over(found: dict[Node, Array], severed: int) -> dict[Node, Tensor]:
+        """The results for the caller, who may write into them: so none shares its memory."""
+        results, seen = {}, set()
+        for node, g in found.items():
+            if isinstance(g, Tensor):
+                results[node] = g.copy()
+                continue
+            g = devices.asarray(g, devices.device_of(g))
+            alone = kinds.memory_of(g) is kinds.concrete(g) and id(g) not in seen
+            seen.add(id(g))
+            in_order = kinds.concrete(g).flags.c_contiguous
+            results[node] = Tensor(g if alone and in_order else g.copy())
+            results[node]._severed = severed
+        return results
+
+
+def _unbroadcast(grad: Array, shape: tuple[int, ...], name: str) -> Array:
+    """Broadcasting copies an entry to many places, so its gradient is the sum over those places."""
+    added = grad.ndim - len(shape)
+    if added < 0 or any(n not in (1, m) for n, m in zip(shape, grad.shape[added:], strict=True)):
+        raise ValueError(f"a rule of {name} gave shape {grad.shape} for an argument of {shape}")
+    stretched = [added + axis for axis, n in enumerate(shape) if n != grad.shape[added + axis]]
+    precision = np.float32 if grad.dtype == np.float16 else None  # float16 sums stall at 2048
+    return grad.sum((*range(added), *stretched), precision, keepdims=True).reshape(shape)

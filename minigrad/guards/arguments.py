@@ -1,0 +1,55 @@
+"""What an op may be given, and what it must return."""
+
+from typing import Any
+
+import numpy as np
+
+from minigrad.arrays import devices
+from minigrad.arrays.types import Arguments, Keywords
+from minigrad.core import Node, Primitive, Tensor, is_recording, raw
+from minigrad.guards.views import Scalar
+
+
+def prepare(
+    op: Primitive, args: Arguments, values: list[Any], parents: dict[int, Node], kwargs: Keywords
+) -> None:
+    """Turn a ufunc's lists into arrays, unwrap the keywords, and refuse what has no meaning."""
+    for position, value in enumerate(values):
+        if isinstance(value, np.ndarray):
+            devices.check_plain(value)
+        elif isinstance(op.forward, np.ufunc) and isinstance(value, list | tuple | range):
+            value = devices.operand(value, next(arg for arg in args if isinstance(arg, Tensor)))
+            values[position] = raw(value)
+            if isinstance(value, Tensor) and value.node is not None:
+                parents[position] = value.node
+    for key, value in kwargs.items():
+        if isinstance(op.forward, np.ufunc):
+            raise TypeError(f"np.{op.name} on tensors does not take {key}=: leave that out")
+        if isinstance(value, Tensor) and value.requires_grad and is_recording.get():
+            raise TypeError(f"{op.name} cannot differentiate {key}=: pass it by position")
+        kwargs[key] = raw(value)
+
+
+def checked_result(op: Primitive, result: Tensor) -> Tensor:
+    """An op's result, once it is known to be one array. NumPy gives a scalar for a 0-d one."""
+    out, node = raw(result), result.node
+    if isinstance(out, np.generic | float | int):
+        out = np.asarray(out)
+    elif isinstance(out, Tensor):
+        raise TypeError(f"{op.name} used a tensor that is not among its arguments: pass it as one")
+    elif not devices.is_array(out):
+        raise TypeError(f"{op.name} must return one array, not a {type(out).__name__}")
+    if node is not None:
+        if out.dtype.kind != "f":
+            raise TypeError(f"{op.name} gave {out.dtype}, but a gradient needs real floats")
+        node.out = out
+    return result if out.ndim else Scalar(out, node)
+
+
+def check_one_device(name: str, values: Arguments) -> None:
+    """Explain a failed op if its arrays were on different devices."""
+    if len({devices.device_of(v) for v in values if devices.is_array(v)}) > 1:
+        raise devices.DeviceError(
+            f"{name} got arrays on both the cpu and the gpu: move a tensor with .to(device), "
+            "or wrap a NumPy array with minigrad.tensor(array, device=...)"
+        ) from None

@@ -1,0 +1,176 @@
+"""The NaN guard: an entry that the result does not use gets gradient 0, whatever its slope.
+
+In `where(x > 0, sqrt(x), 0)` a negative entry brings g = 0 to a slope of NaN, and 0·NaN is NaN. But
+a 0 in g does not show that an entry was ignored: cos √x has g = 0 and an infinite slope at 0, and
+its derivative is −½. So the guard works out which entries are *used*. Beside each gradient it
+sends a marker back through the same rules: NaN for a used entry, and 0 for an ignored one.
+
+That takes three times as long, and is seldom needed. So the CPU first tries the plain pass, and is
+done if the result is finite. A GPU cannot look without waiting, so it always takes the long way.
+"""
+
+import copy
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager, suppress
+from typing import Any, Protocol, runtime_checkable
+
+import numpy as np
+
+from minigrad.arrays import Array, devices
+from minigrad.arrays.types import Arguments, Function, Keywords
+from minigrad.core import Node, Patch, Tensor, is_recording, raw, recording
+from minigrad.core.backward import BackwardPass, as_tensors, between, chain_rule
+from minigrad.core.primitive import Gradients
+from minigrad.core.sums import GradientSums
+
+Found = dict[Node, Array]
+
+# An op that mixes entries can have `rule(g, used, out, wanted, *args)`, where `used` is a mask.
+MASKED_RULES: dict[Function, Function] = {}  # by the op's forward function
+
+
+@runtime_checkable
+class Composite(Protocol):
+    """An op that stands for a graph of other ops, through which the guard can go."""
+
+    def unfolded(
+        self, wanted: Collection[int], args: Arguments, kwargs: Keywords
+    ) -> AbstractContextManager[tuple[Sequence[Tensor], Sequence[Tensor]]]:
+        """That graph's outputs, and its input for each `wanted` position."""
+
+
+def run_guarded(backward: BackwardPass, run: Callable[[BackwardPass], Found]) -> Found:
+    """The result of `run(backward)`, without the NaNs of ignored entries."""
+    choices = [node.op for node in backward.nodes if node.parents and node.op.selects]
+    if not choices:
+        return run(backward)
+    with np.errstate(invalid="ignore", divide="ignore"):
+        # The graph of a gradient must leave out a branch that `where` did not take even if its
+        # slope is finite, since its curvature may not be.
+        exact = isinstance(backward.seed, Tensor) and any(op.needs_values for op in choices)
+        on_host = devices.device_of(backward.seed) == "cpu"
+        if on_host and not exact and (found := _try_plainly(backward, run)) is not None:
+            return found
+        backward.chain_rule = _Guard(backward, exact).chain_rule
+        return run(backward)
+
+
+def _try_plainly(backward: BackwardPass, run: Callable[[BackwardPass], Found]) -> Found | None:
+    trial = copy.copy(backward)
+    trial.retain, trial.seed = True, backward.seed.copy()
+    with suppress(FloatingPointError):  # from `detect_anomaly`
+        found = run(trial)
+        if all(devices.surely_finite(raw(g)) for g in found.values()):
+            for node in [] if backward.retain else backward.nodes:
+                if any(parent in trial.visited for parent in node.parents.values()):
+                    node.free()
+            return found
+    return None
+
+
+class _Guard:
+    """The markers of one backward pass."""
+
+    def __init__(self, backward: BackwardPass, exact: bool):
+        root = backward.nodes[-1]
+        self.exact, self.markers = exact, GradientSums(root, raw(backward.seed))
+        self.whole = {root}  # the nodes whose entries are all used. They need no marker
+
+    def marker_of(self, node: Node) -> Any:
+        marker = self.markers.take(node)
+        return None if node in self.whole else marker
+
+    def chain_rule(self, node: Node, g: Array, wanted: Collection[int]) -> Gradients:
+        op, marker = node.op, self.marker_of(node)
+        if marker is None and not op.selects:
+            self.whole.update(node.parents[at] for at in wanted)
+            return chain_rule(node, g, wanted)
+        if isinstance(op, Composite):
+            gradients, markers = self._through(op, node, g, marker, wanted)
+        else:
+            marker = np.full_like(node.out, np.nan) if marker is None else marker
+            markers = _markers_of_arguments(node, marker, wanted)
+            gradients = _masked_rule(node, g, marker, wanted)
+        cleaned = {}
+        for at in wanted:
+            moves = not op.needs_values  # such an op only moves entries, and so makes no NaN
+            cleaned[at] = gradients[at] if moves else self._cleaned(gradients[at], markers[at])
+            if markers[at] is None:
+                self.whole.add(node.parents[at])
+            else:
+                self.markers.add(node, at, markers[at])
+        return cleaned
+
+    def _cleaned(self, grad: Any, marker: Any) -> object:
+        if grad is None or marker is None or isinstance(grad, Patch):
+            return grad
+        used = np.isnan(marker)
+        harmless = np.isfinite(raw(grad))
+        if self.exact:
+            harmless = harmless & (raw(grad) != 0)
+        return np.where(used | harmless, grad, 0)
+
+    def _through(
+        self, op: Composite, node: Node, g: Any, marker: Any, wanted: Collection[int]
+    ) -> tuple[Gradients, Gradients]:
+        """Go on through a composite's own graph. With several outputs, `g` is a dict by output."""
+        shares, marks = (g, marker) if isinstance(g, dict) else ({0: g}, {0: marker})
+        higher_order = is_recording.get()
+        args = as_tensors(node)[1] if higher_order else node.args
+        with op.unfolded(wanted, args, node.kwargs) as (outputs, inputs), recording(True):
+            total = sum(
+                np.sum(_used_part(outputs[i], marks and marks[i]) * share)
+                for i, share in shares.items()
+            )
+            assert isinstance(total, Tensor) and total.node is not None
+            nodes = [x.node for x in inputs if x.node is not None]
+            seed = np.ones_like(raw(total))
+            inner = BackwardPass(
+                between(nodes, total.node), Tensor(seed) if higher_order else seed, nodes, True
+            )
+            guard = _Guard(inner, self.exact)
+            inner.chain_rule = guard.chain_rule
+            with recording(higher_order):
+                found = inner.run()
+        gradients = {at: found.get(x) for at, x in zip(wanted, nodes, strict=True)}
+        return gradients, {at: guard.marker_of(x) for at, x in zip(wanted, nodes, strict=True)}
+
+
+def _used_part(output: Tensor, marker: Array | None) -> Any:
+    return output if marker is None else np.where(np.isnan(marker), output, 0)
+
+
+def _markers_of_arguments(node: Node, marker: Array, wanted: Collection[int]) -> Gradients:
+    """Which entries of each argument the used entries of the result depend on. None means all."""
+    op, values = node.op, [node.out, *node.args]
+    if op.elementwise and not op.selects:
+        return dict.fromkeys(wanted, marker)
+    if op.needs_values and not op.selects:  # a NaN among the values must not pass for a marker
+        values = [np.where(np.isfinite(v), v, 1) if _is_floats(v) else v for v in values]
+    with recording(False), suppress(np.linalg.LinAlgError):
+        return op.pullback(marker, values[0], wanted, values[1:], node.kwargs)
+    return dict.fromkeys(wanted)
+
+
+def _is_floats(value: Any) -> bool:
+    return devices.is_array(value) and value.dtype.kind == "f"
+
+
+def _masked_rule(node: Node, g: Array, marker: Array, wanted: Collection[int]) -> Gradients:
+    if (rule := MASKED_RULES.get(node.op.forward)) is None:
+        return chain_rule(node, g, wanted)
+    out, args = as_tensors(node) if is_recording.get() else (node.out, node.args)
+    return rule(g, np.isnan(marker), out, wanted, *args)
+
+
+def _matrix_product(
+    g: Array, used: Array, out: Array, wanted: Collection[int], a: Array, b: Array
+) -> Gradients:
+    """A row of a, or a column of b, whose results were all ignored must not spread its NaN."""
+    return (
+        g @ np.where(used.any(axis=-2, keepdims=True), b, 0).mT if 0 in wanted else None,
+        np.where(used.any(axis=-1, keepdims=True), a, 0).mT @ g if 1 in wanted else None,
+    )
+
+
+MASKED_RULES[np.matmul] = _matrix_product

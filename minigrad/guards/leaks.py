@@ -1,0 +1,117 @@
+"""A tracked value becomes a constant only on purpose: by `.item()`, `.tolist()`, `.numpy()`,
+`.detach()` or `no_grad`. Every other way out of a live graph is an error.
+"""
+
+import copy
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from minigrad.arrays import HostArray
+from minigrad.arrays.types import Arguments
+from minigrad.core import Leaf, Node, Tensor, implements, is_recording, raw
+from minigrad.guards.views import Scalar, View
+
+
+def is_live(x: Tensor) -> bool:
+    """Whether a backward pass from what is computed now could still reach a leaf through `x`."""
+    stack = [x.node] if x.node is not None and is_recording.get() else []
+    seen = set(stack)
+    while stack:
+        node = stack.pop()
+        if isinstance(node, Leaf) and node.tensor() is not None:
+            return True
+        stack += set(node.parents.values()) - seen
+        seen.update(node.parents.values())
+    return False
+
+
+@implements(float)
+def as_float(x: Tensor) -> float:
+    if is_live(x):  # `math.exp(x)` and `array[0] = x` call this too, and look just the same
+        raise TypeError(
+            "float() would lose this tensor's gradient. Use .item() to read the value on purpose. "
+            "Otherwise compute with NumPy's functions (np.exp, not math.exp), and collect values "
+            "with np.stack or in np.zeros(shape, like=x)"
+        )
+    return float(x.item())
+
+
+@implements(np.ndarray.__array__)
+def as_array(x: Tensor, dtype: DTypeLike | None, copy: bool | None) -> HostArray:
+    if is_live(x):
+        raise TypeError(
+            "converting a tracked tensor to a NumPy array would lose its gradient: use "
+            "np.stack to combine tensors, or .numpy() to take the values on purpose"
+        )
+    if x.device == "gpu":
+        raise TypeError("this tensor is on the gpu: use .numpy() to copy it to the host")
+    array = np.asarray(raw(x), dtype=dtype, copy=copy)
+    if array is raw(x):  # a write through it would not be seen
+        array = array.view()
+        array.flags.writeable = False
+    return array
+
+
+@implements(copy.copy)
+def duplicate(x: Tensor) -> Tensor:
+    """The copy of a result stays in the graph. That of a leaf is a leaf, as in a cloned module."""
+    if not x.is_leaf:
+        return x.copy()
+    twin = Tensor.__new__(_public_class(x))
+    Tensor.__init__(twin, raw(x).copy())
+    twin.requires_grad, twin._severed = x.requires_grad, x._severed
+    return twin
+
+
+@implements(object.__reduce__)
+def recipe(x: Tensor) -> tuple[Any, ...]:
+    if not x.is_leaf:
+        raise RuntimeError("a graph cannot be pickled: use .detach() first")
+    return _public_class(x), (raw(x),), (None, {"requires_grad": x.requires_grad})
+
+
+def _public_class(x: Tensor) -> type[Tensor]:
+    return Tensor if isinstance(x, View | Scalar) else type(x)
+
+
+# A gradient that was taken without `create_graph` depends on the leaves, but has no graph to say
+# how. It is *severed*, and so is whatever is computed from it. `_severed` is the time of the cut.
+
+
+class Severed(Node):
+    """The node of a severed value that has met a tracked one. No backward pass may reach it."""
+
+    __slots__ = ()
+
+    def __init__(self, time: int):
+        self.parents, self.time = {}, time
+
+
+def pass_on_severance(args: Iterable[object], result: Tensor) -> None:
+    for arg in args:
+        if isinstance(arg, Tensor) and arg._severed > result._severed and is_recording.get():
+            result._severed = arg._severed if result.dtype.kind == "f" else 0
+
+
+def mark_severed_arguments(args: Arguments, parents: dict[int, Node]) -> None:
+    for position, arg in enumerate(args):
+        if isinstance(arg, Tensor) and arg._severed and position not in parents:
+            parents[position] = Severed(arg._severed)
+
+
+def check_whole(nodes: list[Node]) -> None:
+    """Raise if part of the graph behind a backward pass is missing."""
+    for node in nodes:
+        if not node.parents and type(node) is not Leaf:
+            if type(node) is Severed:
+                raise RuntimeError(
+                    "this depends on a gradient that was taken without create_graph=True: pass "
+                    "that to differentiate through it, or .detach() it to hold it constant"
+                )
+            raise RuntimeError(
+                "this graph was freed by an earlier backward pass: pass retain_graph=True to that "
+                "pass, or .detach() values that are carried from one step to the next"
+            )

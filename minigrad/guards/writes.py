@@ -1,0 +1,218 @@
+"""Writing into tensors, with NumPy's meaning.
+
+A write with a gradient at stake is an op. It changes the memory in place, and gives the tensor a
+new node whose parents are the old node and that of the value. Before its first such write, the
+tensor moves to a copy of its memory, so that the nodes recorded so far keep the values that they
+saw. Its rule works in place too, so filling n entries one by one costs O(n) in both passes.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from minigrad.arrays import Array, Index, devices, indices, kinds
+from minigrad.arrays.types import Arguments, Function, Keywords
+from minigrad.core import Patch, Primitive, Tensor, implements, is_tracked, raw
+from minigrad.guards import leaks, memory
+from minigrad.guards.views import View
+
+
+class _Buffer(Patch):
+    """A whole gradient that nothing else holds, so that the next rule may write into it too."""
+
+    def __init__(self, values: Array):
+        self.values = values
+
+    def add_to(self, total: Array | None) -> Array:
+        return self.values if total is None else total + self.values
+
+
+class _Write(Primitive):
+    """`base[where] = value`, or `+=` if it `adds`."""
+
+    needs_values, overwrites_gradient = False, True
+
+    def __init__(self, name: str, adds: bool):
+        super().__init__(self._write, selects=not adds)
+        self.name, self.adds, self.joint_rule = name, adds, self._rule
+
+    def _write(self, base: Array, value: Array, where: indices.Plain) -> Array:
+        (indices.add_into if self.adds else operator.setitem)(base, where, value)
+        return base
+
+    def _rule(self, g: Array, out: Array, wanted: Collection[int], *args: Any) -> object:
+        where = args[2]
+        for_value = g[where].copy() if 1 in wanted else None
+        if not self.adds:
+            g[where] = 0  # what was overwritten has no effect
+        return _Buffer(g), for_value
+
+
+assignment, accumulation = _Write("assignment", adds=False), _Write("add.at", adds=True)
+
+
+def _write(op: _Write, x: Array, index: Index, value: Any) -> None:
+    value, where = devices.operand(value, x), indices.plain(index, memory.frozen)
+    if not isinstance(x, Tensor):
+        op.forward(x, _for_plain_array(value), where)
+        return
+    base = _base_of(x)
+    if is_tracked(x) or is_tracked(value):
+        _check_followable(x, base)
+        _tracked_write(op, x, base, where, value)
+        return
+    _make_room(base, raw(value), where)
+    op.forward(x.edit(), raw(value), where)
+    leaks.pass_on_severance([value], base)
+
+
+implements(operator.setitem)(functools.partial(_write, assignment))
+implements(np.add.at)(functools.partial(_write, accumulation))
+
+
+def _base_of(x: Tensor) -> Tensor:
+    """The tensor that `x` is a view of, or else `x`."""
+    if not isinstance(x, View) or x.base is None:
+        return x
+    rebound = kinds.memory_of(x._array) is not kinds.memory_of(x.base._array)  # by `.data = ...`
+    return x if rebound else x.base
+
+
+def _for_plain_array(value: object) -> Any:
+    if is_tracked(value):
+        raise TypeError(
+            "a tracked value cannot be written into a plain array, which would lose its gradient: "
+            "make the array with np.zeros_like(x) or np.zeros(shape, like=x), "
+            "or write `array = array + x`"
+        )
+    return raw(value)
+
+
+def _check_followable(x: Tensor, base: Tensor) -> None:
+    if base.requires_grad and base.is_leaf:
+        raise RuntimeError(
+            "a leaf that requires a gradient, or a view of one, cannot change in place: "
+            "update it under no_grad, or write into a .copy() of it"
+        )
+    if x.dtype.kind != "f":
+        raise TypeError(f"an array of {x.dtype} would lose the gradient: use x.astype(float)")
+    if isinstance(x, View) and x is not base:
+        if not x.followed:
+            raise RuntimeError("this view was made under no_grad: take it again, outside")
+        if not getattr(kinds.concrete(x._array).flags, "writeable", True):
+            raise ValueError("this view is read-only: write into a .copy() of it")
+
+
+def _move(base: Tensor, array: Array) -> None:
+    base._array = array
+    base._version += 1
+
+
+def _make_room(base: Tensor, *incoming: object) -> None:
+    """Under `jit` or `vmap`, a constant must become a stand-in before one is written into it."""
+    array = kinds.able_to_hold(base._array, *incoming)
+    if array is not base._array:
+        _move(base, array)
+        memory.own(base)
+
+
+def _tracked_write(op: _Write, x: Tensor, base: Tensor, where: indices.Plain, value: Any) -> None:
+    _make_room(base, raw(value), where)
+    alert = memory.unsteady(base._array)
+    if alert is None or alert.owner is None or alert.owner() is not base:
+        _move(base, np.copy(base._array))
+        alert = memory.own(base)
+    if is_tracked(value):
+        value = _fitted(value, x, where, keep_repeats=op.adds)
+    if isinstance(x, View) and x is not base:
+        where = _in_base(x, base, where, alert)
+    base.node = op(base, value, where).node
+    base._version += 1
+
+
+def _fitted(value: Any, x: Tensor, where: indices.Plain, keep_repeats: bool) -> Any:
+    """`value` in a form whose gradient is simply that of `x[where]`."""
+    shape = indices.pick(raw(x), where).shape
+    if value.ndim > len(shape):  # an assignment allows extra leading axes of length 1
+        value = value.reshape(value.shape[value.ndim - len(shape) :])
+    if keep_repeats or not indices.may_repeat(where):
+        return value
+    # Where an index is repeated one value stays, and only that one may get a gradient.
+    order = devices.module_of(x).arange(math.prod(shape)).reshape(shape)
+    scratch = kinds.able_to_hold(np.empty_like(raw(x), order.dtype), where)
+    scratch[where] = order
+    staying = indices.pick(scratch, where)
+    value = np.broadcast_to(value, shape)
+    return np.where(staying == order, value, value.detach().ravel()[staying])
+
+
+def _in_base(x: View, base: Tensor, where: indices.Plain, alert: memory.Unsteady) -> indices.Plain:
+    """The index into `base` of the entries `x[where]`."""
+    if x.step.earlier is None and x.step.op.selects and len(where) == 1 and where[0] is ...:
+        plain: indices.Plain = x.step.options[0]  # the usual case, `base[index] += value`
+        return plain
+    if alert.positions is None:
+        alert.positions = devices.module_of(base).arange(base.size).reshape(base.shape)
+    # Taking the view's steps on the entries' positions shows where each of its entries lies.
+    positions = indices.pick(x.step.taken_from(alert.positions), where)
+    if not base.ndim:
+        return (None,) * positions.ndim
+    strides = [math.prod(base.shape[axis + 1 :]) or 1 for axis in range(base.ndim)]
+    return tuple(positions // step % (n or 1) for step, n in zip(strides, base.shape, strict=True))
+
+
+def call_with_out(function: Function, args: Arguments, kwargs: Keywords) -> Any:
+    """`function(*args, out=out)`, which is also what `out += x` calls."""
+    options = dict(kwargs)
+    out = options.pop("out")
+    result = function(*args, **options)
+    if out is None:
+        return result
+    shape = np.shape(result)
+    if shape != out.shape and (
+        not isinstance(function, np.ufunc) or np.broadcast_shapes(shape, out.shape) != out.shape
+    ):
+        raise ValueError(
+            f"a result of shape {shape} does not fit in place of one of {out.shape}: "
+            "if the broadcasting is meant, write x = x + ..."
+        )
+    if not np.can_cast(result.dtype, out.dtype, "same_kind"):
+        raise TypeError(f"a result of {result.dtype} does not fit in an array of {out.dtype}")
+    if isinstance(function, np.ufunc) and _can_replace(out, result):
+        _check_followable(out, out)
+        _move(out, result._array)  # so `h += x` costs no more than `h = h + x`
+        out.node = result.node
+    else:
+        _write(assignment, out, ..., result)
+    return out
+
+
+def _can_replace(out: object, result: Tensor) -> bool:
+    """Whether a tracked `result` is laid out just as `out` is, which is no view."""
+    if not (is_tracked(result) and isinstance(out, Tensor) and _base_of(out) is out):
+        return False
+    old, new = kinds.concrete(out._array), kinds.concrete(result._array)
+    return (old.shape, old.dtype, old.strides) == (new.shape, new.dtype, new.strides)
+
+
+@implements(np.subtract.at)
+def subtract_at(a: Array, indices: Index, b: Array) -> None:
+    _write(accumulation, a, indices, -devices.operand(b, a))
+
+
+@implements(np.copyto)
+def copyto(dst: Array, src: ArrayLike, *, where: Any = True) -> None:
+    _write(assignment, dst, ..., src if where is True else np.where(where, src, dst))
+
+
+@implements(np.fill_diagonal)
+def fill_diagonal(a: Tensor, val: Any) -> None:
+    if a.ndim < 2 or (a.ndim > 2 and len(set(a.shape)) > 1):
+        raise ValueError(f"fill_diagonal takes a matrix or a cube, not shape {a.shape}")
+    steps, val = devices.module_of(a).arange(min(a.shape)), devices.operand(val, a)
+    a[(steps,) * a.ndim] = val.ravel()[steps % val.size] if np.ndim(val) else val

@@ -1,0 +1,74 @@
+"""New tensors: constants, and arrays to be filled."""
+
+import functools
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from minigrad.arrays import Array, Shape, devices, kinds
+from minigrad.arrays.types import Function
+from minigrad.core import Tensor, dispatch, implements, raw
+from minigrad.guards import memory
+
+
+def full(
+    shape: Shape, value: float, dtype: DTypeLike = np.float32, device: str | None = None
+) -> Tensor:
+    """A tensor filled with `value`."""
+    return Tensor(devices.array_module(device).full(devices.checked_shape(shape), value, dtype))
+
+
+def zeros(shape: Shape, dtype: DTypeLike = np.float32, device: str | None = None) -> Tensor:
+    """A tensor of zeros."""
+    return full(shape, 0, dtype, device)
+
+
+def ones(shape: Shape, dtype: DTypeLike = np.float32, device: str | None = None) -> Tensor:
+    """A tensor of ones."""
+    return full(shape, 1, dtype, device)
+
+
+def fillable(array: Array) -> Array:
+    """A new array as a tensor that may be read and written in any order, with tracked values too.
+
+    One of integers or booleans can hold no gradient, and stays as it is.
+    """
+    if array.dtype.kind != "f":
+        return array
+    result = Tensor(array)
+    memory.own(result)
+    return result
+
+
+def _shaped_like(function: Function, a: Tensor, *args: object, **options: object) -> Array:
+    return fillable(function(raw(a), *args, **options))
+
+
+for _function in (np.empty_like, np.zeros_like, np.ones_like):
+    implements(_function)(functools.partial(_shaped_like, _function))
+
+
+@implements(np.full_like)
+def full_like(
+    a: Tensor, fill_value: Any, dtype: DTypeLike | None = None, *, shape: Shape | None = None
+) -> Array:
+    result = np.empty_like(a, dtype, shape=shape)
+    result[...] = fill_value
+    return result
+
+
+_TAKE_LIKE = (np.empty, np.zeros, np.ones, np.full, np.eye, np.identity, np.arange, np.tri)
+
+
+def _made_like(function: Function, like: Tensor) -> Function | None:
+    """`np.zeros(n, like=x)` and its kin, which NumPy hands to x without naming it."""
+
+    def make(*args: object, **options: object) -> Array:
+        array = getattr(devices.module_of(like), function.__name__)(*args, **options)
+        return fillable(kinds.able_to_hold(array, raw(like)))
+
+    return make if function in _TAKE_LIKE else None
+
+
+dispatch.FALLBACKS.append(_made_like)
