@@ -129,7 +129,7 @@ def main(run: Run) -> None:
         fit, valid = optim.holdout_split(len(x), labels=y)
         epochs = args.epochs or 5
         objective = partial(
-            held_out_loss, (x[fit], y[fit], x[valid], y[valid]), epochs, args.device
+            held_out_loss, (x[fit], y[fit], x[valid], y[valid]), epochs=epochs, device=args.device
         )
         final = x[fit], y[fit], test[test_labels >= 0], test_labels[test_labels >= 0]
         spawn = get_context("spawn")  # CUDA does not survive a fork

@@ -70,7 +70,7 @@ class Generator(Saveable):
     def __setstate__(self, saved: dict[str, Any]) -> None:
         if not vars(self):  # `load` and pickle call no constructor
             Generator.__init__(self, 0)
-        self.state = saved["state"]
+        self.state = [int(number) for number in saved["state"][:6]]
 
     def _source(self) -> "np.random.Generator":
         for journal in _thread.journals:

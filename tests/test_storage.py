@@ -235,6 +235,13 @@ def test_a_file_cannot_name_just_any_function(path, name):
         mg.load(path)
 
 
+def test_a_librarys_named_tuple_does_not_admit_its_functions(path):
+    mg.save([shutil.disk_usage(path.parent), np.tanh], path)
+    rewrite_header(path, lambda text: text.replace("numpy.tanh", "shutil.rmtree"))
+    with pytest.raises(ValueError, match="unknown or barred"):
+        mg.load(path)
+
+
 def test_a_file_cannot_name_just_any_class(path):
     mg.save(nn.Tanh(), path)
     rewrite_header(path, lambda text: text.replace("minigrad.nn.Tanh", "subprocess.Popen"))

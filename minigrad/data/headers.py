@@ -83,7 +83,7 @@ def stands_out(table: NDArray[np.float32]) -> bool:
     if not rest.size or len(set(first)) < width:  # names differ from each other
         return False
     steps = np.diff(table)
-    ordered = ~((steps <= 0).any(axis=1) & (steps >= 0).any(axis=1))
+    ordered = ~(np.any(steps <= 0, axis=1) & np.any(steps >= 0, axis=1))
     evenly = width >= 3 and np.allclose(steps[0], steps[0, 0], rtol=1e-3, atol=0)
     years = ((table % 1 == 0) & (abs(table - 2000) <= 100)).all(axis=1)
     alone_whole = width > 1 and not (first % 1).any() and (rest % 1 > 0).any(axis=0).all()

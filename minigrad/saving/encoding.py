@@ -20,11 +20,8 @@ Json = Any
 
 
 def _numpy_generator(state: dict[str, Any]) -> np.random.Generator:
-    # Not the kinds whose state has an index into a buffer, which NumPy does not check.
-    kinds = {
-        kind.__name__: kind for kind in (np.random.PCG64, np.random.PCG64DXSM, np.random.SFC64)
-    }
-    bits = kinds[state["bit_generator"]](0)
+    # Only the default kind: the others' states hold arrays and indices that NumPy does not check.
+    bits = np.random.PCG64(0)
     bits.state = state
     return np.random.Generator(bits)
 
@@ -39,7 +36,7 @@ _PLAIN: dict[str, tuple[type, Callable[[Any], Any], Callable[..., object]]] = {
     "slice": (slice, lambda x: [x.start, x.stop, x.step], slice),
     "complex": (complex, lambda x: [x.real, x.imag], complex),
     "bytes": (bytes, lambda x: [x.hex()], bytes.fromhex),
-    "path": (type(Path()), lambda x: [x.as_posix()], Path),
+    "path": (type(Path()), lambda x: [x.as_posix()], lambda text: Path(text)),
     "generator": (np.random.Generator, lambda x: [x.bit_generator.state], _numpy_generator),
 }
 _TAGS = {entry[0]: tag for tag, entry in _PLAIN.items()}
@@ -119,14 +116,18 @@ class Writer:
         layout = str(value.dtype)
         if value.dtype.hasobject or not layout.isascii() or len(layout) > 5000:
             raise TypeError(f"cannot save {name}: it is an array of {layout:.80}")
-        entry = {"array": str(len(self.arrays)), "host": devices.device_of(value) == "cpu"}
+        entry: dict[str, Json] = {
+            "array": str(len(self.arrays)),
+            "host": devices.device_of(value) == "cpu",
+        }
         self.arrays.append((devices.asarray(value, "cpu"), entry))
         return entry
 
     def _object(self, value: Any, name: str) -> dict[str, Json]:
         kind = type(value)
         entry: dict[str, Json] = {"class": names.class_name(kind)}
-        self.homes.add(kind.__module__)
+        if isinstance(value, Saveable):
+            self.homes.add(kind.__module__)
         if isinstance(value, enum.Enum):
             return entry | {"member": value.name}
         if isinstance(value, float | tuple):
@@ -140,9 +141,8 @@ class Writer:
         members: dict[str, HostArray] = {}
         largest: dict[int, str] = {}  # by block of memory
         for array, entry in sorted(self.arrays, key=lambda pair: -pair[0].nbytes):
-            key = largest.setdefault(
-                id(array if array.base is None else array.base), entry["array"]
-            )
+            block = array if array.base is None else array.base
+            key = largest.setdefault(id(block), entry["array"])
             if key in members and members[key].flags.forc and members[key].dtype == array.dtype:
                 (start, end), (low, high) = byte_bounds(members[key]), byte_bounds(array)
                 if array.size and start <= low and high <= end:
@@ -203,9 +203,7 @@ class Reader:
                 if not devices.is_array(array := self.decode(array)):
                     raise ValueError("its header has a tensor without an array")
                 value = Tensor(devices.asarray(array, self.device))
-                value = self.seen[number] = (
-                    Parameter(value, False) if "parameter" in item else value
-                )
+                value = Parameter(value, False) if "parameter" in item else value
                 value.requires_grad, value.grad = item["requires_grad"], self.decode(item["grad"])
             case {"class": name, "state": state}:
                 value = self.seen[number] = self._blank(names.find_class(name), item)
@@ -221,7 +219,8 @@ class Reader:
         return value
 
     def _blank(self, cls: Any, item: dict[str, Json]) -> object:
-        self.homes.add(cls.__module__)
+        if issubclass(cls, Saveable):
+            self.homes.add(cls.__module__)
         if "value" in item:
             value = self.decode(item["value"])
             return (tuple if type(value) is tuple else float).__new__(cls, value)

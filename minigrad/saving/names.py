@@ -50,7 +50,8 @@ def find_class(name: str) -> type:
 
 
 def _subclasses(cls: type) -> Iterator[type]:
-    for subclass in type.__subclasses__(cls):
+    children: list[type] = type.__subclasses__(cls)
+    for subclass in children:
         yield subclass
         yield from _subclasses(subclass)
 
@@ -65,7 +66,7 @@ def function_name(function: object, homes: Collection[str]) -> str | None:
 
 
 def find_function(name: str, homes: Collection[str]) -> Callable[..., object] | None:
-    """A ufunc, one of our functions, or one from `homes`, the modules of the file's own classes.
+    """A ufunc, one of our functions, or one from `homes`, the modules of its saveable classes.
 
     No other is found, or a file could give a layer `os.system` as its activation.
     """
