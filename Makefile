@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: example test test-slow test-oldest crosscheck lint typecheck docs benchmark
+.PHONY: example test test-slow test-oldest test-cupy cupy-oldest cupy-newest crosscheck lint typecheck docs benchmark
 
 example: .venv/.examples
 	$(BIN)/python examples/rbm_cd.py $(ARGS)
@@ -17,6 +17,27 @@ test-oldest:
 	$(PYTHON) -m venv .venv-oldest
 	.venv-oldest/bin/pip install --quiet --editable ".[test]" "numpy==2.0.0"
 	.venv-oldest/bin/pytest
+
+# The real CuPy with no card, which needs Linux and g++: see docs/gpu.md.
+HEADLINE := -m tests.nocard --nvrtc examples/rbm_cd.py --device gpu
+
+test-cupy:
+	$(MAKE) --jobs 2 --output-sync cupy-oldest cupy-newest
+
+cupy-oldest:
+	$(PYTHON) -m venv .venv-$@
+	.venv-$@/bin/pip install --quiet --editable ".[test]" "cupy-cuda12x==14.0.0" \
+		"cuda-toolkit[cudart,nvrtc]==12.*"
+	.venv-$@/bin/python $(HEADLINE) --out build/$@
+	.venv-$@/bin/pytest --no-card -m gpu
+
+# The headline runs after the manual's install line and nothing else.
+cupy-newest:
+	$(PYTHON) -m venv .venv-$@
+	rm -rf build/lib && .venv-$@/bin/pip install --quiet ".[cuda12]"
+	.venv-$@/bin/python $(HEADLINE) --out build/$@
+	.venv-$@/bin/pip install --quiet ".[test]"
+	.venv-$@/bin/pytest --no-card -m gpu
 
 crosscheck: .venv/.test .venv/.crosscheck
 	$(BIN)/pytest tests/crosscheck

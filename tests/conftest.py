@@ -2,8 +2,6 @@
 
 import functools
 import os
-import sys
-from types import SimpleNamespace
 
 # Before NumPy loads: the matrices here are small, and idle BLAS threads spin on other tests' cores.
 os.environ.update(OPENBLAS_NUM_THREADS="1", OMP_NUM_THREADS="1", MKL_NUM_THREADS="1")
@@ -14,7 +12,7 @@ from hypothesis import HealthCheck, settings
 
 import minigrad as mg
 from minigrad.arrays import devices
-from tests import fake_cupy
+from tests import nocard
 
 settings.register_profile(
     "quick",
@@ -36,8 +34,19 @@ def fresh_state():
     devices.set_device("cpu")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--no-card", action="store_true", help="run the real CuPy on the CPU, by g++")
+
+
+def pytest_configure(config):
+    if config.getoption("no_card"):
+        nocard.start()
+        # CuPy 14.0 ignores an error in compiling a reduction, and leaves its result unwritten.
+        config.addinivalue_line("filterwarnings", "error::pytest.PytestUnraisableExceptionWarning")
+
+
 @functools.cache
-def why_no_card():
+def why_no_gpu():
     try:
         devices.set_device("gpu")
     except devices.DeviceError as error:
@@ -46,36 +55,34 @@ def why_no_card():
 
 
 def pytest_report_header():
-    reason = why_no_card()
-    return f"tests on real CuPy are skipped: {reason}" if reason else "a CUDA card is present"
+    reason = why_no_gpu()
+    return f"GPU tests are skipped: {reason}" if reason else "GPU tests run on CuPy"
 
 
-def switch_to(kind, monkeypatch):
-    if kind == "double":
-        monkeypatch.setitem(sys.modules, "cupy", fake_cupy)
-        cupyx = SimpleNamespace(errstate=fake_cupy.errstate_of_cupyx)
-        monkeypatch.setitem(sys.modules, "cupyx", cupyx)
-    elif kind == "cupy" and (reason := why_no_card()):
-        pytest.skip(reason)
-    devices.set_device("cpu" if kind == "cpu" else "gpu")
-    return devices.get_device()
-
-
-@pytest.fixture(params=["cpu", "double", "cupy"])
-def device(request, monkeypatch):
-    """Runs a test on the CPU, on the CuPy double and on a real card. Gives "cpu" or "gpu"."""
-    return switch_to(request.param, monkeypatch)
-
-
-@pytest.fixture(params=["double", "cupy"])
-def gpu(request, monkeypatch):
-    """Runs a test on the CuPy double and on a real card. Gives "gpu"."""
-    return switch_to(request.param, monkeypatch)
+def pytest_itemcollected(item):
+    if "gpu" in item.fixturenames:
+        item.add_marker("gpu")
 
 
 @pytest.fixture
-def transfers(monkeypatch):
-    """Runs a test on the CuPy double. Gives its counts: `.to_host`, `.to_device`, `.reset()`."""
-    switch_to("double", monkeypatch)
-    fake_cupy.transfers.reset()
-    return fake_cupy.transfers
+def gpu():
+    """Runs a test on CuPy, with a card or with --no-card. Gives "gpu"."""
+    if reason := why_no_gpu():
+        pytest.skip(reason)
+    devices.set_device("gpu")
+    return "gpu"
+
+
+@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def device(request):
+    """Runs a test on each device. Gives "cpu" or "gpu"."""
+    return request.getfixturevalue("gpu") if request.param == "gpu" else "cpu"
+
+
+@pytest.fixture
+def transfers(gpu, pytestconfig):
+    """Runs a test on CuPy. Gives `nocard.counts`, from 0."""
+    if not pytestconfig.getoption("no_card"):
+        pytest.skip("transfers are counted only with --no-card")
+    nocard.counts.reset()
+    return nocard.counts

@@ -1,0 +1,49 @@
+"""The real CuPy on a machine with no card. It needs Linux and g++. See docs/gpu.md.
+
+CuPy's own code runs, from its argument checks down to the CUDA C++ that it generates. Only what
+lies below that is replaced:
+
+    runtime.py     the CUDA runtime and driver: memory is the host's, and a launch is a call
+    kernels.py     the compiler: g++ builds each kernel for the CPU, with the headers in include/
+    threads.cpp    the threads of a block, which take turns
+    products.py    cuBLAS, by NumPy
+    solvers.py     cuSOLVER and Thrust's sorts, by NumPy
+
+All of it leans on CuPy's internals, so a new release of CuPy may need a change here.
+"""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+CACHE = Path(os.environ.get("NOCARD_CACHE", Path(__file__).parents[2] / "build/nocard")).resolve()
+
+
+@dataclass
+class Counts:
+    """What CuPy has asked of the device. Reading a value counts as a copy `to_host`."""
+
+    kernels: int = 0
+    products: int = 0
+    to_host: int = 0
+    to_device: int = 0
+
+    def reset(self):
+        self.kernels = self.products = self.to_host = self.to_device = 0
+
+
+counts = Counts()
+
+
+def start(nvrtc=False):
+    """Call before CuPy is imported. With `nvrtc`, each kernel must also compile for a real GPU."""
+    os.environ["CUPY_ACCELERATORS"] = ""  # CUB's reductions come compiled for the GPU
+    os.environ["CUPY_CACHE_DIR"] = str(CACHE / "nvrtc")
+    from tests.nocard import products, runtime
+
+    runtime.install()
+    products.install()
+    from tests.nocard import kernels, solvers  # these import CuPy, which links to the two above
+
+    kernels.install(nvrtc)
+    solvers.install()
