@@ -17,7 +17,7 @@ Product = Callable[[Array], Array]
 
 def flatten(arrays: Iterable[Array]) -> Array:
     """The entries of several arrays or tensors, as one vector."""
-    return np.concatenate([array.reshape(-1) for array in arrays])
+    return devices.concatenate([array.reshape(-1) for array in arrays])
 
 
 def unflatten(vector: Array, like: Sequence[Array]) -> list[Array]:
@@ -34,7 +34,7 @@ def _pullback(output: Tensor, inputs: Sequence[Tensor]) -> Product:
 
     def product(v: Array) -> Array:
         parts = mg.gradients(output, inputs, v.reshape(output.shape), retain_graph=True)
-        return flatten(part.data for part in parts)
+        return flatten(mg.raw(part) for part in parts)
 
     return product
 
@@ -60,7 +60,7 @@ def fisher_product(loss: Tensor, outputs: Tensor, params: Iterable[Tensor]) -> P
     params = list(params)
     output_curvature = hessian_product(loss, [outputs])
     # Reverse mode gives only u ↦ Jᵀu. That is linear in u, so its own pullback is v ↦ Jv.
-    u = mg.tensor(np.zeros_like(outputs.data), device=outputs.device, requires_grad=True)
+    u = mg.tensor(np.zeros_like(mg.raw(outputs)), device=outputs.device, requires_grad=True)
     jacobian = _pullback(flatten(mg.gradients(outputs, params, u, create_graph=True)), [u])
     jacobian_transposed = _pullback(outputs, params)
     return lambda v: jacobian_transposed(output_curvature(jacobian(v)))
@@ -82,7 +82,7 @@ def conjugate_gradients(
     goal, convex = tolerance**2 * error, ~(error < 0)
     for _ in range(iterations):
         active = convex & (error > goal)
-        if devices.device_of(b) == "cpu" and not active:
+        if isinstance(active, np.bool) and not active:  # on the host, looking is free
             break
         bent = product(direction)
         own, added = direction @ bent, damping * (direction @ direction)

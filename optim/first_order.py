@@ -16,28 +16,26 @@ def _with_decay(g: Array, p: Array, settings: dict[str, Any]) -> Array:
 
 
 @in_one_pass
+def _blend(old: Array, new: Array, keep: float, take: float) -> None:
+    old *= keep
+    old += take * new
+
+
+@in_one_pass
 def _descend(p: Array, direction: Array, lr: float) -> None:
     p -= lr * direction
 
 
 @in_one_pass
-def _momentum(p: Array, g: Array, velocity: Array, momentum: float, lr: float) -> None:
-    velocity *= momentum
-    velocity += g
-    p -= lr * velocity
-
-
-@in_one_pass
-def _nesterov(p: Array, g: Array, velocity: Array, momentum: float, lr: float) -> None:
-    velocity *= momentum
-    velocity += g
-    p -= lr * (g + momentum * velocity)
+def _descend_scaled(p: Array, direction: Array, squares: Array, lr: float, eps: float) -> None:
+    p -= lr * direction / (squares**0.5 + eps)
 
 
 class SGD(Optimizer):
     """v ← momentum·v + g, then θ ← θ − lr·v (Berglund 2017, Eq. 3.37).
 
     Nesterov's form steps along g + momentum·v. `weight_decay` adds that multiple of θ to g.
+    `dampening` is the share of g that v leaves out, after the first step.
     """
 
     def __init__(
@@ -61,30 +59,13 @@ class SGD(Optimizer):
         )
 
     def update(self, p: Array, g: Array, state: dict[str, Any], settings: dict[str, Any]) -> None:
-        g, lr, momentum = _with_decay(g, p, settings), settings["lr"], settings["momentum"]
-        if not momentum:
-            _descend(p, g, lr)
-            return
-        if settings["dampening"] and "momentum_buffer" in state:  # the first step is not damped
-            g = (1 - settings["dampening"]) * g
-        move = _nesterov if settings["nesterov"] else _momentum
-        move(p, g, self.buffer(state, "momentum_buffer", p), momentum, lr)
-
-
-@in_one_pass
-def _average(mean: Array, new: Array, keep: float, take: float) -> None:
-    mean *= keep
-    mean += take * new
-
-
-@in_one_pass
-def _adam(p: Array, g: Array, m: Array, v: Array, *numbers: float) -> None:
-    keep_m, take_m, keep_v, take_v, size, eps = numbers
-    m *= keep_m
-    m += take_m * g
-    v *= keep_v
-    v += take_v * g * g
-    p -= size * m / (v**0.5 + eps)
+        g, momentum = _with_decay(g, p, settings), settings["momentum"]
+        if momentum:
+            take = 1 - settings["dampening"] if "momentum_buffer" in state else 1.0
+            velocity = self.buffer(state, "momentum_buffer", p)
+            _blend(velocity, g, momentum, take)
+            g = g + momentum * velocity if settings["nesterov"] else velocity
+        _descend(p, g, settings["lr"])
 
 
 class Adam(Optimizer):
@@ -113,17 +94,15 @@ class Adam(Optimizer):
     def update(self, p: Array, g: Array, state: dict[str, Any], settings: dict[str, Any]) -> None:
         g, (beta1, beta2) = _with_decay(g, p, settings), settings["betas"]
         m, v = self.buffer(state, "exp_avg", p), self.buffer(state, "exp_avg_sq", p)
+        _blend(m, g, beta1, 1 - beta1)
+        _blend(v, g * g, beta2, 1 - beta2)
+        if settings["amsgrad"]:
+            largest = self.buffer(state, "max_exp_avg_sq", p)
+            v = np.maximum(largest, v, out=largest)
         # Both bias corrections fold into two numbers, so no array is rescaled.
         correction = (1 - beta2 ** state["step"]) ** 0.5
         size = settings["lr"] * correction / (1 - beta1 ** state["step"])
-        eps = settings["eps"] * correction
-        if not settings["amsgrad"]:
-            _adam(p, g, m, v, beta1, 1 - beta1, beta2, 1 - beta2, size, eps)
-            return
-        _average(m, g, beta1, 1 - beta1)
-        _average(v, g * g, beta2, 1 - beta2)
-        largest = self.buffer(state, "max_exp_avg_sq", p)
-        p -= size * m / (np.sqrt(np.maximum(largest, v, out=largest)) + eps)
+        _descend_scaled(p, m, v, size, settings["eps"] * correction)
 
 
 class AdamW(Adam):
@@ -145,13 +124,6 @@ class AdamW(Adam):
     def update(self, p: Array, g: Array, state: dict[str, Any], settings: dict[str, Any]) -> None:
         p *= 1 - settings["lr"] * settings["weight_decay"]
         super().update(p, g, state, settings | {"weight_decay": 0})
-
-
-@in_one_pass
-def _rmsprop(p: Array, g: Array, v: Array, keep: float, take: float, lr: float, eps: float) -> None:
-    v *= keep
-    v += take * g * g
-    p -= lr * g / (v**0.5 + eps)
 
 
 class RMSprop(Optimizer):
@@ -185,16 +157,14 @@ class RMSprop(Optimizer):
     def update(self, p: Array, g: Array, state: dict[str, Any], settings: dict[str, Any]) -> None:
         lr, alpha, eps, momentum = (settings[k] for k in ("lr", "alpha", "eps", "momentum"))
         g, v = _with_decay(g, p, settings), self.buffer(state, "square_avg", p)
-        if not (momentum or settings["centered"]):
-            _rmsprop(p, g, v, alpha, 1 - alpha, lr, eps)
-            return
-        _average(v, g * g, alpha, 1 - alpha)
+        _blend(v, g * g, alpha, 1 - alpha)
         if settings["centered"]:
             mean = self.buffer(state, "grad_avg", p)
-            _average(mean, g, alpha, 1 - alpha)
+            _blend(mean, g, alpha, 1 - alpha)
             v = np.maximum(v - mean * mean, 0)  # rounding could make it negative
-        g = g / (np.sqrt(v) + eps)
         if momentum:
-            _momentum(p, g, self.buffer(state, "momentum_buffer", p), momentum, lr)
+            velocity = self.buffer(state, "momentum_buffer", p)
+            _blend(velocity, g / (v**0.5 + eps), momentum, 1.0)
+            _descend(p, velocity, lr)
         else:
-            _descend(p, g, lr)
+            _descend_scaled(p, g, v, lr, eps)

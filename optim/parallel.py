@@ -15,7 +15,7 @@ from minigrad import Tensor
 from minigrad.arrays import HostArray, devices
 from minigrad.optim.curvature import flatten, unflatten
 from minigrad.optim.optimizer import Optimizer
-from minigrad.optim.second_order import SecondOrder
+from minigrad.optim.second_order import Newton
 from minigrad.optim.step import Hook
 from minigrad.saving.saveable import restore, snapshot
 
@@ -34,7 +34,7 @@ class Ranks:
             return
         if own_batches:
             raise ValueError("training over MPI needs data as a tuple of arrays, to share out rows")
-        if isinstance(optimizer, SecondOrder):
+        if isinstance(optimizer, Newton):
             raise ValueError(f"{type(optimizer).__name__} does not run over MPI: use one process")
         if setup != (first := self.from_first(setup)):
             raise ValueError(f"rank {self.comm.rank} is set up for {setup}, but rank 0 for {first}")

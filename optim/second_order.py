@@ -9,14 +9,21 @@ import minigrad as mg
 from minigrad import Tensor
 from minigrad.arrays import Array
 from minigrad.optim import curvature
-from minigrad.optim.optimizer import Optimizer
+from minigrad.optim.optimizer import Optimizer, gradient_of
 
 
-class SecondOrder(Optimizer):
-    """θ ← θ − lr·(C + λI)⁻¹ g, by conjugate gradients. A subclass supplies the curvature C.
+def needs_the_graph(optimizer: Optimizer) -> RuntimeError:
+    return RuntimeError(
+        f"{type(optimizer).__name__} needs the loss's graph: before step(), call "
+        "optimizer.backward(lambda: loss(...)) in place of loss(...).backward()"
+    )
+
+
+class Newton(Optimizer):
+    """θ ← θ − lr·(H + λI)⁻¹ g for the Hessian H, by conjugate gradients (Berglund 2017, Eq. 3.38).
 
     The damping λ is never below `damping`. Each step is tried on its batch, with the same noise:
-    if the loss rises, the step is undone, and if it falls much less than C predicts, λ grows.
+    if the loss rises, the step is undone, and if it falls much less than H predicts, λ grows.
     The solver stops after `iterations` products, or at a relative residual of `tolerance`.
     """
 
@@ -37,12 +44,14 @@ class SecondOrder(Optimizer):
         if len(self.param_groups) > 1:
             raise ValueError(f"{type(self).__name__} solves for all parameters in one group")
 
-    def _loss(self, result: Any) -> Tensor:
+    def _loss(self, result: object) -> Tensor:
         """The loss, out of what the user's function returned."""
-        raise NotImplementedError
+        if not isinstance(result, Tensor):
+            raise TypeError(f"the loss function must return a tensor, not {type(result).__name__}")
+        return result
 
     def _product(self, result: Any, params: list[Tensor]) -> curvature.Product:
-        raise NotImplementedError
+        return curvature.hessian_product(result, params)
 
     def backward(self, loss: Callable[[], Any]) -> Array:
         """Call `loss`, set `.grad`, and keep the graph for `step`, which calls `loss` once more."""
@@ -57,33 +66,30 @@ class SecondOrder(Optimizer):
 
         def measure() -> Array:
             with same_noise, mg.no_grad(), np.errstate(all="ignore"):
-                return self._loss(loss()).data.reshape(())
+                return mg.raw(self._loss(loss())).reshape(())
 
-        self._pending = params, self._product(result, params), value.data.reshape(()), measure
+        self._pending = params, self._product(result, params), mg.raw(value).reshape(()), measure
         return value
 
     def step(self) -> None:
         if self._pending is None:
-            raise RuntimeError(
-                f"{type(self).__name__} needs the loss's graph: before step(), call "
-                "optimizer.backward(lambda: loss(...)) in place of loss(...).backward()"
-            )
+            raise needs_the_graph(self)
         (params, product, before, measure), self._pending = self._pending, None
         settings, state = self.param_groups[0], self.state[0]
-        g = curvature.flatten(p.grad.data for p in params)
+        g = curvature.flatten(mg.raw(gradient_of(p)) for p in params)
         extra = self.buffer(state, "extra_damping", g[:1].reshape(()))
         solution, _ = curvature.conjugate_gradients(
             product, -g, settings["damping"] + extra, settings["iterations"], settings["tolerance"]
         )
-        change = float(settings["lr"] * self.lr_scale) * solution
+        change = settings["lr"] * self.lr_scale * solution
         predicted = -(g @ change + change @ product(change) / 2)
 
-        starts = [p.data.copy() for p in params]
+        starts = [mg.raw(p).copy() for p in params]
         for p, part in zip(params, curvature.unflatten(change, params), strict=True):
             p.edit()[...] += part
         gain = before - measure()
         for p, start in zip(params, starts, strict=True):
-            p.edit()[...] = np.where(gain >= 0, p.data, start)  # a NaN compares as false too
+            p.edit()[...] = np.where(gain >= 0, mg.raw(p), start)  # a NaN compares as false too
 
         # Levenberg and Marquardt's rule. |g| / |solution| is the curvature that the step met, so
         # adding as much again about halves the next step, whatever the scale of the problem.
@@ -96,25 +102,13 @@ class SecondOrder(Optimizer):
         extra[...] = np.where(poor, extra + np.maximum(met, extra), relaxed)
 
 
-class Newton(SecondOrder):
-    """Damped Newton's method, Hessian-free (Berglund 2017, Eq. 3.38). See `SecondOrder`."""
-
-    def _loss(self, result: Any) -> Tensor:
-        if not isinstance(result, Tensor):
-            raise TypeError(f"the loss function must return a tensor, not {type(result).__name__}")
-        return result
-
-    def _product(self, result: Any, params: list[Tensor]) -> curvature.Product:
-        return curvature.hessian_product(result, params)
-
-
-class NaturalGradient(SecondOrder):
-    """Natural gradient with the model's Fisher matrix (Berglund 2017, Eq. 3.42). See `SecondOrder`.
+class NaturalGradient(Newton):
+    """`Newton`, with the model's Fisher matrix in place of H (Berglund 2017, Eq. 3.42).
 
     The loss function returns a pair: the loss, and the logits or means that it was computed from.
     """
 
-    def _loss(self, result: Any) -> Tensor:
+    def _loss(self, result: object) -> Tensor:
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[0], Tensor)):
             raise TypeError(
                 "NaturalGradient needs the network's outputs too: "
