@@ -8,10 +8,19 @@ hyperparameter, and leaves the weights θ and every `.grad` as they were.
 import math
 from collections.abc import Callable, Iterable, Sequence
 
+import numpy as np
+
 import minigrad as mg
 from minigrad import Tensor, nn
-from minigrad.arrays import Array, devices
-from minigrad.optim.curvature import conjugate_gradients, flatten, hessian_product, unflatten
+from minigrad.arrays import Array
+from minigrad.core import ancestors
+from minigrad.optim.curvature import (
+    Product,
+    conjugate_gradients,
+    flatten,
+    hessian_product,
+    unflatten,
+)
 
 Loss = Callable[[], Tensor]
 
@@ -33,17 +42,26 @@ def split_roles(
     return weights, hyper
 
 
-def _inner(tensors: Sequence[Array], constants: Sequence[Array]) -> Array:
+def _inner(tensors: Sequence[Tensor], constants: Sequence[Array]) -> Tensor:
     """Σ ⟨tensor, constant⟩."""
     pairs = zip(tensors, constants, strict=True)
-    return sum(t.reshape(-1) @ Tensor(mg.raw(c).reshape(-1)) for t, c in pairs)
+    first, *others = (t.reshape(-1) @ Tensor(mg.raw(c).reshape(-1)) for t, c in pairs)
+    return sum(others, first)
 
 
-def mixed_derivative(
+def one_step_effect(
     slopes: Sequence[Tensor], direction: Sequence[Array], hyperparameters: Sequence[Tensor]
 ) -> list[Tensor]:
     """−directionᵀ ∂(∇_θ J)/∂λ, given the `slopes` ∇_θ J with their graph."""
-    return mg.gradients(-_inner(slopes, direction), hyperparameters)
+    effect = -_inner(slopes, direction)
+    reached = set(ancestors(effect.node)) if effect.node else set()
+    if lost := [at for at, h in enumerate(hyperparameters) if h.node not in reached]:
+        raise ValueError(
+            f"hyperparameter {lost[0]} gets no gradient, so T1-T2 cannot tune it: the training "
+            "loss's slope must depend on that very tensor, and smoothly, not through .item(), "
+            ".detach() or a comparison. Tune a dropout rate or a learning rate by optim.search"
+        )
+    return mg.gradients(effect, hyperparameters)
 
 
 def t1t2_hypergradient(
@@ -59,7 +77,7 @@ def t1t2_hypergradient(
     weights, hyper = split_roles(params, hyperparameters)
     direction = mg.gradients(validation_loss(), weights)
     slopes = mg.gradients(training_loss(), weights, create_graph=True)
-    return mixed_derivative(slopes, direction, hyper)
+    return one_step_effect(slopes, direction, hyper)
 
 
 def implicit_hypergradient(
@@ -75,25 +93,41 @@ def implicit_hypergradient(
     """−(∇_θ L_valid)ᵀ (H + damping·I)⁻¹ ∂(∇_θ J)/∂λ (Eq. 3.51), for weights at a minimum of J.
 
     Conjugate gradients solve for the row vector, in at most `iterations` products with the Hessian
-    H. If they meet negative curvature, the weights are at no minimum, and ValueError says so.
+    H. It is a ValueError if they meet negative curvature, or do not reach `tolerance`.
     """
-    if damping < 0 or iterations < 1:
-        raise ValueError(f"need damping ≥ 0 and iterations ≥ 1, got {damping} and {iterations}")
+    if not (damping >= 0 and iterations >= 1 and 0 <= tolerance < 1):
+        raise ValueError(
+            "need damping ≥ 0, iterations ≥ 1 and a tolerance in [0, 1), "
+            f"got {damping}, {iterations} and {tolerance}"
+        )
     weights, hyper = split_roles(params, hyperparameters)
-    found = mg.gradients(validation_loss(), weights + hyper)
-    direction, direct = flatten(g.data for g in found[: len(weights)]), found[len(weights) :]
-    loss = training_loss()
-    solution, convex = conjugate_gradients(
-        hessian_product(loss, weights), direction, float(damping), iterations, tolerance
-    )
-    if not devices.asarray(convex, "cpu"):
+    validation, training = validation_loss(), training_loss()
+    direction = flatten(map(mg.raw, mg.gradients(validation, weights, retain_graph=True)))
+    row = _solve(hessian_product(training, weights), direction, damping, iterations, tolerance)
+    slopes = mg.gradients(training, weights, create_graph=True)
+    # The first term adds any direct effect of λ on the validation loss.
+    return mg.gradients(validation - _inner(slopes, unflatten(row, weights)), hyper)
+
+
+def _solve(hessian: Product, b: Array, damping: float, iterations: int, tolerance: float) -> Array:
+    """(H + damping·I)⁻¹ b, or an error."""
+    scale = float(abs(b).max()) or 1.0  # the squares of b itself could overflow, or be 0
+    b = b / scale
+    x, convex = conjugate_gradients(hessian, b, damping, iterations, tolerance)
+    if not convex:
         raise ValueError(
             "the training loss has negative or no curvature at these weights, so they are not at "
             "a strict minimum: train for longer, or raise damping"
         )
-    slopes = mg.gradients(loss, weights, create_graph=True)
-    indirect = mixed_derivative(slopes, unflatten(solution, weights), hyper)
-    return [a + b for a, b in zip(direct, indirect, strict=True)]
+    # The residual is computed anew: rounding can leave the solver's own far too small.
+    residual = float(np.linalg.norm(hessian(x) + damping * x - b) / max(np.linalg.norm(b), 1))
+    if not residual <= tolerance + np.finfo(b.dtype).eps ** 0.5:
+        raise ValueError(
+            f"the solver has not converged in {iterations} iterations: its relative residual is "
+            f"{residual:.2g}, over the tolerance {tolerance:g}. Raise iterations or damping, or "
+            "use float64"
+        )
+    return x * scale
 
 
 def unrolled_hypergradient(
@@ -132,7 +166,7 @@ def unrolled_hypergradient(
         for t in range(first, last):
             _assign(state, next_state(t, differentiable=False))
 
-    saved = [(0, [x.data.copy() for x in state])]  # a step's number, and the state before it
+    saved = [(0, [mg.raw(x).copy() for x in state])]  # a step's number, and the state before it
 
     def rewind(target: int) -> None:
         """Reach the state before step `target` from the last snapshot, leaving more on the way."""
@@ -144,7 +178,7 @@ def unrolled_hypergradient(
             middle = target + 1 - _late_steps(target + 1 - now, snapshots + 1 - len(saved))
             advance(now, middle)
             if (now := middle) < target:
-                saved.append((now, [x.data.copy() for x in state]))
+                saved.append((now, [mg.raw(x).copy() for x in state]))
 
     try:
         rewind(steps - 1)

@@ -10,9 +10,9 @@ import minigrad as mg
 from minigrad import Tensor, nn
 from minigrad.arrays import Array
 from minigrad.optim.batches import Shuffler
-from minigrad.optim.hypergradients import mixed_derivative, split_roles
+from minigrad.optim.hypergradients import one_step_effect, split_roles
 from minigrad.optim.optimizer import Optimizer
-from minigrad.optim.second_order import SecondOrder
+from minigrad.optim.second_order import Newton, needs_the_graph
 
 
 class T1T2(Optimizer):
@@ -42,10 +42,10 @@ class T1T2(Optimizer):
     ):
         if every < 1 or batch_size < 1:
             raise ValueError(f"need every ≥ 1 and batch_size ≥ 1, got {every} and {batch_size}")
-        if isinstance(optimizer, SecondOrder) or isinstance(hyper_optimizer, SecondOrder):
+        if isinstance(optimizer, Newton) or isinstance(hyper_optimizer, Newton):
             raise TypeError("T1T2 takes first-order optimisers, such as SGD or Adam")
         weights, hyper = split_roles(optimizer.parameters(), hyper_optimizer.parameters())
-        if not all(((bounds[0] <= h.data) & (h.data <= bounds[1])).all() for h in hyper):
+        if not all(((bounds[0] <= h) & (h <= bounds[1])).all() for h in hyper):
             raise ValueError(
                 f"a hyperparameter starts outside the bounds {bounds}: "
                 "for logarithms, pass bounds=(-math.inf, math.inf)"
@@ -66,7 +66,7 @@ class T1T2(Optimizer):
         for weight, slope in zip(self._weights, slopes, strict=True):
             weight.grad = slope.detach()
         if tuning:
-            found = mixed_derivative(slopes, self._validation_gradient(), self._hyper)
+            found = one_step_effect(slopes, self._validation_gradient(), self._hyper)
             for hyperparameter, grad in zip(self._hyper, found, strict=True):
                 hyperparameter.grad = grad
         self._ready = True
@@ -83,17 +83,14 @@ class T1T2(Optimizer):
 
     def step(self) -> None:
         if not self._ready:
-            raise RuntimeError(
-                "T1T2 needs the loss's graph: before step(), call "
-                "optimizer.backward(lambda: loss(...)) in place of loss(...).backward()"
-            )
+            raise needs_the_graph(self)
         self.steps, self._ready = self.steps + 1, False
         self.optimizer.lr_scale = self.hyper_optimizer.lr_scale = self.lr_scale
         self.optimizer.step()
         if self.steps % self.every == 0:
             self.hyper_optimizer.step()
             for hyperparameter in self._hyper:
-                hyperparameter.edit()[...] = np.clip(hyperparameter.data, *self.bounds)
+                hyperparameter.edit()[...] = np.clip(mg.raw(hyperparameter), *self.bounds)
 
     def state_dict(self) -> dict[str, Any]:
         weights, hyper = self.optimizer.state_dict(), self.hyper_optimizer.state_dict()

@@ -67,6 +67,44 @@ def test_implicit_refuses_weights_that_are_not_at_a_minimum():
     assert optim.implicit_hypergradient(*arguments, damping=6)[0].item() == pytest.approx(0.5)
 
 
+def quadratic(curvatures, dtype=np.float64, scale=1.0):
+    """J = Σ cᵢwᵢ²/2 − λ·Σw and L = scale·Σw, at the minimum for λ = 1. So dL/dλ = scale·Σ 1/cᵢ."""
+    c = mg.tensor(curvatures, dtype)
+    w, pull = (mg.tensor(x, dtype, requires_grad=True) for x in (1 / curvatures, 1.0))
+    return lambda: np.sum(c * w**2) / 2 - pull * w.sum(), lambda: scale * w.sum(), [w], [pull]
+
+
+def test_an_unconverged_solve_is_an_error_and_more_iterations_mend_it(device):
+    curvatures = np.geomspace(1, 1e-4, 20)
+    with pytest.raises(ValueError, match=r"not converged in 10 iterations.*Raise iterations"):
+        optim.implicit_hypergradient(*quadratic(curvatures), iterations=10)
+    (found,) = optim.implicit_hypergradient(*quadratic(curvatures))
+    assert found.item() == pytest.approx(np.sum(1 / curvatures), rel=1e-6)
+
+
+def test_a_solve_that_rounding_has_spoiled_is_an_error():
+    """The solver's own residual falls below the tolerance here, though the true one does not."""
+    turn = np.linalg.qr(np.random.default_rng(0).normal(size=(4, 4)))[0]
+    root = mg.tensor(turn * [1, 0.1, 0.01, 0.001], np.float32)
+    w, pull = mg.tensor(np.zeros(4, np.float32), requires_grad=True), mg.tensor(np.float32(0))
+    pull.requires_grad = True
+    with pytest.raises(ValueError, match="use float64"):
+        optim.implicit_hypergradient(
+            lambda: np.sum((w @ root) ** 2) - pull * w.sum(), w.sum, [w], [pull], iterations=1000
+        )
+
+
+@pytest.mark.parametrize("scale", [0, 1e-30, 1e30])
+def test_implicit_holds_at_any_scale_of_the_validation_loss(scale):
+    (found,) = optim.implicit_hypergradient(*quadratic(np.array([1, 2.0]), np.float32, scale))
+    np.testing.assert_allclose(found.item(), 1.5 * scale, rtol=1e-5)
+
+
+def test_a_nan_is_no_answer():
+    with pytest.raises(ValueError, match="residual is nan"):
+        optim.implicit_hypergradient(*quadratic(np.ones(2), scale=np.nan))
+
+
 class Noisy:
     """`values` are the noise on two layers, the L2 penalty, the learning rate and momentum."""
 
@@ -110,7 +148,8 @@ def finite_differences(values, steps, which, h=1e-5):
 def test_t1t2_matches_finite_differences_through_one_step_with_the_same_noise():
     # Eq. 3.57 takes the validation gradient before the step, so it is exact as lr goes to 0.
     values = np.array([0.3, 0.5, 0.01, 1e-5, 0])
-    found = [g.item() for g in optim.t1t2_hypergradient(*Noisy(values).arguments)[:3]]
+    *arguments, hyper = Noisy(values).arguments
+    found = [g.item() for g in optim.t1t2_hypergradient(*arguments, hyper[:3])]
     expected = finite_differences(values, steps=1, which=3, h=1e-3) / values[3]
     np.testing.assert_allclose(found, expected, rtol=2e-4)
 

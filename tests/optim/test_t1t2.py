@@ -106,6 +106,29 @@ def test_more_steps_make_no_more_transfers(transfers):
     assert counts[0] == counts[1]
 
 
+LOST = {
+    "unused": lambda h, w: 0,
+    "read as a number": lambda h, w: h.item() * np.sum(w**2),
+    "a threshold": lambda h, w: np.sum((w > h) * w**2),
+    "apart from the weights": lambda h, w: h**2,
+}
+
+
+@pytest.mark.parametrize("use", LOST)
+def test_a_hyperparameter_that_gets_no_gradient_is_an_error(use):
+    net, lost = Regression(), mg.tensor(0.1, np.float32, requires_grad=True)
+    hyper = [net.penalty, lost]
+
+    def loss(x, y):
+        return net.loss(x, y) + LOST[use](lost, net.linear.weight)
+
+    tuner = optim.T1T2(net, optim.SGD(net.parameters()), optim.SGD(hyper), net.error, T2, every=1)
+    with pytest.raises(ValueError, match="hyperparameter 1 gets no gradient"):
+        optim.train(net, loss, tuner, T1, epochs=1)
+    with pytest.raises(ValueError, match="hyperparameter 1 gets no gradient"):
+        optim.t1t2_hypergradient(lambda: loss(*T1), lambda: net.error(*T2), net.parameters(), hyper)
+
+
 def test_misuse_is_explained():
     with pytest.raises(ValueError, match="for logarithms"):
         Regression(penalty=-3).tuner()
