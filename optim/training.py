@@ -186,11 +186,13 @@ def _mean_losses(
     def column(name: str) -> HostArray:
         absent = np.zeros_like(mg.raw(steps[0]["loss"]))
         values = [mg.raw(step[name]) if name in step else absent for step in steps]
-        return ranks.average(devices.asarray(np.stack([v.reshape(()) for v in values]), "cpu"))
+        joined = devices.concatenate([value.reshape(1) for value in values])
+        return ranks.average(devices.asarray(joined, "cpu"))
 
     columns = {name: column(name) for name in {name: None for step in steps for name in step}}
     diverged = np.flatnonzero(~np.isfinite(columns["loss"])) + 1
-    weights_finite = np.stack([np.isfinite(mg.raw(p)).all() for p in optimizer.parameters()]).all()
+    finite = [np.isfinite(mg.raw(p)).all().reshape(1) for p in optimizer.parameters()]
+    weights_finite = devices.concatenate(finite).all()
     if len(diverged) or not weights_finite:
         raise FloatingPointError(
             f"training diverged at step {min(diverged, default=len(steps))} of epoch {epoch + 1}: "
