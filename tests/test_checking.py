@@ -66,3 +66,12 @@ def test_checks_that_would_prove_nothing_are_refused():
         mg.gradcheck(np.sin, X, order=0)
     with pytest.raises(ValueError, match="returned nothing"):
         mg.gradcheck(lambda x: None, X)
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1e-9, 1e9])
+def test_the_verdict_does_not_depend_on_the_scale(scale):
+    halved = mg.primitive(lambda a: a * a)
+    halved.vjp(lambda g, out, a: g * a)
+    assert mg.gradcheck(lambda x: scale * x * x, np.array([0.7, 2.0]))
+    with pytest.raises(AssertionError):
+        mg.gradcheck(lambda x: scale * halved(x), np.array([0.7, 2.0]))

@@ -21,7 +21,7 @@ def is_live(x: Tensor) -> bool:
     seen = set(stack)
     while stack:
         node = stack.pop()
-        if isinstance(node, Leaf) and node.tensor() is not None:
+        if isinstance(node, Leaf):
             return True
         stack += set(node.parents.values()) - seen
         seen.update(node.parents.values())
