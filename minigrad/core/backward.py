@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable
 from operator import attrgetter
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,51 +13,53 @@ from minigrad.core.primitive import Gradients, is_recording, recording
 from minigrad.core.sums import GradientSums
 from minigrad.core.tensor import Leaf, Node, Tensor, clock, raw
 
+Parents: TypeAlias = dict[int, Node]
+Graph: TypeAlias = dict[Node, Parents]  # oldest first, each with the parents that need a gradient
 
-def chain_rule(node: Node, g: Array, wanted: Collection[int]) -> Gradients:
+
+class BackwardPass:
+    """One pass over a `graph`, whose last node is the output and has the gradient `seed`."""
+
+    def __init__(self, graph: Graph, seed: Array, targets: Collection[Node], retain: bool):
+        self.graph, self.seed, self.targets, self.retain = graph, seed, targets, retain
+        self.root = next(reversed(graph))
+        self.chain_rule = recorded_chain_rule if isinstance(seed, Tensor) else chain_rule
+
+    def run(self) -> dict[Node, Array]:
+        """The gradient at each of the `targets`."""
+        sums, found = GradientSums(self.root, self.seed), {}
+        # A value is older than its uses, so by its turn all of them have added to its gradient.
+        for node, wanted in reversed(self.graph.items()):
+            g = sums.take(node)
+            if g is None:
+                continue
+            if node in self.targets:
+                found[node] = g.copy() if wanted else g
+            if wanted:
+                sums.add(node, wanted, self.chain_rule(node, g, wanted))
+                if not self.retain:
+                    node.free()
+        return found
+
+
+def chain_rule(node: Node, g: Array, wanted: Parents) -> Gradients:
     """From `g`, the gradient of a node's result, to those of its `wanted` arguments."""
-    if not is_recording.get():
-        return node.op.pullback(g, node.out, wanted, node.args, node.kwargs)
+    return node.op.pullback(g, node.out, wanted, node.args, node.kwargs)
+
+
+def recorded_chain_rule(node: Node, g: Array, wanted: Parents) -> Gradients:
+    """The same on tensors, for `create_graph`: what the rules compute is recorded in its turn."""
     out, args = as_tensors(node)
     return node.op.pullback(g, out, wanted, args, node.kwargs)
 
 
 def as_tensors(node: Node) -> tuple[Tensor, list[object]]:
-    """A node's result and arguments, back in the graph, so that what its rules do is recorded."""
+    """A node's result and arguments, as tensors at their places in the graph."""
     args = [
         Tensor(a, node.parents.get(at)) if devices.is_array(a) and a.dtype.kind == "f" else a
         for at, a in enumerate(node.args)
     ]
     return Tensor(node.out, node), args
-
-
-class BackwardPass:
-    """A pass over `nodes`, oldest first. The last is the output, and has gradient `seed`."""
-
-    def __init__(self, nodes: list[Node], seed: Array, targets: Collection[Node], retain: bool):
-        self.nodes, self.seed, self.targets, self.retain = nodes, seed, targets, retain
-        self.visited, self.chain_rule = set(nodes), chain_rule
-
-    def run(self) -> dict[Node, Array]:
-        """The gradient at each of the `targets`."""
-        sums, found = GradientSums(self.nodes[-1], self.seed), {}
-        # A value is older than its uses, so by its turn all of them have added to its gradient.
-        for node in reversed(self.nodes):
-            g = sums.take(node)
-            if g is None:
-                continue
-            if node in self.targets:
-                found[node] = g.copy() if node.parents else g
-            wanted = node.parents
-            if not self.visited.issuperset(wanted.values()):
-                wanted = {at: parent for at, parent in wanted.items() if parent in self.visited}
-            if wanted:
-                gradients = self.chain_rule(node, g, wanted)
-                for position in wanted:
-                    sums.add(node, position, gradients[position])
-                if not self.retain:
-                    node.free()
-        return found
 
 
 def ancestors(node: Node, since: int = 0) -> list[Node]:
@@ -70,14 +73,15 @@ def ancestors(node: Node, since: int = 0) -> list[Node]:
     return sorted(seen, key=attrgetter("time"))
 
 
-def between(targets: Collection[Node], root: Node) -> list[Node]:
-    """The nodes on a path from a target to `root`, oldest first. The others need no gradient."""
-    useful: dict[Node, None] = {}
+def between(targets: Collection[Node], root: Node) -> Graph:
+    """The nodes on a path from a target to `root`. The others need no gradient."""
+    graph: Graph = {}
     for node in ancestors(root, since=min((target.time for target in targets), default=0)):
+        wanted = {at: parent for at, parent in node.parents.items() if parent in graph}
         freed = not node.parents and type(node) is not Leaf  # it may have led to a target
-        if freed or node in targets or not useful.keys().isdisjoint(node.parents.values()):
-            useful[node] = None
-    return list(useful)
+        if wanted or freed or node in targets:
+            graph[node] = wanted
+    return graph
 
 
 def _propagate(
@@ -95,14 +99,14 @@ def _propagate(
         )
     start = _seed(output, seed)
     if targets is None:
-        nodes = ancestors(output.node)
-        targets = {node for node in nodes if type(node) is Leaf}
-    elif not (nodes := between(targets, output.node)):
+        graph = {node: node.parents for node in ancestors(output.node)}
+        targets = {node for node in graph if type(node) is Leaf}
+    elif not (graph := between(targets, output.node)):
         return {}
     retain = create_graph if retain is None else retain
     severed = next(clock) if is_recording.get() else 0  # see guards/leaks.py
     with recording(create_graph):
-        one_pass = BackwardPass(nodes, start if create_graph else raw(start), targets, retain)
+        one_pass = BackwardPass(graph, start if create_graph else raw(start), targets, retain)
         return GradientSums.handed_over(hooks.around_backward(one_pass), severed)
 
 

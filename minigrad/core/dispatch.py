@@ -35,7 +35,7 @@ def implements(*numpy_functions: Function) -> Callable[[Implementation], Impleme
 
 def call(tensor: "Tensor", function: Function, args: Arguments, kwargs: Keywords) -> Any:
     """Run our version of a NumPy function that was given `tensor`."""
-    if kwargs and "out" in kwargs:
+    if "out" in kwargs:
         return hooks.on_out(function, args, kwargs)
     ours = IMPLEMENTATIONS.get(function) or _fallback(function, tensor)
     try:

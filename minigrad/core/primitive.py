@@ -126,12 +126,12 @@ class Primitive:
             return self.joint_rule(g, out, wanted, *args, **kwargs)
         gradients = {}
         for position in wanted:
-            if position not in self.rules:
+            if (rule := self.rules.get(position)) is None:
                 raise NotImplementedError(
                     f"{self.name} has no derivative for argument {position}: "
                     f"add one with @{self.name}.vjp({position}), or detach that argument"
                 )
-            gradients[position] = self.rules[position](g, out, *args, **kwargs)
+            gradients[position] = rule(g, out, *args, **kwargs)
         return gradients
 
     def __reduce__(self) -> str:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from minigrad.arrays import Array, devices, kinds
+from minigrad.core.primitive import Gradients
 from minigrad.core.tensor import Node, Tensor, raw
 
 
@@ -23,31 +24,33 @@ class GradientSums:
     def __init__(self, root: Node, seed: Array):
         self.totals = {root: seed}
         self.owned: set[Node] = set()  # where the total was made here, so nothing else holds it
-        self.kinds = (Tensor,) if isinstance(seed, Tensor) else (np.ndarray, np.generic)
+        self.kind = Tensor if isinstance(seed, Tensor) else np.ndarray
 
-    def add(self, node: Node, position: int, grad: Array | Patch | None) -> None:
-        """Add what a rule of `node` gave for its argument at `position`."""
-        if grad is None:
-            return
-        parent, like = node.parents[position], node.args[position]
-        if isinstance(grad, Patch):
-            self.totals[parent] = grad.add_to(self._own(parent))
-            self.owned.add(parent)
-            return
-        if not isinstance(grad, self.kinds):
-            grad = self._as_kind(grad, like)
-        if grad.shape != like.shape:
-            grad = _unbroadcast(grad, like.shape, node.op.name)
-        if grad.dtype is not like.dtype:
-            grad = grad.astype(like.dtype, copy=False)
+    def add(self, node: Node, parents: dict[int, Node], gradients: Gradients) -> None:
+        """Add what the rules of `node` gave for its arguments to the totals of their nodes."""
+        totals = self.totals
+        for position, parent in parents.items():
+            grad, like = gradients[position], node.args[position]
+            if type(grad) is not self.kind:
+                if grad is None:
+                    continue
+                if isinstance(grad, Patch):
+                    totals[parent] = grad.add_to(self._own(parent))
+                    self.owned.add(parent)
+                    continue
+                grad = self._as_kind(grad, like)
+            if grad.shape != like.shape:
+                grad = _unbroadcast(grad, like.shape, node.op.name)
+            if grad.dtype is not like.dtype:
+                grad = grad.astype(like.dtype, copy=False)
 
-        if parent not in self.totals:
-            self.totals[parent] = grad
-        elif parent in self.owned and type(grad) is type(self.totals[parent]) is np.ndarray:
-            self.totals[parent] += grad
-        else:
-            self.totals[parent] = self.totals[parent] + grad
-            self.owned.add(parent)
+            if parent not in totals:
+                totals[parent] = grad
+            elif parent in self.owned and type(grad) is type(totals[parent]) is np.ndarray:
+                totals[parent] += grad
+            else:
+                totals[parent] = totals[parent] + grad
+                self.owned.add(parent)
 
     def take(self, node: Node) -> Array | None:
         """The whole gradient of a node, or None if it got none."""
@@ -64,9 +67,10 @@ class GradientSums:
 
     def _as_kind(self, grad: Array, like: Array) -> Array:
         """A tensor if the gradient's graph is being made, and otherwise a raw array."""
-        if not isinstance(grad, Tensor):
-            grad = Tensor(devices.asarray(grad, devices.device_of(like)))
-        return grad if Tensor in self.kinds else raw(grad)
+        if isinstance(grad, Tensor):
+            return grad if self.kind is Tensor else raw(grad)
+        array = devices.asarray(grad, devices.device_of(like))
+        return Tensor(array) if self.kind is Tensor else array
 
     @staticmethod
     def handed_over(found: dict[Node, Array], severed: int) -> dict[Node, Tensor]:

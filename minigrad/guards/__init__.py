@@ -12,6 +12,8 @@ anomaly.py    `detect_anomaly`
 This file attaches them to the points that `core/hooks.py` names.
 """
 
+import numpy as np
+
 from minigrad.arrays.types import Arguments, Array, Keywords
 from minigrad.core import Node, Primitive, Tensor, hooks, is_recording
 from minigrad.core.backward import BackwardPass
@@ -37,9 +39,10 @@ def _after_op(op: Primitive, args: Arguments, result: Tensor) -> Tensor:
 
 
 def _around_backward(backward: BackwardPass) -> dict[Node, Array]:
-    leaks.check_whole(backward.nodes)
-    memory.check_unchanged(backward.nodes)
-    return ignored.run_guarded(backward, anomaly.run_watched)
+    leaks.check_whole(backward.graph)
+    memory.check_unchanged(backward.graph)
+    with np.errstate(over="ignore"):  # slopes such as 1 / cosh² a are rightly 0 after an overflow
+        return ignored.run_guarded(backward, anomaly.run_watched)
 
 
 hooks.before_op = _before_op

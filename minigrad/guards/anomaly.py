@@ -1,7 +1,7 @@
 """`detect_anomaly`: stop at the first NaN, and say which op and which line made it."""
 
 import weakref
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -11,7 +11,7 @@ from minigrad.arrays import Array, devices
 from minigrad.arrays.lines import users_line
 from minigrad.arrays.types import Arguments
 from minigrad.core import Node, Primitive, Tensor, hooks, raw
-from minigrad.core.backward import BackwardPass
+from minigrad.core.backward import BackwardPass, Parents
 from minigrad.core.primitive import Gradients
 
 # None outside `detect_anomaly`, "" inside it, and within a rule the line that called the rule's op.
@@ -67,7 +67,7 @@ def run_watched(backward: BackwardPass) -> dict[Node, Array]:
     """Run a backward pass, and check the gradients of the ops that were called while watching."""
     chain_rule = backward.chain_rule
 
-    def checked(node: Node, g: Array, wanted: Collection[int]) -> Gradients:
+    def checked(node: Node, g: Array, wanted: Parents) -> Gradients:
         if node not in _lines:
             return chain_rule(node, g, wanted)
         with _watching(_lines[node]):

@@ -19,7 +19,7 @@ import numpy as np
 from minigrad.arrays import Array, devices
 from minigrad.arrays.types import Arguments, Function, Keywords
 from minigrad.core import Node, Patch, Tensor, is_recording, raw, recording
-from minigrad.core.backward import BackwardPass, as_tensors, between, chain_rule
+from minigrad.core.backward import BackwardPass, Parents, as_tensors, between
 from minigrad.core.primitive import Gradients
 from minigrad.core.sums import GradientSums
 
@@ -41,7 +41,7 @@ class Composite(Protocol):
 
 def run_guarded(backward: BackwardPass, run: Callable[[BackwardPass], Found]) -> Found:
     """The result of `run(backward)`, without the NaNs of ignored entries."""
-    choices = [node.op for node in backward.nodes if node.parents and node.op.selects]
+    choices = [node.op for node, wanted in backward.graph.items() if wanted and node.op.selects]
     if not choices:
         return run(backward)
     with np.errstate(invalid="ignore", divide="ignore"):
@@ -61,8 +61,8 @@ def _try_plainly(backward: BackwardPass, run: Callable[[BackwardPass], Found]) -
     with suppress(FloatingPointError):  # from `detect_anomaly`
         found = run(trial)
         if all(devices.surely_finite(raw(g)) for g in found.values()):
-            for node in [] if backward.retain else backward.nodes:
-                if any(parent in trial.visited for parent in node.parents.values()):
+            for node, wanted in backward.graph.items():
+                if wanted and not backward.retain:
                     node.free()
             return found
     return None
@@ -72,34 +72,36 @@ class _Guard:
     """The markers of one backward pass."""
 
     def __init__(self, backward: BackwardPass, exact: bool):
-        root = backward.nodes[-1]
-        self.exact, self.markers = exact, GradientSums(root, raw(backward.seed))
-        self.whole = {root}  # the nodes whose entries are all used. They need no marker
+        self.exact, self.unguarded = exact, backward.chain_rule
+        self.markers = GradientSums(backward.root, raw(backward.seed))
+        self.whole = {backward.root}  # the nodes whose entries are all used. They need no marker
 
     def marker_of(self, node: Node) -> Any:
         marker = self.markers.take(node)
         return None if node in self.whole else marker
 
-    def chain_rule(self, node: Node, g: Array, wanted: Collection[int]) -> Gradients:
+    def chain_rule(self, node: Node, g: Array, wanted: Parents) -> Gradients:
         op, marker = node.op, self.marker_of(node)
         if marker is None and not op.selects:
-            self.whole.update(node.parents[at] for at in wanted)
-            return chain_rule(node, g, wanted)
+            self.whole.update(wanted.values())
+            return self.unguarded(node, g, wanted)
         if isinstance(op, Composite):
             gradients, markers = self._through(op, node, g, marker, wanted)
         else:
             marker = np.full_like(node.out, np.nan) if marker is None else marker
             markers = _markers_of_arguments(node, marker, wanted)
-            gradients = _masked_rule(node, g, marker, wanted)
-        cleaned = {}
-        for at in wanted:
-            moves = not op.needs_values  # such an op only moves entries, and so makes no NaN
-            cleaned[at] = gradients[at] if moves else self._cleaned(gradients[at], markers[at])
-            if markers[at] is None:
-                self.whole.add(node.parents[at])
-            else:
-                self.markers.add(node, at, markers[at])
-        return cleaned
+            gradients = self._masked_rule(node, g, marker, wanted)
+        self.whole.update(parent for at, parent in wanted.items() if markers[at] is None)
+        self.markers.add(node, wanted, markers)
+        if not op.needs_values:  # it only moves entries, and so makes no NaN
+            return gradients
+        return {at: self._cleaned(gradients[at], markers[at]) for at in wanted}
+
+    def _masked_rule(self, node: Node, g: Array, marker: Array, wanted: Parents) -> Gradients:
+        if (rule := MASKED_RULES.get(node.op.forward)) is None:
+            return self.unguarded(node, g, wanted)
+        out, args = as_tensors(node) if is_recording.get() else (node.out, node.args)
+        return rule(g, np.isnan(marker), out, wanted, *args)
 
     def _cleaned(self, grad: Any, marker: Any) -> object:
         if grad is None or marker is None or isinstance(grad, Patch):
@@ -154,13 +156,6 @@ def _markers_of_arguments(node: Node, marker: Array, wanted: Collection[int]) ->
 
 def _is_floats(value: Any) -> bool:
     return devices.is_array(value) and value.dtype.kind == "f"
-
-
-def _masked_rule(node: Node, g: Array, marker: Array, wanted: Collection[int]) -> Gradients:
-    if (rule := MASKED_RULES.get(node.op.forward)) is None:
-        return chain_rule(node, g, wanted)
-    out, args = as_tensors(node) if is_recording.get() else (node.out, node.args)
-    return rule(g, np.isnan(marker), out, wanted, *args)
 
 
 def _matrix_product(

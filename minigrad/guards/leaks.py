@@ -102,7 +102,7 @@ def mark_severed_arguments(args: Arguments, parents: dict[int, Node]) -> None:
             parents[position] = Severed(arg._severed)
 
 
-def check_whole(nodes: list[Node]) -> None:
+def check_whole(nodes: Iterable[Node]) -> None:
     """Raise if part of the graph behind a backward pass is missing."""
     for node in nodes:
         if not node.parents and type(node) is not Leaf:

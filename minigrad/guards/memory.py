@@ -7,7 +7,7 @@
 """
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from typing import Any
 
@@ -107,7 +107,7 @@ def keep_copies(op: Primitive, args: Arguments, values: list[Any], kwargs: Keywo
             kwargs[key] = frozen(value)
 
 
-def check_unchanged(nodes: list[Node]) -> None:
+def check_unchanged(nodes: Iterable[Node]) -> None:
     """Raise unless each of `nodes`, oldest first, still holds the values of its forward pass."""
     compared: set[Unsteady] = set()
     for node in nodes:

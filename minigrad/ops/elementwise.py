@@ -11,6 +11,7 @@ import numpy as np
 
 from minigrad.arrays import Array
 from minigrad.core import Primitive, Rule, implements, primitive
+from minigrad.ops.numbers import ARITHMETIC, with_ready_numbers
 from minigrad.ops.slopes import ratio, sign
 from minigrad.ops.special import over_cosh_squared, sigmoid
 
@@ -20,7 +21,7 @@ LOG_2, LOG_10, DEGREE = math.log(2), math.log(10), math.pi / 180
 def define(ufunc: Any, *rules: Rule, selects: bool = False) -> None:
     op = Primitive(ufunc, elementwise=True, selects=selects)
     op.rules.update(enumerate(rules))
-    implements(ufunc)(op)
+    implements(ufunc)(with_ready_numbers(op) if ufunc in ARITHMETIC else op)
 
 
 def define_symmetric(ufunc: Any, rule: Rule, selects: bool = False) -> None:

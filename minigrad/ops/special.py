@@ -23,14 +23,12 @@ def sigmoid(a: Array) -> Array:
 # The textbook slopes, σ·(1 − σ) and 1 − tanh², are 0 as soon as σ or tanh rounds to 1. These two
 # ops keep their precision in the tails, and so do their own derivatives.
 @primitive(elementwise=True)
-@np.errstate(over="ignore")
 def over_one_plus_exp(g: Array, a: Array) -> Array:
     """g·(1 − σ(a))."""
     return g / (1 + np.exp(a))
 
 
 @primitive(elementwise=True)
-@np.errstate(over="ignore")
 def over_cosh_squared(g: Array, a: Array) -> Array:
     """g·(1 − tanh² a)."""
     cosh = np.cosh(a)
