@@ -13,11 +13,14 @@ from minigrad import distributions, random
 from minigrad import ops as ops
 from minigrad.arrays.devices import DeviceError, get_device, set_device
 from minigrad.core import Tensor, gradients, implements, no_grad, primitive, raw, tensor
+from minigrad.functional.batching import vmap
 from minigrad.functional.checking import gradcheck
 from minigrad.functional.checkpointing import checkpoint
 from minigrad.functional.drawing import to_dot
 from minigrad.functional.fusion import fused
-from minigrad.functional.transforms import grad, hessian, hvp, jacobian, jvp, value_and_grad, vjp
+from minigrad.functional.jacobians import hessian, jacobian
+from minigrad.functional.transforms import grad, hvp, jvp, value_and_grad, vjp
+from minigrad.functional.trees import flatten
 from minigrad.guards.anomaly import detect_anomaly
 from minigrad.ops.creation import full, ones, zeros
 from minigrad.ops.indexing import replace
@@ -40,6 +43,7 @@ __all__ = [
     "data",
     "detect_anomaly",
     "distributions",
+    "flatten",
     "full",
     "fused",
     "get_device",
@@ -75,5 +79,6 @@ __all__ = [
     "to_dot",
     "value_and_grad",
     "vjp",
+    "vmap",
     "zeros",
 ]

@@ -138,7 +138,7 @@ class Replay:
     def __init__(self) -> None:
         self._starts: dict[Generator, list[int]] = {}
         self._resume: dict[Generator, list[int]] = {}
-        self._current = current()
+        self._current, self._layers = current(), list(kinds.opened.layers)
 
     def __enter__(self) -> None:
         self._resume = {generator: generator.state for generator in self._starts}
@@ -146,8 +146,10 @@ class Replay:
             generator.state = state
         _thread.journals.append(self._starts)
         _thread.opened.append(self._current)
+        self._layers, kinds.opened.layers = kinds.opened.layers, self._layers  # as under `vmap`
 
     def __exit__(self, *error: object) -> None:
+        self._layers, kinds.opened.layers = kinds.opened.layers, self._layers
         _thread.opened.pop()
         _thread.journals.pop()
         for generator, state in self._resume.items():

@@ -2,13 +2,14 @@
 
 import numpy as np
 
+from minigrad.arrays.kinds import holder
 from minigrad.arrays.types import Array
 
 
 def empty(shape: tuple[int, ...], *sources: Array) -> Array:
     """An array in C order that can hold whatever is computed from `sources`."""
     dtype = np.result_type(*[source.dtype for source in sources])
-    return np.empty_like(sources[0], dtype, order="C", shape=shape)
+    return np.empty_like(holder(*sources), dtype, order="C", shape=shape)
 
 
 def zeros(shape: tuple[int, ...], *sources: Array) -> Array:

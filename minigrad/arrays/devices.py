@@ -198,6 +198,9 @@ def in_one_pass(update: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(update)
     def run(*args: Any) -> None:
+        if isinstance(args[0], kinds.StandIn):
+            update(*args)
+            return
         if device_of(args[0]) == "gpu":
             kernel(array_module("gpu"))(*args)
             return

@@ -50,7 +50,9 @@ def pick(a: Array, where: Plain) -> Array:
 
 def add_into(total: Array, where: Plain, values: Array) -> None:
     """`total[where] += values`, except that a repeated index counts each time."""
-    if is_basic(where):
+    if isinstance(total, kinds.StandIn) and total.level:  # `vmap` does it in one call
+        total._apply(add_into, (total, where, values), {})
+    elif is_basic(where):
         total[where] += values
     else:
         add_at(total, where, values)

@@ -53,7 +53,16 @@ def wrappers(values: Iterable[object]) -> Iterator[ArrayMethods]:
 
 def outermost(values: Iterable[object]) -> Any:
     """The one of `values` that must see a call first: a tensor, the highest stand-in, or None."""
-    return max(wrappers(values), key=lambda value: getattr(value, "level", math.inf), default=None)
+    first, highest = None, -1.0
+    for value in values:
+        if type(value) is tuple or type(value) is list:
+            value = outermost(value)
+        if (
+            isinstance(value, ArrayMethods)
+            and (level := getattr(value, "level", math.inf)) > highest
+        ):
+            first, highest = value, level
+    return first
 
 
 def concrete(array: Array) -> Any:
@@ -71,10 +80,25 @@ def memory_of(array: Array) -> Array:
     return owner  # type: ignore[no-any-return]
 
 
+def _levels(array: object) -> set[int]:
+    return {array.level, *_levels(array._array)} if isinstance(array, StandIn) else set()
+
+
+def holder(first: Array, *others: object) -> Array:
+    """An array that is a stand-in at every level where one of these is: `first`, if it is one."""
+    for other in wrappers(others):
+        held, wanted = _levels(first), _levels(other)
+        if held < wanted:
+            first = other
+        elif not wanted <= held:
+            first = np.zeros_like(first, shape=()) + np.zeros_like(other, shape=())
+    return first
+
+
 def able_to_hold(target: Array, *values: object) -> Array:
     """`target`, or a copy of it that is a stand-in too, if one of `values` is to go there."""
-    first = outermost([target, *values])
-    if first is None or first is target:
+    first = holder(target, *values)
+    if first is target:
         return target
     copy = np.empty_like(first, target.dtype, shape=target.shape)
     copy[...] = target

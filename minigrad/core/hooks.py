@@ -31,5 +31,8 @@ on_write: Callable[[Array], None]
 on_lend: Callable[[Array], None]
 on_share: Callable[[Array], None]
 
+# A node whose result is a stand-in has given gradients for these parents: see `vmap`.
+on_stand_in: Callable[["Node", dict[int, "Node"], Any], Any]
+
 # A backward pass is to run: this calls its `run`.
 around_backward: Callable[["BackwardPass"], dict["Node", Array]]

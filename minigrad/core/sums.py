@@ -3,6 +3,7 @@
 import numpy as np
 
 from minigrad.arrays import Array, devices, kinds
+from minigrad.core import hooks
 from minigrad.core.primitive import Gradients
 from minigrad.core.tensor import Node, Tensor, raw
 
@@ -29,6 +30,8 @@ class GradientSums:
     def add(self, node: Node, parents: dict[int, Node], gradients: Gradients) -> None:
         """Add what the rules of `node` gave for its arguments to the totals of their nodes."""
         totals = self.totals
+        if isinstance(node.out, kinds.StandIn):
+            gradients = hooks.on_stand_in(node, parents, gradients)
         for position, parent in parents.items():
             grad, like = gradients[position], node.args[position]
             if type(grad) is not self.kind:

@@ -1,6 +1,6 @@
-"""Functions that turn a function into its derivative: `grad`, `jacobian`, `jvp` and the rest.
+"""Functions that turn a function into its derivative: `grad`, `vjp`, `jvp` and the rest.
 
-Arguments and results may be trees: lists, tuples and dicts of arrays. Arrays in give arrays out,
+Arguments and results may be trees: lists, tuples, dicts and dataclasses. Arrays in give arrays out,
 and tensors in give tensors out. All of them nest, since a derivative gets a graph of its own
 whenever something outside could ask for its derivative in turn.
 """
@@ -40,20 +40,20 @@ def _as_floats(value: Any, role: str) -> Tensor:
     value = raw(value)
     if not (devices.is_array(value) or isinstance(value, int | float | np.number | np.bool)):
         raise TypeError(
-            f"{role} must be an array or a number, or a list, tuple or dict of them, "
+            f"{role} must be an array or a number, or a list, tuple, dict or dataclass of them, "
             f"not {type(value).__name__}"
         )
     result = tensor(value, device=devices.device_of(value) if devices.is_array(value) else None)
     return result if result.dtype.kind == "f" else result.astype(float)
 
 
-def _variable(value: Any) -> Array:
+def variable(value: Any) -> Array:
     """`value` under a node of its own, which no closure and no enclosing transform has seen."""
     if is_tracked(value):
         return value.copy()
-    variable = _as_floats(value, "a differentiated argument")
-    variable.requires_grad = True
-    return variable
+    leaf = _as_floats(value, "a differentiated argument")
+    leaf.requires_grad = True
+    return leaf
 
 
 @primitive(elementwise=True)
@@ -129,12 +129,12 @@ def _is_constant(node: Node) -> bool:
     return isinstance(node, Severed) or (isinstance(node, Leaf) and node.tensor() is None)
 
 
-class _Trace:
+class Trace:
     """One recorded call of `f(x)`, and the form in which results go back to the caller."""
 
     def __init__(self, f: Function, x: Any, has_aux: bool = False):
-        began = next(clock)
-        self.x = map_leaves(_variable, x)
+        self.began = next(clock)
+        self.x = map_leaves(variable, x)
         self.inputs: list[Tensor] = leaves(self.x)
         with recording(True):
             # The function gets containers of its own, which it is free to change.
@@ -146,20 +146,25 @@ class _Trace:
         result = result[0] if has_aux else result
         if result is None:
             raise TypeError("the function to differentiate returned None")
-        self.y = map_leaves(lambda y: _output(y, began), result)
+        self.y = map_leaves(lambda y: _output(y, self.began), result)
         self.outputs: list[Tensor] = leaves(self.y)
 
         self.has_aux = has_aux
         self.gives_tensors = any(isinstance(leaf, Tensor) for leaf in leaves(x))
-        self.linked = is_recording.get() and self._reaches_outside(began)
+        self.linked = is_recording.get() and self._reaches_outside()
 
-    def _reaches_outside(self, began: int) -> bool:
+    @functools.cached_property
+    def nodes(self) -> dict[Node, None]:
+        """The calls that the function made, and that its results depend on."""
+        with recording(True):
+            return recorded_since(self.began, self.outputs + leaves(self.aux))
+
+    def _reaches_outside(self) -> bool:
         """Whether a result depends on a tracked value other than the variables made here."""
         results = [value for value in self.outputs + leaves(self.aux) if is_tracked(value)]
-        nodes = recorded_since(began, results)
-        outside: set[Node | None] = {node.parents[at] for node, at in crossings(nodes)}
-        outside |= {result.node for result in results if result.node not in nodes}
-        return bool(outside - {variable.node for variable in self.inputs})
+        outside: set[Node | None] = {node.parents[at] for node, at in crossings(self.nodes)}
+        outside |= {result.node for result in results if result.node not in self.nodes}
+        return bool(outside - {x.node for x in self.inputs})
 
     def needs_graph(self, vector: Any = None) -> bool:
         return is_recording.get() and (self.linked or any(map(is_tracked, leaves(vector))))
@@ -186,7 +191,7 @@ class _Trace:
         return results if len(results) > 1 else results[0]
 
 
-def _trace_call(f: Function, argnums: Argnums, has_aux: bool, args: Any, kwargs: Any) -> _Trace:
+def trace_call(f: Function, argnums: Argnums, has_aux: bool, args: Any, kwargs: Any) -> Trace:
     """Record `f(*args, **kwargs)` as a function of the arguments at `argnums`."""
     single = isinstance(argnums, int)
     positions = [argnums] if isinstance(argnums, int) else list(argnums)
@@ -201,7 +206,7 @@ def _trace_call(f: Function, argnums: Argnums, has_aux: bool, args: Any, kwargs:
         return f(*[chosen.get(at, arg) for at, arg in enumerate(args)], **kwargs)
 
     x = tuple(args[at] for at in positions)
-    return _Trace(of_chosen, x[0] if single else x, has_aux)
+    return Trace(of_chosen, x[0] if single else x, has_aux)
 
 
 def value_and_grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
@@ -215,7 +220,7 @@ def value_and_grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> 
 def _value_and_grad(
     f: Function, argnums: Argnums, has_aux: bool, args: Arguments, kwargs: Keywords
 ) -> tuple[Any, Any]:
-    trace = _trace_call(f, argnums, has_aux, args, kwargs)
+    trace = trace_call(f, argnums, has_aux, args, kwargs)
     if not isinstance(trace.y, Tensor):
         raise TypeError(
             f"grad needs a scalar, but the function returned a {type(trace.y).__name__}: "
@@ -252,7 +257,7 @@ def vjp(f: Function, x: Any, has_aux: bool = False) -> Any:
 
     `u` has the form of `f(x)`. The pullback may be called many times. `has_aux` appends `aux`.
     """
-    trace = _Trace(f, x, has_aux)
+    trace = Trace(f, x, has_aux)
 
     def pullback(u: Any) -> Any:
         cotangents = leaves(map_leaves(_direction, trace.y, u))
@@ -268,43 +273,12 @@ def jvp(f: Function, x: Any, v: Any, has_aux: bool = False) -> Any:
     The pullback u ↦ Jᵀu is linear, so its own pullback, at any u, is v ↦ Jv. Two reverse passes
     therefore give forward mode with no second table of rules.
     """
-    trace = _Trace(f, x, has_aux)
+    trace = Trace(f, x, has_aux)
     tangents = leaves(map_leaves(_direction, trace.x, v))
-    u = [_variable(np.ones_like(raw(output))) for output in trace.outputs]
+    u = [variable(np.ones_like(raw(output))) for output in trace.outputs]
     pulled = pull_back(trace.outputs, u, trace.inputs, create_graph=True)
     pushed = pull_back(pulled, tangents, u, trace.needs_graph(v))
     return trace.with_aux(trace.export(trace.y), trace.export(with_leaves(trace.y, pushed), v))
-
-
-def jacobian(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
-    """All first derivatives, of shape `f(x).shape + x.shape`, at one backward pass per output.
-
-    For trees, each leaf of the result of `f` is replaced by a tree in the form of `x`.
-    """
-
-    @functools.wraps(f, updated=())
-    def derivatives(*args: Any, **kwargs: Any) -> Any:
-        trace = _trace_call(f, argnums, has_aux, args, kwargs)
-
-        def blocks(y: Tensor) -> Any:
-            with recording(True):
-                entries = list(y.ravel())
-            rows = [gradients(e, trace.inputs, None, True, trace.needs_graph()) for e in entries]
-            stacks = [
-                np.stack([row[i] for row in rows]) if rows else x.detach()[None][:0]
-                for i, x in enumerate(trace.inputs)
-            ]
-            shaped = [s.reshape(y.shape + s.shape[1:]) for s in stacks]
-            return with_leaves(trace.x, shaped)
-
-        return trace.with_aux(trace.export(map_leaves(blocks, trace.y)))
-
-    return derivatives
-
-
-def hessian(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
-    """All second derivatives, of shape `f(x).shape + x.shape + x.shape`."""
-    return jacobian(jacobian(f, argnums, has_aux), argnums, has_aux)
 
 
 def hvp(f: Function, x: Any, v: Any) -> Any:

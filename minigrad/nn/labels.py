@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from minigrad.arrays import Array, devices
+from minigrad.arrays import Array, batching_rules, devices, kinds
+from minigrad.arrays.batched import call
 from minigrad.core import Tensor, raw
 
 # For each name and range, the smallest and the largest value seen on the GPU.
@@ -35,6 +36,7 @@ def deferred_checks() -> Iterator[None]:
         check_range(np.array([value.item() for value in extremes]), *allowed)
 
 
+@kinds.dispatched
 def check_range(values: Array, name: str, low: float, high: float) -> None:
     """Raise a ValueError, now or when `deferred_checks` ends, if a value is outside [low, high]."""
     if not values.size:
@@ -47,6 +49,9 @@ def check_range(values: Array, name: str, low: float, high: float) -> None:
     for value in (smallest.item(), largest.item()):
         if value < low or value > high:
             raise ValueError(f"{name} {value} is out of range: it must be from {low} to {high}")
+
+
+batching_rules.on_rows(check_range)(call)
 
 
 def as_indices(

@@ -46,7 +46,7 @@ class IndexPatch(Patch):
         if isinstance(total, Tensor):  # the gradient is getting a graph of its own
             np.add.at(total, self.where, self.values)
             return total
-        if type(total) is not type(self.values) or not raw_indices.is_basic(self.where):
+        if isinstance(self.values, kinds.StandIn) or not raw_indices.is_basic(self.where):
             total = kinds.able_to_hold(total, self.values, self.where)
         raw_indices.add_into(total, self.where, self.values)
         return total

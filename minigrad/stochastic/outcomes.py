@@ -46,7 +46,7 @@ class Scripted(Generator):
             self.probability *= float(chances[options[0]] / chances.sum())
         return devices.asarray(one_hot.reshape(p.shape), devices.device_of(raw(p)))
 
-    def _source(self) -> np.random.Generator:
+    def _source(self) -> "np.random.Generator":
         self.gave_up = True
         return super()._source()
 

@@ -1,0 +1,401 @@
+"""How NumPy's functions act on all the rows of a batch in one call.
+
+A rule is `rule(batch, function, *args, **kwargs)`. It returns NotImplemented for arguments that it
+does not cover, and the function is then called row by row. Rows may be stand-ins themselves.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from minigrad.arrays import devices, indices, kinds
+from minigrad.arrays.batched import RULES, Batch, Batched, batches_of, call
+from minigrad.arrays.types import Array, Axes, Function, Index, Shape
+
+ALL = slice(None)
+
+
+def rule(*functions: Function) -> Callable[[Function], Function]:
+    def register(batched: Function) -> Function:
+        RULES.update(dict.fromkeys(functions, batched))
+        return batched
+
+    return register
+
+
+def on_rows(*functions: Function) -> Callable[[Function], Function]:
+    """For functions of one array and some options: register `batched(function, rows, *options)`."""
+
+    def register(batched: Function) -> Function:
+        @rule(*functions)
+        def checked(batch: Batch, function: Function, *args: Any, **kwargs: Any) -> Any:
+            if not args or not batch.holds(args[0]) or kwargs.get("out") is not None:
+                return NotImplemented
+            if any(map(batch.holds, kinds.wrappers([args[1:], *kwargs.values()]))):
+                return NotImplemented
+            try:
+                return _hidden(batch, batched(function, args[0]._array, *args[1:], **kwargs))
+            except TypeError:  # an option that the rule lacks, or NumPy's to report
+                return NotImplemented
+
+        return batched
+
+    return register
+
+
+def _hidden(batch: Batch, result: Any) -> Any:
+    if isinstance(result, tuple):
+        return getattr(result, "_make", tuple)(_hidden(batch, part) for part in result)
+    return result if result is None or result is NotImplemented else Batched(result, batch)
+
+
+def _ndim(x: Any) -> int:
+    return x.ndim if hasattr(x, "ndim") else 0 if isinstance(x, float | int) else np.ndim(x)
+
+
+def _moved(axis: Axes, rows: Array) -> Any:
+    """Where one row's axes, or by default all of them, are among those of `rows`."""
+    if axis is None:
+        return tuple(range(1, rows.ndim))
+    if isinstance(axis, int | np.integer):
+        return normalize_axis_index(axis, rows.ndim - 1) + 1
+    return tuple(i + 1 for i in normalize_axis_tuple(axis, rows.ndim - 1))
+
+
+def _sizes(shape: Shape) -> tuple[int, ...]:
+    return (shape,) if isinstance(shape, int | np.integer) else tuple(shape)
+
+
+def _flat(rows: Array) -> Array:
+    return rows.reshape(len(rows), math.prod(rows.shape[1:]))
+
+
+# ------------------------------------------------------------------------------------ elementwise
+
+
+@rule(np.ufunc, np.where, np.clip, np.isclose)
+def _elementwise(batch: Batch, function: Function, *args: Any, **kwargs: Any) -> Any:
+    if getattr(function, "signature", None) or (function is np.where and len(args) == 1):
+        return NotImplemented
+    out = kwargs.get("out")
+    if isinstance(out, tuple):
+        return NotImplemented
+    if out is not None:
+        batch.writable(out)
+    ndim = max(map(_ndim, (*args, *[kwargs[name] for name in kwargs if name != "dtype"])))
+    options = {name: batch.aligned(value, ndim) for name, value in kwargs.items()}
+    result = function(*[batch.aligned(x, ndim) for x in args], **options)
+    return _hidden(batch, result) if out is None else out
+
+
+@on_rows(
+    devices.move,
+    np.astype,
+    np.round,
+    np.around,
+    np.real,
+    np.sinc,
+    np.nan_to_num,
+    np.isposinf,
+    np.isneginf,
+)
+def _entry_by_entry(function: Function, rows: Array, *args: Any, **kwargs: Any) -> Array:
+    return (
+        rows.astype(*args, **kwargs) if function is np.astype else function(rows, *args, **kwargs)
+    )
+
+
+@on_rows(np.copy)
+def _copy(function: Function, rows: Array, order: str = "K") -> Array:
+    return rows.copy("C" if order == "C" else "K")
+
+
+@rule(np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.isrealobj)
+def _without_values(batch: Batch, function: Function, *args: Any, **kwargs: Any) -> Any:
+    blanks = [np.broadcast_to(x.dtype.type(0), x.shape) if batch.holds(x) else x for x in args]
+    return function(*blanks, **kwargs)
+
+
+@rule(np.empty_like, np.zeros_like, np.ones_like)
+def _new(batch: Batch, function: Function, like: Batched, *args: Any, **kwargs: Any) -> Array:
+    if kwargs.get("shape") is not None:
+        kwargs["shape"] = (batch.size, *_sizes(kwargs["shape"]))
+    return Batched(function(like._array, *args, **kwargs), batch)
+
+
+@rule(np.full_like)
+def _full(
+    batch: Batch, function: Function, a: Batched, fill_value: Any, *args: Any, **kwargs: Any
+) -> Array:
+    out = np.empty_like(a, *args, **kwargs)
+    out[...] = fill_value
+    return out
+
+
+# ------------------------------------------------------------------------------------- along axes
+
+
+@on_rows(np.sum, np.prod, np.mean, np.var, np.std, np.max, np.min, np.amax, np.amin, np.ptp)
+@on_rows(np.all, np.any, np.count_nonzero, np.median, np.flip)
+@on_rows(np.nansum, np.nanprod, np.nanmean, np.nanvar, np.nanstd, np.nanmax, np.nanmin)
+def _over_axes(
+    function: Function, rows: Array, axis: Axes = None, *args: Any, **kwargs: Any
+) -> Any:
+    if rows.ndim == 1 and axis is not None:  # NumPy lets a scalar have an axis 0
+        return NotImplemented
+    return function(rows, _moved(axis, rows), *args, **kwargs)
+
+
+@on_rows(np.argmax, np.argmin, np.cumsum, np.cumprod)
+def _along_flat(
+    function: Function, rows: Array, axis: Axes = None, *args: Any, **kwargs: Any
+) -> Any:
+    if axis is not None:
+        return _over_axes(function, rows, axis, *args, **kwargs)
+    return NotImplemented if kwargs.get("keepdims") else function(_flat(rows), 1, *args, **kwargs)
+
+
+@on_rows(np.sort, np.argsort)
+def _along_last(function: Function, rows: Array, axis: Axes = -1, *args: Any, **kwargs: Any) -> Any:
+    return _along_flat(function, rows, axis, *args, **kwargs)
+
+
+@on_rows(np.ufunc.reduce, np.ufunc.accumulate)
+def _along_first(function: Function, rows: Array, axis: Axes = 0, *args: Any, **kwargs: Any) -> Any:
+    return _over_axes(function, rows, axis, *args, **kwargs)
+
+
+@on_rows(np.roll)
+def _roll(function: Function, rows: Array, shift: Shape, axis: Axes = None) -> Array:
+    if axis is None:
+        return function(_flat(rows), shift, 1).reshape(rows.shape)
+    return function(rows, shift, tuple(_moved(i, rows) for i in _sizes(axis)))
+
+
+@on_rows(np.pad)
+def _pad(function: Function, rows: Array, pad_width: Shape, *args: Any, **kwargs: Any) -> Any:
+    if any(map(_ndim, kwargs.values())) or any(map(callable, (*args, *kwargs.values()))):
+        return NotImplemented
+    widths = np.broadcast_to(pad_width, (rows.ndim - 1, 2)).tolist()
+    return function(rows, [[0, 0], *widths], *args, **kwargs)
+
+
+@rule(np.concatenate, np.stack)
+def _join(
+    batch: Batch, function: Function, arrays: Sequence[Array], axis: Axes = 0, **kwargs: Any
+) -> Any:
+    if axis is None or kwargs.get("out") is not None:
+        return NotImplemented
+    parts = [batch.rows(x) for x in arrays]
+    axis = normalize_axis_index(axis, parts[0].ndim - (function is not np.stack)) + 1
+    return Batched(function(parts, axis, **kwargs), batch)
+
+
+# ------------------------------------------------------------------------------------------ views
+
+
+@on_rows(np.reshape)
+def _reshape(function: Function, rows: Array, shape: Shape, order: str = "C") -> Any:
+    sizes = _sizes(shape)
+    if order != "C":
+        return NotImplemented
+    if -1 in sizes and (known := -math.prod(sizes)) > 0:  # an empty batch would leave it open
+        sizes = tuple(math.prod(rows.shape[1:]) // known if n == -1 else n for n in sizes)
+    return rows.reshape((len(rows), *sizes))
+
+
+@on_rows(np.ravel)
+def _ravel(function: Function, rows: Array, order: str = "C") -> Any:
+    if order != "C":
+        return NotImplemented
+    flat = _flat(rows)
+    return flat if flat.strides[1] == flat.dtype.itemsize else flat.copy()  # as NumPy decides
+
+
+@on_rows(np.transpose)
+def _transpose(function: Function, rows: Array, axes: Axes = None) -> Array:
+    return rows.transpose((0, *_moved(axes, rows)[:: -1 if axes is None else 1]))
+
+
+@on_rows(np.swapaxes)
+def _swapaxes(function: Function, rows: Array, axis1: int, axis2: int) -> Array:
+    return rows.swapaxes(_moved(axis1, rows), _moved(axis2, rows))
+
+
+@on_rows(np.diagonal)
+def _diagonal(
+    function: Function, rows: Array, offset: int = 0, axis1: int = 0, axis2: int = 1
+) -> Array:
+    return rows.diagonal(offset, _moved(axis1, rows), _moved(axis2, rows))
+
+
+@on_rows(np.expand_dims)
+def _expand_dims(function: Function, rows: Array, axis: Shape) -> Array:
+    axes = normalize_axis_tuple(axis, rows.ndim - 1 + len(_sizes(axis)))
+    return function(rows, tuple(i + 1 for i in axes))
+
+
+@on_rows(np.squeeze)
+def _squeeze(function: Function, rows: Array, axis: Axes = None) -> Array:
+    single = tuple(i for i in range(1, rows.ndim) if rows.shape[i] == 1)
+    return rows.squeeze(single if axis is None else _moved(axis, rows))
+
+
+@on_rows(np.broadcast_to)
+def _broadcast_to(function: Function, rows: Array, shape: Shape) -> Array:
+    sizes = _sizes(shape)
+    return function(rows[(ALL, *[None] * (len(sizes) + 1 - rows.ndim))], (len(rows), *sizes))
+
+
+@on_rows(devices.as_strided)
+def _as_strided(function: Function, rows: Array, shape: Shape, strides: Shape) -> Array:
+    return function(rows, (len(rows), *shape), (rows.strides[0], *strides))
+
+
+@rule(np.moveaxis, np.split, np.array_split, np.hsplit, np.vsplit)
+def _by_numpys_own_code(batch: Batch, function: Function, *args: Any, **kwargs: Any) -> Any:
+    """These only index and transpose their argument."""
+    return function.__wrapped__(*args, **kwargs)
+
+
+# --------------------------------------------------------------------------------------- indexing
+
+
+def _is_mask(part: object) -> bool:
+    return isinstance(part, bool) or getattr(part, "dtype", None) == np.bool_
+
+
+def _rows_index(batch: Batch, a: Array, index: Index) -> tuple[Index, list[int] | None] | None:
+    """The index for the rows of `a`, and the order of axes that turns its result into a row's.
+
+    NumPy puts the common shape of an index's arrays in their place if they stand together, and
+    otherwise first. The batch joins them as one more array, so here that shape is always first.
+    """
+    parts = index if isinstance(index, tuple) else (index,)
+    if indices.is_basic(parts):
+        return (ALL, *parts), None
+    parts = [
+        np.array(p, None if p else np.intp) if isinstance(p, list | tuple) else p for p in parts
+    ]
+    if any(_is_mask(p) and (batch.holds(p) or not _ndim(p)) for p in parts):
+        return None
+    picks = {i: p for i, p in enumerate(parts) if not (p is None or p is ... or type(p) is slice)}
+    depth = max(1 if _is_mask(p) else _ndim(p) for p in picks.values())
+    n_kept = a.ndim - sum(p.ndim if _is_mask(p) else 1 for p in picks.values())
+    unnamed = n_kept - sum(type(p) is slice for p in parts)  # what `...` stands for
+    together = max(picks) - min(picks) == len(picks) - 1
+    before = sum(unnamed if p is ... else 1 for p in parts[: min(picks)]) if together else 0
+
+    others = range(1 + depth, 1 + depth + n_kept + sum(p is None for p in parts))
+    order = [0, *others[:before], *range(1, 1 + depth), *others[before:]]
+    each_row = devices.array_module(devices.device_of(a)).arange(batch.size)
+    return (each_row.reshape(-1, *[1] * depth), *[batch.aligned(p, depth) for p in parts]), order
+
+
+@rule(operator.getitem)
+def _getitem(batch: Batch, function: Function, a: Array, index: Index) -> Any:
+    if (found := _rows_index(batch, a, index)) is None:
+        return NotImplemented
+    where, order = found
+    rows = call(function, batch.rows(a), where)
+    if order is not None:
+        rows = rows.transpose(order)
+    elif rows.ndim == 1 and ... not in where:  # one entry is a scalar, and not a view
+        rows = rows.copy()
+    return Batched(rows, batch)
+
+
+@rule(operator.setitem, np.ufunc.at, indices.add_at, indices.add_into)
+def _write(batch: Batch, function: Function, a: Array, index: Index, *values: Any) -> Any:
+    rows, found = batch.writable(a), _rows_index(batch, a, index)
+    if found is None or len(values) != 1:
+        return NotImplemented
+    (where, order), (value,) = found, values
+    if _ndim(value) or batch.holds(value):
+        value, ndim = batch.rows(value), rows[where].ndim if order is None else len(order)
+        while value.ndim > ndim:  # NumPy lets a value have leading axes of length 1
+            value = value.squeeze(1)
+        value = value if value.ndim == ndim else value[(ALL, *[None] * (ndim - value.ndim))]
+        value = value if order is None else value.transpose(np.argsort(order).tolist())
+    (indices.add_into if function == np.add.at else function)(rows, where, value)
+
+
+# --------------------------------------------------------------------------------- linear algebra
+
+
+@rule(np.matmul)
+def _matmul(
+    batch: Batch, function: Function, a: Any, b: Any, out: Any = None, **kwargs: Any
+) -> Any:
+    if kwargs or not (devices.is_array(a) and devices.is_array(b) and a.ndim and b.ndim):
+        return NotImplemented
+    if out is not None:
+        out[...] = a @ b
+        return out
+    if a.shape[-1] != b.shape[-min(b.ndim, 2)]:
+        raise ValueError(f"matmul cannot multiply shapes {a.shape} and {b.shape}")
+    if not batch.holds(b) and b.ndim <= 2:  # one large product is faster than many small ones
+        rows = a._array.reshape(math.prod(a._array.shape[:-1]), a.shape[-1]) @ b
+        return Batched(rows.reshape(a._array.shape[:-1] + b.shape[1:]), batch)
+    if b.ndim == 1:
+        return (a @ b[:, None])[..., 0]
+    if a.ndim == 1:
+        return (a[None] @ b)[..., 0, :]
+    if not batch.holds(a) and a.ndim == 2 and b.shape[-1] == 1:
+        return (b.mT @ a.T).mT
+    finished = not batch.open and batches_of(a) == batches_of(b) == [batch]
+    if finished and a.ndim == b.ndim == 2 and len(a) * b.shape[1] > 2 * (a.size + b.size):
+        return Product(a, b)
+    left, right = (batch.aligned(x, max(a.ndim, b.ndim)) for x in (a, b))
+    return Batched(left * right if a.shape[-1] == 1 else left @ right, batch)
+
+
+class Product(Batched):
+    """a @ b, computed only if needed.
+
+    In a backward pass it is usually each row's gradient for a shared weight, of which only the
+    `total` is wanted. That takes one product, and the memory of one weight.
+    """
+
+    def __init__(self, a: Batched, b: Batched):
+        self.a, self.b, self.batch, self.level = a._array.copy(), b._array.copy(), a.batch, a.level
+
+    @functools.cached_property
+    def _array(self) -> Array:
+        return self.a @ self.b
+
+    shape = property(lambda self: (self.a.shape[1], self.b.shape[2]))
+    dtype = property(lambda self: np.result_type(self.a.dtype, self.b.dtype))
+
+    def batches(self) -> list[Batch]:
+        return [self.batch]
+
+    def total(self) -> Array:
+        if "_array" in vars(self):
+            return super().total()
+        return _flat(self.a.swapaxes(0, 1)) @ self.b.reshape(-1, self.shape[1])
+
+
+@on_rows(np.linalg.inv, np.linalg.det, np.linalg.slogdet, np.linalg.cholesky, np.linalg.qr)
+@on_rows(np.linalg.eigh, np.linalg.eigvalsh, np.linalg.svd, np.tril, np.triu)
+def _on_stacks(function: Function, rows: Array, *args: Any, **kwargs: Any) -> Any:
+    return function(rows, *args, **kwargs) if rows.ndim > 2 else NotImplemented
+
+
+@rule(np.linalg.solve)
+def _solve(batch: Batch, function: Function, a: Array, b: Array) -> Any:
+    if not (devices.is_array(a) and devices.is_array(b)) or a.ndim < 2 or b.ndim < 1:
+        return NotImplemented
+    if b.ndim == 1:
+        return function(a, b[:, None])[..., 0]
+    if not batch.holds(a) and a.ndim == b.ndim == 2:  # factorise once, for all the columns
+        columns = b._array.swapaxes(0, 1)
+        return Batched(function(a, _flat(columns)).reshape(columns.shape).swapaxes(0, 1), batch)
+    stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])  # CuPy would not broadcast them
+    a, b = (batch.rows(np.broadcast_to(x, stack + x.shape[-2:])) for x in (a, b))
+    return Batched(function(a, b), batch)

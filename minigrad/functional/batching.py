@@ -1,0 +1,146 @@
+"""`vmap`: write a function for one row, and run it on all the rows at once.
+
+The function gets `Batched` arrays, or tensors that hold them. So neither the engine nor any rule
+knows of the batch, except in one place: `shared_gradients`.
+"""
+
+import numpy as np
+
+from minigrad.arrays import Array, devices, kinds
+from minigrad.arrays.batched import Batch, batches_of
+from minigrad.arrays.batching_rules import rule
+from minigrad.arrays.types import Arguments, Function, Keywords
+from minigrad.core import Node, Patch, hooks, raw
+from minigrad.core.dispatch import IMPLEMENTATIONS
+from minigrad.core.primitive import Gradients
+from minigrad.functional.trees import Tree, branches, leaves, with_leaves
+from minigrad.functional.wrapping import Transformed
+from minigrad.guards.views import view_op
+from minigrad.ops.indexing import IndexPatch
+
+
+@view_op
+def _hide(rows: Array, batch: Batch) -> Array:
+    return batch.hide(rows)
+
+
+@view_op
+def _reveal(x: Array, batch: Batch) -> Array:
+    return batch.rows(x)
+
+
+_hide.vjp(lambda g, out, rows, batch: stacked(g, batch))
+_reveal.vjp(lambda g, out, x, batch: _hide(g, batch))
+
+
+def stacked(x: Array, batch: Batch) -> Array:
+    """All the rows of an array or tensor along the first axis, with no copy."""
+    if batch in batches_of(raw(x)):
+        return _reveal(x, batch)
+    return np.broadcast_to(x, (batch.size, *np.shape(x)))
+
+
+def vmap(f: Function, in_axes: Tree = 0, out_axes: Tree = 0) -> Function:
+    """`f` for each row of its arguments, with the results stacked, but with no Python loop.
+
+    in_axes:  the axis that holds the rows, or None for what all rows share. It is one for all
+              arguments, or a tuple with an entry for each, which may be a tree like that argument.
+              Keyword arguments have their rows on axis 0.
+    out_axes: where the rows go in the results, in the same way.
+
+        >>> vmap(np.dot, in_axes=(0, None))(np.eye(2), np.array([3.0, 4.0])).tolist()
+        [3.0, 4.0]
+    """
+    return Transformed(_vmap, f, in_axes, out_axes)
+
+
+def _vmap(f: Function, in_axes: Tree, out_axes: Tree, args: Arguments, kwargs: Keywords) -> Tree:
+    axes = _axis_of_each_leaf(in_axes, args, "in_axes") + [0] * len(leaves(kwargs))
+    given = list(zip(leaves((args, kwargs)), axes, strict=True))
+    rows = {at: _rows_first(x, axis) for at, (x, axis) in enumerate(given) if axis is not None}
+    if len(sizes := set(map(len, rows.values()))) != 1:
+        raise ValueError(
+            f"vmap needs one number of rows, but in_axes={in_axes} picks the sizes "
+            f"{sorted(sizes)}: use None for an argument that all rows share"
+        )
+    batch = Batch(sizes.pop())
+    inside = [_hide(rows[at], batch) if at in rows else x for at, (x, _) in enumerate(given)]
+    args, kwargs = with_leaves((args, kwargs), inside)
+    try:
+        with kinds.drawing_through(batch.draw):
+            result = f(*args, **kwargs)
+    finally:
+        batch.open = False
+    found = zip(leaves(result), _axis_of_each_leaf(out_axes, result, "out_axes"), strict=True)
+    return with_leaves(result, [_result(y, axis, batch) for y, axis in found])
+
+
+def _axis_of_each_leaf(axes: Tree, tree: Tree, name: str) -> list[int | None]:
+    """`axes` is a tree like the top of `tree`. Each of its entries holds for all that is below."""
+    if axes is None or isinstance(axes, int | np.integer):
+        return [axes] * len(leaves(tree))
+    ours, theirs = branches(axes), branches(tree)
+    if ours is None or theirs is None or ours.keys() != theirs.keys():
+        raise ValueError(
+            f"{name} must be an integer, None, or a tree of those like the values, but {axes!r} "
+            f"stands for {f'entries {list(theirs)}' if theirs is not None else 'one array'}"
+        )
+    return [axis for key in theirs for axis in _axis_of_each_leaf(ours[key], theirs[key], name)]
+
+
+def _rows_first(x: Array, axis: int) -> Array:
+    if not devices.is_array(raw(x)) or not -x.ndim <= axis < x.ndim:
+        what = f"shape {x.shape}" if devices.is_array(raw(x)) else type(x).__name__
+        raise ValueError(
+            f"vmap cannot map over axis {axis} of an argument of {what}: pass an array and not "
+            "a list, or give in_axes=None for an argument that all rows share"
+        )
+    return np.moveaxis(x, axis, 0) if axis else x
+
+
+def _result(y: Array, axis: int | None, batch: Batch) -> Array:
+    if axis is None:
+        if batch in batches_of(raw(y)):
+            raise ValueError("out_axes is None for a result that differs from row to row")
+        return y
+    if not (devices.is_array(raw(y)) or isinstance(y, int | float | np.generic)):
+        raise TypeError(f"vmap stacks arrays and numbers, not {type(y).__name__}: see out_axes")
+    rows = stacked(y, batch)
+    return (np.moveaxis(rows, 0, axis) if axis else rows).copy()
+
+
+def shared_gradients(node: Node, parents: dict[int, Node], gradients: Gradients) -> Gradients:
+    """A value that all rows of a finished `vmap` shared gets the sum of their gradients.
+
+    While the `vmap` is open, each row keeps its own: that is `vmap(grad(f))`.
+    """
+    results = {position: gradients[position] for position in parents}
+    for batch in batches_of(node.out):
+        for at, parent in parents.items():
+            if not batch.open and batch not in batches_of(getattr(parent, "out", node.args[at])):
+                results[at] = _summed(results[at], batch)
+    return results
+
+
+def _summed(grad: Array | Patch, batch: Batch) -> Array | Patch:
+    if isinstance(grad, IndexPatch) and len(grad.where) == 1 and batch.holds(grad.where[0]):
+        # Rows of a table, as in an embedding. A whole table for each row would be far larger.
+        return IndexPatch(grad.shape, (batch.rows(grad.where[0]),), stacked(grad.values, batch))
+    whole = grad.add_to(None) if isinstance(grad, Patch) else grad
+    if batch not in batches_of(raw(whole)):
+        return grad
+    return whole.total() if batch.holds(whole) else stacked(whole, batch).sum(axis=0)
+
+
+hooks.on_stand_in = shared_gradients
+
+
+@rule(np.dot, np.inner, np.outer, np.vecdot, np.tensordot, np.einsum, np.kron, np.cross)
+@rule(np.linalg.norm, np.trace, np.diag, np.take, np.take_along_axis, np.repeat, np.tile)
+@rule(np.hstack, np.vstack, np.diff, np.atleast_1d, np.atleast_2d, np.broadcast_arrays)
+def _as_for_tensors(batch: Batch, function: Function, *args: object, **kwargs: object) -> object:
+    """The ops for these are made of simpler NumPy calls, which have rules."""
+    try:
+        return IMPLEMENTATIONS[function](*args, **kwargs)
+    except TypeError:
+        return NotImplemented

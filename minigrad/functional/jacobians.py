@@ -1,0 +1,98 @@
+"""Whole Jacobians and Hessians: one backward pass for a batch of rows, or of columns."""
+
+import itertools
+from contextlib import suppress
+
+import numpy as np
+
+from minigrad.arrays import Array, devices, kinds
+from minigrad.arrays.batched import Batch
+from minigrad.arrays.types import Arguments, Function, Keywords
+from minigrad.core import Tensor, gradients, raw, recording
+from minigrad.functional.batching import stacked
+from minigrad.functional.transforms import Argnums, Trace, trace_call, variable
+from minigrad.functional.trees import Tree, map_leaves, with_leaves
+from minigrad.functional.wrapping import Transformed
+
+_CHUNK = 2**24  # entries: what the gradients of all a graph's values may hold, for all rows
+_NODE = (
+    20_000  # to differentiate a node's rule costs about as much as arithmetic on so many entries
+)
+
+
+def jacobian(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
+    """All first derivatives, of shape `f(x).shape + x.shape`. It calls `f` once.
+
+    For trees, each leaf of the result of `f` is replaced by a tree in the form of `x`.
+    """
+    return Transformed(_jacobian, f, argnums, has_aux)
+
+
+def hessian(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
+    """All second derivatives, of shape `f(x).shape + x.shape + x.shape`."""
+    return jacobian(jacobian(f, argnums, has_aux), argnums, has_aux)
+
+
+def _jacobian(
+    f: Function, argnums: Argnums, has_aux: bool, args: Arguments, kwargs: Keywords
+) -> Tree:
+    trace = trace_call(f, argnums, has_aux, args, kwargs)
+    xs, ys = trace.inputs, trace.outputs
+    strips = list(zip(xs, _strips(trace), strict=True)) if xs and ys else []
+    blocks = [
+        with_leaves(trace.x, [strip[rows].reshape(y.shape + x.shape) for x, strip in strips])
+        for y, rows in zip(ys, _places(ys), strict=True)
+    ]
+    if not trace.needs_graph():
+        blocks = map_leaves(Tensor, blocks)
+    return trace.with_aux(trace.export(with_leaves(trace.y, blocks)))
+
+
+def _strips(trace: Trace) -> list[Array]:
+    """For each input, the derivatives of all the outputs' entries, which lie along axis 0."""
+    xs, y, create_graph = trace.inputs, _joined(trace.outputs), trace.needs_graph()
+    values = [raw(y), *map(raw, xs), *[node.out for node in trace.nodes if node.parents]]
+    n_entries = max(sum(kinds.concrete(value).size for value in values), 1)
+    if (y.size - 2 * sum(x.size for x in xs)) * n_entries > _NODE * len(values):
+        # Forward mode, as in `jvp`: Jᵀu is linear in u, and its Jacobian is Jᵀ. A custom rule
+        # that takes no tensors leaves only reverse mode.
+        with suppress(TypeError, AttributeError, NotImplementedError), np.errstate(all="ignore"):
+            u = variable(np.ones_like(raw(y)))
+            pulled = _joined(gradients(y, xs, u, create_graph=True))
+            (columns,) = _rows(pulled, [u], create_graph, 2 * n_entries)
+            return [columns[at].T.astype(x.dtype) for x, at in zip(xs, _places(xs), strict=True)]
+    return _rows(y, xs, create_graph, n_entries)
+
+
+def _rows(y: Tensor, xs: list[Tensor], create_graph: bool, n_entries: int) -> list[Array]:
+    """Reverse mode: the gradient of y[i], with i batched over as many entries as memory allows."""
+
+    def gradients_at(i: Array | int) -> list[Array]:
+        with recording(True):
+            entry = y[i]  # an index tells the NaN guard that the other entries are ignored
+        found = gradients(entry, xs, None, True, create_graph)
+        return [g if create_graph else raw(g) for g in found]
+
+    if not y.size:
+        return [np.zeros_like(x if create_graph else raw(x), shape=(0, x.size)) for x in xs]
+    if y.size == 1:
+        return [g[None] for g in gradients_at(0)]
+    entries, step = devices.module_of(y).arange(y.size), max(_CHUNK // n_entries, 1)
+    chunks = []
+    for start in range(0, y.size, step):
+        batch = Batch(min(step, y.size - start))
+        found = gradients_at(batch.hide(entries[start : start + step]))
+        batch.open = False
+        chunks.append([stacked(g, batch) for g in found])
+    return [np.concatenate(parts) for parts in zip(*chunks, strict=True)]
+
+
+@recording(True)
+def _joined(parts: list[Tensor]) -> Tensor:
+    return np.concatenate([part.ravel() for part in parts]) if len(parts) > 1 else parts[0].ravel()
+
+
+def _places(parts: list[Tensor]) -> list[slice]:
+    """Where each part lies in what `_joined` makes of them."""
+    edges = itertools.accumulate([part.size for part in parts], initial=0)
+    return list(itertools.starmap(slice, itertools.pairwise(edges)))
