@@ -5,7 +5,8 @@
     python examples/gsn.py --data-dir datasets/mnist --model dae --walkback 1
     python examples/gsn.py --data-dir datasets/mnist --score rbm.npz dbn.npz
 
---paper is the published 784-1500-1500 GSN, or 784-2000 DAE, trained by SGD.
+--paper is the published 784-1500-1500 GSN, or 784-2000 DAE, trained by SGD. A table of your own
+gets a Gaussian output, unless most of its values lie at the ends of their range, as pixels do.
 """
 
 from pathlib import Path
@@ -25,7 +26,9 @@ parser = flags(__doc__)
 parser.add_argument("--model", choices=["gsn", "dae"], default="gsn")
 parser.add_argument("--hidden", type=positive, nargs="+", help="the hidden layers' widths")
 parser.add_argument("--walkback", type=positive, help="steps of the chain to train on")
-parser.add_argument("--noise", type=float, help="the share of pixels replaced by a coin flip")
+parser.add_argument(
+    "--noise", type=float, help="the share of pixels replaced by a coin, or a deviation"
+)
 parser.add_argument("--samples", type=positive, default=10_000, help="Parzen centres")
 parser.add_argument(
     "--score", type=Path, nargs="+", metavar="FILE", help="train nothing: score these saved models"
@@ -34,31 +37,36 @@ parser.add_argument(
 
 def train(run: Run, rows: Array, validation: Array) -> models.GSN | models.DAE:
     args, width = run.args, rows.shape[1]
-    # A few pixels hold little redundancy, so the published noise would leave nothing to learn from.
-    flips, hidden_noise = (0.4, 2.0) if args.paper or width > 256 else (0.2, 1.5)
-    corruption = models.SaltAndPepperCorruption(flips if args.noise is None else args.noise)
+    binary = args.paper or np.isin(rows, (0, 1)).mean() > 0.5
+    noise = 0.4 if args.paper and args.noise is None else args.noise
+    process = models.SaltAndPepperCorruption if binary else models.GaussianCorruption
+    corruption = None if noise is None else process(noise)
+    output, usual = "bernoulli" if binary else "gaussian", min(max(2 * width, 64), 500)
     model: models.GSN | models.DAE
     if args.model == "gsn":
-        hidden = args.hidden or [1500 if args.paper else min(2 * width, 500)] * 2
+        hidden_noise = 2.0 if args.paper else None
         model = models.GSN(
             width,
-            hidden,
+            args.hidden or [1500 if args.paper else usual] * 2,
             corruption=corruption,
+            output=output,
             walkback=args.walkback,
             pre_noise=hidden_noise,
             post_noise=hidden_noise,
         )
     else:
-        hidden = args.hidden or [2000 if args.paper else min(2 * width, 500)]
-        if len(hidden) > 1:
+        units, *more = args.hidden or [2000 if args.paper else usual]
+        if more:
             raise ValueError("a DAE has one hidden layer: give --hidden one width")
-        model = models.DAE(width, hidden[0], corruption=corruption, walkback=args.walkback or 5)
+        walkback = args.walkback or 5
+        model = models.DAE(width, units, corruption=corruption, output=output, walkback=walkback)
     options = run.training()
     options["evaluate"] = lambda: {"validation_loss": model.loss(validation).item()}
+    if not args.paper and len(rows) <= 10_000:
+        return model.fit(rows, epochs=args.epochs, **options)
     if not args.paper:
-        epochs = args.epochs or (10 if len(rows) > 10_000 else 200)
-        lr = 3e-3 if args.model == "gsn" and width > 256 else 1e-2
-        return model.fit(rows, epochs=epochs, lr=lr, **options)
+        lr = 3e-3 if args.model == "gsn" else 1e-2
+        return model.fit(rows, epochs=args.epochs or 10, lr=lr, **options)
 
     # The published rates are for a cost that is summed over steps and averaged over pixels.
     if args.model == "gsn":
@@ -68,17 +76,14 @@ def train(run: Run, rows: Array, validation: Array) -> models.GSN | models.DAE:
         rows = (rows > 0.5).astype(np.float32)
     epochs = args.epochs or epochs
     sgd = optim.SGD(model.parameters(), lr * model.walkback / width, momentum, dampening=momentum)
-    with model.rng:
-        model.history = optim.train(
-            model,
-            model.loss,
-            sgd,
-            (rows,),
-            epochs=epochs,
-            schedule=lambda done: decay ** int(done * epochs + 1e-9),
-            **options,
-        )
-    return model
+    model.trained = True  # so that the biases start at 0, as published
+    return model.fit(
+        rows,
+        optimizer=sgd,
+        epochs=epochs,
+        schedule=lambda done: decay ** int(done * epochs + 1e-9),
+        **options,
+    )
 
 
 def draw_centres(model: Scored, start: Array, n: int) -> Array:

@@ -3,7 +3,7 @@
 The baseline is the same encoder on the same labels, with no denoising cost. Errors are in percent.
 With no flags: the 8×8 digits and 50 labels. On MNIST the networks and weights are the published
 ones, and --paper also trains for the published number of epochs. conv-large reads CIFAR-10.
-A file of your own has values in [0, 1] and the class in its last column, −1 where it is unknown.
+A table of your own may have any units. Its last column is the class, or −1 where that is unknown.
 """
 
 from typing import Any
@@ -67,16 +67,18 @@ def main(run: Run) -> None:
 
     sizes: Any = args.network
     if sizes != "mlp" or (width, n_classes) == (784, 10):
-        settings = published(sizes, args.denoising, n_labels)
+        settings = published(sizes, args.denoising, n_labels) | {"noise": 0.3}
         epochs = args.epochs or ((70 if large else 150) if args.paper else 20)
         lr = 0.002
     else:
-        sizes, settings = [width, 128, 64, n_classes], {"denoising": args.denoising or "full"}
-        epochs, lr = args.epochs or 60, 0.01
+        sizes, settings = [width, 128, 64, n_classes], {"denoising": args.denoising}
+        epochs, lr = args.epochs, None
     baseline_noise = {"mlp": 0.5, "conv-fc": 0.5, "conv-small": 0.45}.get(args.network, 0.3)
     supervised = settings | {"denoising": "supervised", "hidden_noise": baseline_noise}
 
-    def trained(name: str, options: dict[str, Any], epochs: int, decay: float) -> models.Ladder:
+    def trained(
+        name: str, options: dict[str, Any], epochs: int | None, decay: float
+    ) -> models.Ladder:
         model = models.Ladder(sizes, seed=args.seed, **options)
 
         def evaluate() -> dict[str, float]:
@@ -96,6 +98,7 @@ def main(run: Run) -> None:
         )
 
     ladder = trained("ladder", settings, epochs, 0.86 if large else 0.67)
+    epochs = len(ladder.history)
     mg.save(ladder, run.path("ladder.npz"))
     short = args.network in ("conv-small", "conv-large")  # these baselines overfit after 20 epochs
     baseline = trained(

@@ -1,12 +1,13 @@
 """Learn to split images into objects, with no labels (Berglund 2017, §2.5 and Figure 2.7).
 
 --data is shapes (the default), texture1 or texture2 (TextureMNIST, made from MNIST), or a file of
-your own rows in [0, 1]. The grouping is scored by AMI, beside that of the untrained model. On
+your own rows or images. The grouping is scored by AMI, beside that of the untrained model. On
 textures a class head is then trained on a few labels, beside a Ladder and an MLP. Errors are in
 percent. Without --paper the networks are narrow, use layer normalisation and, on binary data,
 treat 1s as foreground.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -88,14 +89,10 @@ def classify(run: Run, grouper: models.Tagger, train: Scenes, test: Scenes) -> d
     epochs = args.class_epochs or (50 if args.paper else 1)
     if args.paper:
         tagger = grouper.with_class_head(10, [500, 250], noise=0.18, n_iterations=4)
-        settings: dict[str, Any] = {"lr": 2e-4}
+        settings: dict[str, Any] = {"lr": 2e-4, "schedule": None}
     else:
         tagger = grouper.with_class_head(10)
-        settings = {
-            "lr": 2e-3,
-            "batch_size": args.batch_size or 16,
-            "schedule": optim.linear_decay(0.6),
-        }
+        settings = {"lr": 2e-3, "batch_size": args.batch_size or 16}
     tagger.fit(train.images, labels, epochs=epochs, **settings, **run.training("classes"))
     trained: dict[str, Any] = {"test_error": tagger}
 
@@ -108,7 +105,7 @@ def classify(run: Run, grouper: models.Tagger, train: Scenes, test: Scenes) -> d
             [784, *tagger.sizes[1:], 10], denoising=denoising, noise=0.2, seed=args.seed
         )
         trained[f"{name}_error"] = ladder.fit(
-            rows, single, epochs=len(grouper.history) + epochs, **run.training(name)
+            rows, single, epochs=len(grouper.history) + epochs, lr=0.002, **run.training(name)
         )
     return {
         name: 100 * models.top_k_error(model.predict_proba(test.images), test.labels).mean()
@@ -121,7 +118,8 @@ def main(run: Run) -> None:
     train, test = load(run, args.data or "shapes")
     binary = bool(np.isin(train.images, [0, 1]).all() and np.isin(test.images, [0, 1]).all())
     if not args.paper:
-        widths, epochs, batch_size, lr = [256, 128], 3, 16, 4e-3
+        widths, batch_size, lr = [256, 128], 16, 4e-3
+        epochs = 3 if test.groups is not None else math.ceil(1000 * batch_size / len(train.images))
     elif binary:
         widths, epochs, batch_size, lr = [2000, 1000, 500], 100, 100, 4e-4
     else:
@@ -130,7 +128,7 @@ def main(run: Run) -> None:
         [train.images.shape[1], *(args.widths or widths)],
         output="bernoulli" if binary else "gaussian",
         norm="batch" if args.paper else "layer",
-        foreground=binary and not args.paper,
+        foreground=False if args.paper else None,
         seed=args.seed,
     )
     metrics = {} if test.groups is None else {"untrained_ami": ami(model, test)}

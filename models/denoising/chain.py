@@ -18,18 +18,27 @@ import minigrad as mg
 from minigrad import Tensor, nn
 from minigrad.arrays import Array, HostArray, devices
 from minigrad.data import check_counts
-from minigrad.data.checks import as_numbers
 from minigrad.distributions import Bernoulli, Distribution, Gaussian
 from minigrad.models.denoising.corruption import (
     Corruption,
     GaussianCorruption,
     SaltAndPepperCorruption,
 )
+from minigrad.models.denoising.rates import default_rate
 from minigrad.models.model import FitOptions, Model, Recipe
+from minigrad.models.standardizer import Standardizer
 
 _MOST_VALUES = 2**30  # in one result: 4 GB of float32
 
 Hidden = list[Array | None]  # a GSN's layers, of which None stands for one that is still 0
+
+
+def redundancy(n_visible: int) -> float:
+    """The share of the published noise that rows of this width bear.
+
+    A factorial P(x | x̃) fits only if x̃ leaves little doubt about x, and few columns leave more.
+    """
+    return min(math.sqrt(n_visible / 256), 1)
 
 
 class Step(NamedTuple):
@@ -44,7 +53,8 @@ class DenoisingChain(Model):
     """Base class of `DAE` and `GSN`, which supply the network as `_denoise`.
 
     P(x | x̃) is factorial: Bernoulli with mean σ(a), or Gaussian with mean a and a learned standard
-    deviation per column, where a is the network's output.
+    deviation per column, where a is the network's output. The network sees real-valued columns
+    standardised; the chain, the loss and all results are in the data's units.
     """
 
     starts_at_zero = "visible_bias"
@@ -62,16 +72,18 @@ class DenoisingChain(Model):
         super().__init__(seed)
         if output not in ("bernoulli", "gaussian"):
             raise ValueError(f'output must be "bernoulli" or "gaussian", got {output!r}')
+        check_counts(n_visible=n_visible, walkback=walkback)
+        self.relative_noise = corruption is None  # which corrupts the standardised columns
         if corruption is None:
-            binary = output == "bernoulli"
-            corruption = SaltAndPepperCorruption(0.4) if binary else GaussianCorruption(0.5)
+            flips = SaltAndPepperCorruption(0.4 * redundancy(n_visible))
+            corruption = flips if output == "bernoulli" else GaussianCorruption(0.5)
         if not isinstance(corruption, Corruption):
             raise TypeError(
                 f"corruption must be a process such as GaussianCorruption(0.5), got {corruption!r}"
             )
-        check_counts(n_visible=n_visible, walkback=walkback)
         self.n_visible, self.corruption = n_visible, corruption
         self.output, self.walkback = output, walkback
+        self.scaler = Standardizer(n_visible, device, dtype)
         self.visible_bias = nn.Parameter(mg.zeros(n_visible, dtype, device))
         self.log_std = (
             nn.Parameter(mg.zeros(n_visible, dtype, device)) if output == "gaussian" else None
@@ -90,8 +102,16 @@ class DenoisingChain(Model):
         """The output a, and the hidden state for the next step. At first `hidden` is empty."""
         raise NotImplementedError
 
+    def _corrupt(self, x: Array) -> Array:
+        """x̃, standardised. A corruption that the user gave works in the data's units."""
+        if self.relative_noise:
+            return self.corruption(self.scaler(x), self.rng)
+        return self.scaler(self.corruption(x, self.rng))
+
     def _distribution(self) -> Distribution:
-        return Bernoulli() if self.log_std is None else Gaussian(self.log_std)
+        return (
+            Bernoulli() if self.log_std is None else Gaussian(self.log_std + self.scaler.log_scale)
+        )
 
     def _walk(self, x: Array, known: Array | None = None) -> Iterator[Step]:
         """The endless chain from raw rows `x`. Entries where `known` is true keep their value.
@@ -102,39 +122,58 @@ class DenoisingChain(Model):
         hidden: Hidden = []
         while True:
             with self.rng:
-                a, hidden = self._denoise(self.corruption(x, self.rng), hidden)
+                a, hidden = self._denoise(self._corrupt(x), hidden)
+                a = self.scaler.restore(a)
                 mean, x = p.mean(mg.raw(a)), p.sample(a)
             if known is not None:
                 mean, x = np.where(known, start, mean), np.where(known, start, x)
             yield Step(a, mean, x)
 
-    def loss(self, batch: ArrayLike) -> Array:
+    def loss(self, batch: ArrayLike, known: Array | None = None) -> Array:
         """The mean of −log P(x | x̃ₜ) over the rows and the chain's first `walkback` steps, in nats.
 
         The chain starts at x. Its later steps visit the places that the model wrongly drifts to,
         and so teach it to walk back from them. One step is the ordinary denoising criterion.
+        With a mask `known`, only the entries where it is true count.
         """
         x = self.as_input(batch if isinstance(batch, Tensor) else self._visible(batch))
         if x.ndim != 2 or x.shape[1] != self.n_visible:
             raise ValueError(f"expected rows of width {self.n_visible}, got shape {x.shape}")
         p, steps = self._distribution(), islice(self._walk(mg.raw(x)), self.walkback)
-        return -sum(p.log_prob(x, step.a) for step in steps).mean() / self.walkback
+        return -sum(p.log_prob(x, step.a, known) for step in steps).mean() / self.walkback
 
     def initialize(self, rows: Array) -> None:
         """Match each column's mean, or the tied weights spend the first epochs on explaining it."""
-        self.visible_bias.edit()[...] = self._distribution().input_for(rows.mean(axis=0))
-        if self.log_std is not None:
-            self.log_std.edit()[...] = np.log(rows.std(axis=0) + 1e-3)
+        if self.log_std is None:
+            self.visible_bias.edit()[...] = Bernoulli().input_for(np.nanmean(rows, axis=0))
+        else:
+            self.scaler.measure(rows)
 
     def fit(self, data: ArrayLike, **options: Unpack[FitOptions]) -> Self:
         """Minimise `loss` by Adam, with a learning rate that by default falls linearly to 0.
 
-        A Bernoulli output takes rows in [0, 1]; grey levels need not be binarised.
+        A Bernoulli output takes rows in [0, 1]; grey levels need not be binarised. NaN marks a
+        missing entry. Each step draws those from the model and scores the others: stochastic EM.
         """
-        return self.fit_with(Recipe(lr=3e-3), self._visible(data), **options)
+        rows = self._visible(data, missing=True)
+        holes = devices.asarray(np.isnan(rows).sum(axis=0), "cpu")
+        if holes.max() == len(rows):
+            raise ValueError(f"column {holes.argmax()} of data is NaN in every row: leave it out")
+        means = np.nanmean(rows, axis=0) if holes.any() else None
+
+        def with_holes(batch: Tensor) -> Array:
+            known = ~np.isnan(mg.raw(batch))
+            with mg.no_grad():
+                filled = self._after(3, np.where(known, mg.raw(batch), means), known).sample
+            return self.loss(Tensor(filled), known)
+
+        loss = with_holes if holes.any() else None
+        recipe = Recipe(lr=default_rate(self, 3e-3), updates=3000, loss=loss)
+        return self.fit_with(recipe, rows, **options)
 
     def _reconstruct(self, corrupted: Array) -> Array:
-        return self._distribution().mean(self._denoise(corrupted, [])[0])
+        a, _ = self._denoise(self.scaler(corrupted), [])
+        return self._distribution().mean(self.scaler.restore(a))
 
     def reconstruct(self, data: ArrayLike) -> HostArray:
         """r(x̃), the mean of P(x | x̃), taking the rows as corrupted already."""
@@ -145,58 +184,76 @@ class DenoisingChain(Model):
     ) -> HostArray:
         """Consecutive samples of one chain per row of `start`: (steps, rows, n_visible).
 
-        `means` gives the means that they were drawn from, here and in `sample` and `impute`.
+        `means` gives the means that they were drawn from, here and in `sample`.
         `known` is a boolean mask, for one row or for all, of the entries to clamp. The others then
         start from noise.
         """
         check_counts(steps=steps)
-        x, known = self._clamped(start, known)
+        x = self._visible(start) if known is None else self._masked(start, known)
         _check_size(steps, *x.shape)
-        states = devices.array_module(self.device).empty((steps, *x.shape), self.dtype)
+        states = np.empty_like(x, shape=(steps, *x.shape))
         with self._inference():
-            for step, (_, mean, sample) in enumerate(islice(self._walk(x, known), steps)):
-                states[step] = mean if means else sample
+            walk = self._walk(x) if known is None else self._walk(*self._from_noise(x))
+            for number, step in enumerate(islice(walk, steps)):
+                states[number] = step.mean if means else step.sample
         return devices.asarray(states, "cpu")
 
     def sample(self, n: int, *, steps: int = 200, means: bool = False) -> HostArray:
         """`n` independent rows: the ends of chains that start from uniform noise."""
         check_counts(n=n, steps=steps)
         _check_size(n, self.n_visible)
-        with self._inference():
-            noise = self.rng.uniform((n, self.n_visible), self.dtype, self.device)
-        return self._report(lambda x: self._end(x, None, steps, means), noise)
+
+        def draw(unknown: Array) -> Array:
+            last = self._after(steps, self._from_noise(unknown)[0])
+            return last.mean if means else last.sample
+
+        return self._report(
+            draw, mg.raw(mg.full((n, self.n_visible), np.nan, self.dtype, self.device))
+        )
 
     def impute(self, data: ArrayLike, *, steps: int = 200, means: bool = False) -> HostArray:
-        """`data` with each NaN replaced by a draw from P(missing | known).
+        """`data` with each NaN replaced by a draw from P(missing | known), or by its mean.
 
         This is in-painting: the chain resets the known entries after each step (Proposition 1).
+        The mean is over the last three quarters of several chains, since one may keep to a mode.
         """
         check_counts(steps=steps)
-        values = as_numbers(mg.raw(data), "data")
-        rows, known = self._clamped(values, ~np.isnan(values))
-        return self._report(lambda x, mask: self._end(x, mask, steps, means), rows, known)
+        rows = self._visible(data, missing=True)
+        n_chains = min(max(2**17 // rows.size, 4), 200)  # more, where they cost little
 
-    def _end(self, x: Array, known: Array | None, steps: int, means: bool) -> Array:
-        _, mean, sample = next(islice(self._walk(x, known), steps - 1, None))
-        return mean if means else sample
+        def draw(x: Array) -> Array:
+            return self._after(steps, *self._from_noise(x)).sample
 
-    def _visible(self, values: ArrayLike) -> Array:
-        return self._rows(values, self.n_visible, unit_interval=self.log_std is None)
+        def average(x: Array) -> Array:
+            walk = self._walk(*self._from_noise(np.tile(x, (n_chains, 1))))
+            # Summed as standardised columns, which a large offset cannot round away.
+            total = sum(self.scaler(step.mean) for step in islice(walk, steps // 4, steps))
+            mean = total.reshape(n_chains, *x.shape).mean(axis=0) / (steps - steps // 4)
+            return np.where(np.isnan(x), self.scaler.restore(mean), x)
 
-    def _clamped(self, x: ArrayLike, known: ArrayLike | None) -> tuple[Array, Array | None]:
-        """Checked rows with noise in their unknown entries, and the mask in their shape."""
-        if known is None:
-            return self._visible(x), None
+        return self._report(average if means else draw, rows)
+
+    def _after(self, steps: int, x: Array, known: Array | None = None) -> Step:
+        return next(islice(self._walk(x, known), steps - 1, None))
+
+    def _from_noise(self, x: Array) -> tuple[Array, Array]:
+        """`x` with uniform noise in place of NaN, and the mask of its other entries."""
+        known = ~np.isnan(x)
+        return np.where(known, x, self.scaler.restore(self.rng.uniform_like(x))), known
+
+    def _visible(self, values: ArrayLike, missing: bool = False) -> Array:
+        return self._rows(values, self.n_visible, self.log_std is None, missing=missing)
+
+    def _masked(self, x: ArrayLike, known: ArrayLike) -> Array:
+        """Checked rows, with NaN where they are not `known`."""
         x, known = (devices.asarray(mg.raw(array), "cpu") for array in (x, known))
         if known.shape not in (x.shape, x.shape[-1:]) or not np.isin(known, (0, 1)).all():
             raise ValueError(
                 f"known must be a boolean mask of shape {x.shape[-1:]} or {x.shape}, "
                 f"got {known.dtype} of shape {known.shape}"
             )
-        known = np.broadcast_to(known.astype(bool), x.shape)
-        with self._inference():
-            rows = self._visible(np.where(known, x, self.rng.uniform(x.shape, device="cpu")))
-        return rows, devices.asarray(known, self.device)
+        rows = self._visible(np.where(known, x, 0))
+        return np.where(devices.asarray(known, self.device), rows, np.nan)
 
 
 def _check_size(*shape: int) -> None:

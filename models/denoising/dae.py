@@ -12,8 +12,9 @@ from minigrad.models.denoising.corruption import Corruption, GaussianCorruption
 class DAE(DenoisingChain):
     """h = σ(x̃ Wᵀ + c) and a = h W + b: one hidden layer, with tied weights.
 
-    corruption: by default salt-and-pepper 0.4, or Gaussian noise of 0.5 for a Gaussian output.
-    output:     "bernoulli" for rows in [0, 1], or "gaussian" for standardised real numbers.
+    corruption: in the data's units. By default salt-and-pepper 0.4, and less below 256 columns; for
+                a Gaussian output, Gaussian noise of half of each column's standard deviation.
+    output:     "bernoulli" for rows in [0, 1], or "gaussian" for real numbers in any units.
     walkback:   the number of steps of the chain that `loss` trains on.
     """
 
@@ -40,7 +41,7 @@ class DAE(DenoisingChain):
 
     def transform(self, data: ArrayLike) -> HostArray:
         """The hidden layer for uncorrupted rows: (rows, n_hidden)."""
-        return self._report(self._encode, self._visible(data))
+        return self._report(lambda x: self._encode(self.scaler(x)), self._visible(data))
 
     def score_estimate(self, data: ArrayLike) -> HostArray:
         """(r(x) − x) / σ², an estimate of ∂ log p(x) / ∂x: (rows, n_visible).
@@ -51,5 +52,6 @@ class DAE(DenoisingChain):
         noise = self.corruption
         if not (isinstance(noise, GaussianCorruption) and noise.std) or self.walkback > 1:
             raise ValueError("the score estimate needs Gaussian corruption and walkback=1")
+        std = noise.std * (mg.raw(self.scaler.scale) if self.relative_noise else 1)
         rows = self._rows(data, self.n_visible)
-        return self._report(lambda x: (self._reconstruct(x) - x) / noise.std**2, rows)
+        return self._report(lambda x: (self._reconstruct(x) - x) / std**2, rows)

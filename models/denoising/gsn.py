@@ -1,5 +1,6 @@
 """The deep generative stochastic network (Bengio's GSN talk, 2013)."""
 
+import math
 from collections.abc import Sequence
 from itertools import pairwise
 
@@ -9,7 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike
 import minigrad as mg
 from minigrad import nn
 from minigrad.arrays import Array, HostArray
-from minigrad.models.denoising.chain import DenoisingChain, Hidden
+from minigrad.models.denoising.chain import DenoisingChain, Hidden, redundancy
 from minigrad.models.denoising.corruption import Corruption, GaussianCorruption
 
 
@@ -24,8 +25,8 @@ class GSN(DenoisingChain):
 
     n_hidden:          the widths of the hidden layers, from the bottom.
     walkback:          the number of steps that `loss` trains on; by default twice the depth.
-    pre_noise:         the standard deviation of η_in.
-    post_noise:        that of η_out.
+    pre_noise:         the standard deviation of η_in: by default 2, and less below 256 columns.
+    post_noise:        that of η_out, with the same default.
     noisy_first_layer: whether h₁ has noise too. In the published model it has none.
 
     `corruption` and `output` are as for `DAE`.
@@ -39,8 +40,8 @@ class GSN(DenoisingChain):
         corruption: Corruption | None = None,
         output: str = "bernoulli",
         walkback: int | None = None,
-        pre_noise: float = 2.0,
-        post_noise: float = 2.0,
+        pre_noise: float | None = None,
+        post_noise: float | None = None,
         noisy_first_layer: bool = False,
         seed: int | None = None,
         device: str | None = None,
@@ -50,8 +51,9 @@ class GSN(DenoisingChain):
             raise ValueError(f"n_hidden must list the layers' widths, as in [500, 500]: {n_hidden}")
         walkback = 2 * len(n_hidden) if walkback is None else walkback
         super().__init__(n_visible, corruption, output, walkback, seed, device, dtype)
-        self.pre_noise = GaussianCorruption(pre_noise)
-        self.post_noise = GaussianCorruption(post_noise)
+        usual = 2 * math.sqrt(redundancy(n_visible))
+        self.pre_noise = GaussianCorruption(usual if pre_noise is None else pre_noise)
+        self.post_noise = GaussianCorruption(usual if post_noise is None else post_noise)
         self.noisy_first_layer = noisy_first_layer
         self.layers = nn.ModuleList([self._layer(*n) for n in pairwise([n_visible, *n_hidden])])
 
@@ -78,7 +80,8 @@ class GSN(DenoisingChain):
     def transform(self, data: ArrayLike) -> HostArray:
         """The top layer after one upward pass with no noise: (rows, n_hidden[-1])."""
 
-        def upward(h: Array) -> Array:
+        def upward(x: Array) -> Array:
+            h = self.scaler(x)
             for layer in self.layers:
                 h = np.tanh(layer(h))
             return h

@@ -14,8 +14,8 @@ from numpy.typing import ArrayLike, DTypeLike
 
 import minigrad as mg
 from minigrad import Tensor, nn, optim
-from minigrad.arrays import Array, HostArray, devices
-from minigrad.data.checks import as_numbers, check_labels
+from minigrad.arrays import Array, HostArray
+from minigrad.data.checks import as_numbers, check_labels, flatten
 from minigrad.models.denoising.combinator import (
     EPS,
     Combinator,
@@ -33,7 +33,9 @@ from minigrad.models.denoising.ladder_layers import (
     plan,
 )
 from minigrad.models.denoising.paired_batches import PairedBatches, full_batches, labelled_part
+from minigrad.models.denoising.rates import default_rate
 from minigrad.models.model import FitOptions, Model, Recipe
+from minigrad.models.standardizer import Standardizer
 
 
 class Pass(NamedTuple):
@@ -122,7 +124,7 @@ class LadderNetwork(nn.Module):
 
     def decode(self, noisy: Pass) -> dict[int, Array]:
         """ẑ = g(z̃, u) by layer, where u = N(V ẑ) comes from the layer above."""
-        denoised = {}
+        denoised: dict[int, Array] = {}
         above = mg.softmax(noisy.logits)
         for layer in reversed(list(map(int, self.combinators))):
             if denoised:
@@ -143,19 +145,24 @@ class Ladder(Model):
                   or ("conv", filters, size, "valid" | "same" | "full"). Or the name of a published
                   network: "mlp", "conv-fc", "conv-small" or "conv-large".
     denoising:    λ for each entry of `sizes`, or "full" (1000, 10, then 0.1), "gamma" (the Γ-model:
-                  1 at the top), "bottom" (5000 at the input) or "supervised" (all 0).
-    noise:        the standard deviation of the Gaussian noise. 0.3 suits inputs in [0, 1].
-    hidden_noise: the same for the layers above the input, if it differs.
+                  1 at the top), "bottom" (5000 at the input) or "supervised" (all 0). By default
+                  "full", with the first two times √(width / 784).
+    noise:        the standard deviation of the input's Gaussian noise, in the data's units.
+                  By default it follows the data's width and each column's scale.
+    hidden_noise: the same for the layers above the input: by default `noise`, or else 0.3.
     leak:         the rectifiers' slope below 0.
     output_gain:  whether the logits have a learned scale, γ.
+
+    The published settings are for MNIST's pixels, so the columns are brought to their spread
+    inside the model. If both `denoising` and `noise` are given, the data is taken as it is.
     """
 
     def __init__(
         self,
         sizes: Sequence[Description] | str,
         *,
-        denoising: str | Sequence[float] = "full",
-        noise: float = 0.3,
+        denoising: str | Sequence[float] | None = None,
+        noise: float | None = None,
         hidden_noise: float | None = None,
         leak: float = 0.0,
         output_gain: bool = True,
@@ -172,15 +179,26 @@ class Ladder(Model):
             sizes = ARCHITECTURES[sizes]
         if len(sizes) < 2:
             raise ValueError(f"sizes needs the input and at least one layer, got {sizes!r}")
-        self.denoising = _cost_weights(denoising, len(sizes) - 1)
-        self.input_corruption = GaussianCorruption(noise)
-        self.hidden_corruption = GaussianCorruption(noise if hidden_noise is None else hidden_noise)
+        shape = input_shape(sizes[0])
+        self.rescales, self.relative_noise = noise is None or denoising is None, noise is None
+        if hidden_noise is None:
+            hidden_noise = 0.3 if noise is None else noise
+        # Fewer columns than MNIST's have less redundancy: they bear less noise, and teach less.
+        narrowness = min(math.prod(shape) / 784, 1)
+        self.denoising = _cost_weights(denoising, len(sizes) - 1, narrowness**0.5)
+        self.input_corruption = GaussianCorruption(
+            0.3 * narrowness**0.2 if noise is None else noise
+        )
+        self.hidden_corruption = GaussianCorruption(hidden_noise)
         lowest = next((layer for layer, weight in enumerate(self.denoising) if weight), None)
         with self.rng:
             self.network = LadderNetwork(
                 sizes, lowest=lowest, leak=leak, output_gain=output_gain, device=device, dtype=dtype
             )
         self.n_classes = self.network.shapes[-1][0]
+        self.starts_at_zero = f"network.encoder.{len(sizes) - 2}.shift"
+        # A convolution needs all pixels to be treated alike, so images count as one column.
+        self.scaler = Standardizer(shape[0] if len(shape) == 1 else 1, device, dtype)
         # The statistics that `predict` normalises with, for all layers end to end.
         n_units = sum(shape[0] for shape in self.network.shapes[1:])
         self.unit_means = mg.zeros(n_units, dtype, device)
@@ -192,31 +210,44 @@ class Ladder(Model):
         """The cost of a labelled batch and of `unlabelled` rows, by default the same ones."""
         encode, labelled = self.network.encode, self._batch(batch)
         if not any(self.denoising):
-            return nn.cross_entropy(encode(labelled, *self._noise(labelled)).logits, labels)
+            return nn.cross_entropy(encode(labelled, self._noise(labelled)[0]).logits, labels)
         x = self._batch(batch if unlabelled is None else unlabelled)
         labelled_noise, noise = self._noise(labelled, x)
-        cost = nn.cross_entropy(encode(labelled, labelled_noise).logits, labels)
+        supervised = nn.cross_entropy(encode(labelled, labelled_noise).logits, labels)
         noisy, clean = encode(x, noise), encode(x)
+        costs = []
         for layer, denoised in self.network.decode(noisy).items():
             if weight := self.denoising[layer]:
                 error = denoising_cost if layer else nn.mse_loss  # the input is not normalised
-                cost = cost + weight * error(denoised, clean.before[layer])
-        return cost
+                costs.append(weight * error(denoised, clean.before[layer]))
+        return optim.sum_parts(supervised=supervised, denoising=sum(costs))
 
     def _noise(self, *batches: Array) -> list[list[Array]]:
         """For each batch, Gaussian noise for the input and for every layer."""
         normal = partial(self.rng.normal, dtype=self.dtype, device=self.device)
-        noise = [[self.input_corruption.std * normal(x.shape)] for x in batches]
+        std = self.input_corruption.std / (1 if self.relative_noise else mg.raw(self.scaler.scale))
+        noise = [[std * normal(x.shape)] for x in batches]
         for rung, shape in zip(self.network.encoder, self.network.shapes[1:], strict=True):
             for draws, rows in zip(noise, map(len, batches), strict=True):
                 # Convolutions keep the batch last in memory, and adding across layouts is slow.
-                draw = (
-                    normal((rows, *shape))
-                    if rung.dense
-                    else np.moveaxis(normal((*shape, rows)), -1, 0)
-                )
-                draws.append(self.hidden_corruption.std * draw)
+                batch_axis = 0 if rung.dense else len(shape)
+                draw = normal((*shape[:batch_axis], rows, *shape[batch_axis:]))
+                draws.append(self.hidden_corruption.std * np.moveaxis(draw, batch_axis, 0))
         return noise
+
+    def initialize(self, rows: Array, *labelled: Array) -> None:
+        """Give the columns equal ranges, and on average MNIST's standard deviation of ¼.
+
+        Equal deviations would blow up the columns that seldom vary, such as a border's pixels.
+        """
+        if self.rescales:
+            self.scaler.measure(rows)
+            columns = rows.reshape(-1, len(self.scaler.scale))
+            ranges = columns.max(axis=0) - columns.min(axis=0)
+            ranges = np.where(ranges > 0, ranges, ranges.max())
+            if ranges.any():
+                spread = np.sqrt(np.mean((columns / ranges).var(axis=0)))
+                self.scaler.scale.edit()[...] = 4 * spread * ranges
 
     def fit(self, data: ArrayLike, labels: ArrayLike, **options: Unpack[FitOptions]) -> Self:
         """Train with Adam. A label of −1 marks an unlabelled row.
@@ -232,7 +263,8 @@ class Ladder(Model):
                 f"2, got {len(examples)} and {batch_size}"
             )
         recipe = Recipe(
-            lr=0.002,
+            lr=default_rate(self, 0.002),
+            updates=min(200 + 4 * len(rows), 1500),
             schedule=optim.linear_decay(0.67),
             batches=partial(PairedBatches, rows, labelled),
             loss=lambda unlabelled, x, classes: self.loss(x, classes, unlabelled),
@@ -253,26 +285,25 @@ class Ladder(Model):
             raise ValueError("batch statistics need at least 2 rows at a time")
         # Shuffled, in case the rows are sorted by class, and always in the same way.
         batches = full_batches(rows, size, math.ceil(len(rows) / size), mg.random.Generator(0))
-        means = variances = np.zeros_like(mg.raw(self.unit_means))
+        found = []
         with mg.no_grad():
             for numbers in batches:
-                layers = [mg.raw(a) for a in self.network.encode(Tensor(rows[numbers])).before[1:]]
-                means = means + np.concatenate([a.mean(batch_axes(a)) for a in layers])
-                variances = variances + np.concatenate(
-                    [a.var(batch_axes(a), ddof=1) for a in layers]
-                )
-        self.unit_means.edit()[...] = means / len(batches)
-        self.unit_variances.edit()[...] = variances / len(batches)
+                clean = self.network.encode(self._batch(Tensor(rows[numbers])))
+                layers = [mg.raw(a) for a in clean.before[1:]]
+                means = np.concatenate([a.mean(batch_axes(a)) for a in layers])
+                variances = np.concatenate([a.var(batch_axes(a), ddof=1) for a in layers])
+                found.append(np.stack([means, variances]))
+        self.unit_means.edit()[...], self.unit_variances.edit()[...] = np.stack(found).mean(axis=0)
 
     def forward(self, x: ArrayLike) -> Array:
         """The clean encoder's logits. It uses the stored statistics, so rows are independent."""
         stored, end = [], 0
         for shape in map(per_unit, self.network.shapes[1:]):
             units = slice(end, end := end + shape[0])
-            stored.append(
-                (self.unit_means[units].reshape(shape), self.unit_variances[units].reshape(shape))
-            )
-        return self.network.encode(self._shaped(self.as_input(x)), stored=stored).logits
+            mean, variance = self.unit_means[units], self.unit_variances[units]
+            stored.append((mean.reshape(shape), variance.reshape(shape)))
+        scaled = self.scaler(self._shaped(self.as_input(x)))
+        return self.network.encode(scaled, stored=stored).logits
 
     def predict_proba(self, data: ArrayLike) -> HostArray:
         """The probability of each class, of shape (rows, classes)."""
@@ -285,7 +316,8 @@ class Ladder(Model):
     def _shaped(self, x: Array) -> Array:
         """Flat rows or images, in the shape of the input layer."""
         shape = self.network.shapes[0]
-        if x.shape[1:] not in (shape, (math.prod(shape),)):
+        laid_out = len(shape) == 1 or x.ndim == 2 or x.shape[1:] in (shape, shape[1:])
+        if not laid_out or math.prod(x.shape[1:]) != math.prod(shape):
             raise ValueError(f"each row must have the shape {shape}, but the data's is {x.shape}")
         return x.reshape(len(x), *shape)
 
@@ -293,19 +325,21 @@ class Ladder(Model):
         batch = self._shaped(self.as_input(x if isinstance(x, Tensor) else self._images(x)))
         if len(batch) < 2:
             raise ValueError(f"batch normalisation needs at least 2 rows, got {len(batch)}")
-        return batch
+        return self.scaler(batch)
 
     def _images(self, x: ArrayLike) -> Array:
         """A user's rows or images, checked, on the model's device."""
-        x = mg.raw(x)
-        x = x if devices.is_array(x) else as_numbers(x, "data")
-        if x.ndim == 4:
-            x = self._shaped(x).reshape(len(x), math.prod(x.shape[1:]))
+        x = as_numbers(mg.raw(x), "data")
+        x = flatten(self._shaped(x) if x.ndim > 2 else x)
         return self._shaped(self._rows(x, math.prod(self.network.shapes[0])))
 
 
-def _cost_weights(denoising: str | Sequence[float], n_layers: int) -> list[float]:
-    """λ for the input and for each layer above it."""
+def _cost_weights(
+    denoising: str | Sequence[float] | None, n_layers: int, share: float
+) -> list[float]:
+    """λ for the input and for each layer above it. The default has a `share` of the first two."""
+    if denoising is None:
+        return [1000.0 * share, 10.0 * share, *[0.1] * (n_layers - 1)]
     named = {
         "full": [1000.0, 10.0, *[0.1] * (n_layers - 1)],
         "gamma": [*[0.0] * n_layers, 1.0],

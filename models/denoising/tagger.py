@@ -8,15 +8,18 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 import minigrad as mg
-from minigrad import Tensor, nn
+from minigrad import Tensor, nn, optim
 from minigrad.arrays import Array, HostArray
 from minigrad.data import check_counts
+from minigrad.data.checks import as_numbers, flatten
 from minigrad.models.denoising.grouping_scores import check_label_sets
 from minigrad.models.denoising.ladder import LadderNetwork
 from minigrad.models.denoising.ladder_layers import dense, is_count
 from minigrad.models.denoising.mixtures import BernoulliMixture, GaussianMixture
 from minigrad.models.denoising.paired_batches import PairedBatches, labelled_part
+from minigrad.models.denoising.rates import default_rate
 from minigrad.models.model import FitOptions, Model, Recipe
+from minigrad.models.standardizer import Standardizer
 
 
 class Beliefs(NamedTuple):
@@ -35,13 +38,16 @@ class Tagger(Model):
     corrupted input. It is trained only to denoise, which is easiest with one object to a group.
 
     sizes:      the input's width, then that of the Ladder's bottom layer, then its other layers.
-    output:     "bernoulli" for data of 0s and 1s, or "gaussian" for values in about [0, 1].
+                Data is rows of that width, or a stack of images with so many values each.
+    output:     "bernoulli" for data of 0s and 1s, or "gaussian" for real numbers.
     noise:      the probability that a bit is flipped, or the Gaussian noise's standard deviation.
+                By default 0.2, and real numbers that leave [0, 1] are brought into it.
     norm:       "layer", or "batch" as in the dissertation. Batch statistics are used in testing
                 too, so a result then depends on the other rows in its batch of 100.
     foreground: for binary data whose objects are 1s on a background of 0s. Each z's logit is added
                 to its mask's, so a group claims the elements that it expects to be on. It is not
                 in the paper. Without it, small networks split images into regions, not objects.
+                By default binary data has it, with 0s as the objects if over 60% are 1s.
     n_classes:  adds a top layer with which each group names a class, or "no object".
     """
 
@@ -52,11 +58,11 @@ class Tagger(Model):
         sizes: Sequence[int],
         *,
         output: str = "bernoulli",
-        noise: float = 0.2,
+        noise: float | None = None,
         n_groups: int = 4,
         n_iterations: int = 3,
         norm: str = "layer",
-        foreground: bool = False,
+        foreground: bool | None = None,
         n_classes: int | None = None,
         seed: int | None = None,
         device: str | None = None,
@@ -72,13 +78,17 @@ class Tagger(Model):
         check_counts(n_groups=n_groups, n_iterations=n_iterations)
         if n_classes is not None:
             check_counts(n_classes=n_classes)
+        binary = output == "bernoulli"
+        self.follows_data = foreground is None if binary else noise is None  # see `initialize`
+        noise = 0.2 if noise is None else noise
+        foreground = binary if foreground is None else foreground
         self.sizes, self.output, self.noise = [int(n) for n in sizes], output, float(noise)
         self.n_groups, self.n_iterations = n_groups, n_iterations
         self.foreground, self.n_classes = foreground, n_classes
         self.data_mean = mg.full((), 0.5, dtype, device)  # where every z starts; `fit` measures it
+        self.scaler = Standardizer(1, device, dtype)
 
         n_visible, bottom = self.sizes[:2]
-        binary = output == "bernoulli"
         self.mixture = BernoulliMixture(noise) if binary else GaussianMixture(noise, device, dtype)
         layers = self.sizes[1:] + ([n_classes + 1] if n_classes else [])
         with self.rng:
@@ -95,7 +105,10 @@ class Tagger(Model):
         self.mask_gain = nn.Parameter(mg.ones((), dtype, device))
 
     def iterate(self, noisy: Array, masks: Array, n_iterations: int) -> Iterator[Beliefs]:
-        """The TAG iterations (Figure 2.6), from first `masks` of shape (groups, rows, elements)."""
+        """The TAG iterations (Figure 2.6), from first `masks` of shape (groups, rows, elements).
+
+        `noisy` and the means are in the model's own units: those of `scaler(data)`.
+        """
         shape, normalize = masks.shape, self.network.normalize
         means = np.broadcast_to(self.data_mean, shape)
         even = 1 / self.n_groups
@@ -128,7 +141,8 @@ class Tagger(Model):
         """The denoising cost, −log q(x | x̃), as a mean over elements, rows and iterations."""
         x = self._batch(batch)
         steps = self._infer(self.mixture.corruption(x, self.rng))
-        return sum(self.mixture.cost(x, step.means, step.masks) for step in steps) / len(steps)
+        cost = sum(self.mixture.cost(x, step.means, step.masks) for step in steps) / len(steps)
+        return cost + np.log(abs(mg.raw(self.scaler.scale)[0]))  # a density in the data's units
 
     def class_loss(self, batch: ArrayLike, labels: ArrayLike) -> Array:
         """The last iteration's cross-entropy on corrupted rows. `labels` is (rows, objects)."""
@@ -145,8 +159,13 @@ class Tagger(Model):
         return mg.logsumexp(mg.log_softmax(beliefs.logits)[:, :, : self._n_classes()], axis=0)
 
     def initialize(self, rows: Array, *labelled: Array) -> None:
-        """Every z starts at the data's mean."""
-        self.data_mean.edit()[...] = rows.mean()
+        """Bring the data to [0, 1], with objects as 1s. Every z starts at its mean."""
+        low, high = rows.min(), rows.max()
+        if self.follows_data and self.foreground and rows.mean() > 0.6:
+            self.scaler.mean.edit()[...], self.scaler.scale.edit()[...] = 1, -1
+        elif self.follows_data and (low < 0 or high > 1) and low < high:
+            self.scaler.mean.edit()[...], self.scaler.scale.edit()[...] = low, high - low
+        self.data_mean.edit()[...] = self.scaler(rows.mean())[0]
 
     def fit(
         self,
@@ -169,11 +188,14 @@ class Tagger(Model):
                 raise ValueError("some row must have labels, and a row has all of them or none")
 
         def with_labels(batch: Tensor, examples: Tensor, classes: Tensor) -> Array:
-            return self.loss(batch) + class_weight * self.class_loss(examples, classes)
+            denoising, classification = self.loss(batch), self.class_loss(examples, classes)
+            return optim.sum_parts(denoising=denoising, supervised=class_weight * classification)
 
         recipe = Recipe(
+            lr=default_rate(self, 1e-3),
             epochs=10,
-            schedule=None,
+            updates=600,
+            schedule=optim.linear_decay(0.6),
             batches=partial(PairedBatches, rows, labelled),
             loss=with_labels if labelled else None,
             settings={"class_weight": class_weight},
@@ -194,7 +216,7 @@ class Tagger(Model):
         taller = Tagger(
             [*self.sizes, *sizes],
             output=self.output,
-            noise=self.noise if noise is None else noise,
+            noise=self.noise if noise is None else noise / abs(self.scaler.scale.item()),
             n_groups=self.n_groups,
             n_iterations=self.n_iterations if n_iterations is None else n_iterations,
             norm=self.network.norm,
@@ -205,40 +227,44 @@ class Tagger(Model):
             dtype=self.dtype,
         )
         taller.load_state_dict(self.state_dict(), strict=False)
+        taller.follows_data = self.follows_data and noise is None
         return taller
 
     def group(
         self, data: ArrayLike, *, n_groups: int | None = None, n_iterations: int | None = None
     ) -> tuple[HostArray, HostArray]:
-        """Masks and reconstructions, each of shape (rows, iterations, groups, elements).
+        """Masks and reconstructions, each of shape (rows, iterations, groups, *a row's shape).
 
         The input is not corrupted. The numbers of groups and iterations need not be those of
         training. The first masks are random, so the order of the groups changes from call to call.
         """
 
         def both(rows: Array) -> Array:
-            steps = self._infer(rows, n_groups, n_iterations)
-            return np.moveaxis(np.stack([np.stack([s.masks, s.means]) for s in steps]), 3, 0)
+            steps = self._infer(self.scaler(rows), n_groups, n_iterations)
+            pairs = [np.stack([step.masks, self.scaler.restore(step.means)]) for step in steps]
+            return np.moveaxis(np.stack(pairs), 3, 0)
 
         result = self._report(both, self._checked(data), rows=100)
+        result = result.reshape(*result.shape[:-1], *np.shape(data)[1:])
         return result[:, :, 0], result[:, :, 1]
 
     def transform(
         self, data: ArrayLike, *, n_groups: int | None = None, n_iterations: int | None = None
     ) -> HostArray:
-        """The group of each element, (rows, elements): its largest mask at the last iteration."""
+        """Each element's group, in the shape of `data`: its largest mask at the last iteration."""
 
         def winners(rows: Array) -> Array:
-            return mg.raw(self._infer(rows, n_groups, n_iterations)[-1].masks).argmax(axis=0)
+            last = self._infer(self.scaler(rows), n_groups, n_iterations)[-1]
+            return mg.raw(last.masks).argmax(axis=0)
 
-        return self._report(winners, self._checked(data), rows=100)
+        return self._report(winners, self._checked(data), rows=100).reshape(np.shape(data))
 
     def predict_proba(self, data: ArrayLike) -> HostArray:
         """Each class's share of the objects in a row, of shape (rows, classes)."""
         self._n_classes()
 
         def shares(rows: Array) -> Array:
-            return mg.softmax(self._class_scores(self._infer(rows)[-1]))
+            return mg.softmax(self._class_scores(self._infer(self.scaler(rows))[-1]))
 
         return self._report(shares, self._checked(data), rows=100)
 
@@ -253,13 +279,13 @@ class Tagger(Model):
 
     def _batch(self, x: ArrayLike) -> Array:
         """A tensor is trusted, since looking at its values would make a GPU wait."""
-        x = self.as_input(x) if isinstance(x, Tensor) else Tensor(self._checked(x))
+        x = flatten(self.as_input(x)) if isinstance(x, Tensor) else Tensor(self._checked(x))
         if x.shape[1:] != (self.sizes[0],):
             raise ValueError(f"expected rows of {self.sizes[0]} values, got the shape {x.shape}")
-        return x
+        return self.scaler(x)
 
     def _checked(self, x: ArrayLike) -> Array:
-        rows = self._rows(x, self.sizes[0])
+        rows = self._rows(flatten(as_numbers(mg.raw(x), "data")), self.sizes[0])
         if self.output == "bernoulli" and not bool(((rows == 0) | (rows == 1)).all()):
             raise ValueError('the data must be 0s and 1s: threshold it, or use output="gaussian"')
         return rows

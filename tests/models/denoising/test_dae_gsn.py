@@ -6,7 +6,7 @@ import pytest
 
 import minigrad as mg
 from minigrad import data
-from minigrad.models import DAE, GSN, GaussianCorruption, MaskingCorruption
+from minigrad.models import DAE, GSN, GaussianCorruption, MaskingCorruption, SaltAndPepperCorruption
 
 ROWS = np.random.default_rng(0).random((23, 6)) > 0.5
 BUILDERS = {
@@ -23,7 +23,7 @@ def sigmoid(a):
 
 def randomised(model, scale=1.0):
     rng = np.random.default_rng(1)
-    weights = {k: rng.normal(0, scale, v.shape) for k, v in model.state_dict().items()}
+    weights = {k: rng.normal(0, scale, v.shape) for k, v in model.named_parameters()}
     model.load_state_dict(weights)
     return weights
 
@@ -57,7 +57,7 @@ def follows(p, samples):
 
 @pytest.mark.parametrize("clamped", [False, True])
 def test_samples_follow_the_chains_exact_stationary_distribution(device, clamped):
-    dae = DAE(3, 4, seed=0)
+    dae = DAE(3, 4, corruption=SaltAndPepperCorruption(0.4), seed=0)
     w = np.array([[4, 4, 0], [0, 4, -3], [2, 3, 3], [-1, 0, 4]])  # strong enough to hold a memory
     weights = {"encoder.weight": w, "encoder.bias": -w.sum(1) / 2, "visible_bias": -w.sum(0) / 2}
     dae.load_state_dict(weights)
@@ -74,11 +74,14 @@ def test_samples_follow_the_chains_exact_stationary_distribution(device, clamped
         samples = dae.sample(10_000, steps=30)
     assert follows(stationary(0.2), samples)
     assert not follows(stationary(0.4), samples)
+    if clamped:  # 30,000 correlated steps: the error's deviation is under 0.005
+        means = dae.impute([[1, np.nan, np.nan]] * 3, means=True)
+        np.testing.assert_allclose(means, [stationary(0.2) @ STATES] * 3, atol=0.025)
 
 
 def test_the_walkback_loss_has_its_exact_expectation():
     """Within 5 standard errors: a false alarm about once in a million."""
-    dae = DAE(3, 4, walkback=3, seed=0)
+    dae = DAE(3, 4, corruption=SaltAndPepperCorruption(0.4), walkback=3, seed=0)
     corrupt, means = enumerated(randomised(dae, 1.5))
     x, costs = np.eye(8)[1], []
     for _ in range(3):
@@ -161,6 +164,68 @@ def test_a_gsn_with_default_settings_inpaints_better_than_the_mean_image():
     assert errors[0] < 0.9 * errors[1]
 
 
+BITS = np.array(list(itertools.product([0, 1], repeat=4)))
+BARS = np.unique(np.r_[np.repeat(BITS, 4, 1), np.tile(BITS, 4)], axis=0)
+
+
+def with_holes(rows, share=0.2):
+    return np.where(np.random.default_rng(0).random(rows.shape) < share, np.nan, rows)
+
+
+@pytest.mark.parametrize(
+    ("build", "holes"),
+    [
+        (lambda: DAE(16, 64, seed=0), 0),
+        pytest.param(lambda: DAE(16, 64, seed=0), 0.3, marks=pytest.mark.slow),
+        pytest.param(lambda: GSN(16, [64, 32], seed=0), 0, marks=pytest.mark.slow),
+    ],
+)
+def test_the_defaults_sample_bars_and_stripes(build, holes):
+    samples = build().fit(with_holes(np.tile(BARS, (34, 1)), holes)).sample(300)
+    matches = (samples[:, None] == BARS).all(axis=2)
+    assert matches.any(axis=1).mean() > 0.6
+    assert matches.any(axis=0).sum() > 20  # of the 30 patterns
+
+
+def test_a_raw_table_with_holes_is_filled_with_its_conditional_means():
+    rng = np.random.default_rng(0)
+    covariance, scale, offset = 0.2 * np.eye(4) + 0.8, np.array([1e-3, 1, 50, 1e4]), [0, -7, 1e4, 0]
+    z = rng.multivariate_normal(np.zeros(4), covariance, 1000)
+    dae = DAE(4, 16, output="gaussian", seed=0).fit(with_holes(z * scale + offset), epochs=60)
+    table = np.where([True, True, False, True], z[:100] * scale + offset, np.nan).astype(np.float32)
+    filled = dae.impute(table, means=True)
+    np.testing.assert_array_equal(filled[:, [0, 1, 3]], table[:, [0, 1, 3]])
+    exact = z[:100, [0, 1, 3]].sum(axis=1) * 0.8 / 2.6
+    assert np.sqrt(np.mean(((filled[:, 2] - 1e4) / 50 - exact) ** 2)) < 0.15  # a draw's is 0.5
+    samples = (dae.sample(2000, steps=50) - offset) / scale
+    np.testing.assert_allclose(np.cov(samples.T), covariance, atol=0.3)
+
+
+@pytest.mark.parametrize("hidden", [4, [5, 4]])
+@pytest.mark.parametrize("noise", [None, 0.3])
+def test_gaussian_results_are_in_the_datas_units(hidden, noise):
+    """Other units change nothing else, if a given corruption is converted too."""
+
+    def results(scale, offset):
+        corruption = noise and GaussianCorruption(noise * scale)
+        model = (DAE if hidden == 4 else GSN)(
+            6, hidden, output="gaussian", corruption=corruption, seed=0, dtype=np.float64
+        )
+        x = ROWS * scale + offset
+        model.fit(with_holes(x), epochs=2)
+        found = [
+            model.reconstruct(x),
+            model.sample(2, steps=3),
+            model.impute(with_holes(x), steps=3),
+        ]
+        found = [(values - offset) / scale for values in found]
+        found += [model.transform(x), model.loss(x).item() - 6 * np.log(scale)]
+        return [*found, model.score_estimate(x) * scale] if hidden == 4 else found
+
+    for raw, plain in zip(results(300.0, -5e3), results(1.0, 0.0), strict=True):
+        np.testing.assert_allclose(raw, plain, atol=1e-6)
+
+
 @every_model
 def test_every_verb_works_on_either_device(device, build):
     model = build(seed=0).fit(ROWS.tolist(), epochs=2, batch_size=11)
@@ -199,10 +264,11 @@ def test_a_saved_or_pickled_model_carries_on_alike(tmp_path, build):
 
 @every_model
 def test_resuming_repeats_an_unbroken_run(tmp_path, build):
-    settings = {"epochs": 3, "batch_size": 10, "checkpoint": tmp_path / "run.npz"}
-    whole = build(seed=0).fit(ROWS, **settings)
-    build(seed=0).fit(ROWS, stop=lambda history: True, **settings)
-    assert_same_weights(build(seed=5).fit(ROWS, resume=True, **settings), whole)
+    table, settings = with_holes(ROWS), {"epochs": 3, "batch_size": 10}
+    whole = build(seed=0).fit(table, **settings)
+    settings["checkpoint"] = tmp_path / "run.npz"
+    build(seed=0).fit(table, stop=lambda history: True, **settings)
+    assert_same_weights(build(seed=5).fit(table, resume=True, **settings), whole)
 
 
 def test_a_second_fit_continues_from_the_first():
@@ -222,6 +288,7 @@ def test_a_second_fit_continues_from_the_first():
         (lambda: DAE(6, 4).fit(255 * ROWS), "255"),
         (lambda: DAE(5, 4).loss(ROWS), "5 are expected"),
         (lambda: DAE(5, 4).loss(mg.tensor(ROWS)), "width 5"),
+        (lambda: DAE(6, 4).fit(ROWS * [1, 1, np.nan, 1, 1, 1]), "column 2 of data is NaN"),
         (lambda: DAE(6, 4).sample(0), "n must be"),
         (lambda: DAE(6, 4).chain(ROWS, 10**9), "over the limit"),
         (lambda: DAE(6, 4).sample(10**9), "over the limit"),

@@ -1,4 +1,5 @@
 import pickle
+from functools import partial
 
 import numpy as np
 import pytest
@@ -31,7 +32,9 @@ def loss_from(model, state):
 
 def test_the_cost_matches_a_transcription_of_the_paper():
     weights, noise = [3.0, 2.0, 0.5, 1.5], [0.3, 0.2, 0.2, 0.2]
-    model = shaken(Ladder(DENSE, denoising=weights, hidden_noise=0.2, seed=0, dtype=np.float64))
+    model = shaken(
+        Ladder(DENSE, denoising=weights, noise=0.3, hidden_noise=0.2, seed=0, dtype=np.float64)
+    )
     p = {key.removeprefix("network."): value for key, value in model.state_dict().items()}
     rng = mg.random.Generator(0)
     rng.state = state = model.rng.state
@@ -81,9 +84,10 @@ def test_every_gradient_matches_finite_differences(sizes):
 
 
 def test_with_every_weight_zero_it_is_the_supervised_network():
-    zero = Ladder(DENSE, denoising=[0, 0, 0, 0], seed=0).fit(X, LABELS, epochs=3, batch_size=4)
+    new = partial(Ladder, DENSE, noise=0.3, seed=0)
+    zero = new(denoising=[0, 0, 0, 0]).fit(X, LABELS, epochs=3, batch_size=4)
     other = np.where(LABELS[:, None] < 0, 1 - X, X)  # unlabelled rows must make no difference
-    plain = Ladder(DENSE, denoising="supervised", seed=0).fit(other, LABELS, epochs=3, batch_size=4)
+    plain = new(denoising="supervised").fit(other, LABELS, epochs=3, batch_size=4)
     assert np.array_equal(zero.predict_proba(X), plain.predict_proba(X))
 
     # The full model tends to it: its decoder touches the encoder only through the weighted costs.
@@ -111,11 +115,39 @@ def test_a_prediction_does_not_depend_on_its_batch(sizes, device):
 
 
 def test_predictions_use_the_statistics_of_the_labelled_rows():
-    model = Ladder([36, 3], seed=0).fit(X, LABELS, epochs=1)
+    model = Ladder([36, 3], denoising="full", noise=0.3, seed=0).fit(X, LABELS, epochs=1)
     before = X[:6] @ model.network.encoder[0].up.weight.numpy().T
     np.testing.assert_allclose(model.unit_means.numpy(), before.mean(axis=0), atol=1e-6)
     np.testing.assert_allclose(model.unit_variances.numpy(), before.var(axis=0, ddof=1), atol=1e-6)
     assert not np.allclose(model.predict_proba(X), model.calibrate(X[6:]).predict_proba(X))
+
+
+@pytest.mark.parametrize(
+    ("sizes", "scale", "noise"),
+    [(DENSE, np.logspace(-3, 4, 36), None), (DENSE, 255.0, 0.2), (CONV, 255.0, None)],
+)
+def test_the_datas_units_change_nothing(sizes, scale, noise):
+    """If a given noise is converted too. Adam magnifies the rounding of gradients that are 0."""
+
+    def probabilities(x, noise):
+        model = Ladder(sizes, noise=noise, hidden_noise=0.3, seed=0, dtype=np.float64)
+        return model.fit(x, LABELS, epochs=3).predict_proba(x)
+
+    raw = probabilities((X + 40) * scale, noise and noise * scale)
+    np.testing.assert_allclose(raw, probabilities(X, noise), atol=1e-3)
+
+
+def test_the_defaults_learn_a_raw_table_from_nine_labels():
+    """The widest column is noise, and one is constant."""
+    rng, classes = np.random.default_rng(0), np.arange(90) % 3
+    table = 2 * rng.normal(size=(3, 8))[classes] * [1, 1, 1, 1, 1, 1, 0, 0] + rng.normal(
+        size=(90, 8)
+    )
+    table = table * [1e-3, 1e-2, 0.1, 1, 1, 10, 1e4, 0] + 100
+    model = Ladder([8, 32, 3], seed=0).fit(table, np.where(np.arange(90) < 9, classes, -1))
+    assert np.mean(model.predict(table) == classes) > 0.93
+    last = model.history[-1]
+    assert last["loss"] == pytest.approx(last["supervised"] + last["denoising"])
 
 
 def test_unlabelled_digits_help():
@@ -123,7 +155,7 @@ def test_unlabelled_digits_help():
     few = np.where(np.arange(len(labels)) < 30, labels, -1)  # three of each class
     errors = [
         np.mean(
-            Ladder([64, 64, 10], denoising=kind, seed=0)
+            Ladder([64, 64, 10], denoising=kind, noise=0.3, seed=0)
             .fit(images, few, epochs=40, lr=0.02)
             .predict(images)
             != labels
@@ -164,6 +196,7 @@ def test_an_epoch_has_only_full_batches_and_meets_every_row():
 def test_images_and_flat_rows_are_the_same_input():
     model = Ladder(CONV, seed=0).fit(X.reshape(-1, 1, 6, 6) > 0.5, LABELS, epochs=1)
     assert np.array_equal(model.predict_proba(X), model.predict_proba(X.reshape(-1, 1, 6, 6)))
+    assert np.array_equal(model.predict_proba(X), model.predict_proba(X.reshape(-1, 6, 6)))
     with pytest.raises(ValueError, match=r"shape \(1, 6, 6\)"):
         model.predict(X.reshape(-1, 6, 6, 1))
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import minigrad as mg
-from minigrad.models import Tagger, top_k_error
+from minigrad.models import Tagger, adjusted_mutual_information, top_k_error
 from minigrad.models.denoising.mixtures import BernoulliMixture, GaussianMixture
 
 RNG = np.random.default_rng(0)
@@ -131,6 +131,34 @@ def test_it_learns_to_denoise_and_name_two_bars():
     model.fit(images, few, epochs=4, batch_size=25, lr=0.02, class_weight=0.5)
     assert model.loss(images).item() < 0.25  # judging each pixel alone costs 0.32
     assert top_k_error(model.predict_proba(images[100:]), labels[100:]).mean() < 0.1  # chance: 0.75
+    last = model.history[-1]
+    assert last["loss"] == pytest.approx(last["denoising"] + last["supervised"])
+
+
+@pytest.mark.slow
+def test_the_defaults_separate_crossed_bars():
+    row, column = np.indices((6, 6))
+    across, down = np.random.default_rng(0).integers(6, size=(2, 500, 1, 1))
+    images = (row == across) | (column == down)
+    groups = np.where((row == across) ^ (column == down), row == across, -1)
+    found = Tagger([36, 32, 16], seed=0).fit(images).transform(images)
+    assert adjusted_mutual_information(groups, found).mean() > 0.7
+
+
+@pytest.mark.parametrize(
+    ("output", "scale", "offset"), [("gaussian", 255, -100), ("bernoulli", -1, 1)]
+)
+def test_a_stack_of_images_in_other_units_is_grouped_alike(output, scale, offset):
+    sparse = (X & np.roll(X, 1)) * 1.0
+    images = sparse.reshape(9, 2, 3) * scale + offset
+    plain, other = (tiny(output, dtype=np.float64).fit(x, epochs=2) for x in (sparse, images))
+    (masks, means), (image_masks, image_means) = plain.group(sparse), other.group(images)
+    assert image_masks.shape == (9, 3, 4, 2, 3)
+    np.testing.assert_allclose(image_masks.reshape(masks.shape), masks, atol=1e-6)
+    np.testing.assert_allclose(image_means.reshape(means.shape), means * scale + offset, atol=1e-6)
+    assert np.array_equal(other.transform(images), plain.transform(sparse).reshape(9, 2, 3))
+    expected = plain.loss(sparse).item() + np.log(abs(scale))
+    assert other.loss(mg.tensor(images)).item() == pytest.approx(expected)
 
 
 def test_class_probabilities_sum_the_groups_and_leave_out_no_object():
