@@ -146,8 +146,14 @@ class DenoisingChain(Model):
         """Match each column's mean, or the tied weights spend the first epochs on explaining it."""
         if self.log_std is None:
             self.visible_bias.edit()[...] = Bernoulli().input_for(np.nanmean(rows, axis=0))
-        else:
-            self.scaler.measure(rows)
+            return
+        self.scaler.measure(rows)
+        if not self.relative_noise:
+            # With tied weights the scale sets how sharp the denoiser can be, and slight noise needs
+            # a sharp one. So whoever chose the noise keeps their scale, unless it is extreme.
+            spread = np.clip(mg.raw(self.scaler.scale), 1 / 4, 16)
+            self.scaler.scale.edit()[...] /= spread
+            self.log_std.edit()[...] = np.log(spread)
 
     def fit(self, data: ArrayLike, **options: Unpack[FitOptions]) -> Self:
         """Minimise `loss` by Adam, with a learning rate that by default falls linearly to 0.

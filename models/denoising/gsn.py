@@ -25,7 +25,7 @@ class GSN(DenoisingChain):
 
     n_hidden:          the widths of the hidden layers, from the bottom.
     walkback:          the number of steps that `loss` trains on; by default twice the depth.
-    pre_noise:         the standard deviation of η_in: by default 2, and less below 256 columns.
+    pre_noise:         the standard deviation of η_in: by default 2, and less for under 256 bits.
     post_noise:        that of η_out, with the same default.
     noisy_first_layer: whether h₁ has noise too. In the published model it has none.
 
@@ -51,7 +51,7 @@ class GSN(DenoisingChain):
             raise ValueError(f"n_hidden must list the layers' widths, as in [500, 500]: {n_hidden}")
         walkback = 2 * len(n_hidden) if walkback is None else walkback
         super().__init__(n_visible, corruption, output, walkback, seed, device, dtype)
-        usual = 2 * math.sqrt(redundancy(n_visible))
+        usual = 2 * math.sqrt(redundancy(n_visible)) if output == "bernoulli" else 2
         self.pre_noise = GaussianCorruption(usual if pre_noise is None else pre_noise)
         self.post_noise = GaussianCorruption(usual if post_noise is None else post_noise)
         self.noisy_first_layer = noisy_first_layer

@@ -154,6 +154,12 @@ def test_a_dae_learns_the_score_and_the_spread_of_gaussian_data():
     assert (samples.mean(), samples.std()) == pytest.approx((3, 2), abs=0.2)
 
 
+def test_a_given_noise_leaves_the_data_its_scale_unless_that_is_extreme():
+    rows = np.array([[-1.0], [1.0]]) * [1e-3, 0.5, 10, 1600]
+    dae = DAE(4, 2, corruption=GaussianCorruption(1), output="gaussian").fit(rows, epochs=0)
+    np.testing.assert_allclose(dae.scaler(rows)[1], [0.25, 0.5, 10, 16], rtol=1e-5)
+
+
 def test_a_gsn_with_default_settings_inpaints_better_than_the_mean_image():
     train, test = np.split(data.digits()[0].round(), [1500])
     gsn = GSN(64, [64, 16], seed=0).fit(train, epochs=30)
@@ -222,7 +228,7 @@ def test_gaussian_results_are_in_the_datas_units(hidden, noise):
         found += [model.transform(x), model.loss(x).item() - 6 * np.log(scale)]
         return [*found, model.score_estimate(x) * scale] if hidden == 4 else found
 
-    for raw, plain in zip(results(300.0, -5e3), results(1.0, 0.0), strict=True):
+    for raw, plain in zip(results(300.0, -5e3), results(50.0 if noise else 1.0, 0.0), strict=True):
         np.testing.assert_allclose(raw, plain, atol=1e-6)
 
 
