@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Self, Unpack
 
 import numpy as np
@@ -137,8 +138,10 @@ class Model(nn.Module):
     def _optimizer(self, recipe: Recipe, options: FitOptions) -> optim.Optimizer:
         given, lr, own = options.get("optimizer"), options.get("lr"), list(self.parameters())
         if given is None:
-            lr = recipe.lr if lr is None else lr
-            return optim.Adam(own, lr) if recipe.optimizer is None else recipe.optimizer(lr)
+            make = recipe.optimizer or partial(optim.Adam, own)
+            usual = make(recipe.lr if lr is None else lr)
+            usual.lr_was_chosen = lr is not None
+            return usual
         if lr is not None:
             raise ValueError("lr is for the model's own optimiser: set it in the one that you give")
         optimizer = given(own) if callable(given) else given

@@ -8,7 +8,7 @@ import numpy as np
 
 import minigrad as mg
 from minigrad import Tensor
-from minigrad.arrays import devices
+from minigrad.arrays import Array, devices
 
 
 class Batches(Protocol):
@@ -34,7 +34,8 @@ class Shuffler:
         self.arrays = [
             a.astype(like.dtype, copy=False) if a.dtype.kind == "f" else a for a in arrays
         ]
-        self.batch_size, self.device, self.order = batch_size, like.device, np.arange(lengths[0])
+        self.batch_size, self.device = batch_size, like.device
+        self.order: Array = np.arange(lengths[0])
 
     def __call__(self) -> Self:
         self.order = mg.random.current().permutation(len(self.order), self.device)

@@ -103,10 +103,8 @@ class Checkpoint:
     def _carry_over_changes(self, state: dict[str, Any], began_with: Values | None) -> None:
         """Put the optimiser's changed settings into the saved `state`, and refuse any others."""
         given = self.began_with
-        if began_with is None:  # format 1, where only the optimiser's defaults show a change
-            tunable = {path: value for path, value in _values(state).items() if _is_tunable(path)}
-            same = all(given.get(p, v) == v for p, v in tunable.items() if ".defaults." in p)
-            began_with = given if same else given | tunable
+        if began_with is None:
+            began_with = given | self._rates_to_replace(state)
         left = _as_left.get(self.objects["model"], {}).get(os.fspath(self.path), {})
         for path, last, holder, key in _leaves(state):
             new, first = given.get(path), began_with.get(path)
@@ -117,6 +115,12 @@ class Checkpoint:
             elif first == last and new != left.get(path, first):  # training leaves it be
                 raise ValueError(f"it was made with {path} {first!r}, not {new!r}")
         self.began_with = began_with
+
+    def _rates_to_replace(self, state: dict[str, Any]) -> Values:
+        """The rates in a file of format 1, if its optimiser's defaults show that lr was changed."""
+        rates = {p: v for p, v in _values(state).items() if _is_tunable(p) and p.endswith(".lr")}
+        changed = any(self.began_with.get(p, v) != v for p, v in rates.items() if "defaults" in p)
+        return rates if changed and self.objects["optimizer"].lr_was_chosen else {}
 
 
 def _is_tunable(path: str) -> bool:
@@ -162,7 +166,7 @@ def _comparable(value: object) -> object:
             if array.dtype.hasobject:
                 raise TypeError(f"a checkpoint compares numbers, text and arrays, not {part!r:.40}")
             digest.update(f"{array.dtype}{array.shape}".encode())
-            digest.update(array.data)
+            digest.update(array)
 
     if _is_plain(value):
         return value

@@ -10,7 +10,7 @@ import numpy as np
 
 import minigrad as mg
 from minigrad import Tensor
-from minigrad.arrays import Array, devices
+from minigrad.arrays import devices
 from minigrad.optim.optimizer import gradient_of
 
 Tensors = Tensor | Iterable[Tensor]
@@ -56,7 +56,7 @@ def clip_grad_value_(parameters: Tensors, clip_value: float) -> None:
     """Limit each entry of the gradients to ±`clip_value`."""
     limit = _limit("clip_value", clip_value)
     for grad in _gradients(parameters):
-        np.clip(mg.raw(grad), -limit, limit, out=grad.edit())
+        grad.edit()[...] = np.clip(mg.raw(grad), -limit, limit)
 
 
 def max_norm_(weights: Tensors, max_norm: float, dim: int = 0) -> None:
@@ -69,16 +69,18 @@ def max_norm_(weights: Tensors, max_norm: float, dim: int = 0) -> None:
         raise ValueError(f"max_norm must be positive and finite, got {max_norm}")
     for weight in _listed(weights):
         if weight.ndim >= 2:
-            values = np.moveaxis(weight.edit(), dim, 0)
+            values = weight.edit().swapaxes(dim, 0)
             squares = np.square(values).sum(axis=tuple(range(1, values.ndim)), keepdims=True)
             values *= max_norm / np.maximum(np.sqrt(squares), max_norm)
 
 
-def l1_penalty(weights: Tensors) -> Array:
+def l1_penalty(weights: Tensors) -> Tensor:
     """Σ |θ|, to be scaled and added to a loss. It pulls small and large weights equally."""
-    return sum(np.abs(weight).sum() for weight in _listed(weights))
+    first, *others = (abs(weight).sum() for weight in _listed(weights))
+    return sum(others, first)
 
 
-def l2_penalty(weights: Tensors) -> Array:
+def l2_penalty(weights: Tensors) -> Tensor:
     """Σ θ². Adding λ times this to a loss is the same as `weight_decay=2λ`."""
-    return sum(np.square(weight).sum() for weight in _listed(weights))
+    first, *others = ((weight**2).sum() for weight in _listed(weights))
+    return sum(others, first)

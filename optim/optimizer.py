@@ -21,6 +21,8 @@ class Optimizer(mg.Saveable):
     """
 
     fixed: ClassVar[dict[str, bool]] = {"maximize": False}  # PyTorch's switches that we lack
+    lr_was_chosen = True  # False for a model's default, which yields to a checkpoint of format 1
+    _settings: ClassVar[tuple[str, ...]] = ("lr_was_chosen",)
 
     def __init__(self, params: Iterable[Any], **defaults: Any):
         if isinstance(params, Tensor):
@@ -75,9 +77,11 @@ class Optimizer(mg.Saveable):
             dropped = set_to_none or parameter.grad is None
             parameter.grad = None if dropped else Tensor(np.zeros_like(mg.raw(parameter)))
 
-    def backward(self, loss: Callable[[], Array]) -> Array:
+    def backward(self, loss: Callable[[], Array]) -> Tensor:
         """Call `loss`, fill in `.grad`, and return the value. Newton and T1-T2 do more here."""
         value = loss()
+        if not isinstance(value, Tensor):
+            raise TypeError(f"the loss must be computed from the parameters, but is {value!r:.40}")
         value.backward()
         return value
 
@@ -148,9 +152,9 @@ class Optimizer(mg.Saveable):
 
 def gradient_of(parameter: Tensor) -> Tensor:
     """`parameter.grad` as a tensor. A user may have set it to an array, say one from `mg.grad`."""
-    if not isinstance(parameter.grad, Tensor):
-        parameter.grad = mg.tensor(parameter.grad, parameter.dtype, parameter.device)
-    grad: Tensor = parameter.grad
+    grad = parameter.grad
+    if not isinstance(grad, Tensor):
+        grad = parameter.grad = mg.tensor(mg.raw(grad), parameter.dtype, parameter.device)
     if grad.shape != parameter.shape:
         raise ValueError(f"a parameter of shape {parameter.shape} has a .grad of {grad.shape}")
     return grad

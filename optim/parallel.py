@@ -76,15 +76,12 @@ class Ranks:
 
             params = [p for p in optimizer.parameters() if p.requires_grad]
             # One message carries everything. A branch may have run on some ranks only.
-            used = np.array([p.grad is not None for p in params], np.float32)
-            parts = [
-                np.zeros(p.shape, p.dtype) if p.grad is None else mg.raw(p.grad) for p in params
-            ]
-            parts = [devices.asarray(part, "cpu") for part in (used, *parts)]
-            message = flatten(parts)
+            has_grad = np.array([p.grad is not None for p in params], np.float32)
+            own = [np.zeros(p.shape, p.dtype) if p.grad is None else p.grad.numpy() for p in params]
+            message = flatten([has_grad, *own])
             message *= self.weights[-1]
             self.comm.Allreduce(MPI.IN_PLACE, message)
-            used, *grads = unflatten(message, parts)
+            used, *grads = unflatten(message, [has_grad, *own])
             for p, grad, was_used in zip(params, grads, used, strict=True):
                 p.grad = Tensor(devices.asarray(grad, p.device, p.dtype)) if was_used else None
             if before_step is not None:

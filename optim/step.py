@@ -21,7 +21,8 @@ def train_step(
 ) -> dict[str, Tensor]:
     """One update that lowers `loss(*batch)`. Returns the "loss" before it, and any `sum_parts`."""
     optimizer.zero_grad()
-    outer = _parts.set(parts := {})
+    parts: dict[str, Tensor] = {}
+    outer = _parts.set(parts)
     try:
         value = optimizer.backward(lambda: loss(*batch))
     finally:

@@ -187,11 +187,11 @@ def _mean_losses(
         absent = np.zeros_like(mg.raw(steps[0]["loss"]))
         values = [mg.raw(step[name]) if name in step else absent for step in steps]
         joined = devices.concatenate([value.reshape(1) for value in values])
-        return ranks.average(devices.asarray(joined, "cpu"))
+        return ranks.average(Tensor(joined).numpy())
 
     columns = {name: column(name) for name in {name: None for step in steps for name in step}}
     diverged = np.flatnonzero(~np.isfinite(columns["loss"])) + 1
-    finite = [np.isfinite(mg.raw(p)).all().reshape(1) for p in optimizer.parameters()]
+    finite = [np.isfinite(mg.raw(p).ravel()).all(keepdims=True) for p in optimizer.parameters()]
     weights_finite = devices.concatenate(finite).all()
     if len(diverged) or not weights_finite:
         raise FloatingPointError(

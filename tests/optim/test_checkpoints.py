@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_equal
 
 import minigrad as mg
-from minigrad import nn, optim
+from minigrad import models, nn, optim
 from tests.optim.test_training import LABELS, ROWS, at_step, interrupt
 from tests.saved import make
 
@@ -123,6 +123,17 @@ def test_a_changed_learning_rate_takes_effect_on_a_file_of_format_1(path):
         return net[-1].weight.numpy()
 
     assert_equal(trained(3, 0.0), trained(2, 0.1))
+
+
+def test_a_models_new_default_rate_leaves_that_of_format_1_alone(path):
+    def rate(**options):
+        shutil.copy(make.FOLDER / "runs" / "dae.npz", path)
+        model = make.MODELS["dae"][0]()
+        options |= {"epochs": 3, "batch_size": 4, "checkpoint": path, "resume": True}
+        model.fit_with(models.Recipe(lr=0.5), make.X, **options)
+        return mg.load(path)["optimizer"]["param_groups"][0]["lr"]
+
+    assert [rate(), rate(lr=0.25)] == [0.003, 0.25]
 
 
 def test_the_objects_of_an_interrupted_run_resume_it(path):
