@@ -162,11 +162,12 @@ def _comparable(value: object) -> object:
             for item in part:
                 add(item)
         elif part is not None:
-            array = np.ascontiguousarray(devices.asarray(mg.raw(part), "cpu"))
+            array = np.asarray(devices.asarray(mg.raw(part), "cpu"))
             if array.dtype.hasobject:
                 raise TypeError(f"a checkpoint compares numbers, text and arrays, not {part!r:.40}")
             digest.update(f"{array.dtype}{array.shape}".encode())
-            digest.update(array)
+            for block in np.array_split(array.ravel(), 1 + array.nbytes // 2**24):
+                digest.update(block.tobytes())
 
     if _is_plain(value):
         return value

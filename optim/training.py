@@ -191,7 +191,7 @@ def _mean_losses(
 
     columns = {name: column(name) for name in {name: None for step in steps for name in step}}
     diverged = np.flatnonzero(~np.isfinite(columns["loss"])) + 1
-    finite = [np.isfinite(mg.raw(p).ravel()).all(keepdims=True) for p in optimizer.parameters()]
+    finite = [np.atleast_1d(np.isfinite(mg.raw(p)).all()) for p in optimizer.parameters()]
     weights_finite = devices.concatenate(finite).all()
     if len(diverged) or not weights_finite:
         raise FloatingPointError(
