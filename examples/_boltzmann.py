@@ -22,7 +22,7 @@ def add_stack_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--hidden", type=positive, nargs="+", metavar="SIZE", help="the hidden layers, upwards")
     add("--lr", type=float, help="default: depends on the layers' sizes")
-    add("--k", type=positive, help="Gibbs steps per update (default: 1; 5 on MNIST)")
+    add("--k", type=positive, help="Gibbs steps per update (default: 1; 5 for a large model)")
     add("--first-layer", type=Path, metavar="FILE", help="start from the rbm.npz of rbm_cd.py")
     add_ais_flags(parser)
 

@@ -29,7 +29,7 @@ def main(run: Run) -> None:
     if args.first_layer:
         dbm.grow_from(load_rbm(args.first_layer, dbm.sizes))
     elif args.pretrain_epochs != 0:
-        epochs = args.pretrain_epochs or (10 if large else 40)
+        epochs = args.pretrain_epochs or (10 if large else None)
         dbm.pretrain(images.train, epochs=epochs, **run.training("pretraining"))
 
     def evaluate() -> dict[str, float]:
@@ -39,10 +39,7 @@ def main(run: Run) -> None:
 
     options = run.training()
     options["evaluate"] = evaluate
-    # A large machine's chains mix slowly. With longer steps or fewer sweeps they miss whole modes,
-    # whose probability then grows unchecked.
-    epochs, lr, k = (20, 0.01, 5) if large else (150, None, 1)
-    dbm.fit(images.train, epochs=args.epochs or epochs, lr=args.lr or lr, k=args.k or k, **options)
+    dbm.fit(images.train, pretrain=False, epochs=args.epochs, lr=args.lr, k=args.k, **options)
     mg.save(dbm, run.path("dbm.npz"))
 
     save_tiles(run.path("samples.png"), dbm.sample(100, means=True), "Samples of the DBM")

@@ -26,17 +26,15 @@ def main(run: Run) -> None:
     hidden = args.hidden or ([500, 2000] if large else [20, 64])
     dbn = models.DBN([test.shape[1], *hidden], seed=args.seed)
 
-    epochs = [args.epochs or (20 if large else 100)] * len(hidden)
+    epochs = [args.epochs] * len(hidden)
     if args.first_layer:
         dbn.rbms[0], epochs[0] = load_rbm(args.first_layer, dbn.sizes), 0
-    # With one Gibbs step, a wide top RBM can grow a mode that its chains never visit.
-    k = args.k or (5 if large else 1)
-    dbn.fit(images.train, epochs=epochs, lr=args.lr, k=k, **run.training())
+    dbn.fit(images.train, epochs=epochs, lr=args.lr, k=args.k, **run.training())
     mg.save(dbn, run.path("dbn.npz"))
 
     save_tiles(run.path("samples.png"), dbn.sample(100, means=True), "Samples of the DBN")
     metrics = score_stack(dbn, images.train, test, args)
-    if images.train_labels.min() >= 0:  # a file of your own has no labels
+    if images.train_labels.min() >= 0:  # a file of your own may have no labels
         untrained = models.DBN(dbn.sizes, seed=args.seed)
         metrics["test_error"] = fine_tune(run, dbn, images, "classifier")
         metrics["test_error_without_pretraining"] = fine_tune(run, untrained, images, "baseline")

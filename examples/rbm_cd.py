@@ -4,6 +4,7 @@
   python examples/rbm_cd.py --data mnist    500 hidden units, 20 epochs, likelihood by AIS: minutes
   python examples/rbm_cd.py --paper         the same for 80 epochs
 
+Those train by PCD. A table of your own gets the defaults of `RBM.fit`: tempering, if it is small.
 The gradient comes from differentiating a difference of free energies: see models/energy/rbm.py.
 """
 
@@ -17,11 +18,11 @@ from _figures import figure, save_curves, save_tiles, show_tiles
 
 import minigrad as mg
 from minigrad import models
-from minigrad.arrays import Array
+from minigrad.arrays import HostArray
 
 parser = flags(__doc__)
 parser.add_argument("--hidden", type=positive, help="default: 16, or 500 for MNIST-sized rows")
-parser.add_argument("--method", choices=["cd", "pcd", "tempering"], default="pcd")
+parser.add_argument("--method", choices=["cd", "pcd", "tempering"])
 parser.add_argument("--k", type=positive, default=1, help="Gibbs steps for each update")
 parser.add_argument("--final-k", type=positive, help="let k rise to this during training")
 parser.add_argument("--gradient", choices=["centred", "enhanced", "plain"], default="centred")
@@ -39,7 +40,8 @@ def main(run: Run) -> None:
         rbm = load_rbm(args.start, [rbm.n_visible, rbm.n_hidden])
 
     # The true likelihood is watched if it is cheap. If not, a stand-in that needs no log Z.
-    exact = rbm.n_hidden <= 16 and not large
+    # A file with few rows gets many short epochs, and then nothing else is cheap enough.
+    exact = rbm.n_hidden <= 16 and not large and len(images.train) >= 1000
     watched = "log_likelihood" if exact else "pseudo_log_likelihood"
 
     def evaluate() -> dict[str, float]:
@@ -50,9 +52,9 @@ def main(run: Run) -> None:
     options["evaluate"] = evaluate
     rbm.fit(
         images.train,
-        epochs=args.epochs or (80 if args.paper else 20 if large else 100),
+        epochs=args.epochs or (80 if args.paper else 100 if images.name == "digits" else None),
         lr=args.lr,
-        method=args.method,
+        method=args.method or ("pcd" if images.name == "digits" else None),  # it mixes well there
         k=(args.k, args.final_k or args.k),
         gradient=args.gradient,
         **options,
@@ -82,7 +84,7 @@ def main(run: Run) -> None:
     )
 
 
-def draw_filters(run: Run, rbm: models.RBM, bits: Array) -> None:
+def draw_filters(run: Run, rbm: models.RBM, bits: HostArray) -> None:
     """Each hidden unit's weights, and what it says about the image (Berglund 2017, Eq. 3.73)."""
     order = np.argsort(-bits)
     shown = order[np.linspace(0, len(order) - 1, min(len(order), 64)).astype(int)]

@@ -114,7 +114,9 @@ class Categorical(Distribution):
     """
 
     def __init__(self, sizes: Sequence[int] | None = None):
-        self.sizes = None if sizes is None else list(sizes)
+        if sizes is not None and (np.ndim(sizes) != 1 or any(n < 1 or n % 1 for n in sizes)):
+            raise ValueError(f"sizes must list each group's number of classes, got {sizes!r}")
+        self.sizes = None if sizes is None else [int(size) for size in sizes]
 
     def by_group(self, f: Callable[[Array], Array], a: Array) -> Array:
         """`f`, which works along the last axis, of each group. The results stand side by side."""

@@ -67,7 +67,9 @@ def test_a_saved_model_has_todays_attributes(name):
     model, fresh = mg.load(make.FOLDER / f"{name}.npz"), new()
     today = fresh if data is None else new().fit(*data, **make.BRIEFLY)
     assert list(model.state_dict()) == list(today.state_dict())
-    assert set(layout(model)) <= {*layout(fresh), *layout(today)}
+    known = {*layout(fresh), *layout(today)}
+    known |= {path.replace("ParallelTempering", "PCD") for path in known}  # the stored default
+    assert set(layout(model)) <= known
 
 
 def test_a_saved_untrained_model_starts_from_the_data():

@@ -46,7 +46,7 @@ def with_minigrad(work: str, device: str) -> Step:
         return [rbm.transform(rows[:BATCH]), stiff.weight.numpy() - before]
 
     def anneal_fingerprint() -> list[Any]:
-        x = mg.tensor(rows[:BATCH], device=device).data
+        x = mg.raw(mg.tensor(rows[:BATCH], device=device))
         results = rbm.path().log_density(x, 0.5), build(SATURATE).path().transition(x, 0.5).sum(1)
         return [mg.Tensor(result).numpy() for result in results]
 

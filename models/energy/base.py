@@ -1,23 +1,25 @@
 """What all Boltzmann machines share: training, log Z, sampling, and filling in missing values."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Self, Unpack
+from typing import Any, Self, TypeAlias, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 import minigrad as mg
 from minigrad import Tensor, nn, optim
-from minigrad.arrays import Array, HostArray, Operand, devices
+from minigrad.arrays import Array, HostArray, Operand
 from minigrad.data import check_counts
-from minigrad.data.checks import as_numbers
 from minigrad.models.energy import partition
 from minigrad.models.energy.centring import Offsets, centre_gradients
-from minigrad.models.energy.gibbs import BlockGibbs, SingleSiteGibbs, is_model, temper
+from minigrad.models.energy.gibbs import BlockGibbs, Clamped, SingleSiteGibbs, is_model, temper
 from minigrad.models.energy.partition import Estimate, block_rows
-from minigrad.models.energy.samplers import CD, PCD, choose_sampler
-from minigrad.models.energy.units import Units
+from minigrad.models.energy.samplers import CD, choose_sampler, default_sampler
+from minigrad.models.energy.scale import LearnedScale
+from minigrad.models.energy.units import Gaussian, Units
 from minigrad.models.model import FitOptions, Model, Recipe, StackOptions
+
+Chain: TypeAlias = Callable[[Array, int, bool], Array]  # rows with NaN, steps, means -> states
 
 
 class EnergyOptions(StackOptions, total=False):
@@ -36,6 +38,7 @@ class EnergyModel(Model):
 
     `sampler` gives the negative phase. `offsets` holds each layer's running mean on the data,
     which centres the gradient and is the base distribution of annealing. Neither is a parameter.
+    `scaler` turns the data into the states of Gaussian visible units, and is None for others.
     """
 
     starts_at_zero = "visible_bias"
@@ -54,7 +57,9 @@ class EnergyModel(Model):
             Tensor(kind.mean(mg.raw(mg.zeros(size, dtype, device))))
             for size, kind in zip(sizes, units, strict=True)
         )
-        self.sampler: CD = PCD()
+        self.sampler: CD = default_sampler(sum(sizes))
+        gaussian = isinstance(units[0], Gaussian)
+        self.scaler = LearnedScale(sizes[0], device, dtype) if gaussian else None
 
     # ------------------------------------------------------------------- what a machine defines
 
@@ -72,7 +77,7 @@ class EnergyModel(Model):
 
     def _default_lr(self) -> float:
         """A step changes a hidden unit's input by a sum over v, so it shrinks as v widens."""
-        return min(1.5, 100 / self.n_visible) * (1 if self.units[0].unit_interval else 0.05)
+        return min(1.5, 100 / self.n_visible) * (1 if self.units[0].unit_interval else 0.1)
 
     def _centre_gradients(self, offsets: list[Array]) -> None:
         centre_gradients(*self._layers(), offsets)
@@ -93,59 +98,85 @@ class EnergyModel(Model):
     ) -> Self:
         """Raise the likelihood of `data` by SGD. A second call carries on from the first.
 
-        data:     rows. For binary units, values between 0 and 1 are sampled anew in each batch.
+        data:     rows, with NaN for what is missing. For binary and categorical units, values
+                  between 0 and 1 are probabilities, which are sampled anew in each batch.
         method:   "cd", "pcd", "tempering" or a sampler, to replace `sampler`.
         k:        Gibbs steps for each update. A pair, such as (1, 25), rises during training.
         n_chains: the number of persistent chains. With a `method`, by default `batch_size`.
         gradient: "centred", "enhanced" (centred between the data and the model) or "plain". By
                   default it is centred, unless a parameter is frozen.
+        weight_decay: by default 0.1 / rows, or 0 if you give `lr` or over 10,000 rows.
+
+        By default there are 20 epochs, or as many more as make 2,000 updates.
         """
-        rows, batch_size = self._visible(data), options.get("batch_size", 100)
+        rows, batch_size = self._visible(data, missing=True), options.get("batch_size", 100)
+        mean, missing = _column_means(rows), bool(np.isnan(rows.sum()))
+        grey = self.units[0].unit_interval and bool(((rows > 0) & (rows < 1)).any())
         first_k, last_k = k if isinstance(k, tuple | list) and len(k) == 2 else (k, k)
         check_counts(batch_size=batch_size, k=1 if k is None else last_k)
-        if not 0 <= momentum < 1:
-            raise ValueError(f"momentum must lie in [0, 1), got {momentum}")
-        if options.get("optimizer") is not None and (momentum or weight_decay):
-            raise ValueError("set momentum and weight_decay in the optimizer that you give")
         gradient = self._choose_gradient(gradient, options.get("optimizer"))
+        sgd = self._sgd(len(rows), gradient, momentum, weight_decay, options)
         self.sampler = choose_sampler(self.sampler, method, first_k, n_chains, batch_size)
-        grey = self.units[0].unit_interval and bool(((rows > 0) & (rows < 1)).any())
-
-        # Small batches are noisier, momentum lengthens every step, and uncentred steps overshoot.
-        lr = self._default_lr() * min(1, batch_size / 100) ** 0.5 * (1 - momentum)
-        lr /= 5 if gradient == "plain" else 1
-        weights, biases = self._layers()
-        groups = [{"params": weights, "weight_decay": weight_decay or 0.0}, {"params": biases}]
-
-        def loss(batch: Tensor) -> Array:
-            return self.loss(Tensor(self.rng.bernoulli(batch)) if grey else batch)
 
         def on_progress(done: float) -> None:
             if done == 0:
-                self._measure(rows)
+                self._centre_on(mean)
             if first_k != last_k:
                 self.sampler.k = round(first_k + done * (last_k - first_k))
 
+        def learn_scale() -> None:  # a caller's optimiser has moved it, so only its floor is left
+            if self.scaler is not None:
+                share = 0.1 if options.get("optimizer") is None else 0.0
+                self.scaler.descend(share * sgd.param_groups[0]["lr"] * sgd.lr_scale)
+
         recipe = Recipe(
-            lr=lr,
-            optimizer=lambda lr: optim.SGD(groups, lr, momentum),
-            loss=loss,
+            updates=2000,
+            optimizer=lambda lr: sgd,
+            loss=lambda batch: self.loss(Tensor(self._drawn(mg.raw(batch), grey, missing))),
             before_step=lambda: self._centre(gradient),
+            after_step=learn_scale,
             on_progress=on_progress,
             settings={"gradient": gradient, "k": (first_k, last_k)},
         )
         self.fit_with(recipe, rows, **options)
         if not self.history:  # epochs=0 prepares a loop of the caller's own
-            self._measure(rows)
+            self._centre_on(mean)
         return self
 
     def initialize(self, data: Array) -> None:
         """Start as the best model with independent visible units."""
-        self._measure(data)
+        if self.scaler is not None:
+            self.scaler.measure(data)
+        self._centre_on(_column_means(data))
         self._layers()[1][0].edit()[...] = self._base_bias(0)
 
-    def _measure(self, rows: Array) -> None:
-        self.offsets[0].edit()[...] = rows.mean(axis=0, dtype=np.float64)
+    def _sgd(
+        self, n_rows: int, gradient: str, momentum: float, decay: float | None, options: FitOptions
+    ) -> optim.SGD:
+        if not 0 <= momentum < 1:
+            raise ValueError(f"momentum must lie in [0, 1), got {momentum}")
+        if options.get("optimizer") is not None and (momentum or decay):
+            raise ValueError("set momentum and weight_decay in the optimizer that you give")
+        if (lr := options.get("lr")) is None:
+            # Small batches are noisier, momentum lengthens each step, and plain steps overshoot.
+            lr = self._default_lr() * min(1, options.get("batch_size", 100) / 100) ** 0.5
+            lr = lr * (1 - momentum) / (5 if gradient == "plain" else 1)
+            if decay is None and n_rows <= 10_000:  # a N(0, 10) prior, against overfitting few rows
+                decay = 0.1 / n_rows
+        weights, biases = self._layers()
+        groups = [{"params": weights, "weight_decay": decay or 0.0}, {"params": biases}]
+        return optim.SGD(groups, lr, momentum)
+
+    def _drawn(self, rows: Array, grey: bool, missing: bool) -> Array:
+        """Rows as training sees them: with draws for their probabilities, and for their NaN."""
+        drawn = self.units[0].draw(rows) if grey else rows
+        if not missing:
+            return drawn
+        guess = self._guess(np.where(np.isnan(rows), rows, drawn), steps=10)[0]
+        return np.where(np.isnan(rows), self._as_rows(guess), drawn)
+
+    def _centre_on(self, mean: Array) -> None:
+        self.offsets[0].edit()[...] = mg.raw(self._states(mean))
 
     def _move_offsets(self, hidden: Sequence[Array]) -> None:
         """In training mode, move the hidden layers' offsets towards their means on a batch."""
@@ -216,7 +247,7 @@ class EnergyModel(Model):
                 if start is None:
                     states = self._run_chains(path.sample_base(n_chains), 1000, anneal=True)
                 else:
-                    states = self._chain_states(self._visible(start)[:n_chains])
+                    states = self._chain_states(self._start(start)[:n_chains])
                 return partition.reverse_ais(path, states, steps)
         raise ValueError(f'unknown method {method!r}: use "auto", "exact", "ais" or "reverse_ais"')
 
@@ -240,62 +271,98 @@ class EnergyModel(Model):
         def run(x: Array) -> Array:
             x = x if start is None else self._chain_states(x)
             x = self._run_chains(x, steps - 1, anneal=start is None)
-            return (path.conditional_mean if means else path.transition)(x)
+            return self._as_rows((path.conditional_mean if means else path.transition)(x))
 
         if start is None:
             with self._inference():
                 first = path.sample_base(n)
         else:
-            rows = self._visible(start)
+            rows = self._start(start)
             first = np.tile(rows, (-(-n // len(rows)), 1))[:n]
-        return self._report(lambda x: run(x)[:, : self.n_visible], first, rows=self._block())
+        return self._report(run, first, rows=self._block())
 
-    def _run_chains(self, x: Array, steps: int, anneal: bool) -> Array:
+    def _run_chains(
+        self, x: Array, steps: int, anneal: bool, clamped: Array | None = None
+    ) -> Array:
         path = self.path()
         for step in range(steps):
-            x = path.transition(x, min(1.0, 2 * (step + 1) / steps) if anneal else 1.0)
+            x = path.transition(x, min(1.0, 2 * (step + 1) / steps) if anneal else 1.0, clamped)
         return x
 
     def impute(self, data: ArrayLike, *, steps: int = 200, means: bool = False) -> HostArray:
         """`data` with each NaN replaced by a draw from P(missing | known), by clamped sampling.
 
-        With `means`, by its mean over the second half of the chain.
+        With `means`, by E[missing | known]: an average over the steps of 2 to 32 chains, the more
+        the smaller the job. The chains are tempered, if the machine can afford that.
         """
+        return self._impute(self._clamped_chain, data, steps, means)
+
+    def _impute(self, chain: Chain, data: ArrayLike, steps: int, means: bool) -> HostArray:
         check_counts(steps=steps)
-        values = as_numbers(mg.raw(data), "data")
-        missing = np.isnan(values)
-        rows = self._visible(np.where(missing, 0, values))
-        path, width = self.path(), self.n_visible
+        given = self._visible(data, missing=True)
+        n_chains = min(32, max(2, 2**16 // (len(given) * self._width()))) if means else 1
 
-        def fill(v: Array, known: Array) -> Array:
-            x = self._chain_states(np.where(known, v, path.sample_base(len(v))[:, :width]))
-            clamped, total = np.zeros_like(x, dtype=bool), 0.0
-            clamped[:, :width] = known
-            for step in range(steps):
-                x = path.transition(x, 1.0, clamped)
-                if means and step >= steps // 2:
-                    total = total + path.conditional_mean(x) / (steps - steps // 2)
-            return np.where(clamped, x, total if means else x)[:, :width]
+        def fill(rows: Array) -> Array:
+            ends = self._as_rows(chain(np.repeat(rows, n_chains, axis=0), steps, means))
+            return np.where(np.isnan(rows), ends.reshape(len(rows), n_chains, -1).mean(1), rows)
 
-        return self._report(fill, rows, devices.asarray(~missing, self.device), rows=self._block())
+        return self._report(fill, given, rows=self._block() // max(n_chains, 8))
+
+    def _guess(self, rows: Array, steps: int) -> tuple[Array, Array]:
+        """States annealed from noise with the known values of `rows` clamped, and that mask."""
+        known, noise = ~np.isnan(rows), self.path().sample_base(len(rows))[:, : self.n_visible]
+        x = self._chain_states(np.where(known, mg.raw(self._states(rows)), noise))
+        clamped = np.zeros_like(x, dtype=bool)
+        clamped[:, : self.n_visible] = known
+        return self._run_chains(x, steps, True, clamped), clamped
+
+    def _clamped_chain(self, rows: Array, steps: int, means: bool) -> Array:
+        """The last state of a chain for each row, or its mean after a burn-in."""
+        x, clamped = self._guess(rows, steps // 4)
+        path, sampler, total = self.path(), default_sampler(self._width()), np.zeros_like(x)
+        sampler.n_chains, kept = len(x), steps - steps // 2
+        for step in range(steps // 4, steps):
+            x = sampler(Clamped(path, clamped), x)
+            if means and step >= steps // 2:
+                total = total + path.conditional_mean(x) / kept
+        return total if means else x
 
     # ---------------------------------------------------------------------------------- helpers
 
-    def _visible(self, values: ArrayLike) -> Array:
-        return self._rows(values, self.n_visible, self.units[0].unit_interval)
+    def _visible(self, values: ArrayLike, missing: bool = False) -> Array:
+        rows = self._rows(values, self.n_visible, self.units[0].unit_interval, missing=missing)
+        self.units[0].check(rows)
+        return rows
+
+    def _states(self, rows: Array) -> Array:
+        """The visible units' states: the rows themselves, unless the units are Gaussian."""
+        return rows if self.scaler is None else self.scaler(rows)
+
+    def _as_rows(self, x: Array) -> Array:
+        """The visible part of chains' states, in the data's units."""
+        v = x[:, : self.n_visible]
+        return v if self.scaler is None else self.scaler.restore(v)
+
+    def _log_volume(self) -> Operand:
+        """What a state's free energy gains as that of a row of data."""
+        return 0.0 if self.scaler is None else self.scaler.log_volume()
+
+    def _start(self, data: ArrayLike) -> Array:
+        return mg.raw(self._states(self._visible(data)))
 
     def _batch(self, batch: ArrayLike) -> Tensor:
-        """A batch as a tensor. One that is a tensor already is not read, only measured."""
+        """A batch's visible states. The values of a tensor are not checked, only its shape."""
         if not isinstance(batch, Tensor):
-            return Tensor(self._visible(batch).copy())
+            batch = Tensor(self._visible(batch).copy())
         if batch.shape[1:] != (self.n_visible,):
             raise ValueError(f"expected rows of {self.n_visible} values, got shape {batch.shape}")
-        return batch if batch.dtype == self.dtype else batch.astype(self.dtype)
+        return self._states(batch if batch.dtype == self.dtype else batch.astype(self.dtype))
 
     def _per_row(
         self, compute: Callable[[Array], Array], data: ArrayLike, rows: int | None = None
     ) -> HostArray:
-        return self._report(compute, self._visible(data), rows=rows or self._block())
+        """`compute` of the visible states, as one NumPy array."""
+        return self._report(compute, self._start(data), rows=rows or self._block())
 
     def _width(self) -> int:
         return sum(offset.size for offset in self.offsets)
@@ -319,4 +386,18 @@ class EnergyModel(Model):
 
     def _from_format_1(self, state: dict[str, Any]) -> dict[str, Any]:
         state["offsets"] = {str(layer): offset for layer, offset in enumerate(state["offsets"])}
+        stored = state["sampler"]  # in a checkpoint a plain dict, which does not name its class
+        if type(stored) is dict and "n_temperatures" in vars(self.sampler).keys() - stored.keys():
+            del state["sampler"]  # the default was PCD, and the run goes on with today's
         return super()._from_format_1(state)
+
+
+def _column_means(rows: Array) -> Array:
+    """In float64, and over the known values."""
+    mean = rows.mean(axis=0, dtype=np.float64)
+    if not np.isnan(mean).any():
+        return mean
+    known = ~np.isnan(rows)
+    if not (seen := known.any(axis=0)).all():
+        raise ValueError(f"column {int(seen.argmin())} of data is all NaN, so it cannot be learned")
+    return np.where(known, rows, 0).sum(axis=0, dtype=np.float64) / known.sum(axis=0)

@@ -15,17 +15,18 @@ from minigrad.data import check_counts
 from minigrad.models.energy.base import EnergyOptions
 from minigrad.models.energy.gibbs import Block, BlockGibbs
 from minigrad.models.energy.rbm import RBM
-from minigrad.models.energy.stacking import check_sizes, train_stack
+from minigrad.models.energy.samplers import AFFORDABLE_UNITS, DEEP_STEPS
+from minigrad.models.energy.stacking import check_sizes, is_first_rank, train_stack
 from minigrad.models.energy.units import Binary
 from minigrad.models.energy.variational import MeanFieldModel
+from minigrad.optim.checkpoints import check_path
 
 
 class DBM(MeanFieldModel):
     """Binary layers x₀ = v, x₁, …, with E = −Σ_l x_lᵀ W_l x_{l+1} − Σ_l b_lᵀx_l.
 
-    `sizes` runs from the visible layer up, and so do `weights` and `biases`. `pretrain` is
-    optional. `fit` trains all layers together: `inference_steps` sweeps of mean field give the
-    positive phase, and the sampler gives the negative one.
+    `sizes` runs from the visible layer up, and so do `weights` and `biases`. In `loss`,
+    `inference_steps` sweeps of mean field give the positive phase, and `sampler` the negative one.
     """
 
     starts_at_zero = "biases.0"
@@ -45,6 +46,8 @@ class DBM(MeanFieldModel):
         shapes = itertools.pairwise(self.sizes)
         self.weights = nn.ParameterList([self._initial_weight(s, device, dtype) for s in shapes])
         self.biases = nn.ParameterList([nn.Parameter(mg.zeros(n, dtype, device)) for n in sizes])
+        if sum(self.sizes) > AFFORDABLE_UNITS:
+            self.sampler.k = DEEP_STEPS
 
     def _input(self, level: int, layers: Mapping[int, Array]) -> Array:
         """What a layer gets from those of its two neighbours that are in `layers`."""
@@ -109,17 +112,45 @@ class DBM(MeanFieldModel):
         return list(self.weights), list(self.biases)
 
     def _default_lr(self) -> float:
-        return super()._default_lr() / 3
+        """Without tempering, the chains keep up only with short steps."""
+        lr = super()._default_lr() / 3
+        return lr if sum(self.sizes) <= AFFORDABLE_UNITS else min(lr, 0.01)
+
+    def fit(
+        self,
+        data: ArrayLike,
+        *,
+        pretrain: bool = True,
+        epochs: int | None = None,
+        **options: Unpack[EnergyOptions],
+    ) -> Self:
+        """Train all layers together, as `RBM.fit` does.
+
+        An untrained machine is first given to `pretrain`, with the same `epochs` and `batch_size`.
+        With `pretrain=False` it starts from small random weights, and its upper layers often fade.
+        """
+        path, batch_size = options.get("checkpoint"), options.get("batch_size", 100)
+        wanted = pretrain and epochs != 0 and len(self.sizes) > 2 and not self.trained
+        if wanted and is_first_rank(options):  # the other ranks get its parameters
+            check_counts(epochs=1 if epochs is None else epochs, batch_size=batch_size)
+            if path is None or not check_path(path, options.get("resume", False)):
+                progress = options.get("progress", False)
+                self.pretrain(data, epochs=epochs, batch_size=batch_size, progress=progress)
+        return super().fit(data, epochs=epochs, **options)
 
     def pretrain(
-        self, data: ArrayLike, *, epochs: int | Sequence[int] = 10, **options: Unpack[EnergyOptions]
+        self,
+        data: ArrayLike,
+        *,
+        epochs: int | Sequence[int] | None = None,
+        **options: Unpack[EnergyOptions],
     ) -> Self:
         """Set all parameters from a stack of RBMs. `options` go to the `fit` of each.
 
         In the DBM a middle layer hears from two sides, so each RBM's weights are halved. The
         bottom and top layers hear from one, so their RBMs hold two tied copies of them.
         """
-        rows, last = self._visible(data), len(self.sizes) - 1
+        rows, last = self._visible(data, missing=True), len(self.sizes) - 1
         if last == 1:
             raise ValueError("pre-training needs two hidden layers or more: call fit")
         kinds = [Doubled() if level in (0, last) else Binary() for level in range(last + 1)]

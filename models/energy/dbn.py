@@ -23,9 +23,11 @@ from minigrad.models.energy.partition import (
     log_sum_over_states,
 )
 from minigrad.models.energy.rbm import RBM
+from minigrad.models.energy.samplers import AFFORDABLE_UNITS, DEEP_STEPS
 from minigrad.models.energy.stacking import check_sizes, train_stack
-from minigrad.models.energy.units import Units
+from minigrad.models.energy.units import Kind
 from minigrad.models.model import Model
+from minigrad.models.standardizer import Standardizer
 
 
 class DBN(Model):
@@ -39,7 +41,7 @@ class DBN(Model):
         self,
         sizes: Sequence[int],
         *,
-        visible: str | Units = "binary",
+        visible: Kind = "binary",
         seed: int | None = None,
         device: str | None = None,
         dtype: DTypeLike = np.float32,
@@ -53,16 +55,22 @@ class DBN(Model):
             )
         for rbm in self.rbms:  # one stream, so that an `evaluate` which uses any RBM disturbs none
             rbm.rng = self.rng
+            if rbm.n_visible + rbm.n_hidden > AFFORDABLE_UNITS:
+                rbm.sampler.k = DEEP_STEPS
         self._mark_rng()  # so that no draw by an RBM changes the first `fit`
 
     def fit(
-        self, data: ArrayLike, *, epochs: int | Sequence[int] = 20, **options: Unpack[EnergyOptions]
+        self,
+        data: ArrayLike,
+        *,
+        epochs: int | Sequence[int | None] | None = None,
+        **options: Unpack[EnergyOptions],
     ) -> Self:
         """Train the RBMs one at a time, from the bottom. `options` go to the `fit` of each.
 
         `epochs` may give each its own count, with 0 for one that is trained already.
         """
-        rows = self.rbms[0]._visible(data)
+        rows = self.rbms[0]._visible(data, missing=True)
         with self._training():
             self.history = train_stack(list(self.rbms), rows, epochs, options, _start_as_mirror)
         self.trained = True
@@ -71,29 +79,34 @@ class DBN(Model):
     def loss(self, batch: ArrayLike) -> Tensor:
         """The sum of the RBMs' losses, each on a sample of the layer below it."""
         with self.rng:
-            layers = self._sample_up(mg.raw(self.rbms[0]._batch(batch)))[0]
-        return sum(rbm.loss(Tensor(x)) for rbm, x in zip(self.rbms, layers, strict=True))
+            upper = self._sample_up(mg.raw(self.rbms[0]._batch(batch)))[1:]
+        inputs = [batch, *map(Tensor, upper)]
+        return sum(rbm.loss(x) for rbm, x in zip(self.rbms, inputs, strict=True))
 
-    def _sample_up(self, v: Array) -> tuple[list[Array], Array]:
-        """v and a draw from q of each hidden layer but the top one, and log q of that draw."""
-        layers, log_q = [v], 0.0
+    def _sample_up(self, v: Array) -> list[Array]:
+        """v, and a draw from q of each hidden layer but the top one."""
+        layers = [v]
         for rbm in self.rbms[:-1]:
-            a = rbm.path().summed.input(layers[-1])
-            layers.append(rbm.units[1].sample(a))
-            log_q += rbm.units[1].log_prob(layers[-1], a)
-        return layers, log_q
+            layers.append(rbm.units[1].sample(rbm._hidden_input(layers[-1])))
+        return layers
 
     def _log_joint(self, layers: list[Array]) -> Array:
         """log P(layers) + log Z, with the top hidden layer summed out."""
-        total = self.rbms[-1].path().log_density(layers[-1])
+        total = -self.rbms[-1]._free_energy(layers[-1]) - self.rbms[0]._log_volume()
         for rbm, below, above in zip(self.rbms, layers, layers[1:], strict=False):
-            total = total + rbm.units[0].log_prob(below, rbm.path().kept.input(above))
+            total = total + rbm.units[0].log_prob(below, rbm._visible_input(above))
+        return mg.raw(total)
+
+    def _log_weight(self, layers: list[Array]) -> Array:
+        """log P(v, h) + log Z − log q(h | v)."""
+        total = self._log_joint(layers)
+        for rbm, below, above in zip(self.rbms, layers, layers[1:], strict=False):
+            total = total - rbm.units[1].log_prob(above, mg.raw(rbm._hidden_input(below)))
         return total
 
     def _log_weights(self, v: Array, n_samples: int) -> Array:
-        """log P(v, h) + log Z − log q(h | v) for draws of h: (n_samples, rows)."""
-        draws = (self._sample_up(v) for _ in range(n_samples))
-        return np.stack([self._log_joint(layers) - log_q for layers, log_q in draws])
+        """That for draws of h: (n_samples, rows)."""
+        return np.stack([self._log_weight(self._sample_up(v)) for _ in range(n_samples)])
 
     def log_partition(
         self, method: str = "auto", *, start: ArrayLike | None = None, **options: Any
@@ -102,17 +115,17 @@ class DBN(Model):
         top: RBM = self.rbms[-1]
         return top.log_partition(method, start=self._top_visible(start), **options)
 
-    def _top_visible(self, rows: ArrayLike | None) -> HostArray | None:
-        if rows is None:
-            return None
-        return self._report(lambda v: self._sample_up(v)[0][-1], self.rbms[0]._visible(rows))
+    def _top_visible(self, rows: ArrayLike | None) -> ArrayLike | None:
+        if rows is None or len(self.rbms) == 1:
+            return rows
+        return self._report(lambda v: self._sample_up(v)[-1], self.rbms[0]._start(rows))
 
     def lower_bound(
         self, data: ArrayLike, log_z: float | None = None, *, n_samples: int = 5
     ) -> HostArray:
         """E_q[log P(v, h) − log q(h | v)] ≤ log P(v) for each row, as a mean over draws of h."""
         check_counts(n_samples=n_samples)
-        rows = self.rbms[0]._visible(data)
+        rows = self.rbms[0]._start(data)
         bound = self._report(lambda v: self._log_weights(v, n_samples).mean(axis=0), rows)
         return bound - self.rbms[-1]._log_z(log_z)
 
@@ -126,7 +139,7 @@ class DBN(Model):
         and the truth, and reaches the truth as `n_samples` grows.
         """
         check_counts(n_samples=n_samples)
-        rows, middle, width = self.rbms[0]._visible(data), self.sizes[1:-1], sum(self.sizes)
+        rows, middle, width = self.rbms[0]._start(data), self.sizes[1:-1], sum(self.sizes)
 
         def enumerated(v: Array) -> Array:
             def log_density(h: Array) -> Array:
@@ -159,11 +172,36 @@ class DBN(Model):
 
         def descend(x: Array) -> Array:
             for rbm in reversed(lower):
-                units, a = rbm.units[0], rbm.path().kept.input(x)
-                x = units.mean(a) if means and rbm is lower[0] else units.sample(a)
+                units, a = rbm.units[0], mg.raw(rbm._visible_input(x))
+                x = rbm._as_rows(units.mean(a) if means and rbm is lower[0] else units.sample(a))
             return x
 
         return self._report(descend, top._visible(x))
+
+    def impute(self, data: ArrayLike, *, steps: int = 200, means: bool = False) -> HostArray:
+        """`data` with each NaN replaced by a draw from P(missing | known), or by its mean.
+
+        The lowest RBM makes a first guess. Then each step draws the missing values given h, and
+        offers a new h from q, which Metropolis and Hastings's rule takes or leaves.
+        """
+        bottom: RBM = self.rbms[0]
+        if len(self.rbms) == 1:
+            return bottom.impute(data, steps=steps, means=means)
+
+        def chain(rows: Array, steps: int, means: bool) -> Array:
+            layers = self._sample_up(bottom._clamped_chain(rows, steps, False))
+            total = np.zeros_like(rows)
+            for _ in range(steps):
+                a = mg.raw(bottom._visible_input(layers[1]))
+                total = total + bottom.units[0].mean(a) / steps
+                layers[0] = np.where(np.isnan(rows), bottom.units[0].sample(a), layers[0])
+                offer = self._sample_up(layers[0])
+                gain = self._log_weight(offer) - self._log_weight(layers)
+                taken = (np.log(bottom.rng.uniform_like(gain)) < gain)[:, None]
+                layers = [np.where(taken, *pair) for pair in zip(offer, layers, strict=True)]
+            return total if means else layers[0]
+
+        return bottom._impute(chain, data, steps, means)
 
     def to_classifier(self, n_classes: int) -> nn.Sequential:
         """A copy of `transform` as a network, with a new layer of logits on top. Fine-tune it."""
@@ -171,6 +209,11 @@ class DBN(Model):
         net, shapes = nn.Sequential(), itertools.pairwise([*self.sizes, n_classes])
         with self._inference():
             *hidden, head = [nn.Linear(*s, device=self.device, dtype=self.dtype) for s in shapes]
+        if (scaler := self.rbms[0].scaler) is not None:
+            fixed = Standardizer(self.sizes[0], self.device, self.dtype)
+            scale = mg.raw(scaler.scale) * np.exp(mg.raw(scaler.log_std))
+            fixed.load_state_dict({"mean": scaler.mean, "scale": scale})
+            net.append(fixed)
         for layer, rbm in zip(hidden, self.rbms, strict=True):
             layer.load_state_dict({"weight": mg.raw(rbm.weight).T, "bias": rbm.hidden_bias})
             net.extend([layer, nn.Sigmoid()])

@@ -16,14 +16,18 @@ from minigrad.arrays import Array, Operand
 from minigrad.models.energy.units import Binary, Units
 
 
-class AnnealingPath(Protocol):
-    """What an energy model of your own must provide. `beta` is a number, or one for each row."""
+class Moves(Protocol):
+    """What a sampler needs of a model. `beta` is a number, or one for each row."""
 
     def log_density(self, x: Array, beta: Operand) -> Array:
         """log p_β(x) + log Z_β, for each row."""
 
     def transition(self, x: Array, beta: Operand) -> Array:
         """New states, by a random move that leaves p_β invariant. It must not write into `x`."""
+
+
+class AnnealingPath(Moves, Protocol):
+    """What an energy model of your own must provide: those, and the base distribution."""
 
     def sample_base(self, n_chains: int) -> Array:
         """Exact samples of p_0."""
@@ -136,3 +140,14 @@ class SingleSiteGibbs:
 
     def enumerable(self) -> tuple[float, Callable[[Array], Array]]:
         return self.n_units, self.log_density
+
+
+class Clamped:
+    """The `Moves` of a path's distribution given the entries that `mask` marks."""
+
+    def __init__(self, path: BlockGibbs | SingleSiteGibbs, mask: Array):
+        self.path, self.mask, self.log_density = path, mask, path.log_density
+
+    def transition(self, x: Array, beta: Operand) -> Array:
+        copies = len(x) // len(self.mask)  # one at each temperature
+        return self.path.transition(x, beta, np.tile(self.mask, (copies, 1)))

@@ -19,14 +19,15 @@ from minigrad.data import check_counts
 from minigrad.models.energy.base import EnergyModel
 from minigrad.models.energy.gibbs import Block, BlockGibbs
 from minigrad.models.energy.partition import block_rows
-from minigrad.models.energy.units import Units, as_units, binary_entropy
+from minigrad.models.energy.units import Kind, as_units, binary_entropy
 
 
 class RBM(EnergyModel):
     """A visible layer v and a hidden layer h, with E(v, h) = −vᵀWh − bᵀv − cᵀh.
 
     W is `weight`, of shape (n_visible, n_hidden), b is `visible_bias` and c is `hidden_bias`.
-    `visible` is "binary" or "gaussian", which adds ½‖v‖² to the energy, or a unit type of your own.
+    `visible` is "binary", `Categorical(sizes)` for one-hot groups, a unit type of your own, or
+    "gaussian". That adds ½‖v‖² to the energy, where v is a row in units of its learned deviations.
     `EnergyModel` has the rest: `fit`, `log_partition`, `sample` and `impute`.
     """
 
@@ -35,8 +36,8 @@ class RBM(EnergyModel):
         n_visible: int,
         n_hidden: int,
         *,
-        visible: str | Units = "binary",
-        hidden: str | Units = "binary",
+        visible: Kind = "binary",
+        hidden: Kind = "binary",
         seed: int | None = None,
         device: str | None = None,
         dtype: DTypeLike = np.float32,
@@ -91,7 +92,7 @@ class RBM(EnergyModel):
             particles = self.sampler(self.path(), mg.raw(v))
             self._move_offsets([self.units[1].mean(self._hidden_input(v))])  # for centring
         return optim.sum_parts(
-            positive_phase=self._free_energy(v).mean(),
+            positive_phase=self._free_energy(v).mean() + self._log_volume(),  # 0 unless Gaussian
             negative_phase=-self._free_energy(Tensor(particles)).mean(),
         )
 
@@ -117,8 +118,8 @@ class RBM(EnergyModel):
         An array gives a NumPy array, and a tensor gives a tensor that can be differentiated.
         """
         if isinstance(data, Tensor):
-            return self._free_energy(self._batch(data))
-        return self._per_row(self._free_energy, data)
+            return self._free_energy(self._batch(data)) + self._log_volume()
+        return self._per_row(lambda v: self._free_energy(v) + self._log_volume(), data)
 
     def log_likelihood(self, data: ArrayLike, log_z: float | None = None) -> HostArray:
         """log P(v) = −F(v) − log Z for each row, in nats. Binary units need rows of 0 and 1.

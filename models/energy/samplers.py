@@ -12,7 +12,10 @@ import minigrad as mg
 from minigrad import Tensor
 from minigrad.arrays import Array, HostArray, devices
 from minigrad.data import check_counts
-from minigrad.models.energy.gibbs import AnnealingPath
+from minigrad.models.energy.gibbs import Moves
+
+AFFORDABLE_UNITS = 512  # up to here, 2,000 updates by tempering take under a minute on a CPU
+DEEP_STEPS = 5  # beyond that, with fewer steps of PCD a deep model grows modes that no chain visits
 
 
 class CD(mg.Saveable):
@@ -22,7 +25,7 @@ class CD(mg.Saveable):
         check_counts(k=k)
         self.k = k
 
-    def __call__(self, path: AnnealingPath, x: Array) -> Array:
+    def __call__(self, path: Moves, x: Array) -> Array:
         for _ in range(self.k):
             x = path.transition(x, 1.0)
         return x
@@ -47,7 +50,7 @@ class PCD(CD):
             return np.tile(data, (-(-count // len(data)), 1))[:count]
         return _beside(self.chains, data)
 
-    def __call__(self, path: AnnealingPath, x: Array) -> Array:
+    def __call__(self, path: Moves, x: Array) -> Array:
         self.chains = Tensor(super().__call__(path, self._chains(x, self.n_chains)))
         return mg.raw(self.chains)
 
@@ -75,7 +78,7 @@ class ParallelTempering(PCD):
             raise ValueError("there are no swap rates before the sampler has run")
         return self.acceptance.numpy()
 
-    def __call__(self, path: AnnealingPath, x: Array) -> Array:
+    def __call__(self, path: Moves, x: Array) -> Array:
         levels, device = self.n_temperatures, devices.device_of(x)
         x = self._chains(x, levels * self.n_chains)
         betas = devices.array_module(device).linspace(0, 1, levels, dtype=x.dtype)
@@ -109,11 +112,21 @@ def _beside(stored: Tensor, x: Array) -> Array:
     return devices.asarray(mg.raw(stored), device, x.dtype) if moved else mg.raw(stored)
 
 
-def _gain(path: AnnealingPath, x: Array, own: Array, other: Array) -> Array:
+def _gain(path: Moves, x: Array, own: Array, other: Array) -> Array:
     """How much log density each state in `x` gains by moving from its own β to the other."""
     rows = x.reshape(own.size, -1)
     gain = path.log_density(rows, other.reshape(-1)) - path.log_density(rows, own.reshape(-1))
     return gain.reshape(own.shape)
+
+
+def default_sampler(n_units: int) -> PCD:
+    """Tempering, if a machine of that size can afford it. PCD's chains can lose a mode for good.
+
+    The energy's spread grows as the root of the size, and so must the number of temperatures.
+    """
+    if n_units > AFFORDABLE_UNITS:
+        return PCD()
+    return ParallelTempering(n_chains=50, n_temperatures=max(6, round(0.7 * n_units**0.5)))
 
 
 def choose_sampler(

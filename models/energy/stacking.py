@@ -3,7 +3,7 @@
 import copy
 import os
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -24,22 +24,28 @@ def check_sizes(sizes: Sequence[int]) -> list[int]:
     return [int(size) for size in sizes]
 
 
+def is_first_rank(options: EnergyOptions) -> bool:
+    comm = options.get("comm")
+    return comm is None or bool(comm.rank == 0)
+
+
 def train_stack(
     rbms: Sequence[RBM],
     rows: Array,
-    epochs: int | Sequence[int],
+    epochs: int | Sequence[int | None] | None,
     options: EnergyOptions,
     prepare: Callable[[RBM, RBM], None] | None = None,
 ) -> optim.History:
     """Fit each RBM in turn, after `prepare(rbm, the one below)`. Returns the joined history."""
-    budgets = np.broadcast_to(epochs, len(rbms)) if np.ndim(epochs) == 0 else np.asarray(epochs)
-    if budgets.shape != (len(rbms),) or budgets.dtype.kind != "i" or budgets.min() < 0:
+    budgets = list(epochs) if isinstance(epochs, Iterable) else [epochs] * len(rbms)
+    counts = (n is None or (isinstance(n, int | np.integer) and n >= 0) for n in budgets)
+    if len(budgets) != len(rbms) or not all(counts):
         raise ValueError(f"epochs must be a count, or one for each of {len(rbms)} RBMs: {epochs}")
     if isinstance(options.get("optimizer"), optim.Optimizer):
         raise ValueError("each RBM needs its own optimizer: give a function that makes one")
     name, resume = options.get("checkpoint"), options.get("resume", False)
-    if (comm := options.get("comm")) is not None and comm.rank > 0:
-        name, resume = None, False  # only the first rank touches files
+    if not is_first_rank(options):  # which alone touches files
+        name, resume = None, False
     files = [name and _checkpoint(name, level + 1, resume) for level in range(len(rbms))]
     history: optim.History = []
     for level, rbm in enumerate(rbms):
@@ -47,12 +53,12 @@ def train_stack(
             rows = _hidden_means(rbms[level - 1], rows)
             if prepare is not None:
                 prepare(rbm, rbms[level - 1])
-        if budgets[level]:
+        if budgets[level] != 0:
             if rbm.rng is mg.random.current():  # a DBN's RBMs take turns with its generator
                 rbm.training_state = None
             own = copy.deepcopy(options.get("method"))  # a sampler holds one RBM's chains
             changes: EnergyOptions = {"checkpoint": files[level], "resume": resume, "method": own}
-            rbm.fit(rows, epochs=int(budgets[level]), **options | changes)
+            rbm.fit(rows, epochs=budgets[level], **options | changes)
             history += [{"layer": level + 1, **epoch} for epoch in rbm.history]
     return history
 
@@ -61,10 +67,10 @@ def _hidden_means(rbm: RBM, data: Array) -> Array:
     """Training data for the RBM above: the hidden means, given v as `fit` reads it."""
 
     def encode(v: Array) -> Array:
-        v = rbm.rng.bernoulli(v) if rbm.units[0].unit_interval else v
-        return rbm.units[1].mean(rbm._hidden_input(v))
+        v = rbm._drawn(v, rbm.units[0].unit_interval, bool(np.isnan(v).any()))
+        return rbm.units[1].mean(rbm._hidden_input(rbm._states(v)))
 
-    return rbm._per_row(encode, data)
+    return rbm._report(encode, rbm._visible(data, missing=True), rows=rbm._block())
 
 
 def _checkpoint(name: str | os.PathLike[str], layer: int, resume: bool) -> Path:

@@ -6,12 +6,13 @@ and estimators know about it. Arrays are (rows, units).
 """
 
 import math
+from typing import TypeAlias
 
 import numpy as np
 
 import minigrad as mg
 from minigrad import distributions
-from minigrad.arrays import Array, Operand
+from minigrad.arrays import Array, Operand, devices
 
 
 class Units(distributions.Distribution):
@@ -27,6 +28,13 @@ class Units(distributions.Distribution):
     def log_measure(self, x: Array) -> Operand:
         """The part of log p(x | a) that depends on x alone, per row."""
         return 0.0
+
+    def draw(self, p: Array) -> Array:
+        """States from data that are read as probabilities."""
+        return mg.random.current().bernoulli(p)
+
+    def check(self, rows: Array) -> None:
+        """Raise a ValueError if the rows cannot be data for these units. NaN is no fault."""
 
     def log_prob(self, x: Array, a: Array, known: Array | None = None) -> Array:
         if known is not None:
@@ -44,7 +52,7 @@ class Binary(distributions.Bernoulli, Units):
 
 
 class Gaussian(distributions.Gaussian, Units):
-    """Real units with mean a and variance 1."""
+    """Real units with mean a and variance 1. As visible units, they learn a scale: scale.py."""
 
     def __init__(self) -> None:
         super().__init__(log_std=0.0)
@@ -56,12 +64,44 @@ class Gaussian(distributions.Gaussian, Units):
         return (x * x).sum(axis=-1) / -2
 
 
-def as_units(kind: str | Units) -> Units:
-    """The unit type of that name. An instance is returned as it is."""
+class OneHot(distributions.Categorical, Units):
+    """Groups of units, in each of which one unit is on. A group stands for a categorical value."""
+
+    unit_interval = True
+
+    def log_normalizer(self, a: Array) -> Array:
+        return self.by_group(lambda group: mg.logsumexp(group, -1, keepdims=True), a).sum(axis=-1)
+
+    def draw(self, p: Array) -> Array:
+        return self.by_group(mg.random.current().categorical, p)
+
+    def check(self, rows: Array) -> None:
+        def faulty(group: Array) -> Array:
+            off = np.abs(np.where(np.isnan(group), 0, group).sum(axis=-1, keepdims=True) - 1) > 1e-3
+            missing = np.isnan(group).mean(axis=-1, keepdims=True)
+            return (missing < 1) & (off | (missing > 0))
+
+        if len(places := np.argwhere(devices.asarray(self.by_group(faulty, rows), "cpu"))):
+            raise ValueError(
+                f"group {places[0, 1]} of row {places[0, 0]} must sum to 1, or be all NaN: "
+                "categorical units take one-hot columns, as from nn.one_hot"
+            )
+
+
+Kind: TypeAlias = str | Units | distributions.Categorical
+
+
+def as_units(kind: Kind) -> Units:
+    """The unit type of that name or distribution. An instance of `Units` is returned as it is."""
     if isinstance(kind, Units):
         return kind
+    if isinstance(kind, distributions.Categorical):
+        return OneHot(kind.sizes)
     if kind not in ("binary", "gaussian"):
-        raise ValueError(f'unknown unit type {kind!r}: use "binary", "gaussian" or a Units object')
+        raise ValueError(
+            f'unknown unit type {kind!r}: use "binary", "gaussian", a Units object, or '
+            "mg.distributions.Categorical(sizes) for one-hot groups of those sizes"
+        )
     return Binary() if kind == "binary" else Gaussian()
 
 

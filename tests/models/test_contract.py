@@ -409,7 +409,7 @@ def assert_refused(model, words, call, *args, **keywords):
 def test_bad_data_is_refused_by_name_and_changes_nothing(row):
     model = row.new()
     for bad, words in spoiled(row.data[0]):
-        if not (words == "(?i)nan" and row.cls in (models.DAE, models.GSN)):  # missing values
+        if not (words == "(?i)nan" and hasattr(model, "impute")):  # missing values
             assert_refused(model, words, row.fit, model, (bad, *row.data[1:]))
         for name, arrays, keywords in row.reports:
             assert_refused(model, words, getattr(model, name), bad, *arrays[1:], **keywords)

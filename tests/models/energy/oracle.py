@@ -43,6 +43,17 @@ def tiny(kind, sizes, seed=0, scale=1.5):
     return model
 
 
+MEAN, SIGMA = np.array([100.0, -3.0]), np.array([20.0, 0.01])
+
+
+def gaussian_rbm():
+    """Two visible units that read their columns by `MEAN` and `SIGMA`, and three hidden ones."""
+    rbm = models.RBM(2, 3, visible="gaussian", dtype=np.float64, seed=0)
+    rbm.load_state_dict(tiny("rbm", [2, 3], scale=0.7).state_dict())
+    rbm.scaler.load_state_dict({"mean": MEAN, "scale": 2 * SIGMA, "log_std": np.log([0.5, 0.5])})
+    return rbm
+
+
 def states(n):
     return np.array(list(itertools.product([0.0, 1.0], repeat=n))).reshape(2**n, n)
 

@@ -106,15 +106,14 @@ def test_the_default_schedule_is_the_published_one():
 
 
 def test_gaussian_visible_units_against_quadrature():
-    rbm = models.RBM(2, 3, visible="gaussian", dtype=np.float64, seed=0)
-    rbm.load_state_dict(tiny("rbm", [2, 3], scale=0.7).state_dict())
+    rbm, mean, scale = oracle.gaussian_rbm(), oracle.MEAN, oracle.SIGMA
     axis = np.arange(-10, 10, 0.2)
-    grid = np.stack(np.meshgrid(axis, axis), axis=-1).reshape(-1, 2)
-    (w, b, c), h = oracle.parameters(rbm).values(), states(3)
-    own = grid @ b - (grid**2).sum(axis=1) / 2
-    np.testing.assert_allclose(rbm.free_energy(grid), -own - logsumexp(grid @ w @ h.T + h @ c, 1))
-    np.testing.assert_allclose(rbm.path().log_density(grid), -rbm.free_energy(grid))
-    p = np.exp(rbm.log_likelihood(grid)) * 0.2**2
+    v = np.stack(np.meshgrid(axis, axis), axis=-1).reshape(-1, 2)
+    (w, b, c, _), h, grid = oracle.parameters(rbm).values(), states(3), mean + scale * v
+    log_density = v @ b - (v**2).sum(axis=1) / 2 + logsumexp(v @ w @ h.T + h @ c, 1)
+    np.testing.assert_allclose(rbm.free_energy(grid), np.log(scale).sum() - log_density)
+    np.testing.assert_allclose(rbm.path().log_density(v), log_density)
+    p = np.exp(rbm.log_likelihood(grid)) * np.prod(0.2 * scale)
     assert p.sum() == pytest.approx(1)
     estimate = rbm.log_partition("ais", n_chains=2000, steps=30)
     assert abs(estimate - rbm.log_partition()) < 5 * estimate.stderr < 0.1  # 10⁻⁶

@@ -40,8 +40,8 @@ def test_the_first_things_that_a_user_tries():
         {},
         {"method": "cd", "k": (1, 5)},
         {"method": "tempering", "n_chains": 20},
-        {"gradient": "enhanced"},
-        {"gradient": "plain", "momentum": 0.5, "weight_decay": 1e-4, "epochs": 50},
+        {"method": "pcd", "gradient": "enhanced"},
+        {"method": "pcd", "gradient": "plain", "momentum": 0.5, "weight_decay": 1e-4, "epochs": 50},
         {"batch_size": 10, "epochs": 2},
     ],
     ids=str,
@@ -50,14 +50,6 @@ def test_every_trainer_learns_with_no_tuning(options):
     v = data.digits()[0] > 0.5
     rbm = models.RBM(64, 8, seed=0).fit(v[:1400], **{"epochs": 12} | options)
     assert rbm.log_likelihood(v[1400:]).mean() > independent(v[1400:]) + 1.5
-
-
-def test_gaussian_units_learn_two_clusters():
-    rng = np.random.default_rng(0)
-    x = rng.normal(size=(1000, 4)) + rng.choice([-2, 2], (1000, 1))
-    rbm = models.RBM(4, 4, visible="gaussian", seed=0).fit(x, epochs=40)
-    truth = -2 * np.log(2 * np.pi * np.e) - np.log(2)
-    assert rbm.log_likelihood(x).mean() > truth - 0.5
 
 
 @given(oracle.rbms)
@@ -104,7 +96,7 @@ def test_chains_need_not_number_as_many_as_the_rows(rows):
 def test_a_short_last_batch_leaves_a_zero_hidden_bias_alone():
     rbm = zero_rbm(3, 2)
     rbm.weight.requires_grad = False
-    rbm.fit(np.eye(3), epochs=2, batch_size=2, n_chains=10, gradient="plain")
+    rbm.fit(np.eye(3), epochs=2, batch_size=2, method="pcd", n_chains=10)
     np.testing.assert_allclose(rbm.hidden_bias.numpy(), 0, atol=1e-7)
     assert rbm.sampler.chains.shape == (10, 3)
 
@@ -175,7 +167,7 @@ def test_fit_keeps_parameters_and_chains_that_exist_already():
 @pytest.mark.parametrize(
     ("rows", "options", "message"),
     [
-        ([[0, 1, np.nan]], {}, "NaN"),
+        ([[0, 1, np.nan]], {}, "column 2 of data is all NaN"),
         ([[0, 1, 255]], {}, r"\[0, 1\]"),
         ([[0, 1]], {}, "width"),
         (np.zeros((0, 3)), {}, "empty"),

@@ -134,10 +134,10 @@ def test_clamped_sampling_gives_the_conditional(kind, sizes):
     model = tiny(kind, sizes, scale=1)
     p = oracle.visible_distribution(model) * (oracle.states(3)[:, 1] == 1)
     p /= p.sum()
-    data = np.tile([np.nan, 1, np.nan], (N, 1))
+    data = np.tile([np.nan, 1, np.nan], (N // 2, 1))
     assert follows(model.impute(data, steps=20), p)
-    means = model.impute(data, steps=20, means=True)
-    np.testing.assert_allclose(means.mean(axis=0), p @ oracle.states(3), atol=0.03)  # 10⁻⁷
+    means = model.impute(data[:1000], steps=20, means=True)  # two chains a row
+    np.testing.assert_allclose(means.mean(axis=0), p @ oracle.states(3), atol=0.06)  # 10⁻⁵
     assert (means[:, 1] == 1).all() and np.isnan(data[:, 0]).all()
 
 

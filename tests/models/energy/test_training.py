@@ -164,8 +164,7 @@ def test_every_verb_on_every_device(kind, device):
         assert model.log_partition(steps=20, **options) == pytest.approx(exact, abs=1)
     results = [model.log_likelihood(v), model.transform(v), model.sample(3, steps=2)]
     results.append(model.sample(3, steps=2, start=v[:2], means=True))
-    if kind != "dbn":
-        results.append(model.impute(np.where(v, np.nan, 0), steps=2, means=True))
+    results.append(model.impute(np.where(v, np.nan, 0), steps=2, means=True))
     if kind == "rbm":
         results += [model.pseudo_log_likelihood(v), model.mutual_information(v)]
     else:
@@ -173,7 +172,7 @@ def test_every_verb_on_every_device(kind, device):
     assert all(type(r) is np.ndarray and len(r) == 3 and np.isfinite(r).all() for r in results)
     assert all(p.device == device and p.dtype == np.float32 for p in model.parameters())
     np.testing.assert_allclose(model.to("cpu").log_likelihood(v), results[0], rtol=1e-4)
-    model.to(device, np.float64).fit(ROWS, epochs=1, method="tempering", n_chains=2)
+    model.to(device, np.float64).fit(np.where(ROWS < 0.1, np.nan, ROWS), epochs=1)
 
 
 @pytest.mark.parametrize("method", ["cd", "pcd", "tempering"])
@@ -220,7 +219,7 @@ def test_the_defaults_learn(kind, sizes, gain):
 def test_pretraining_gives_a_dbm_that_is_better_than_chance():
     v = data.digits()[0] > 0.5
     chance = models.DBM([64, 12, 6, 4]).fit(v, epochs=0).lower_bound(v).mean()
-    dbm = models.DBM([64, 12, 6, 4], seed=0).pretrain(v, epochs=[15, 5, 5])
+    dbm = models.DBM([64, 12, 6, 4], seed=0).pretrain(v, epochs=[15, 5, 5], method="pcd")
     assert dbm.lower_bound(v).mean() > chance + 3
     assert [epoch["layer"] for epoch in dbm.history] == [1] * 15 + [2] * 5 + [3] * 5
 

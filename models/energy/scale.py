@@ -1,0 +1,46 @@
+"""How a Gaussian unit learns its variance: as the scale in which it reads its column.
+
+The unit's state is v = (x − mean) / σ, which has variance 1 given the hidden units. So x has
+variance σ², and log P(x) = log P(v) − Σ log σ. Samplers, annealing and Z see only v, and the
+gradient for σ needs no negative phase.
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+import minigrad as mg
+from minigrad import Tensor, nn
+from minigrad.arrays import Array
+from minigrad.models.standardizer import Standardizer
+
+_LEAST_LOG_STD = -3.0  # on a column with few distinct values, the likelihood would take σ to 0
+
+
+class LearnedScale(Standardizer):
+    """σ is the column's standard deviation, `scale`, times the learned exp(`log_std`)."""
+
+    def __init__(self, width: int, device: str | None, dtype: DTypeLike):
+        super().__init__(width, device, dtype)
+        self.log_std = nn.Parameter(mg.zeros(width, dtype, device))
+
+    def forward(self, x: Array) -> Tensor:
+        return np.exp(-self.log_std) * super().forward(x)
+
+    def restore(self, z: Array) -> Array:
+        return super().restore(z * np.exp(mg.raw(self.log_std)))
+
+    def log_volume(self) -> Tensor:
+        """Σ log σ."""
+        return (self.log_std + self.log_scale).sum()
+
+    def descend(self, lr: float) -> None:
+        """A step of SGD. The gradient is clipped, because the curvature grows as 1/σ²."""
+        if self.log_std.grad is not None:
+            step = lr * np.clip(mg.raw(self.log_std.grad), -1, 1)
+            self.log_std.edit()[...] = np.maximum(mg.raw(self.log_std) - step, _LEAST_LOG_STD)
+            self.log_std.grad = None
+
+    def implied_state(self, given: Mapping[str, ArrayLike]) -> dict[str, ArrayLike]:
+        return super().implied_state(given) | {"log_std": np.zeros(self.log_std.shape)}
