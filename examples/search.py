@@ -77,7 +77,7 @@ def held_out_loss(
         return nn.cross_entropy(net(rows), labels)
 
     optim.train(net, loss, optim.Adam(net.parameters(), lr=lr), (x, y), epochs=epochs)
-    return loss(held_x, held_y).item()
+    return float(loss(held_x, held_y).item())
 
 
 def with_optuna(objective: Any, space: dict[str, Any], trials: int, seed: int) -> list[float]:

@@ -9,7 +9,7 @@ import numpy as np
 
 import minigrad as mg
 from minigrad import Tensor
-from minigrad.arrays import Array
+from minigrad.arrays import Array, HostArray
 from minigrad.optim.first_order import Adam
 from minigrad.optim.ranges import Space
 
@@ -26,20 +26,23 @@ def covariance(a: Array, b: Array, logs: Array) -> Array:
     a, b = a * stretch, b * stretch
     squared = (a * a).sum(axis=1)[:, None] + (b * b).sum(axis=1) - 2 * a @ b.T
     r = np.sqrt(np.abs(squared) + 1e-12)  # rounding may dip below 0, where √ has no slope
-    return (1 + r + squared / 3) * np.exp(logs[-2] - r)
+    kernel: Array = (1 + r + squared / 3) * np.exp(logs[-2] - r)
+    return kernel
 
 
 def _observed_covariance(x: Array, logs: Array) -> Array:
-    return covariance(x, x, logs) + (np.exp(logs[-1]) + _NOISE_FLOOR) * np.eye(len(x))
+    noise: Array = (np.exp(logs[-1]) + _NOISE_FLOOR) * np.eye(len(x))
+    return covariance(x, x, logs) + noise
 
 
 def negative_log_likelihood(x: Array, y: Array, logs: Array) -> Array:
     """−log p(y | x) = ½ yᵀK⁻¹y + ½ log det K, without its constant."""
     k = _observed_covariance(x, logs)
-    return (y @ np.linalg.solve(k, y) + np.linalg.slogdet(k)[1]) / 2
+    log_det: Array = np.linalg.slogdet(k)[1]
+    return (y @ np.linalg.solve(k, y) + log_det) / 2
 
 
-def fit_kernel(x: Array, y: Array, steps: int = 40) -> Array:
+def fit_kernel(x: HostArray, y: HostArray, steps: int = 40) -> HostArray:
     """The most probable `logs`, by Adam, for `x` in the unit cube and standardised `y`.
 
     A broad normal prior on each logarithm keeps a fit to a handful of trials sensible.
@@ -50,35 +53,37 @@ def fit_kernel(x: Array, y: Array, steps: int = 40) -> Array:
     optimizer = Adam([z], lr=0.3, betas=(0.75, 0.9))
     for step in range(steps):
         optimizer.zero_grad()
-        (negative_log_likelihood(Tensor(x), Tensor(y), centre + spread * z) + z @ z / 2).backward()
+        loss = z @ z / 2 + negative_log_likelihood(Tensor(x), Tensor(y), z * spread + centre)
+        loss.backward()
         optimizer.lr_scale = min(1, 2 * (1 - step / steps))
         optimizer.step()
-    return centre + spread * z.numpy()
+    return (z * spread + centre).numpy()
 
 
 class GaussianProcess:
     """The posterior over functions, given values `y` at the rows of `x` and the kernel's `logs`."""
 
-    def __init__(self, x: Array, y: Array, logs: Array):
+    def __init__(self, x: HostArray, y: HostArray, logs: HostArray):
         self.x, self.logs = x, logs
         self.whiten = np.linalg.inv(np.linalg.cholesky(_observed_covariance(x, logs)))
         self.whitened_y = self.whiten @ y
 
-    def predict(self, x: Array) -> tuple[Array, Array]:
+    def predict(self, x: HostArray) -> tuple[HostArray, HostArray]:
         """The mean and standard deviation of the function, without noise, at each row."""
-        links = covariance(x, self.x, self.logs) @ self.whiten.T
+        links = np.asarray(covariance(x, self.x, self.logs)) @ self.whiten.T
         variance = np.exp(self.logs[-2]) - (links * links).sum(axis=1)
         return links @ self.whitened_y, np.sqrt(np.maximum(variance, 1e-12))
 
 
-def expected_improvement(mean: Array, std: Array, best: float) -> Array:
+def expected_improvement(mean: HostArray, std: HostArray, best: float) -> HostArray:
     """E max(best − f, 0) for a normal f: std·(zΦ(z) + φ(z)) with z = (best − mean)/std."""
     z = (best - mean) / std
     below = np.array([math.erfc(value) for value in (-z / math.sqrt(2)).tolist()]) / 2
-    return std * (z * below + np.exp(-z * z / 2) / math.sqrt(2 * math.pi))
+    improvement: HostArray = std * (z * below + np.exp(-z * z / 2) / math.sqrt(2 * math.pi))
+    return improvement
 
 
-def _standardised(values: Array) -> Array:
+def _standardised(values: HostArray) -> HostArray:
     """Values with mean 0 and variance 1. A failed trial, NaN, counts as the worst."""
     values = np.where(np.isnan(values), np.nanmax(values), values)
     # One diverged run must not flatten the rest, so the worse half grows only logarithmically.
@@ -86,11 +91,11 @@ def _standardised(values: Array) -> Array:
     scale = middle - values.min() or 1.0
     excess = np.maximum(values - middle, 0)
     values = (np.minimum(values, middle) - middle) / scale + np.log(excess + scale) - np.log(scale)
-    return (values - values.mean()) / (values.std() or 1.0)
+    return np.asarray((values - values.mean()) / (values.std() or 1.0))
 
 
 def propose(
-    space: Space, points: Array, values: Array, count: int, rng: mg.random.Generator
+    space: Space, points: HostArray, values: HostArray, count: int, rng: mg.random.Generator
 ) -> list[list[float]]:
     """`count` points of the unit cube with high expected improvement on `values` at `points`."""
     x, y = space.features(points), _standardised(values)
@@ -105,8 +110,8 @@ def propose(
 
 
 def _most_promising(
-    process: GaussianProcess, space: Space, leaders: Array, rng: mg.random.Generator
-) -> Array:
+    process: GaussianProcess, space: Space, leaders: HostArray, rng: mg.random.Generator
+) -> HostArray:
     """Maximise expected improvement: at random first, then ever closer to the best points found.
 
     This takes no gradient, since integers and choices make the improvement a step function.
@@ -114,16 +119,16 @@ def _most_promising(
     best = process.predict(process.x)[0].min()
     tried = {row.tobytes() for row in process.x}
 
-    def scatter(centres: Array, radius: float) -> Array:
+    def scatter(centres: HostArray, radius: float) -> HostArray:
         copies = np.repeat(centres, 40, axis=0)
-        return np.clip(copies + radius * rng.normal_like(copies), 0, 1)
+        return np.asarray(np.clip(copies + radius * rng.normal_like(copies), 0, 1))
 
-    candidates = rng.uniform((1000, len(space.axes)), np.float64, "cpu")
-    candidates = np.vstack([candidates, scatter(leaders, 0.05), scatter(leaders, 0.01)])
+    anywhere = rng.uniform((1000, len(space.axes)), np.float64, "cpu")
+    candidates = np.vstack([anywhere, scatter(leaders, 0.05), scatter(leaders, 0.01)])
     for radius in (0.1, 0.05, 0.02, 0.01, 0.003, 0.0):
         features = space.features(candidates)
         promise = expected_improvement(*process.predict(features), best)
         promise[[row.tobytes() in tried for row in features]] = -1
         leaders = candidates[np.argsort(-promise)[:5]]
         candidates = np.vstack([leaders, scatter(leaders, radius)])
-    return leaders[0]
+    return np.array(leaders[0])

@@ -48,7 +48,7 @@ class _NumberAxis:
         warped = self.start + u * self.width
         values = np.exp(warped) if self.bounds.log else warped
         values = np.round(values) if self.bounds.integer else values
-        return np.clip(values, self.bounds.low, self.bounds.high)
+        return np.asarray(np.clip(values, self.bounds.low, self.bounds.high))
 
     def setting(self, u: float) -> float:
         kind = int if self.bounds.integer else float
@@ -58,7 +58,7 @@ class _NumberAxis:
     key = setting
 
     def features(self, u: HostArray) -> HostArray:
-        return ((self._warp(self._values(u)) - self.start) / self.width)[:, None]
+        return np.reshape((self._warp(self._values(u)) - self.start) / self.width, (-1, 1))
 
     def grid(self, size: int) -> HostArray:
         """Evenly spaced points from end to end, without those that round to the same integer."""
@@ -71,7 +71,8 @@ class _ChoiceAxis:
         self.choices, self.size = choices, len(choices)
 
     def _indices(self, u: HostArray | float) -> HostArray:
-        return np.minimum(np.multiply(u, len(self.choices)).astype(int), len(self.choices) - 1)
+        count = len(self.choices)
+        return np.asarray(np.minimum(u * count, count - 1), int)
 
     def key(self, u: float) -> int:
         return int(self._indices(u))

@@ -107,7 +107,8 @@ def as_numbers(values: Any, name: str, missing: bool = False) -> HostArray:
             raise ValueError(f"{name} has masked entries: fill them in or drop their rows")
         values = np.where(values.mask, np.float32("nan"), values.data)
     try:
-        array: HostArray = devices.asarray(values, "cpu")
+        on_host = isinstance(values, np.ndarray)  # a matrix or a masked array becomes a plain one
+        array = np.asarray(values if on_host else devices.asarray(values, "cpu"))
     except ValueError as error:
         raise ValueError(f"{name} is ragged: its rows must all have the same length") from error
     if array.dtype == object:  # such as a data frame with both boolean and float columns

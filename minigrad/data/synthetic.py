@@ -80,7 +80,7 @@ def texture_mnist(
     orders = [rng.permutation(n) for _ in range(n_digits)]
 
     def texture(layer: int) -> NDArray[np.float32]:
-        return crops[textures[:, layer], *rng.integers(crops.shape[1], size=(2, n))]
+        return np.asarray(crops[textures[:, layer], *rng.integers(crops.shape[1], size=(2, n))])
 
     # From the front to the back, each layer takes its share of what is still uncovered.
     result, groups = np.zeros((n, 28, 28), np.float32), np.full((n, 28, 28), -1, np.int8)

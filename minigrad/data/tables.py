@@ -9,6 +9,7 @@ import math
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -102,7 +103,7 @@ def _read_table(
             if row.line == layout.start and layout.may_be_names:
                 fault += "; if this row holds the columns' names, pass header=True"
             raise ValueError(f"line {row.line}, column {layout.index_columns + column + 1} {fault}")
-        values.extend([math.nan] * blanks + numbers)
+        values.extend([math.nan] * blanks + cast(list[float], numbers))
         blanks = 0
     table = np.array(values, np.float32).reshape(-1, layout.width - layout.index_columns)
     if layout.may_be_names and headers.stands_out(table):

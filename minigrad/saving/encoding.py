@@ -18,14 +18,6 @@ from minigrad.saving.saveable import Saveable, set_state, state_of
 
 Json = Any
 
-
-def _numpy_generator(state: dict[str, Any]) -> np.random.Generator:
-    # Only the default kind: the others' states hold arrays and indices that NumPy does not check.
-    bits = np.random.PCG64(0)
-    bits.state = state
-    return np.random.Generator(bits)
-
-
 # By tag: a type, how to take a value of it apart, and how to make it from those parts.
 _PLAIN: dict[str, tuple[type, Callable[[Any], Any], Callable[..., object]]] = {
     "tuple": (tuple, list, lambda *items: items),
@@ -37,7 +29,6 @@ _PLAIN: dict[str, tuple[type, Callable[[Any], Any], Callable[..., object]]] = {
     "complex": (complex, lambda x: [x.real, x.imag], complex),
     "bytes": (bytes, lambda x: [x.hex()], bytes.fromhex),
     "path": (type(Path()), lambda x: [x.as_posix()], lambda text: Path(text)),
-    "generator": (np.random.Generator, lambda x: [x.bit_generator.state], _numpy_generator),
 }
 _TAGS = {entry[0]: tag for tag, entry in _PLAIN.items()}
 _DICTS = {kind.__name__: kind for kind in (dict, OrderedDict, Counter, defaultdict)}
@@ -100,6 +91,8 @@ class Writer:
             return self._array(value, name)
         if isinstance(value, Saveable) or names.is_record(kind):
             return self._object(value, name)
+        if kind is np.random.Generator and type(value.bit_generator) is np.random.PCG64:
+            return {"generator": value.bit_generator.state}
         if callable(value) and (function := names.function_name(value, self.homes)):
             return {"function": function}
         way_out = (
@@ -120,7 +113,7 @@ class Writer:
             "array": str(len(self.arrays)),
             "host": devices.device_of(value) == "cpu",
         }
-        self.arrays.append((devices.asarray(value, "cpu"), entry))
+        self.arrays.append((np.asarray(devices.asarray(value, "cpu")), entry))
         return entry
 
     def _object(self, value: Any, name: str) -> dict[str, Json]:
@@ -210,6 +203,9 @@ class Reader:
                 set_state(value, {key: self.decode(entry) for key, entry in state.items()})
             case {"class": name, "member": member}:
                 value = vars(names.find_class(name))["_member_map_"][member]
+            case {"generator": state}:
+                value = np.random.default_rng(0)
+                value.bit_generator.state = state
             case {"function": name}:
                 if (value := names.find_function(name, self.homes)) is None:
                     raise ValueError(f"it names the function {name}, which is unknown or barred")
