@@ -265,3 +265,15 @@ def test_format_1_says_which_weights_it_lacks(monkeypatch):
     monkeypatch.setattr(runs.Own, "__init__", with_private_layer)
     with pytest.warns(RuntimeWarning, match=r"Own\._extra is untrained"):
         mg.load(runs.FOLDER / "own_class.npz")
+
+
+def test_a_file_from_the_cpu_trains_on_the_gpu(path, gpu):
+    net = nn.Linear(2, 2, device="cpu")
+    net.table = np.arange(3)
+    net([1, 2]).sum().backward()
+    loaded = round_trip(net, path)
+    assert (loaded.weight.device, loaded.weight.grad.device) == ("gpu", "gpu")
+    assert type(loaded.table) is np.ndarray
+    loaded([1, 2]).sum().backward()
+    assert_array_equal(loaded.weight.grad.numpy(), [[2, 4], [2, 4]])
+    assert mg.load(runs.FOLDER / "rbm.npz").weight.device == "gpu"

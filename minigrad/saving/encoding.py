@@ -139,7 +139,7 @@ class Writer:
             if key in members and members[key].flags.forc and members[key].dtype == array.dtype:
                 (start, end), (low, high) = byte_bounds(members[key]), byte_bounds(array)
                 if array.size and start <= low and high <= end:
-                    offset = array.ctypes.data - start
+                    offset = array.__array_interface__["data"][0] - start
                     entry |= {"array": key, "view": [array.shape, offset, array.strides]}
                     continue
             members[entry["array"]] = array

@@ -117,11 +117,8 @@ def _built_in(name: str, key: object) -> type:
     stochastic = key == "estimator" or short == "Bernoulli"
     for part in ("stochastic", *names.PARTS) if stochastic else names.PARTS:
         importlib.import_module(f"minigrad.{part}")
-        for cls in names.SAVEABLE.values():
-            if vars(cls).get("_format_1_name") == short:
-                return cls
-        if cls_found := names.SAVEABLE.get(f"minigrad.{part}.{short}"):
-            return cls_found
+        if cls := names.SAVEABLE.get(f"minigrad.{part}.{short}"):
+            return cls
     raise ValueError(f"it holds a {name}, which minigrad does not have")
 
 
