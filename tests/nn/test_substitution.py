@@ -98,3 +98,9 @@ def test_every_way_that_a_module_reaches_its_weight_is_redirected():
 def test_tensors_that_do_not_fit_are_named(tensors, message):
     with pytest.raises(ValueError, match=message):
         nn.functional_call(tied(), tensors, X)
+
+
+def test_an_ensemble_of_weights_runs_as_one_batch():
+    net, weights = tied().requires_grad_(False), np.stack([W, -2 * W])
+    slope = mg.grad(lambda w: (nn.functional_call(net, {"0.weight": w}, X) ** 2).sum())
+    assert_allclose(mg.vmap(slope)(weights), [slope(w) for w in weights])
