@@ -7,12 +7,12 @@ the rows, with the axes moved along by one. A function that has no rule is calle
 import functools
 import itertools
 import math
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeGuard, cast
 
 import numpy as np
 
 from minigrad.arrays import devices, kinds
-from minigrad.arrays.types import Arguments, Array, Function, Keywords
+from minigrad.arrays.types import Arguments, Array, Function, Keywords, Raw
 
 # rule(batch, function, *args, **kwargs) gives the result, or NotImplemented to ask for the loop.
 RULES: dict[Function, Function] = {}
@@ -48,7 +48,7 @@ class Batch:
             return Batched(self.rows(x._array).swapaxes(0, 1), x.batch)
         return np.broadcast_to(x, (self.size, *np.shape(x)))
 
-    def holds(self, x: object) -> bool:
+    def holds(self, x: object) -> TypeGuard["Batched"]:
         return isinstance(x, Batched) and x.batch is self
 
     def aligned(self, x: Any, ndim: int) -> Any:
@@ -94,7 +94,7 @@ class Batch:
         if isinstance(first, list | tuple):
             parts = [self._stacked(list(p), function, args) for p in zip(*results, strict=True)]
             return getattr(first, "_make", type(first))(parts)
-        if not (devices.is_array(first) or isinstance(first, int | float | np.generic)):
+        if not (hasattr(first, "dtype") or isinstance(first, int | float)):
             if any(result is not first and result != first for result in results):
                 raise BatchedValueError(f"inside vmap, a {type(first).__name__} cannot be stacked")
             return first
@@ -104,7 +104,7 @@ class Batch:
                 "shapes for different rows: keep the shape fixed, as np.where(mask, x, 0) does"
             )
         rows = np.stack(results)[: self.size]
-        viewed = [kinds.memory_of(x) for x in kinds.wrappers(args)]
+        viewed = [kinds.memory_of(x._array) for x in kinds.wrappers(args)]
         if isinstance(rows, np.ndarray) and any(kinds.memory_of(first) is v for v in viewed):
             rows.flags.writeable = False  # a write would have to reach the original, and cannot
         return self.hide(rows)
@@ -132,7 +132,7 @@ class Batched(kinds.StandIn):
 
     @property
     def strides(self) -> tuple[int, ...]:
-        return self._array.strides[1:]
+        return cast(Raw, self._array).strides[1:]
 
     @property
     def _is_scalar(self) -> bool:

@@ -5,6 +5,7 @@ does not cover, and the function is then called row by row. Rows may be stand-in
 """
 
 import functools
+import inspect
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -15,7 +16,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from minigrad.arrays import devices, indices, kinds
 from minigrad.arrays.batched import RULES, Batch, Batched, batches_of, call
-from minigrad.arrays.types import Array, Axes, Function, Index, Shape
+from minigrad.arrays.types import Array, Axes, Function, Index, Raw, Shape
 
 ALL = slice(None)
 
@@ -104,14 +105,14 @@ def _elementwise(batch: Batch, function: Function, *args: Any, **kwargs: Any) ->
     np.isposinf,
     np.isneginf,
 )
-def _entry_by_entry(function: Function, rows: Array, *args: Any, **kwargs: Any) -> Array:
+def _entry_by_entry(function: Function, rows: Raw, *args: Any, **kwargs: Any) -> Array:
     return (
         rows.astype(*args, **kwargs) if function is np.astype else function(rows, *args, **kwargs)
     )
 
 
 @on_rows(np.copy)
-def _copy(function: Function, rows: Array, order: str = "K") -> Array:
+def _copy(function: Function, rows: Raw, order: str = "K") -> Array:
     return rows.copy("C" if order == "C" else "K")
 
 
@@ -143,42 +144,38 @@ def _full(
 @on_rows(np.sum, np.prod, np.mean, np.var, np.std, np.max, np.min, np.amax, np.amin, np.ptp)
 @on_rows(np.all, np.any, np.count_nonzero, np.median, np.flip)
 @on_rows(np.nansum, np.nanprod, np.nanmean, np.nanvar, np.nanstd, np.nanmax, np.nanmin)
-def _over_axes(
-    function: Function, rows: Array, axis: Axes = None, *args: Any, **kwargs: Any
-) -> Any:
+def _over_axes(function: Function, rows: Raw, axis: Axes = None, *args: Any, **kwargs: Any) -> Any:
     if rows.ndim == 1 and axis is not None:  # NumPy lets a scalar have an axis 0
         return NotImplemented
     return function(rows, _moved(axis, rows), *args, **kwargs)
 
 
 @on_rows(np.argmax, np.argmin, np.cumsum, np.cumprod)
-def _along_flat(
-    function: Function, rows: Array, axis: Axes = None, *args: Any, **kwargs: Any
-) -> Any:
+def _along_flat(function: Function, rows: Raw, axis: Axes = None, *args: Any, **kwargs: Any) -> Any:
     if axis is not None:
         return _over_axes(function, rows, axis, *args, **kwargs)
     return NotImplemented if kwargs.get("keepdims") else function(_flat(rows), 1, *args, **kwargs)
 
 
 @on_rows(np.sort, np.argsort)
-def _along_last(function: Function, rows: Array, axis: Axes = -1, *args: Any, **kwargs: Any) -> Any:
+def _along_last(function: Function, rows: Raw, axis: Axes = -1, *args: Any, **kwargs: Any) -> Any:
     return _along_flat(function, rows, axis, *args, **kwargs)
 
 
 @on_rows(np.ufunc.reduce, np.ufunc.accumulate)
-def _along_first(function: Function, rows: Array, axis: Axes = 0, *args: Any, **kwargs: Any) -> Any:
+def _along_first(function: Function, rows: Raw, axis: Axes = 0, *args: Any, **kwargs: Any) -> Any:
     return _over_axes(function, rows, axis, *args, **kwargs)
 
 
 @on_rows(np.roll)
-def _roll(function: Function, rows: Array, shift: Shape, axis: Axes = None) -> Array:
+def _roll(function: Function, rows: Raw, shift: Shape, axis: Axes = None) -> object:
     if axis is None:
         return function(_flat(rows), shift, 1).reshape(rows.shape)
     return function(rows, shift, tuple(_moved(i, rows) for i in _sizes(axis)))
 
 
 @on_rows(np.pad)
-def _pad(function: Function, rows: Array, pad_width: Shape, *args: Any, **kwargs: Any) -> Any:
+def _pad(function: Function, rows: Raw, pad_width: Shape, *args: Any, **kwargs: Any) -> Any:
     if any(map(_ndim, kwargs.values())) or any(map(callable, (*args, *kwargs.values()))):
         return NotImplemented
     widths = np.broadcast_to(pad_width, (rows.ndim - 1, 2)).tolist()
@@ -187,7 +184,7 @@ def _pad(function: Function, rows: Array, pad_width: Shape, *args: Any, **kwargs
 
 @rule(np.concatenate, np.stack)
 def _join(
-    batch: Batch, function: Function, arrays: Sequence[Array], axis: Axes = 0, **kwargs: Any
+    batch: Batch, function: Function, arrays: Sequence[Array], axis: int | None = 0, **kwargs: Any
 ) -> Any:
     if axis is None or kwargs.get("out") is not None:
         return NotImplemented
@@ -200,7 +197,7 @@ def _join(
 
 
 @on_rows(np.reshape)
-def _reshape(function: Function, rows: Array, shape: Shape, order: str = "C") -> Any:
+def _reshape(function: Function, rows: Raw, shape: Shape, order: str = "C") -> Any:
     sizes = _sizes(shape)
     if order != "C":
         return NotImplemented
@@ -210,57 +207,59 @@ def _reshape(function: Function, rows: Array, shape: Shape, order: str = "C") ->
 
 
 @on_rows(np.ravel)
-def _ravel(function: Function, rows: Array, order: str = "C") -> Any:
+def _ravel(function: Function, rows: Raw, order: str = "C") -> Any:
     if order != "C":
         return NotImplemented
-    flat = _flat(rows)
+    flat = rows.reshape(len(rows), math.prod(rows.shape[1:]))
     return flat if flat.strides[1] == flat.dtype.itemsize else flat.copy()  # as NumPy decides
 
 
 @on_rows(np.transpose)
-def _transpose(function: Function, rows: Array, axes: Axes = None) -> Array:
+def _transpose(function: Function, rows: Raw, axes: Axes = None) -> Array:
     return rows.transpose((0, *_moved(axes, rows)[:: -1 if axes is None else 1]))
 
 
 @on_rows(np.swapaxes)
-def _swapaxes(function: Function, rows: Array, axis1: int, axis2: int) -> Array:
+def _swapaxes(function: Function, rows: Raw, axis1: int, axis2: int) -> Array:
     return rows.swapaxes(_moved(axis1, rows), _moved(axis2, rows))
 
 
 @on_rows(np.diagonal)
 def _diagonal(
-    function: Function, rows: Array, offset: int = 0, axis1: int = 0, axis2: int = 1
-) -> Array:
+    function: Function, rows: Raw, offset: int = 0, axis1: int = 0, axis2: int = 1
+) -> object:
     return rows.diagonal(offset, _moved(axis1, rows), _moved(axis2, rows))
 
 
 @on_rows(np.expand_dims)
-def _expand_dims(function: Function, rows: Array, axis: Shape) -> Array:
+def _expand_dims(function: Function, rows: Raw, axis: Shape) -> object:
     axes = normalize_axis_tuple(axis, rows.ndim - 1 + len(_sizes(axis)))
     return function(rows, tuple(i + 1 for i in axes))
 
 
 @on_rows(np.squeeze)
-def _squeeze(function: Function, rows: Array, axis: Axes = None) -> Array:
+def _squeeze(function: Function, rows: Raw, axis: Axes = None) -> Array:
     single = tuple(i for i in range(1, rows.ndim) if rows.shape[i] == 1)
     return rows.squeeze(single if axis is None else _moved(axis, rows))
 
 
 @on_rows(np.broadcast_to)
-def _broadcast_to(function: Function, rows: Array, shape: Shape) -> Array:
+def _broadcast_to(function: Function, rows: Raw, shape: Shape) -> object:
     sizes = _sizes(shape)
     return function(rows[(ALL, *[None] * (len(sizes) + 1 - rows.ndim))], (len(rows), *sizes))
 
 
 @on_rows(devices.as_strided)
-def _as_strided(function: Function, rows: Array, shape: Shape, strides: Shape) -> Array:
+def _as_strided(
+    function: Function, rows: Raw, shape: Sequence[int], strides: Sequence[int]
+) -> object:
     return function(rows, (len(rows), *shape), (rows.strides[0], *strides))
 
 
 @rule(np.moveaxis, np.split, np.array_split, np.hsplit, np.vsplit)
 def _by_numpys_own_code(batch: Batch, function: Function, *args: Any, **kwargs: Any) -> Any:
     """These only index and transpose their argument."""
-    return function.__wrapped__(*args, **kwargs)
+    return inspect.unwrap(function)(*args, **kwargs)
 
 
 # --------------------------------------------------------------------------------------- indexing
@@ -276,12 +275,10 @@ def _rows_index(batch: Batch, a: Array, index: Index) -> tuple[Index, list[int] 
     NumPy puts the common shape of an index's arrays in their place if they stand together, and
     otherwise first. The batch joins them as one more array, so here that shape is always first.
     """
-    parts = index if isinstance(index, tuple) else (index,)
-    if indices.is_basic(parts):
-        return (ALL, *parts), None
-    parts = [
-        np.array(p, None if p else np.intp) if isinstance(p, list | tuple) else p for p in parts
-    ]
+    given = index if isinstance(index, tuple) else (index,)
+    if indices.is_basic(given):
+        return (ALL, *given), None
+    parts = indices.plain(given, lambda array: array)
     if any(_is_mask(p) and (batch.holds(p) or not _ndim(p)) for p in parts):
         return None
     picks = {i: p for i, p in enumerate(parts) if not (p is None or p is ... or type(p) is slice)}
@@ -293,7 +290,7 @@ def _rows_index(batch: Batch, a: Array, index: Index) -> tuple[Index, list[int] 
 
     others = range(1 + depth, 1 + depth + n_kept + sum(p is None for p in parts))
     order = [0, *others[:before], *range(1, 1 + depth), *others[before:]]
-    each_row = devices.array_module(devices.device_of(a)).arange(batch.size)
+    each_row = devices.module_of(a).arange(batch.size)
     return (each_row.reshape(-1, *[1] * depth), *[batch.aligned(p, depth) for p in parts]), order
 
 
@@ -340,8 +337,9 @@ def _matmul(
     if a.shape[-1] != b.shape[-min(b.ndim, 2)]:
         raise ValueError(f"matmul cannot multiply shapes {a.shape} and {b.shape}")
     if not batch.holds(b) and b.ndim <= 2:  # one large product is faster than many small ones
-        rows = a._array.reshape(math.prod(a._array.shape[:-1]), a.shape[-1]) @ b
-        return Batched(rows.reshape(a._array.shape[:-1] + b.shape[1:]), batch)
+        rows = batch.rows(a)
+        product = rows.reshape(math.prod(rows.shape[:-1]), a.shape[-1]) @ b
+        return Batched(product.reshape(rows.shape[:-1] + b.shape[1:]), batch)
     if b.ndim == 1:
         return (a @ b[:, None])[..., 0]
     if a.ndim == 1:
@@ -350,7 +348,7 @@ def _matmul(
         return (b.mT @ a.T).mT
     finished = not batch.open and batches_of(a) == batches_of(b) == [batch]
     if finished and a.ndim == b.ndim == 2 and len(a) * b.shape[1] > 2 * (a.size + b.size):
-        return Product(a, b)
+        return Product(batch.rows(a), batch.rows(b), batch)
     left, right = (batch.aligned(x, max(a.ndim, b.ndim)) for x in (a, b))
     return Batched(left * right if a.shape[-1] == 1 else left @ right, batch)
 
@@ -362,12 +360,16 @@ class Product(Batched):
     `total` is wanted. That takes one product, and the memory of one weight.
     """
 
-    def __init__(self, a: Batched, b: Batched):
-        self.a, self.b, self.batch, self.level = a._array.copy(), b._array.copy(), a.batch, a.level
+    computed = False
 
-    @functools.cached_property
-    def _array(self) -> Array:
-        return self.a @ self.b
+    def __init__(self, a: Array, b: Array, batch: Batch):
+        self.a, self.b, self.batch, self.level = a.copy(), b.copy(), batch, batch.level
+
+    def __getattr__(self, name: str) -> Array:
+        if name != "_array":
+            raise AttributeError(name)
+        self._array, self.computed = self.a @ self.b, True
+        return self._array
 
     shape = property(lambda self: (self.a.shape[1], self.b.shape[2]))
     dtype = property(lambda self: np.result_type(self.a.dtype, self.b.dtype))
@@ -376,14 +378,14 @@ class Product(Batched):
         return [self.batch]
 
     def total(self) -> Array:
-        if "_array" in vars(self):
+        if self.computed:
             return super().total()
         return _flat(self.a.swapaxes(0, 1)) @ self.b.reshape(-1, self.shape[1])
 
 
 @on_rows(np.linalg.inv, np.linalg.det, np.linalg.slogdet, np.linalg.cholesky, np.linalg.qr)
 @on_rows(np.linalg.eigh, np.linalg.eigvalsh, np.linalg.svd, np.tril, np.triu)
-def _on_stacks(function: Function, rows: Array, *args: Any, **kwargs: Any) -> Any:
+def _on_stacks(function: Function, rows: Raw, *args: Any, **kwargs: Any) -> Any:
     return function(rows, *args, **kwargs) if rows.ndim > 2 else NotImplemented
 
 
@@ -394,7 +396,7 @@ def _solve(batch: Batch, function: Function, a: Array, b: Array) -> Any:
     if b.ndim == 1:
         return function(a, b[:, None])[..., 0]
     if not batch.holds(a) and a.ndim == b.ndim == 2:  # factorise once, for all the columns
-        columns = b._array.swapaxes(0, 1)
+        columns = batch.rows(b).swapaxes(0, 1)
         return Batched(function(a, _flat(columns)).reshape(columns.shape).swapaxes(0, 1), batch)
     stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])  # CuPy would not broadcast them
     a, b = (batch.rows(np.broadcast_to(x, stack + x.shape[-2:])) for x in (a, b))

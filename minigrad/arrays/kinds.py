@@ -10,7 +10,7 @@ import math
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, cast
 
 import numpy as np
 
@@ -89,7 +89,7 @@ def holder(first: Array, *others: object) -> Array:
     for other in wrappers(others):
         held, wanted = _levels(first), _levels(other)
         if held < wanted:
-            first = other
+            first = cast(Array, other)
         elif not wanted <= held:
             first = np.zeros_like(first, shape=()) + np.zeros_like(other, shape=())
     return first

@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike, NDArray
 Shape: TypeAlias = int | Sequence[int]
 Axes: TypeAlias = int | tuple[int, ...] | None
 HostArray: TypeAlias = NDArray[Any]  # a NumPy array, and no other kind
+Raw: TypeAlias = NDArray[Any]  # a raw array of any kind, with what tensors lack: strides and `out=`
 Index: TypeAlias = Any  # whatever may stand between the brackets of `x[...]`
 Operand: TypeAlias = "Array | float"
 

@@ -4,12 +4,14 @@ The function gets `Batched` arrays, or tensors that hold them. So neither the en
 knows of the batch, except in one place: `shared_gradients`.
 """
 
+from typing import cast
+
 import numpy as np
 
 from minigrad.arrays import Array, devices, kinds
 from minigrad.arrays.batched import Batch, batches_of
 from minigrad.arrays.batching_rules import rule
-from minigrad.arrays.types import Arguments, Function, Keywords
+from minigrad.arrays.types import Arguments, Function, Keywords, Raw
 from minigrad.core import Node, Patch, hooks, raw
 from minigrad.core.dispatch import IMPLEMENTATIONS
 from minigrad.core.primitive import Gradients
@@ -36,7 +38,7 @@ _reveal.vjp(lambda g, out, x, batch: _hide(g, batch))
 def stacked(x: Array, batch: Batch) -> Array:
     """All the rows of an array or tensor along the first axis, with no copy."""
     if batch in batches_of(raw(x)):
-        return _reveal(x, batch)
+        return cast(Array, _reveal(x, batch))
     return np.broadcast_to(x, (batch.size, *np.shape(x)))
 
 
@@ -78,7 +80,7 @@ def _vmap(f: Function, in_axes: Tree, out_axes: Tree, args: Arguments, kwargs: K
 def _axis_of_each_leaf(axes: Tree, tree: Tree, name: str) -> list[int | None]:
     """`axes` is a tree like the top of `tree`. Each of its entries holds for all that is below."""
     if axes is None or isinstance(axes, int | np.integer):
-        return [axes] * len(leaves(tree))
+        return [None if axes is None else int(axes)] * len(leaves(tree))
     ours, theirs = branches(axes), branches(tree)
     if ours is None or theirs is None or ours.keys() != theirs.keys():
         raise ValueError(
@@ -95,7 +97,7 @@ def _rows_first(x: Array, axis: int) -> Array:
             f"vmap cannot map over axis {axis} of an argument of {what}: pass an array and not "
             "a list, or give in_axes=None for an argument that all rows share"
         )
-    return np.moveaxis(x, axis, 0) if axis else x
+    return np.moveaxis(cast(Raw, x), axis, 0) if axis else x
 
 
 def _result(y: Array, axis: int | None, batch: Batch) -> Array:
@@ -105,7 +107,7 @@ def _result(y: Array, axis: int | None, batch: Batch) -> Array:
         return y
     if not (devices.is_array(raw(y)) or isinstance(y, int | float | np.generic)):
         raise TypeError(f"vmap stacks arrays and numbers, not {type(y).__name__}: see out_axes")
-    rows = stacked(y, batch)
+    rows = cast(Raw, stacked(y, batch))
     return (np.moveaxis(rows, 0, axis) if axis else rows).copy()
 
 

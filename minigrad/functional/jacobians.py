@@ -2,6 +2,7 @@
 
 import itertools
 from contextlib import suppress
+from typing import cast
 
 import numpy as np
 
@@ -89,7 +90,8 @@ def _rows(y: Tensor, xs: list[Tensor], create_graph: bool, n_entries: int) -> li
 
 @recording(True)
 def _joined(parts: list[Tensor]) -> Tensor:
-    return np.concatenate([part.ravel() for part in parts]) if len(parts) > 1 else parts[0].ravel()
+    flat = [part.ravel() for part in parts]
+    return cast(Tensor, np.concatenate(flat)) if len(flat) > 1 else flat[0]
 
 
 def _places(parts: list[Tensor]) -> list[slice]:

@@ -7,7 +7,7 @@ whenever something outside could ask for its derivative in turn.
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import cast
 
 import numpy as np
 
@@ -28,14 +28,14 @@ from minigrad.core import (
     tensor,
 )
 from minigrad.core.tensor import clock
-from minigrad.functional.trees import leaves, map_leaves, with_leaves
+from minigrad.functional.trees import Tree, leaves, map_leaves, with_leaves
 from minigrad.functional.wrapping import Transformed
 from minigrad.guards.leaks import Severed
 
 Argnums = int | Sequence[int]
 
 
-def _as_floats(value: Any, role: str) -> Tensor:
+def _as_floats(value: object, role: str) -> Tensor:
     """A copy of an array or number as an untracked tensor. Integers become float64."""
     value = raw(value)
     if not (devices.is_array(value) or isinstance(value, int | float | np.number | np.bool)):
@@ -47,9 +47,9 @@ def _as_floats(value: Any, role: str) -> Tensor:
     return result if result.dtype.kind == "f" else result.astype(float)
 
 
-def variable(value: Any) -> Array:
+def variable(value: object) -> Tensor:
     """`value` under a node of its own, which no closure and no enclosing transform has seen."""
-    if is_tracked(value):
+    if isinstance(value, Tensor) and is_tracked(value):
         return value.copy()
     leaf = _as_floats(value, "a differentiated argument")
     leaf.requires_grad = True
@@ -65,7 +65,7 @@ def argument(a: Array) -> Array:
 argument.vjp(lambda g, out, a: g)
 
 
-def _output(value: Any, began: int) -> Tensor:
+def _output(value: object, began: int) -> Tensor:
     if isinstance(value, Tensor) and value.requires_grad:
         return value
     if isinstance(value, Tensor) and value._severed > began:
@@ -76,28 +76,27 @@ def _output(value: Any, began: int) -> Tensor:
     return _as_floats(value, "the result of a differentiated function")
 
 
-def _direction(like: Tensor, value: Any) -> Array:
+def _direction(like: Tensor, value: object) -> Tensor:
     """A tangent or cotangent, as a tensor that matches `like`."""
-    if not is_tracked(value):
+    if not (isinstance(value, Tensor) and is_tracked(value)):
         value = tensor(raw(value), like.dtype, like.device)
     if value.shape != like.shape:
         raise ValueError(f"the vector has shape {value.shape}, but must have shape {like.shape}")
     return value
 
 
-def _root(cotangents: Sequence[Any], outputs: Sequence[Any]) -> Tensor:
+def _root(cotangents: Sequence[Array], outputs: Sequence[Array]) -> Tensor:
     """A node above several outputs that hands each its cotangent, so that one pass serves all."""
     op = Primitive(lambda *outputs: devices.module_of(outputs[0]).zeros(()))
     op.name = "the backward pass"
     op.vjps(lambda g, out, wanted, *outputs: {at: cotangents[at].copy() for at in wanted})
     with recording(True):
-        root: Tensor = op(*outputs, Tensor(np.zeros(())))  # a tensor, even if no output is one
-    return root
+        return cast(Tensor, op(*outputs, Tensor(np.zeros(()))))  # even if no output is a tensor
 
 
 def pull_back(
-    outputs: Sequence[Any],
-    cotangents: Sequence[Any],
+    outputs: Sequence[Array],
+    cotangents: Sequence[Array],
     inputs: Sequence[Tensor],
     create_graph: bool,
 ) -> list[Tensor]:
@@ -105,7 +104,7 @@ def pull_back(
     return gradients(_root(cotangents, outputs), inputs, None, True, create_graph)
 
 
-def recorded_since(time: int, results: Sequence[Any]) -> dict[Node, None]:
+def recorded_since(time: int, results: Sequence[Array]) -> dict[Node, None]:
     """The calls made since `time` that `results` depend on, as an ordered set."""
     root = _root([], [result for result in results if is_tracked(result)]).node
     nodes = ancestors(root, since=time)[:-1] if root else []
@@ -132,7 +131,7 @@ def _is_constant(node: Node) -> bool:
 class Trace:
     """One recorded call of `f(x)`, and the form in which results go back to the caller."""
 
-    def __init__(self, f: Function, x: Any, has_aux: bool = False):
+    def __init__(self, f: Function, x: Tree, has_aux: bool = False):
         self.began = next(clock)
         self.x = map_leaves(variable, x)
         self.inputs: list[Tensor] = leaves(self.x)
@@ -142,7 +141,7 @@ class Trace:
 
         if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
             raise TypeError("with has_aux=True the function must return a pair (result, aux)")
-        self.aux: Any = result[1] if has_aux else None
+        self.aux: Tree = result[1] if has_aux else None
         result = result[0] if has_aux else result
         if result is None:
             raise TypeError("the function to differentiate returned None")
@@ -166,16 +165,16 @@ class Trace:
         outside |= {result.node for result in results if result.node not in self.nodes}
         return bool(outside - {x.node for x in self.inputs})
 
-    def needs_graph(self, vector: Any = None) -> bool:
+    def needs_graph(self, vector: Tree = None) -> bool:
         return is_recording.get() and (self.linked or any(map(is_tracked, leaves(vector))))
 
-    def export(self, tree: Any, vector: Any = None) -> Any:
+    def export(self, tree: Tree, vector: Tree = None) -> Tree:
         """Results as tracked tensors, plain tensors or arrays: the least that loses nothing."""
         if self.needs_graph(vector):
             return tree
         as_tensors = self.gives_tensors or any(isinstance(v, Tensor) for v in leaves(vector))
 
-        def plain(value: Any) -> Any:
+        def plain(value: object) -> Tree:
             if not isinstance(value, Tensor):
                 return value
             if as_tensors:
@@ -185,13 +184,15 @@ class Trace:
 
         return map_leaves(plain, tree)
 
-    def with_aux(self, *results: Any) -> Any:
+    def with_aux(self, *results: Tree) -> Tree:
         if self.has_aux:
             return *results, self.export(self.aux)
         return results if len(results) > 1 else results[0]
 
 
-def trace_call(f: Function, argnums: Argnums, has_aux: bool, args: Any, kwargs: Any) -> Trace:
+def trace_call(
+    f: Function, argnums: Argnums, has_aux: bool, args: Arguments, kwargs: Keywords
+) -> Trace:
     """Record `f(*args, **kwargs)` as a function of the arguments at `argnums`."""
     single = isinstance(argnums, int)
     positions = [argnums] if isinstance(argnums, int) else list(argnums)
@@ -201,7 +202,7 @@ def trace_call(f: Function, argnums: Argnums, has_aux: bool, args: Any, kwargs: 
     if len(set(positions)) < len(positions):
         raise ValueError(f"argnums={argnums} names an argument twice")
 
-    def of_chosen(x: Any) -> Any:
+    def of_chosen(x: Tree) -> Tree:
         chosen = dict(zip(positions, [x] if single else x, strict=True))
         return f(*[chosen.get(at, arg) for at, arg in enumerate(args)], **kwargs)
 
@@ -219,7 +220,7 @@ def value_and_grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> 
 
 def _value_and_grad(
     f: Function, argnums: Argnums, has_aux: bool, args: Arguments, kwargs: Keywords
-) -> tuple[Any, Any]:
+) -> tuple[Tree, Tree]:
     trace = trace_call(f, argnums, has_aux, args, kwargs)
     if not isinstance(trace.y, Tensor):
         raise TypeError(
@@ -247,19 +248,19 @@ def grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
     return Transformed(_grad, f, argnums, has_aux)
 
 
-def _grad(f: Function, argnums: Argnums, has_aux: bool, args: Arguments, kwargs: Keywords) -> Any:
+def _grad(f: Function, argnums: Argnums, has_aux: bool, args: Arguments, kwargs: Keywords) -> Tree:
     value, found = _value_and_grad(f, argnums, has_aux, args, kwargs)
     return (found, value[1]) if has_aux else found
 
 
-def vjp(f: Function, x: Any, has_aux: bool = False) -> Any:
+def vjp(f: Function, x: Tree, has_aux: bool = False) -> Tree:
     """Reverse mode: `(f(x), pullback)`, where `pullback(u)` is uᵀJ, in the form of `x`.
 
     `u` has the form of `f(x)`. The pullback may be called many times. `has_aux` appends `aux`.
     """
     trace = Trace(f, x, has_aux)
 
-    def pullback(u: Any) -> Any:
+    def pullback(u: Tree) -> Tree:
         cotangents = leaves(map_leaves(_direction, trace.y, u))
         found = pull_back(trace.outputs, cotangents, trace.inputs, trace.needs_graph(u))
         return trace.export(with_leaves(trace.x, found), u)
@@ -267,7 +268,7 @@ def vjp(f: Function, x: Any, has_aux: bool = False) -> Any:
     return trace.with_aux(trace.export(trace.y), pullback)
 
 
-def jvp(f: Function, x: Any, v: Any, has_aux: bool = False) -> Any:
+def jvp(f: Function, x: Tree, v: Tree, has_aux: bool = False) -> Tree:
     """Forward mode: `(f(x), Jv)`, where `v` has the form of `x`. `has_aux` appends `aux`.
 
     The pullback u ↦ Jᵀu is linear, so its own pullback, at any u, is v ↦ Jv. Two reverse passes
@@ -281,6 +282,6 @@ def jvp(f: Function, x: Any, v: Any, has_aux: bool = False) -> Any:
     return trace.with_aux(trace.export(trace.y), trace.export(with_leaves(trace.y, pushed), v))
 
 
-def hvp(f: Function, x: Any, v: Any) -> Any:
+def hvp(f: Function, x: Tree, v: Tree) -> Tree:
     """Hv, the Hessian of the scalar `f` at `x` times `v`, without forming H (Pearlmutter, 1994)."""
     return vjp(grad(f), x)[1](v)  # H is symmetric, so vᵀH will do

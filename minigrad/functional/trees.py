@@ -60,7 +60,7 @@ def _replaced(record: Tree, values: dict[str, Tree]) -> Tree:
     return result
 
 
-def branches(tree: Tree) -> dict[object, Tree] | None:
+def branches(tree: Tree) -> dict[Any, Tree] | None:
     """What a container holds, by key or position. A leaf gives None."""
     if isinstance(tree, list | tuple):
         return dict(enumerate(tree))

@@ -6,6 +6,7 @@ PyTorch's `inplace` is accepted and has no effect: an input is never overwritten
 
 import functools
 import math
+from typing import cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,6 +14,7 @@ from numpy.typing import ArrayLike
 from minigrad.arrays import Array, HostArray
 from minigrad.core import Tensor, primitive
 from minigrad.nn.module import Module
+from minigrad.nn.signatures import keeps_tensors
 from minigrad.ops.special import log_softmax, relu, sigmoid, softmax, softplus
 
 
@@ -21,7 +23,7 @@ def leaky_relu(x: Array, negative_slope: float = 0.01) -> Array:
     """x where x > 0, and negative_slope·x elsewhere. The derivative at 0 is that slope."""
     if 0 < negative_slope <= 1:
         return np.maximum(x, float(negative_slope) * x)
-    return np.maximum(x, 0) + float(negative_slope) * np.minimum(x, 0)
+    return np.where(x > 0, x, float(negative_slope) * x)
 
 
 @leaky_relu.vjp
@@ -30,12 +32,14 @@ def _(g: Array, out: Array, x: Array, negative_slope: float = 0.01) -> Array:
     return g * (positive + float(negative_slope) * (1 - positive))
 
 
+@keeps_tensors
 def elu(x: Array, alpha: float = 1.0) -> Array:
     """x where x > 0, and α(eˣ − 1) elsewhere."""
     positive = x > 0
     return np.where(positive, x, float(alpha) * np.expm1(np.where(positive, 0, x)))
 
 
+@keeps_tensors
 def silu(x: Array) -> Array:
     """x·σ(x)."""
     return x * sigmoid(x)
@@ -49,7 +53,7 @@ def _tail_series(degree: int) -> HostArray:
         z = 3 * (1 + u) / (1.25 - u)  # u from −1 to 1 is z from 0 to 24, where erfc is 10⁻²⁵²
         return math.exp(z * z) * math.erfc(z)
 
-    return np.polynomial.chebyshev.chebinterpolate(np.vectorize(scaled_tail), degree)
+    return np.array(np.polynomial.chebyshev.chebinterpolate(np.vectorize(scaled_tail), degree))
 
 
 @primitive(elementwise=True)
@@ -64,10 +68,13 @@ def _normal_cdf(x: Array) -> Array:
 _normal_cdf.vjp(lambda g, out, x: g * np.exp(-0.5 * x * x) / math.sqrt(2 * math.pi))
 
 
+@keeps_tensors
 def gelu(x: Array, approximate: str = "none") -> Array:
     """x·Φ(x), with Φ the normal distribution function, or its faster "tanh" approximation."""
     if approximate == "tanh":
-        z = np.clip(x, -30, 30)  # beyond that the gate is 0 or 1, and the cube could overflow
+        z: Array = np.clip(
+            x, -30, 30
+        )  # beyond that the gate is 0 or 1, and the cube could overflow
         return x * sigmoid(math.sqrt(8 / math.pi) * (z + 0.044715 * z * z * z))  # ½ + ½ tanh
     if approximate != "none":
         raise ValueError(f'approximate must be "none" or "tanh", got {approximate!r}')
@@ -135,7 +142,7 @@ class Tanh(Module):
     """tanh x = 2σ(2x) − 1."""
 
     def forward(self, x: ArrayLike) -> Tensor:
-        return np.tanh(self.as_input(x))
+        return cast(Tensor, np.tanh(self.as_input(x)))
 
 
 class Softplus(Module):
@@ -147,7 +154,7 @@ class Softplus(Module):
     def forward(self, x: ArrayLike) -> Tensor:
         x = self.as_input(x)
         scaled = self.beta * x
-        return np.where(scaled > self.threshold, x, softplus(scaled) / self.beta)
+        return cast(Tensor, np.where(scaled > self.threshold, x, softplus(scaled) / self.beta))
 
 
 class Softmax(Module):

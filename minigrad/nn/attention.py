@@ -1,5 +1,7 @@
 """Attention: each query takes a weighted mean of the values (Vaswani et al. 2017)."""
 
+from typing import cast
+
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
@@ -8,6 +10,7 @@ from minigrad.core import Tensor, raw
 from minigrad.nn import init, noise
 from minigrad.nn.linear import Linear, affine
 from minigrad.nn.module import Module, Parameter
+from minigrad.nn.signatures import keeps_tensors
 from minigrad.ops.creation import zeros
 from minigrad.ops.special import softmax
 
@@ -37,6 +40,7 @@ def _weights(query: Array, key: Array, biases: list[Array], scale: float | None 
     return softmax(scores)
 
 
+@keeps_tensors
 def scaled_dot_product_attention(
     query: Array,
     key: Array,
@@ -139,7 +143,7 @@ class MultiheadAttention(Module):
         if extra := k.shape[2] - n_keys:  # no mask hides those
             biases = [np.pad(bias, [(0, 0)] * (bias.ndim - 1) + [(0, extra)]) for bias in biases]
 
-        weights = noise.dropout(_weights(q, k, biases), self.dropout, self.training)
+        weights = noise.dropout(cast(Tensor, _weights(q, k, biases)), self.dropout, self.training)
         out = self.out_proj((weights @ v).swapaxes(1, 2).reshape(n, n_queries, self.embed_dim))
         out = out[0] if single else out if self.batch_first else out.swapaxes(0, 1)
         if not need_weights:
@@ -158,10 +162,10 @@ class MultiheadAttention(Module):
         if len(q) != len(k) or k.shape[:2] != v.shape[:2]:
             raise ValueError(f"the batches, or the steps of key and value, differ in {shapes}")
         if self.kdim == self.vdim == self.embed_dim:
-            weights = np.split(self.in_proj_weight, 3)
+            weights = list(self.in_proj_weight.reshape(3, self.embed_dim, self.embed_dim))
         else:
             weights = [self.q_proj_weight, self.k_proj_weight, self.v_proj_weight]
-        biases = [None] * 3 if self.in_proj_bias is None else np.split(self.in_proj_bias, 3)
+        biases = [None] * 3 if self.in_proj_bias is None else self.in_proj_bias.reshape(3, -1)
         return [self._split(x) for x in map(affine, (q, k, v), weights, biases)]
 
     def _split(self, x: Tensor) -> Tensor:
@@ -170,10 +174,11 @@ class MultiheadAttention(Module):
 
     def _extended(self, x: Tensor, learned: Tensor | None) -> Tensor:
         """Keys or values, with the steps that `add_bias_kv` and `add_zero_attn` append."""
-        step = (*x.shape[:2], 1, x.shape[3])
-        if learned is not None:
-            x = np.concatenate([x, np.broadcast_to(self._split(learned), step)], axis=2)
-        return np.concatenate([x, zeros(step, x.dtype, x.device)], 2) if self.add_zero_attn else x
+        shape = (*x.shape[:2], 1, x.shape[3])
+        steps = [] if learned is None else [np.broadcast_to(self._split(learned), shape)]
+        if self.add_zero_attn:
+            steps.append(np.zeros_like(x, shape=shape))
+        return cast(Tensor, np.concatenate([x, *steps], axis=2)) if steps else x
 
 
 def _mask(mask: ArrayLike, like: Tensor, shapes: list[tuple[int, ...]]) -> Array:

@@ -1,6 +1,7 @@
 """One step of each recurrent network (Berglund 2017, Eq. 2.37): the formulas and their modules."""
 
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from typing import Any, ClassVar, Generic, TypeVar, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -12,10 +13,13 @@ from minigrad.nn.module import Module
 from minigrad.ops.creation import zeros
 from minigrad.ops.special import relu, sigmoid
 
+State = TypeVar("State", bound=Tensor | tuple[Tensor, Tensor])  # h, or the LSTM's (h, c)
 _WEIGHTS = "weight_ih", "weight_hh", "bias_ih", "bias_hh"
 
 
-def step(kind: str, a_x: Array, a_h: Array, state: list[Array], leak: Array | None) -> list[Array]:
+def step(
+    kind: str, a_x: Array, a_h: Array, state: Sequence[Array], leak: Array | None
+) -> list[Array]:
     """The next state, [h] or [h, c], of a cell of that kind: "tanh", "relu", "gru" or "lstm".
 
     The pre-activations come in two parts: a_x = x W_ihᵀ + b_ih, and a_h = h W_hhᵀ + b_hh.
@@ -36,7 +40,7 @@ def step(kind: str, a_x: Array, a_h: Array, state: list[Array], leak: Array | No
     return [h if leak is None else leak * state[0] + (1 - leak) * h]
 
 
-class Recurrent(Module):
+class Recurrent(Module, Generic[State]):
     """What the cells and the layers share: their weights, and the checks of input and state."""
 
     _n_gates: ClassVar[int] = 1
@@ -59,9 +63,8 @@ class Recurrent(Module):
 
     def _weights(self, suffix: str = "") -> list[Tensor]:
         """W_ih, W_hh, b_ih and b_hh. Without `bias`, the last two are zeros."""
-        w = getattr(self, "weight_hh" + suffix)
-        no_bias = None if self.bias else zeros(len(w), w.dtype, w.device)
-        return [getattr(self, name + suffix, no_bias) for name in _WEIGHTS]
+        found = [getattr(self, name + suffix) for name in (_WEIGHTS if self.bias else _WEIGHTS[:2])]
+        return found if self.bias else found + [zeros(len(w := found[0]), w.dtype, w.device)] * 2
 
     def _set_units(
         self, nonlinearity: str, leak: ArrayLike | None, device: str | None, dtype: DTypeLike
@@ -77,7 +80,7 @@ class Recurrent(Module):
                 raise ValueError(f"leak must be one number in [0, 1), or {self.hidden_size} such")
             self.leak = tensor(np.broadcast_to(shares, self.hidden_size), device=device)
 
-    def _checked_input(self, x: ArrayLike, layout: str) -> Array:
+    def _checked_input(self, x: ArrayLike, layout: str) -> Tensor:
         """`x` as a tensor with the axes that `layout` names, of which the batch is optional."""
         x, n_axes = self.as_input(x), layout.count(",") + 2
         if x.ndim not in (n_axes - 1, n_axes) or x.shape[-1] != self.input_size:
@@ -87,7 +90,7 @@ class Recurrent(Module):
             )
         return x
 
-    def _checked_state(self, hx: Any, shape: tuple[int, ...], x: Array) -> list[Array]:
+    def _checked_state(self, hx: Any, shape: tuple[int, ...], x: Tensor) -> list[Tensor]:
         """The caller's state as the list [h] or [h, c]. None means zeros."""
         paired = self._kind == "lstm"
         if hx is None:
@@ -100,8 +103,11 @@ class Recurrent(Module):
                 raise ValueError(f"the state must have shape {shape}, but has {part.shape}")
         return state
 
+    def _as_state(self, parts: Sequence[Array]) -> State:
+        return cast(State, tuple(parts) if self._kind == "lstm" else parts[0])
 
-class _Cell(Recurrent):
+
+class _Cell(Recurrent[State]):
     def __init__(
         self,
         input_size: int,
@@ -113,17 +119,16 @@ class _Cell(Recurrent):
         super().__init__(input_size, hidden_size, bias)
         self._add_weights("", input_size, device, dtype)
 
-    def forward(self, input: ArrayLike, hx: Any = None) -> Array:
+    def forward(self, input: ArrayLike, hx: State | ArrayLike | None = None) -> State:
         """The next state, given an input of shape (batch, input_size) and the last state."""
         x = self._checked_input(input, "batch")
         state = self._checked_state(hx, (*x.shape[:-1], self.hidden_size), x)
         w_ih, w_hh, b_ih, b_hh = self._weights()
         a_x, a_h = affine(x, w_ih, b_ih), affine(state[0], w_hh, b_hh)
-        state = step(self._kind, a_x, a_h, state, self.leak)
-        return tuple(state) if self._kind == "lstm" else state[0]
+        return self._as_state(step(self._kind, a_x, a_h, state, self.leak))
 
 
-class RNNCell(_Cell):
+class RNNCell(_Cell[Tensor]):
     """One step of `RNN`: `h = cell(x, h)`."""
 
     def __init__(
@@ -141,13 +146,13 @@ class RNNCell(_Cell):
         self._set_units(nonlinearity, leak, device, dtype)
 
 
-class GRUCell(_Cell):
+class GRUCell(_Cell[Tensor]):
     """One step of `GRU`: `h = cell(x, h)`."""
 
     _n_gates, _kind = 3, "gru"
 
 
-class LSTMCell(_Cell):
+class LSTMCell(_Cell[tuple[Tensor, Tensor]]):
     """One step of `LSTM`: `h, c = cell(x, (h, c))`."""
 
     _n_gates, _kind = 4, "lstm"

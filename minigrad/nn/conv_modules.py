@@ -41,7 +41,7 @@ class _Convolution(Module):
         self.kernel_size = per_axis(kernel_size, "kernel_size", axes=self._axes)
         self.stride = per_axis(stride, "stride", axes=self._axes)
         self.dilation = per_axis(dilation, "dilation", axes=self._axes)
-        self.padding: Any = padding
+        self.padding = padding
         if self._transposed or padding not in ("same", "valid"):
             self.padding = per_axis(self.padding, "padding", 0, self._axes)
         filters, channels = (out_channels, in_channels)[:: -1 if self._transposed else 1]
@@ -93,5 +93,6 @@ class ConvTranspose2d(_Convolution):
         self.output_padding = per_axis(output_padding, "output_padding", 0)
 
     def forward(self, x: ArrayLike) -> Tensor:
-        options = self.stride, self.padding, self.output_padding, self.groups, self.dilation
+        padding = per_axis(self.padding, "padding", 0)
+        options = self.stride, padding, self.output_padding, self.groups, self.dilation
         return conv_transpose2d(self.as_input(x), self.weight, self.bias, *options)

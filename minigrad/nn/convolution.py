@@ -11,11 +11,13 @@ from collections.abc import Iterator
 import numpy as np
 
 from minigrad.arrays import Array, devices
+from minigrad.arrays.types import Raw
 from minigrad.core import primitive
+from minigrad.nn.signatures import keeps_tensors
 from minigrad.nn.windows import PerAxis, Windows, as_batch, batch_last, new_images, per_axis
 
 
-def _bands(y: Array, depth: int, groups: int) -> Iterator[tuple[range, Array]]:
+def _bands(y: Raw, depth: int, groups: int) -> Iterator[tuple[range, Raw]]:
     """Rows of y, so few that their columns of `depth` entries stay in cache, and their part of Y.
 
     That part is a view of shape (G, O/G, rows·columns·N), for G groups and O filters.
@@ -94,6 +96,7 @@ def _check_filters(
         raise ValueError(f"the bias has shape {bias.shape}, but there are {n_out} output channels")
 
 
+@keeps_tensors
 def conv2d(
     input: Array,
     weight: Array,
@@ -115,6 +118,7 @@ def conv2d(
     return out if input.ndim == 4 else out[0]
 
 
+@keeps_tensors
 def conv1d(
     input: Array,
     weight: Array,
@@ -139,6 +143,7 @@ def conv1d(
     return out.reshape(*input.shape[:-2], *out.shape[1:3])
 
 
+@keeps_tensors
 def conv_transpose2d(
     input: Array,
     weight: Array,

@@ -7,9 +7,10 @@ import math
 from typing import TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from minigrad import random
-from minigrad.arrays import Array, devices
+from minigrad.arrays import devices
 from minigrad.core import Tensor, raw
 
 __all__ = [
@@ -32,7 +33,7 @@ __all__ = [
 AnyTensor = TypeVar("AnyTensor", bound=Tensor)
 
 
-def _fill(tensor: AnyTensor, values: Array) -> AnyTensor:
+def _fill(tensor: AnyTensor, values: ArrayLike) -> AnyTensor:
     tensor.edit()[...] = devices.asarray(values, tensor.device, tensor.dtype)
     return tensor
 

@@ -7,7 +7,6 @@ once. So are values on the GPU, at the price of a transfer, except inside `defer
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -15,9 +14,11 @@ from numpy.typing import ArrayLike, DTypeLike
 from minigrad.arrays import Array, batching_rules, devices, kinds
 from minigrad.arrays.batched import call
 from minigrad.core import Tensor, raw
+from minigrad.nn.signatures import keeps_tensors
 
 # For each name and range, the smallest and the largest value seen on the GPU.
-_deferred: ContextVar[dict[tuple[str, float, float], tuple[Array, Array]]] = ContextVar("deferred")
+_Extremes = dict[tuple[str, float, float], tuple[Array, Array]]
+_deferred: ContextVar[_Extremes] = ContextVar("deferred")
 
 
 @contextmanager
@@ -27,7 +28,8 @@ def deferred_checks() -> Iterator[None]:
     The device keeps their running extremes meanwhile. `optim.train` runs each epoch in such a
     block, so a bad label raises its ValueError before that epoch is saved.
     """
-    token = _deferred.set(seen := {})
+    seen: _Extremes = {}
+    token = _deferred.set(seen)
     try:
         yield
     finally:
@@ -55,10 +57,10 @@ batching_rules.on_rows(check_range)(call)
 
 
 def as_indices(
-    values: Any, count: int, device: str, name: str = "label", ignored: int | None = None
+    values: ArrayLike, count: int, device: str, name: str = "label", ignored: int | None = None
 ) -> Array:
     """`values` as a raw int64 array on `device`. Each must be below `count`, or be `ignored`."""
-    values = devices.asarray(raw(values), devices.device_of(raw(values)))
+    values = devices.asarray(raw(values), devices.device_of(values))
     if values.dtype.kind not in "iub" and values.size:
         raise TypeError(f"each {name} must be an integer, not {values.dtype}: use .astype(int)")
     values = values.astype(np.int64, copy=False)
@@ -68,10 +70,11 @@ def as_indices(
 
 def indicators(indices: Array, count: int, dtype: DTypeLike) -> Array:
     """Unchecked one-hot rows, raw. An index out of range gives a row of zeros."""
-    classes = devices.array_module(devices.device_of(indices)).arange(count)
-    return (indices[..., None] == classes).astype(dtype)
+    matches: Array = indices[..., None] == devices.module_of(indices).arange(count)
+    return matches.astype(dtype)
 
 
+@keeps_tensors
 def one_hot(labels: ArrayLike, num_classes: int = -1, dtype: DTypeLike = np.int64) -> Array:
     """Labels of shape (...) as rows of shape (..., num_classes), with a 1 at the label.
 

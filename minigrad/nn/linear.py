@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection
+from typing import cast
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -93,4 +94,4 @@ class Embedding(Module):
         rows = self.weight[indices]
         if self.padding_idx is None:
             return rows
-        return np.where((indices == self.padding_idx)[..., None], rows.detach(), rows)
+        return cast(Tensor, np.where((indices == self.padding_idx)[..., None], rows.detach(), rows))

@@ -1,6 +1,6 @@
 """The losses as modules, which remember their options. `losses.py` has the definitions."""
 
-from typing import ClassVar
+from typing import ClassVar, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -26,7 +26,8 @@ class _Loss(Module):
 
     def forward(self, input: ArrayLike, target: ArrayLike) -> Tensor:
         options = {name: getattr(self, name) for name in self._options}
-        return type(self)._function(input, target, reduction=self.reduction, **options)
+        loss: Tensor = type(self)._function(input, target, reduction=self.reduction, **options)
+        return loss
 
 
 class MSELoss(_Loss):
@@ -104,4 +105,5 @@ class GaussianNLLLoss(Module):
         self.full, self.eps, self.reduction = full, eps, reduction
 
     def forward(self, input: ArrayLike, target: ArrayLike, var: ArrayLike) -> Tensor:
-        return losses.gaussian_nll_loss(input, target, var, self.full, self.eps, self.reduction)
+        options = self.full, self.eps, self.reduction
+        return cast(Tensor, losses.gaussian_nll_loss(input, target, var, *options))

@@ -6,7 +6,6 @@ float16 prediction is float32, since a sum in float16 soon overflows.
 """
 
 import math
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,6 +15,7 @@ from minigrad.arrays.subnormals import flushed
 from minigrad.core import Rule, Tensor, primitive, raw
 from minigrad.distributions import Bernoulli, Categorical
 from minigrad.nn.labels import as_indices, check_range, indicators
+from minigrad.nn.signatures import keeps_tensors
 from minigrad.ops.special import log_softmax, softmax, softplus
 
 Weight = ArrayLike | None
@@ -27,10 +27,10 @@ def _floats(x: ArrayLike) -> Array:
     return x if x.dtype.kind == "f" and x.dtype.itemsize > 2 else x.astype(np.float32)
 
 
-def _like(value: Any, prediction: Array, name: str) -> Array:
+def _like(value: ArrayLike, prediction: Array, name: str) -> Array:
     """`value`, ready to be combined with `prediction`, to whose shape it must broadcast."""
     if not isinstance(value, Tensor):
-        value = devices.asarray(value, devices.device_of(raw(prediction)), prediction.dtype)
+        value = devices.asarray(value, devices.device_of(prediction), prediction.dtype)
     value = value.astype(prediction.dtype, copy=False)
     sizes = zip(value.shape[::-1], prediction.shape[::-1], strict=False)
     if value.ndim > prediction.ndim or any(own not in (1, wanted) for own, wanted in sizes):
@@ -87,7 +87,8 @@ def _class_loss(
     input = _floats(input)
     if input.ndim == 0:
         raise ValueError("the input needs an axis of classes, but it is a scalar")
-    scores = np.moveaxis(input, 1, -1) if input.ndim > 2 else input
+    classes_last = (0, *range(2, input.ndim), 1) if input.ndim > 1 else (0,)
+    scores = input.transpose(classes_last) if input.ndim > 2 else input
     classes, shape = scores.shape[-1], np.shape(target)
     if weight is not None and np.shape(weight) != (classes,):
         raise ValueError(f"weight has shape {np.shape(weight)}, but there are {classes} classes")
@@ -95,9 +96,9 @@ def _class_loss(
 
     if shape == input.shape:
         targets, counted, count = _like(target, input, "the target"), 1.0, None
-        targets = np.moveaxis(targets, 1, -1) if input.ndim > 2 else targets
+        targets = targets.transpose(classes_last)
     elif shape == scores.shape[:-1]:
-        labels = as_indices(target, classes, devices.device_of(raw(input)), ignored=ignored)
+        labels = as_indices(target, classes, devices.device_of(input), ignored=ignored)
         counted = (labels != ignored).astype(input.dtype)[..., None]
         targets = indicators(labels, classes, input.dtype) * counted
         count = (targets * weight).sum()
@@ -112,6 +113,7 @@ def _class_loss(
     return log_loss(scores, targets * weight), count
 
 
+@keeps_tensors
 def cross_entropy(
     input: ArrayLike,
     target: ArrayLike,
@@ -133,6 +135,7 @@ def cross_entropy(
     return _reduce(reduction, *_class_loss(_softmax_log_loss, input, target, *options))
 
 
+@keeps_tensors
 def nll_loss(
     input: ArrayLike,
     target: ArrayLike,
@@ -145,6 +148,7 @@ def nll_loss(
     return _reduce(reduction, *_class_loss(_log_loss, input, target, weight, ignore_index))
 
 
+@keeps_tensors
 def binary_cross_entropy_with_logits(
     input: ArrayLike,
     target: ArrayLike,
@@ -186,6 +190,7 @@ _binary_log_loss.vjp(1)(
 )
 
 
+@keeps_tensors
 def binary_cross_entropy(
     input: ArrayLike, target: ArrayLike, weight: Weight = None, *, reduction: str = "mean"
 ) -> Array:
@@ -200,18 +205,21 @@ def binary_cross_entropy(
     return _reduce(reduction, losses if weight is None else losses * _like(weight, input, "weight"))
 
 
+@keeps_tensors
 def mse_loss(input: ArrayLike, target: ArrayLike, *, reduction: str = "mean") -> Array:
     """(input − target)²."""
     input, target = _pair(input, target)
     return _reduce(reduction, np.square(input - target))
 
 
+@keeps_tensors
 def l1_loss(input: ArrayLike, target: ArrayLike, *, reduction: str = "mean") -> Array:
     """|input − target|."""
     input, target = _pair(input, target)
     return _reduce(reduction, np.abs(input - target))
 
 
+@keeps_tensors
 def huber_loss(
     input: ArrayLike, target: ArrayLike, reduction: str = "mean", delta: float = 1.0
 ) -> Array:
@@ -224,6 +232,7 @@ def huber_loss(
     return _reduce(reduction, slope * (difference - 0.5 * slope))
 
 
+@keeps_tensors
 def gaussian_nll_loss(
     input: ArrayLike,
     target: ArrayLike,

@@ -1,19 +1,22 @@
 """Layers that regularise by adding noise in training (Berglund 2017, §3.4)."""
 
 from collections.abc import Callable
+from typing import cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from minigrad import random
 from minigrad.arrays import Array
+from minigrad.arrays.types import Raw
 from minigrad.core import Tensor, raw
 from minigrad.nn.module import Module
+from minigrad.nn.signatures import keeps_tensors
 
 
 def _noise_like(x: Array, draw: Callable[[Array], Array]) -> Array:
     """`draw(x)`, laid out in memory as `x` is: arithmetic across two layouts is slow."""
-    values = raw(x)
+    values = cast(Raw, raw(x))
     order = sorted(range(values.ndim), key=lambda axis: -abs(values.strides[axis]))
     noise = draw(values.transpose(order)).transpose([order.index(i) for i in range(len(order))])
     return Tensor(noise) if isinstance(x, Tensor) else noise
@@ -33,6 +36,7 @@ def _check_std(std: float | Tensor) -> float | Tensor:
     return float(std)
 
 
+@keeps_tensors
 def dropout(x: Array, p: float = 0.5, training: bool = True) -> Array:
     """Zero each entry with probability p, and divide the rest by 1 − p to keep the mean."""
     p = _check_probability(p)
@@ -42,6 +46,7 @@ def dropout(x: Array, p: float = 0.5, training: bool = True) -> Array:
     return x * _noise_like(x, lambda like: (random.current().uniform_like(like) >= p) * scale)
 
 
+@keeps_tensors
 def gaussian_noise(x: Array, std: float | Tensor, training: bool = True) -> Array:
     """x + std·ε, with ε standard normal. A tracked `std` gets its gradient, so it can be tuned."""
     std = _check_std(std)

@@ -10,6 +10,7 @@ from minigrad.arrays import Array, Axes
 from minigrad.core import Rule, Tensor
 from minigrad.functional.fusion import fused
 from minigrad.nn.module import Module, Parameter
+from minigrad.nn.signatures import keeps_tensors
 from minigrad.ops.creation import ones, zeros
 from minigrad.ops.operands import reduced_axes
 
@@ -17,12 +18,12 @@ Watcher = Callable[[Array, Array], None] | None
 
 
 @fused
-def _standardize(x: Array, axes: tuple[int, ...], eps: float, watch: Watcher) -> Array:
+def _standardize(x: Tensor, axes: tuple[int, ...], eps: float, watch: Watcher) -> Tensor:
     wide = x.astype(np.float64)
     return _unit_power(wide - wide.mean(axis=axes, keepdims=True), axes, eps).astype(x.dtype)
 
 
-def _unit_power(x: Array, axes: tuple[int, ...], eps: float) -> Array:
+def _unit_power(x: Tensor, axes: tuple[int, ...], eps: float) -> Tensor:
     """x / √(mean x² + eps)."""
     return x * _inverse_root(np.square(x).mean(axis=axes, keepdims=True) + eps)
 
@@ -61,6 +62,7 @@ def _(x: Array, axes: tuple[int, ...], eps: float, watch: Watcher) -> tuple[Arra
     return out, backward
 
 
+@keeps_tensors
 def standardize(x: Array, axis: Axes = 0, eps: float = 1e-5) -> Array:
     """(x − mean) / √(variance + eps) along one axis or several: N_B of Eq. 2.29 for axis 0."""
     x = x if x.dtype.kind == "f" else x.astype(np.float64)
@@ -128,7 +130,7 @@ class _BatchNorm(Module):
             watch = (lambda mean, variance: self._track(mean, variance, count)) if tracks else None
             x = _standardize(x, (0, *range(2, x.ndim)), self.eps, watch)
         else:
-            scale = 1 / np.sqrt(self.running_var + self.eps)
+            scale = (self.running_var + self.eps) ** -0.5
             x = _per_channel(_per_channel(x, None, -self.running_mean), scale, None)
         return _per_channel(x, self.weight, self.bias)
 

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from minigrad.arrays import Array, devices
 from minigrad.core import Rule, Tensor, primitive, raw
 from minigrad.nn.module import Module
+from minigrad.nn.signatures import keeps_tensors
 from minigrad.nn.windows import PerAxis, Windows, as_batch, batch_last, new_images
 
 
@@ -17,13 +18,16 @@ from minigrad.nn.windows import PerAxis, Windows, as_batch, batch_last, new_imag
 def _pool(x: Array, windows: Windows, shares: Rule, *given: Array) -> Array:
     """Σ share·pixel over each window. `shares(*given)` yields a share for each kernel entry."""
     x = windows.pad(x)
-    return sum(x[tap] * share for tap, share in zip(windows.taps(), shares(*given), strict=False))
+    pairs = zip(windows.taps(), shares(*given), strict=False)
+    total: Array = functools.reduce(np.add, (x[tap] * share for tap, share in pairs))
+    return total
 
 
 @primitive
 def _unpool(y: Array, windows: Windows, shares: Rule, *given: Array) -> Array:
     """The transpose of `_pool`: each pixel of y is shared out over its window."""
-    y, x = batch_last(y), new_images((*y.shape[:2], *windows.padded), y, *given)
+    y = batch_last(y)
+    x = new_images((*y.shape[:2], *windows.padded), y, *given)
     x[...] = 0
     overlap = any(span > step for span, step in zip(windows.span, windows.stride, strict=True))
     for tap, share in zip(windows.taps(), shares(*given), strict=False):
@@ -70,6 +74,7 @@ def _checked(windows: Windows) -> Windows:
     return windows
 
 
+@keeps_tensors
 def max_pool2d(
     input: Array,
     kernel_size: PerAxis,
@@ -89,6 +94,7 @@ def max_pool2d(
     return out if input.ndim == 4 else out[0]
 
 
+@keeps_tensors
 def avg_pool2d(
     input: Array,
     kernel_size: PerAxis,

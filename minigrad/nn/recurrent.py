@@ -1,6 +1,6 @@
 """Recurrent layers, which run a cell along whole sequences (Berglund 2017, Eqs. 2.37 to 2.40)."""
 
-from typing import Any
+from typing import cast
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -9,7 +9,7 @@ from minigrad.arrays import Array, devices
 from minigrad.core import Tensor, raw
 from minigrad.functional.fusion import fused
 from minigrad.nn import noise
-from minigrad.nn.cells import Recurrent, step
+from minigrad.nn.cells import Recurrent, State, step
 from minigrad.nn.linear import affine
 from minigrad.nn.module import Parameter
 from minigrad.nn.recurrent_fast import fast_unroll
@@ -36,7 +36,7 @@ def unroll(*arrays: Array, leak: Array | None, real: Array | None, kind: str) ->
 unroll.fast(fast_unroll)
 
 
-class _Layers(Recurrent):
+class _Layers(Recurrent[State]):
     weight_ih_l0: Parameter
     weight_hh_l0: Parameter
 
@@ -65,8 +65,11 @@ class _Layers(Recurrent):
                 self._add_weights(f"_l{layer}{direction}", n_inputs, device, dtype)
 
     def forward(
-        self, input: ArrayLike, hx: Any = None, lengths: ArrayLike | None = None
-    ) -> tuple[Tensor, Any]:
+        self,
+        input: ArrayLike,
+        hx: State | ArrayLike | None = None,
+        lengths: ArrayLike | None = None,
+    ) -> tuple[Tensor, State]:
         """Returns the top layer's h at every step, and the last state of every layer.
 
         input:   (T, B, input_size), or (B, T, input_size) with `batch_first`, or (T, input_size).
@@ -78,19 +81,19 @@ class _Layers(Recurrent):
         """
         x = self._checked_input(input, "batch, time" if self.batch_first else "time, batch")
         single = x.ndim == 2
-        x = x[:, None] if single else np.swapaxes(x, 0, 1) if self.batch_first else x
+        x = x[:, None] if single else x.swapaxes(0, 1) if self.batch_first else x
         if not len(x):
             raise ValueError(f"{type(self).__name__} needs at least one time step")
         n_states = self.num_layers * len(self._directions)
         shape = (n_states, self.hidden_size) if single else (n_states, x.shape[1], self.hidden_size)
-        starts = np.stack(self._checked_state(hx, shape, x), axis=1)
+        starts: Array = np.stack(self._checked_state(hx, shape, x), axis=1)
 
-        x, ends = self._run(x, starts[:, :, None] if single else starts, _real_steps(lengths, x))
-        x = x[:, 0] if single else np.swapaxes(x, 0, 1) if self.batch_first else x
+        out, ends = self._run(x, starts[:, :, None] if single else starts, _real_steps(lengths, x))
+        out = out[:, 0] if single else out.swapaxes(0, 1) if self.batch_first else out
         ends = ends[:, :, 0] if single else ends
-        return x, (ends[:, 0], ends[:, 1]) if self._kind == "lstm" else ends[:, 0]
+        return cast(Tensor, out), self._as_state(list(ends.swapaxes(0, 1)))
 
-    def _run(self, x: Tensor, starts: Tensor, real: Array | None) -> tuple[Tensor, Tensor]:
+    def _run(self, x: Array, starts: Array, real: Array | None) -> tuple[Array, Array]:
         """All layers and directions, time first. States are (layers · directions, S, B, H)."""
         if real is not None:
             x = np.where(real, x, 0)  # padding may hold anything, even NaN
@@ -123,7 +126,7 @@ def _real_steps(lengths: ArrayLike | None, x: Tensor) -> Array | None:
     return None if real.all() else devices.asarray(real, x.device)
 
 
-class RNN(_Layers):
+class RNN(_Layers[Tensor]):
     """h_t = tanh(x_t W_ihᵀ + b_ih + h_{t−1} W_hhᵀ + b_hh): `output, h = rnn(x, h)`.
 
     `leak`, which PyTorch lacks, turns on leaky integration: h_t = α h_{t−1} + (1 − α) tanh(…).
@@ -150,13 +153,13 @@ class RNN(_Layers):
         self._set_units(nonlinearity, leak, device, dtype)
 
 
-class GRU(_Layers):
+class GRU(_Layers[Tensor]):
     """Gated recurrent units: `output, h = gru(x, h)`. The formulas are in `cells.step`."""
 
     _n_gates, _kind = 3, "gru"
 
 
-class LSTM(_Layers):
+class LSTM(_Layers[tuple[Tensor, Tensor]]):
     """Long short-term memory: `output, (h, c) = lstm(x, (h, c))`. See `cells.step`."""
 
     _n_gates, _kind = 4, "lstm"

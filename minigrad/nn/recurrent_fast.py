@@ -15,18 +15,19 @@ from collections.abc import Callable, Collection
 
 import numpy as np
 
-from minigrad.arrays import Array, buffers
+from minigrad.arrays import buffers
 from minigrad.arrays.devices import in_one_pass
 from minigrad.arrays.subnormals import flushed
+from minigrad.arrays.types import Raw
 from minigrad.core import Rule
 
-Steps = tuple[Callable[[int, Array], None], Callable[[int, Array, Array], None]]
+Steps = tuple[Callable[[int, Raw], None], Callable[[int, Raw, Raw], None]]
 
 
-def _plain_steps(gates: Array, h: Array, kind: str, leak: Array | None) -> Steps:
+def _plain_steps(gates: Raw, h: Raw, kind: str, leak: Raw | None) -> Steps:
     squashed = h[1:] if leak is None else gates[0]
 
-    def forward(t: int, a_h: Array) -> None:
+    def forward(t: int, a_h: Raw) -> None:
         a, new = a_h[0], squashed[t]
         a += gates[0, t]
         if kind == "tanh":
@@ -36,7 +37,7 @@ def _plain_steps(gates: Array, h: Array, kind: str, leak: Array | None) -> Steps
         if leak is not None:
             np.add(new, leak * (h[t] - new), out=h[t + 1])
 
-    def backward(t: int, d_state: Array, d_gates: Array) -> None:
+    def backward(t: int, d_state: Raw, d_gates: Raw) -> None:
         new = squashed[t]
         np.multiply(d_state, 1 - new * new if kind == "tanh" else new > 0, out=d_gates)
         if leak is not None:
@@ -46,10 +47,10 @@ def _plain_steps(gates: Array, h: Array, kind: str, leak: Array | None) -> Steps
     return forward, backward
 
 
-def _gru_steps(gates: Array, h: Array, n_bias: Array) -> Steps:
+def _gru_steps(gates: Raw, h: Raw, n_bias: Raw) -> Steps:
     n_h, n_bias = np.empty_like(gates[2]), np.zeros_like(h[0]) + n_bias
 
-    def forward(t: int, a_h: Array) -> None:
+    def forward(t: int, a_h: Raw) -> None:
         both, r_and_z, n = a_h[:2], gates[:2, t], gates[2, t]
         both += r_and_z
         np.tanh(both, out=both)
@@ -59,14 +60,14 @@ def _gru_steps(gates: Array, h: Array, n_bias: Array) -> Steps:
         np.tanh(n, out=n)
         np.add(n, r_and_z[1] * (h[t] - n), out=h[t + 1])
 
-    def backward(t: int, d_state: Array, d_gates: Array) -> None:
+    def backward(t: int, d_state: Raw, d_gates: Raw) -> None:
         _gru_backward(*d_gates, d_state[0], *gates[:, t], n_h[t], h[t])
 
     return forward, backward
 
 
 @in_one_pass
-def _gru_backward(*arrays: Array) -> None:
+def _gru_backward(*arrays: Raw) -> None:
     d_r, d_z, d_n_h, d_n_x, d_h, r, z, n, n_h, h = arrays
     through_n = d_h * (1 - z)
     d_h *= z
@@ -76,20 +77,20 @@ def _gru_backward(*arrays: Array) -> None:
     d_r[...] = d_n_h * n_h * (1 - r)
 
 
-def _lstm_steps(gates: Array, h: Array, c: Array) -> Steps:
-    def forward(t: int, a_h: Array) -> None:
+def _lstm_steps(gates: Raw, h: Raw, c: Raw) -> Steps:
+    def forward(t: int, a_h: Raw) -> None:
         a_h += gates[:, t]
         _lstm_forward(c[t + 1], *np.tanh(a_h, out=gates[:, t]), c[t])
         np.multiply(np.tanh(c[t + 1]), gates[3, t], out=h[t + 1])
 
-    def backward(t: int, d_state: Array, d_gates: Array) -> None:
+    def backward(t: int, d_state: Raw, d_gates: Raw) -> None:
         _lstm_backward(*d_gates, *d_state, *gates[:, t], c[t], np.tanh(c[t + 1]))
 
     return forward, backward
 
 
 @in_one_pass
-def _lstm_forward(*arrays: Array) -> None:
+def _lstm_forward(*arrays: Raw) -> None:
     new_c, i, f, g, o, c = arrays
     for gate in (i, f, o):
         gate *= 0.5
@@ -98,7 +99,7 @@ def _lstm_forward(*arrays: Array) -> None:
 
 
 @in_one_pass
-def _lstm_backward(*arrays: Array) -> None:
+def _lstm_backward(*arrays: Raw) -> None:
     d_i, d_f, d_g, d_o, d_h, d_c, i, f, g, o, c, shown = arrays
     d_shown = d_h * o
     d_o[...] = d_shown * shown * (1 - o)
@@ -110,9 +111,7 @@ def _lstm_backward(*arrays: Array) -> None:
     d_f[...] = d_c * c * (1 - f)
 
 
-def fast_unroll(
-    *arrays: Array, leak: Array | None, real: Array | None, kind: str
-) -> tuple[Array, Rule]:
+def fast_unroll(*arrays: Raw, leak: Raw | None, real: Raw | None, kind: str) -> tuple[Raw, Rule]:
     x, start, w_ih, w_hh, b_ih, b_hh = arrays
     (n_steps, batch, n_inputs), size = x.shape, w_hh.shape[1]
     n_gates, n_rows = len(w_hh) // size, n_steps * batch
@@ -146,7 +145,7 @@ def fast_unroll(
         if real is not None:
             states[:, t + 1] = np.where(real[t], states[:, t + 1], states[:, t])
 
-    def backward(g: Array, wanted: Collection[int]) -> tuple[Array | None, ...]:
+    def backward(g: Raw, wanted: Collection[int]) -> tuple[Raw | None, ...]:
         # The GRU's reset gate scales n_h but not n_x, so their gradients take a slot each.
         d_gates = buffers.empty((n_gates + (kind == "gru"), n_steps, batch, size), g, states)
         d_state = buffers.zeros(start.shape, g, states)

@@ -2,17 +2,18 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeVar
 
 from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import ArrayLike
 
-from minigrad.arrays import Array
 from minigrad.core import Tensor, tensor
 from minigrad.nn.module import Module
 
+Anything = TypeVar("Anything")
 
-def _as_tensor(layer: Module, x: ArrayLike) -> Array:
+
+def _as_tensor(layer: Module, x: ArrayLike) -> Tensor:
     """`as_input`, except that integers stay integers: they may be on their way to an Embedding."""
     if isinstance(x, Tensor):
         return x
@@ -23,10 +24,10 @@ def _as_tensor(layer: Module, x: ArrayLike) -> Array:
 class Identity(Module):
     """Returns its input. It takes any arguments, so it can stand in for any layer."""
 
-    def __init__(self, *args: Any, **kwargs: Any):
+    def __init__(self, *args: object, **kwargs: object):
         pass
 
-    def forward(self, x: ArrayLike) -> Tensor:
+    def forward(self, x: Anything) -> Anything:
         return x
 
 

@@ -8,10 +8,12 @@ however small the kernel. Elementwise ops keep the order, and no result depends 
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from typing import cast
 
 import numpy as np
 
 from minigrad.arrays import Array, Index, buffers, devices
+from minigrad.arrays.types import Raw
 
 PerAxis = int | Sequence[int]  # one number for all axes, or one for each
 
@@ -76,15 +78,15 @@ class Windows:
         ]
         return itertools.product([...], *slices)
 
-    def view(self, x: Array) -> Array:
+    def view(self, x: Raw) -> Raw:
         """All windows of padded images, with no copy: shape (N, C, KH, KW, rows, columns)."""
         down, right = x.strides[2:]
         within = down * self.dilation[0], right * self.dilation[1]
         between = down * self.stride[0], right * self.stride[1]
         shape = *x.shape[:2], *self.kernel, *self.count
-        return devices.as_strided(x, shape, (*x.strides[:2], *within, *between))
+        return cast(Raw, devices.as_strided(x, shape, (*x.strides[:2], *within, *between)))
 
-    def pad(self, x: Array, value: float = 0.0) -> Array:
+    def pad(self, x: Array, value: float = 0.0) -> Raw:
         """Raw images with their margins, and with the batch last in memory."""
         if tuple(self.padded) == self.size:
             return batch_last(x)
@@ -93,20 +95,20 @@ class Windows:
         self.crop(out)[...] = x
         return out
 
-    def crop(self, x: Array) -> Array:
+    def crop(self, x: Raw) -> Raw:
         """The opposite of `pad`."""
         (top, left), (height, width) = self.before, self.size
         return x[..., top : top + height, left : left + width]
 
 
-def new_images(shape: Sequence[int], *sources: Array) -> Array:
+def new_images(shape: Sequence[int], *sources: Array) -> Raw:
     """An empty buffer of shape (N, C, H, W), with the batch last in memory."""
     return buffers.empty((*shape[1:], shape[0]), *sources).transpose(3, 0, 1, 2)
 
 
-def batch_last(x: Array) -> Array:
+def batch_last(x: Array) -> Raw:
     """`x`, with the batch last in memory. It is copied only if it is not so already."""
-    memory = x.transpose(1, 2, 3, 0)
+    memory = cast(Raw, x).transpose(1, 2, 3, 0)
     return memory.ravel().reshape(memory.shape).transpose(3, 0, 1, 2)
 
 

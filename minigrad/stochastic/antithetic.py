@@ -9,7 +9,7 @@ import numpy as np
 
 from minigrad import random
 from minigrad.arrays import Array
-from minigrad.core import no_grad, raw
+from minigrad.core import Tensor, no_grad, raw
 from minigrad.ops.special import sigmoid
 from minigrad.stochastic.estimator import Estimator
 from minigrad.stochastic.objective import Objective
@@ -25,7 +25,7 @@ class Antithetic(Estimator):
         """h̃, drawn given h, and each unit's weight."""
         raise NotImplementedError(f"{type(self).__name__} has no mirror method")
 
-    def estimate(self, objective: Objective) -> Array:
+    def estimate(self, objective: Objective) -> Tensor:
         trace = objective.run()
         terms = objective.terms(raw(trace.values))
         kept: list[Array] = []

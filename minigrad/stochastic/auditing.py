@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, TypedDict, Unpack
+from typing import TypedDict, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -86,7 +86,7 @@ class AuditOptions(TypedDict, total=False):
 
 
 def audit(
-    f: Callable[[Array], Any],
+    f: Callable[[Tensor], ArrayLike],
     logits: ArrayLike,
     estimator: str | Estimator,
     **options: Unpack[AuditOptions],
@@ -136,7 +136,7 @@ def network_audit(
     if not 0 < (size := sum(p.size for p in parameters)) <= MAX_ENTRIES // runs:
         raise ValueError(f"{runs} runs can audit 1 to {MAX_ENTRIES // runs} numbers, not {size}")
 
-    def gradient_of(estimate: Callable[[Objective], Array]) -> Array:
+    def gradient_of(estimate: Callable[[Objective], Tensor]) -> Array:
         # The graph is kept, since the network may use a tensor that was computed outside it.
         found = gradients(estimate(objective).sum(), parameters, retain_graph=True)
         return np.concatenate([g.numpy().ravel() for g in found], dtype=np.float64)
@@ -172,7 +172,7 @@ def network_audit(
     return Audit(truth, mean, variance, *margins, False, runs, confidence)
 
 
-def _mean_criterion(objective: Objective) -> Array:
+def _mean_criterion(objective: Objective) -> Tensor:
     """E log (1/M) Σ exp f, by a sum over every multiset of M states."""
     log_probs, values = objective.enumerate()
     n_states, m = len(values), objective.n_samples
@@ -187,4 +187,4 @@ def _mean_criterion(objective: Objective) -> Array:
     index = devices.asarray(np.array(sets).T, values.device)  # (M, sets)
     orders = devices.asarray(log_orders, values.device).reshape(-1, *[1] * (values.ndim - 1))
     chances = np.exp(log_probs[index].sum(axis=0) + orders)
-    return (chances * objective.terms(values[index])[0]).sum(axis=0)
+    return (objective.terms(values[index])[0] * chances).sum(axis=0)

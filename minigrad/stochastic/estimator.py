@@ -1,8 +1,10 @@
 """The interface of a gradient estimator, and the exact answer that the others are judged by."""
 
+from typing import cast
+
 import numpy as np
 
-from minigrad.arrays import Array
+from minigrad.core import Tensor
 from minigrad.data import check_counts
 from minigrad.ops.special import logsumexp
 from minigrad.saving.saveable import Saveable
@@ -16,7 +18,7 @@ class Estimator(Saveable):
     why_several = "it compares each sample with the others"  # shown if there are too few
     binary_only = False
 
-    def estimate(self, objective: Objective) -> Array:
+    def estimate(self, objective: Objective) -> Tensor:
         """The objective's value for each row, as a tensor whose gradient is this estimator's."""
         raise NotImplementedError(f"{type(self).__name__} has no estimate method")
 
@@ -39,8 +41,8 @@ class Exact(Estimator):
     cost doubles with each unit, and it refuses more than 20 binary ones.
     """
 
-    def estimate(self, objective: Objective) -> Array:
+    def estimate(self, objective: Objective) -> Tensor:
         log_probs, values = objective.enumerate()
         if objective.log:
-            return logsumexp(log_probs + values, axis=0)
-        return (np.exp(log_probs) * values).sum(axis=0)
+            return cast(Tensor, logsumexp(log_probs + values, axis=0))
+        return (values * np.exp(log_probs)).sum(axis=0)

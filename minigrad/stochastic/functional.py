@@ -2,11 +2,9 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from numpy.typing import ArrayLike
 
-from minigrad.arrays import Array
 from minigrad.core import Tensor
 from minigrad.nn.module import Module
 from minigrad.stochastic import antithetic, rules, scores
@@ -47,7 +45,7 @@ def get_estimator(estimator: str | Estimator) -> Estimator:
     return ESTIMATORS[estimator]()
 
 
-def bernoulli(logits: ArrayLike, estimator: str | Estimator = "straight_through") -> Array:
+def bernoulli(logits: ArrayLike, estimator: str | Estimator = "straight_through") -> Tensor:
     """Binary units that are 1 with probability σ(logits), and pass gradients back by a rule.
 
     The rules are "identity", "straight_through", "darn", "reinmax", "gumbel" (whose units lie
@@ -56,7 +54,7 @@ def bernoulli(logits: ArrayLike, estimator: str | Estimator = "straight_through"
     return _backward_rule(estimator).sample(Units(as_logits(logits)))
 
 
-def categorical(logits: ArrayLike, estimator: str | Estimator = "straight_through") -> Array:
+def categorical(logits: ArrayLike, estimator: str | Estimator = "straight_through") -> Tensor:
     """One-hot units with probabilities softmax(logits) along the last axis. See `bernoulli`."""
     return _backward_rule(estimator, categorical=True).sample(OneHotUnits(as_logits(logits)))
 
@@ -84,14 +82,14 @@ class Bernoulli(Module):
 
 
 def expectation(
-    f: Callable[[Array], Any],
+    f: Callable[[Tensor], ArrayLike],
     logits: ArrayLike,
     estimator: str | Estimator = "rloo",
     *,
     n_samples: int | None = None,
     log: bool = False,
     categorical: bool = False,
-) -> Array:
+) -> Tensor:
     """An estimate of E f(h), h ~ Bernoulli(σ(logits)), whose gradient is the estimator's.
 
     f:           maps a tensor of shape (..., n) to one value per row, (...). It gets all samples
@@ -120,7 +118,7 @@ def network_expectation(
     n_samples: int | None = None,
     log: bool = False,
     categorical: bool = False,
-) -> Array:
+) -> Tensor:
     """`expectation` through any number of stochastic layers.
 
     `network(draw)` calls `draw(logits)` to get each layer's states, and returns f. For two layers,

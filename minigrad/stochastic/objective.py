@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,7 +14,8 @@ from minigrad.ops.special import logsumexp, softmax
 from minigrad.stochastic.units import OneHotUnits, Units, arange
 
 # `network(draw)` calls `draw(logits)` for each stochastic layer, and returns f for each sample.
-Network = Callable[[Callable[[Any], Array]], Any]
+Network = Callable[[Callable[[ArrayLike], Tensor]], ArrayLike]
+Values = TypeVar("Values", bound=Array)
 
 MAX_STATES = 2**20  # of one row
 MAX_ENTRIES = 2**26  # states × rows × units
@@ -29,7 +30,7 @@ class Trace(NamedTuple):
     """One pass through a network, for M samples of each row."""
 
     layers: list[tuple[Units, Array]]  # each layer's units and their raw states, (M, ..., n)
-    values: Array  # f, a tensor of shape (M, ...)
+    values: Tensor  # f, of shape (M, ...)
 
 
 class Objective:
@@ -49,11 +50,11 @@ class Objective:
 
         With `differentiable`, it is an error if f passes no gradient back to those states.
         """
-        states: list[Array] = []
+        states: list[Tensor] = []
         layers: list[tuple[Units, Array]] = []
         rows: list[int] = []  # (M, ...), which the first layer fixes
 
-        def draw(logits: ArrayLike) -> Array:
+        def draw(logits: ArrayLike) -> Tensor:
             logits, n_axes = as_logits(logits), len(self.kind.axes)
             if logits.ndim < n_axes:
                 layout = "units" if n_axes == 1 else "units, classes"
@@ -95,11 +96,11 @@ class Objective:
             raise ValueError(f"f passes no gradient back to h. {_BLACK_BOX}")
         return Trace(layers, values)
 
-    def terms(self, values: Array) -> Array:
+    def terms(self, values: Values) -> Values:
         """The independent terms whose mean is the result: the M values, or with `log` just one."""
-        return log_mean_exp(values) if self.log else values
+        return cast(Values, log_mean_exp(values)) if self.log else values
 
-    def result(self, trace: Trace, gradients: list[Array] | None = None) -> Array:
+    def result(self, trace: Trace, gradients: list[Array] | None = None) -> Tensor:
         """The estimate for each row, with the gradient that flows through the trace's values.
 
         `gradients` adds to that: for each layer, an estimate of the derivative of the `terms` with
@@ -111,7 +112,7 @@ class Objective:
                 terms = _attach(terms, units.logits, Tensor(gradient))
         return terms.mean(axis=0)
 
-    def enumerate(self) -> tuple[Array, Array]:
+    def enumerate(self) -> tuple[Tensor, Tensor]:
         """log P(h) and f(h) for all S joint states of the layers, both of shape (S, ...)."""
         counts: list[int] = []
 
@@ -133,7 +134,7 @@ class Objective:
         with no_grad():
             self.run(measure, 1)
         trace = self.run(each_state, math.prod(counts))
-        return sum(units.log_prob(h) for units, h in trace.layers), trace.values
+        return cast(Tensor, sum(units.log_prob(h) for units, h in trace.layers)), trace.values
 
 
 def _flows_back(values: Tensor, states: list[Tensor]) -> bool:
@@ -144,7 +145,7 @@ def _flows_back(values: Tensor, states: list[Tensor]) -> bool:
     return tracked <= set(ancestors(values.node, since=min(node.time for node in tracked)))
 
 
-def as_logits(logits: ArrayLike) -> Array:
+def as_logits(logits: ArrayLike) -> Tensor:
     """An array, list or tensor as a tensor of floats."""
     if not isinstance(logits, Tensor):
         logits = tensor(logits, device="gpu" if devices.device_of(logits) == "gpu" else None)

@@ -4,6 +4,8 @@ Here g = ∂f/∂h at the sample h, p = σ(a), and each formula gives the estima
 rule is unbiased for is stated for one layer; stacked layers are not linear in the earlier ones.
 """
 
+from typing import cast
+
 from minigrad.arrays import Array
 from minigrad.core import Tensor, primitive, raw
 from minigrad.stochastic.estimator import Estimator
@@ -21,11 +23,11 @@ class BackwardRule(Estimator):
         """The gradient for the logits, from g = ∂f/∂h at the sample `h`, whose mean is `p`."""
         raise NotImplementedError(f"{type(self).__name__} has no backward method")
 
-    def sample(self, units: Units) -> Array:
+    def sample(self, units: Units) -> Tensor:
         """A draw of the units, as a tensor that passes gradients back."""
         return _unit(units.logits, Tensor(units.sample()), rule=self, units=units)
 
-    def estimate(self, objective: Objective) -> Array:
+    def estimate(self, objective: Objective) -> Tensor:
         trace = objective.run(lambda depth, units: self.sample(units), differentiable=True)
         return objective.result(trace)
 
@@ -96,7 +98,7 @@ class Gumbel(BackwardRule):
             raise ValueError(f"temperature must be positive, got {temperature}")
         self.temperature, self.hard = float(temperature), hard
 
-    def sample(self, units: Units) -> Array:
+    def sample(self, units: Units) -> Tensor:
         noisy = units.logits + Tensor(units.noise())
-        soft = units.mean(noisy / self.temperature)
+        soft = cast(Tensor, units.mean(noisy / self.temperature))
         return (soft - soft.detach()) + Tensor(units.mode(raw(noisy))) if self.hard else soft

@@ -24,7 +24,7 @@ class ScoreFunction(Estimator):
         """Each sample's signal, from the raw `values` of f. Both have shape (M, ...)."""
         raise NotImplementedError(f"{type(self).__name__} has no signal method")
 
-    def estimate(self, objective: Objective) -> Array:
+    def estimate(self, objective: Objective) -> Tensor:
         trace = objective.run()
         signal = self.signal(raw(trace.values), objective)
         return objective.result(trace, [(h - u.p) * u.spread(signal) for u, h in trace.layers])
@@ -46,7 +46,7 @@ class Reinforce(Estimator):
         self.baseline, self.decay = baseline, float(decay)
         self.averages: dict[str, Tensor] = {}  # each layer's numerator and denominator
 
-    def estimate(self, objective: Objective) -> Array:
+    def estimate(self, objective: Objective) -> Tensor:
         # A baseline that had seen this sample would add bias, and f may hold a call of its own.
         earlier = dict(self.averages)
         trace = objective.run()
@@ -70,11 +70,11 @@ class Reinforce(Estimator):
         rows = tuple(range(score.ndim - len(units.axes)))
         new = np.stack([(weight * signal).mean(axis=rows), weight.mean(axis=rows)])
         key = f"layer {depth}, shape {new.shape[1:]}"
-        old = np.zeros_like(new)
+        old: Array = np.zeros_like(new)
         if key in earlier:
             old = devices.asarray(raw(earlier[key]), devices.device_of(new), new.dtype)
         self.averages[key] = Tensor(self.decay * old + (1 - self.decay) * new)
-        return old[0] / (old[1] + (old[1] == 0))
+        return old[0] / np.where(old[1] == 0, 1, old[1])
 
 
 class RLOO(ScoreFunction):
@@ -106,7 +106,7 @@ class VIMCO(ScoreFunction):
 def _mean_of_others(values: Array) -> Array:
     """The sums before and after each sample. Σf − f would lose them beside a huge or infinite f."""
     none = np.zeros_like(values[:1])
-    before = np.cumsum(np.concatenate([none, values[:-1]]), axis=0)
+    before: Array = np.cumsum(np.concatenate([none, values[:-1]]), axis=0)
     after = np.cumsum(np.concatenate([none, values[:0:-1]]), axis=0)[::-1]
     return (before + after) / (len(values) - 1)
 
@@ -150,7 +150,7 @@ class MuProp(Estimator):
     depends on h, so its exact gradient is added back (Gu et al. 2016).
     """
 
-    def estimate(self, objective: Objective) -> Array:
+    def estimate(self, objective: Objective) -> Tensor:
         at_mean, means, slopes = self._tangent(objective)
         trace = objective.run()
         residual = objective.terms(raw(trace.values)) - at_mean
@@ -167,12 +167,12 @@ class MuProp(Estimator):
 
     def _tangent(self, objective: Objective) -> tuple[Array, list[Array], list[Array]]:
         """f(μ), and for each layer μ and f′(μ), as raw arrays."""
-        means: list[Array] = []
+        means: list[Tensor] = []
 
         def mean_field(depth: int, units: Units) -> Array:
             probe = Tensor(np.zeros_like(units.p).reshape(units.shape))  # its gradient is f′(μ)
             probe.requires_grad = True
-            means.append(units.mean(units.logits) + probe)
+            means.append(probe + units.mean(units.logits))
             return means[-1]
 
         with recording(True):

@@ -88,7 +88,8 @@ class OneHotUnits(Units):
 
 def arange(n: int, like: Array) -> Array:
     """0 to n − 1, on the device of the raw array `like`."""
-    return devices.array_module(devices.device_of(like)).arange(n)
+    numbers: Array = devices.module_of(like).arange(n)
+    return numbers
 
 
 def _digits(numbers: Array, base: int, length: int) -> Array:
