@@ -195,12 +195,52 @@ def test_writes_have_numpys_meaning(no_loop):
     same(mg.vmap(f)(X), looped(f)(X))
 
 
+def with_writes(w, x):
+    x += 1
+    buffer, shared = mg.zeros((2, 4), float), w * 2
+    buffer[0] = x
+    shared[1] *= x
+    for row in buffer:
+        row += shared[1:3].sum(axis=0)
+    np.add.at(buffer[1], np.argsort(x) // 2, x**2)
+    buffer.T[np.argmax(x)] = w[0, :2]
+    return np.sin(buffer).sum() + np.where(x > 1, np.sqrt(x - 1), 0).sum() + (shared**2).sum()
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_tracked_writes_and_the_nan_guard():
+    x, axes = mg.tensor(X), (None, 0)
+    same(
+        mg.vmap(with_writes, axes)(mg.tensor(W), x), looped(with_writes, axes)(mg.tensor(W), x + 0)
+    )
+    same(x, X)
+    slopes = mg.grad(with_writes, (0, 1))
+    for_w, for_x = looped(slopes, axes)(W, X)
+    same(mg.vmap(slopes, axes)(W, X), [for_w, for_x])
+    total = mg.grad(lambda *args: mg.vmap(with_writes, axes)(*args).sum(), (0, 1))
+    same(total(W, X), [for_w.sum(axis=0), for_x])
+    assert mg.gradcheck(total, W, X)
+
+
+def test_backward_inside_leaves_no_plausible_gradient():
+    w = mg.tensor(W[0], requires_grad=True)
+    mg.vmap(lambda x: (x @ w).backward())(X)
+    with pytest.raises(TypeError, match=r"vmap\(grad\(f\)\)"):
+        w.grad.numpy()
+
+
 def test_a_function_with_no_rule_goes_row_by_row():
     def f(x):
         square = np.outer(x, x)
         np.fill_diagonal(square, x[0])
         square[square < 0] = 0
-        return square, np.polyfit(x, x**2, 1), np.histogram(x, 2), np.unique_counts(x)
+        return (
+            square,
+            np.polyfit(x, x**2, 1),
+            np.histogram(x, 2),
+            np.unique_counts(x),
+            np.fft.fft(x).real,
+        )
 
     same(mg.vmap(f)(X), looped(f)(X))
 

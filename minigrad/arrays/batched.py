@@ -134,6 +134,9 @@ class Batched(kinds.StandIn):
     def strides(self) -> tuple[int, ...]:
         return cast(Raw, self._array).strides[1:]
 
+    real = property(np.real)
+    imag = property(np.imag)
+
     @property
     def _is_scalar(self) -> bool:
         return self._array.ndim == 1

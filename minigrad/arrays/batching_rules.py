@@ -4,7 +4,6 @@ A rule is `rule(batch, function, *args, **kwargs)`. It returns NotImplemented fo
 does not cover, and the function is then called row by row. Rows may be stand-ins themselves.
 """
 
-import functools
 import inspect
 import math
 import operator
@@ -100,6 +99,7 @@ def _elementwise(batch: Batch, function: Function, *args: Any, **kwargs: Any) ->
     np.round,
     np.around,
     np.real,
+    np.imag,
     np.sinc,
     np.nan_to_num,
     np.isposinf,

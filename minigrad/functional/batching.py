@@ -12,25 +12,25 @@ from minigrad.arrays import Array, devices, kinds
 from minigrad.arrays.batched import Batch, batches_of
 from minigrad.arrays.batching_rules import rule
 from minigrad.arrays.types import Arguments, Function, Keywords, Raw
-from minigrad.core import Node, Patch, hooks, raw
+from minigrad.core import Node, Patch, hooks, primitive, raw
 from minigrad.core.dispatch import IMPLEMENTATIONS
 from minigrad.core.primitive import Gradients
 from minigrad.functional.trees import Tree, branches, leaves, with_leaves
 from minigrad.functional.wrapping import Transformed
-from minigrad.guards.views import view_op
 from minigrad.ops.indexing import IndexPatch
 
 
-@view_op
+@primitive
 def _hide(rows: Array, batch: Batch) -> Array:
     return batch.hide(rows)
 
 
-@view_op
+@primitive
 def _reveal(x: Array, batch: Batch) -> Array:
     return batch.rows(x)
 
 
+_hide.needs_values = _reveal.needs_values = False
 _hide.vjp(lambda g, out, rows, batch: stacked(g, batch))
 _reveal.vjp(lambda g, out, x, batch: _hide(g, batch))
 
@@ -38,7 +38,7 @@ _reveal.vjp(lambda g, out, x, batch: _hide(g, batch))
 def stacked(x: Array, batch: Batch) -> Array:
     """All the rows of an array or tensor along the first axis, with no copy."""
     if batch in batches_of(raw(x)):
-        return cast(Array, _reveal(x, batch))
+        return _reveal(x, batch)
     return np.broadcast_to(x, (batch.size, *np.shape(x)))
 
 
@@ -97,7 +97,8 @@ def _rows_first(x: Array, axis: int) -> Array:
             f"vmap cannot map over axis {axis} of an argument of {what}: pass an array and not "
             "a list, or give in_axes=None for an argument that all rows share"
         )
-    return np.moveaxis(cast(Raw, x), axis, 0) if axis else x
+    # A copy, since the function is free to write into it, as it is under `grad`.
+    return (np.moveaxis(cast(Raw, x), axis, 0) if axis else x).copy()
 
 
 def _result(y: Array, axis: int | None, batch: Batch) -> Array:

@@ -28,7 +28,7 @@ def leaky_relu(x: Array, negative_slope: float = 0.01) -> Array:
 
 @leaky_relu.vjp
 def _(g: Array, out: Array, x: Array, negative_slope: float = 0.01) -> Array:
-    positive = (x > 0).astype(x.dtype)
+    positive: Array = (x > 0).astype(x.dtype)
     return g * (positive + float(negative_slope) * (1 - positive))
 
 
@@ -61,7 +61,9 @@ def _normal_cdf(x: Array) -> Array:
     """Φ(x), the probability that a standard normal number is below x."""
     z = np.minimum(np.abs(x) / math.sqrt(2), 24)
     series = _tail_series(24 if z.dtype == np.float64 else 10).astype(z.dtype)
-    tail = 0.5 * np.exp(-z * z) * np.polynomial.chebyshev.chebval((1.25 * z - 3) / (z + 3), series)
+    tail: Array = (
+        0.5 * np.exp(-z * z) * np.polynomial.chebyshev.chebval((1.25 * z - 3) / (z + 3), series)
+    )
     return np.where(x < 0, tail, 1 - tail)
 
 

@@ -1,7 +1,6 @@
 """The convolutional layers, which hold the filters. `convolution.py` has the arithmetic."""
 
 import math
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
