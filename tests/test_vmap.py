@@ -118,6 +118,8 @@ def test_a_value_that_escapes_cannot_be_read():
     assert "3 rows" in repr(kept[0])
     with pytest.raises(TypeError, match="return it"):
         kept[0].item()
+    with pytest.raises(TypeError, match="return it"):
+        mg.grad(lambda x: mg.vmap(lambda row: kept.append(row.sum()))(x) or kept[-1])(X)
 
 
 # ------------------------------------------------------------------------------------------ rules
@@ -308,6 +310,21 @@ def test_a_users_primitive_that_reads_its_arguments():
     same(mg.vmap(mg.grad(lambda x, y: solve(W, x) @ y))(X, Y), Y @ inverse)
     same(mg.grad(lambda x: np.sum(mg.vmap(solve, (None, 0))(W, x) * Y))(X), Y @ inverse)
     same(mg.jacobian(lambda x: solve(W, x))(X[0]), inverse)
+
+
+def test_a_grad_that_runs_in_the_outer_backward_pass_is_still_one_rows():
+    def energy(w, x):
+        return np.sin(w @ x).sum()
+
+    op = mg.primitive(energy)
+    op.vjp(lambda g, out, w, x: g * mg.grad(energy)(w, x))
+    slope = mg.checkpoint(lambda w, x: np.sum(mg.grad(energy)(w, x) ** 2))
+    for f in op, slope:
+        found, expected = (
+            mg.grad(lambda w, f=f, over=over: over(f, (None, 0))(w, X) @ Y[:, 0])(W)
+            for over in (mg.vmap, looped)
+        )
+        same(found, expected)
 
 
 def test_a_checkpoint_inside_repeats_each_rows_noise():

@@ -25,10 +25,15 @@ class BatchedValueError(TypeError):
 
 
 class Batch:
-    """The hidden axis of one call of `vmap`. It is `open` until that call returns."""
+    """The hidden axis of one call of `vmap`."""
 
     def __init__(self, size: int):
-        self.size, self.level, self.open = size, next(_levels), True
+        self.size, self.level, self.running = size, next(_levels), True
+
+    @property
+    def open(self) -> bool:
+        """Whether code that was written for one row is running, or a checkpoint repeats it."""
+        return self.running or self.draw in kinds.opened.layers
 
     def draw(self, sample: kinds.Sampler, shape: tuple[int, ...]) -> Array:
         """Random numbers of its own for each row."""
@@ -202,17 +207,27 @@ def batches_of(x: object) -> list[Batch]:
     return x.batches() if isinstance(x, Batched) else []
 
 
-def or_row_by_row(function: Function) -> Function:
-    """`function`, but looped over the rows if it tries to read a batched argument."""
+def as_for_one_row(function: Function) -> Function:
+    """A user's op or rule, made fit for batched arguments: it is looped if it reads them.
+
+    A rule may run after `vmap` has returned, and still a `grad` inside it is meant for each row.
+    """
 
     @functools.wraps(function, updated=())
     def attempt(*args: object, **kwargs: object) -> Any:
+        given = list(kinds.wrappers([args, *kwargs.values()]))
+        arrays = [x if isinstance(x, Batched) else x._array for x in given]
+        finished = {batch for x in arrays for batch in batches_of(x) if not batch.running}
         try:
+            for batch in finished:
+                batch.running = True
             return function(*args, **kwargs)
         except BatchedValueError:
-            first = kinds.outermost([args, *kwargs.values()])
-            if not isinstance(first, Batched):
+            if not isinstance(first := kinds.outermost(given), Batched):
                 raise
-        return first.batch.loop(attempt, args, kwargs)
+            return first.batch.loop(attempt, args, kwargs)
+        finally:
+            for batch in finished:
+                batch.running = False
 
     return attempt

@@ -72,7 +72,7 @@ def _vmap(f: Function, in_axes: Tree, out_axes: Tree, args: Arguments, kwargs: K
         with kinds.drawing_through(batch.draw):
             result = f(*args, **kwargs)
     finally:
-        batch.open = False
+        batch.running = False
     found = zip(leaves(result), _axis_of_each_leaf(out_axes, result, "out_axes"), strict=True)
     return with_leaves(result, [_result(y, axis, batch) for y, axis in found])
 
@@ -126,9 +126,11 @@ def shared_gradients(node: Node, parents: dict[int, Node], gradients: Gradients)
 
 
 def _summed(grad: Array | Patch, batch: Batch) -> Array | Patch:
-    if isinstance(grad, IndexPatch) and len(grad.where) == 1 and batch.holds(grad.where[0]):
+    if isinstance(grad, IndexPatch) and len(grad.where) == 1:
         # Rows of a table, as in an embedding. A whole table for each row would be far larger.
-        return IndexPatch(grad.shape, (batch.rows(grad.where[0]),), stacked(grad.values, batch))
+        (index,) = grad.where
+        if batch.holds(index) and index.dtype.kind != "b":
+            return IndexPatch(grad.shape, (batch.rows(index),), stacked(grad.values, batch))
     whole = grad.add_to(None) if isinstance(grad, Patch) else grad
     if batch not in batches_of(raw(whole)):
         return grad

@@ -16,9 +16,7 @@ from minigrad.functional.trees import Tree, map_leaves, with_leaves
 from minigrad.functional.wrapping import Transformed
 
 _CHUNK = 2**24  # entries: what the gradients of all a graph's values may hold, for all rows
-_NODE = (
-    20_000  # to differentiate a node's rule costs about as much as arithmetic on so many entries
-)
+_NODE = 20_000  # entries: arithmetic on so many costs as much as differentiating one node's rule
 
 
 def jacobian(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
@@ -83,7 +81,7 @@ def _rows(y: Tensor, xs: list[Tensor], create_graph: bool, n_entries: int) -> li
     for start in range(0, y.size, step):
         batch = Batch(min(step, y.size - start))
         found = gradients_at(batch.hide(entries[start : start + step]))
-        batch.open = False
+        batch.running = False
         chunks.append([stacked(g, batch) for g in found])
     return [np.concatenate(parts) for parts in zip(*chunks, strict=True)]
 

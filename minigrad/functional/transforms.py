@@ -12,6 +12,7 @@ from typing import cast
 import numpy as np
 
 from minigrad.arrays import Array, devices
+from minigrad.arrays.batched import batches_of
 from minigrad.arrays.types import Arguments, Function, Keywords
 from minigrad.core import (
     Leaf,
@@ -66,6 +67,8 @@ argument.vjp(lambda g, out, a: g)
 
 
 def _output(value: object, began: int) -> Tensor:
+    if not all(batch.open for batch in batches_of(raw(value))):
+        raise TypeError("the result uses a value from inside vmap: return it from there")
     if isinstance(value, Tensor) and value.requires_grad:
         return value
     if isinstance(value, Tensor) and value._severed > began:

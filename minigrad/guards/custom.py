@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from minigrad.arrays import devices
-from minigrad.arrays.batched import or_row_by_row
+from minigrad.arrays.batched import as_for_one_row
 from minigrad.arrays.types import Function
 from minigrad.core import Tensor
 
@@ -30,7 +30,7 @@ def shielded(function: Function) -> Function:
             ) from error
         return _unshared(result)
 
-    return or_row_by_row(shield)  # under `vmap` it may call code that needs real arrays
+    return as_for_one_row(shield)
 
 
 def _read_only(value: Any) -> object:
