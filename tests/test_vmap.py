@@ -8,6 +8,7 @@ import tracemalloc
 import numpy as np
 import pytest
 import scipy.linalg
+import scipy.sparse
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
@@ -180,6 +181,12 @@ def test_any_matrix_product(shapes, axes):
         for shape, axis in zip(shapes.input_shapes, axes, strict=True)
     ]
     same(mg.vmap(np.matmul, axes)(*args), looped(np.matmul, axes)(*args))
+
+
+def test_a_product_with_a_sparse_matrix(no_loop):
+    sparse = scipy.sparse.csr_array(np.tril(W))
+    found = mg.vmap(lambda x: (x @ sparse, np.matmul(sparse, x), np.matmul(sparse, x[:, None])))(X)
+    same(found, [X @ np.tril(W), X @ np.tril(W).T, np.tril(W) @ X[..., None]])
 
 
 def test_writes_have_numpys_meaning(no_loop):

@@ -329,7 +329,9 @@ def _write(batch: Batch, function: Function, a: Array, index: Index, *values: An
 def _matmul(
     batch: Batch, function: Function, a: Any, b: Any, out: Any = None, **kwargs: Any
 ) -> Any:
-    if kwargs or not (devices.is_array(a) and devices.is_array(b) and a.ndim and b.ndim):
+    if hasattr(a, "tocsr") and out is None:  # SciPy's sparse matrices, which NumPy would refuse
+        return b @ a.T if b.ndim == 1 else (b.mT @ a.T).mT
+    if kwargs or not (getattr(a, "ndim", 0) and getattr(b, "ndim", 0)):
         return NotImplemented
     if out is not None:
         out[...] = a @ b
