@@ -9,7 +9,7 @@ hidden layers of 200 units, input noise of 0.4 and batches of 1,000.
 import contextlib
 import math
 import time
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from _common import Run, flags, launch
@@ -127,7 +127,7 @@ def fisher_cosines(net: models.TransformedMLP, x: Array, y: Array) -> tuple[floa
 
     For z of random signs, the entries of z·Fz estimate that diagonal, and |Fz|² estimates |F|².
     """
-    logits = net(x)
+    logits = cast(mg.Tensor, net(x))
     product = optim.fisher_product(nn.cross_entropy(logits, y), logits, net.parameters())
     size = sum(parameter.size for parameter in net.parameters())
     probes = np.sign(mg.random.Generator(0).normal((40, size), device=net.device))

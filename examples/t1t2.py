@@ -19,7 +19,7 @@ from _figures import figure
 
 import minigrad as mg
 from minigrad import nn, optim
-from minigrad.arrays import Array
+from minigrad.arrays import Array, devices
 
 NOISES, PENALTIES = (0.02, 1.0), (1e-6, 1e-2)  # the ranges of the map and of the random starts
 
@@ -58,7 +58,8 @@ class NoisyNet(nn.Module):
 
     def penalised_loss(self, x: Array, labels: Array) -> Array:
         squares = np.stack([optim.l2_penalty(layer.weight) for layer in self.layers])
-        return self.fit_loss(x, labels) + (np.exp(self.log_penalty) * squares).sum()
+        penalty: Array = np.exp(self.log_penalty) * squares
+        return self.fit_loss(x, labels) + penalty.sum()
 
 
 def main(run: Run) -> None:
@@ -92,8 +93,8 @@ def main(run: Run) -> None:
 
         def evaluate() -> dict[str, float]:
             clock.append(time.process_time())
-            now = {"noise": np.exp(net.log_noise[0]), "penalty": np.exp(net.log_penalty[0])}
-            return now | {"seconds": clock[-1] - clock[-2]}
+            noises, penalties = (np.exp(tensor.numpy()) for tensor in hyperparameters)
+            return {"noise": noises[0], "penalty": penalties[0], "seconds": clock[-1] - clock[-2]}
 
         options: Any = run.training(name) | {"evaluate": evaluate, "progress": tune}
         options |= {"epochs": epochs, "schedule": optim.linear_decay(decay_from)}
@@ -101,7 +102,7 @@ def main(run: Run) -> None:
         logits = net.eval()(test)
         return {
             "loss": nn.cross_entropy(logits, test_labels).item(),
-            "error": np.mean(logits.numpy().argmax(axis=1) != test_labels),
+            "error": np.mean(devices.asarray(logits.argmax(axis=1), "cpu") != test_labels),
             "seconds": np.median([record["seconds"] for record in history]),
             "path": [(noise[0], penalty[0])] + [(r["noise"], r["penalty"]) for r in history],
             "end": [np.exp(tensor.numpy()) for tensor in hyperparameters],

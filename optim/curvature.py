@@ -5,19 +5,21 @@ vector here is one flat raw array, with the entries of every parameter in turn.
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar, cast
 
 import numpy as np
 
 import minigrad as mg
 from minigrad import Tensor
-from minigrad.arrays import Array, devices
+from minigrad.arrays import Array, Operand, devices
 
 Product = Callable[[Array], Array]
+Kind = TypeVar("Kind", bound=Array)
 
 
-def flatten(arrays: Iterable[Array]) -> Array:
+def flatten(arrays: Iterable[Kind]) -> Kind:
     """The entries of several arrays or tensors, as one vector."""
-    return devices.concatenate([array.reshape(-1) for array in arrays])
+    return cast(Kind, devices.concatenate([array.reshape(-1) for array in arrays]))
 
 
 def unflatten(vector: Array, like: Sequence[Array]) -> list[Array]:
@@ -67,7 +69,7 @@ def fisher_product(loss: Tensor, outputs: Tensor, params: Iterable[Tensor]) -> P
 
 
 def conjugate_gradients(
-    product: Product, b: Array, damping: Array, iterations: int, tolerance: float
+    product: Product, b: Array, damping: Operand, iterations: int, tolerance: float
 ) -> tuple[Array, Array]:
     """Solve (A + damping·I) x = b, given v ↦ Av. Returns x, and whether all curvature was positive.
 
@@ -82,7 +84,7 @@ def conjugate_gradients(
     goal, convex = tolerance**2 * error, ~(error < 0)
     for _ in range(iterations):
         active = convex & (error > goal)
-        if isinstance(active, np.bool) and not active:  # on the host, looking is free
+        if devices.surely(~active):
             break
         bent = product(direction)
         own, added = direction @ bent, damping * (direction @ direction)

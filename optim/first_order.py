@@ -98,7 +98,7 @@ class Adam(Optimizer):
         _blend(v, g * g, beta2, 1 - beta2)
         if settings["amsgrad"]:
             largest = self.buffer(state, "max_exp_avg_sq", p)
-            v = np.maximum(largest, v, out=largest)
+            v = largest[...] = np.maximum(largest, v)
         # Both bias corrections fold into two numbers, so no array is rescaled.
         correction = (1 - beta2 ** state["step"]) ** 0.5
         size = settings["lr"] * correction / (1 - beta1 ** state["step"])

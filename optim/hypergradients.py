@@ -120,7 +120,7 @@ def _solve(hessian: Product, b: Array, damping: float, iterations: int, toleranc
             "a strict minimum: train for longer, or raise damping"
         )
     # The residual is computed anew: rounding can leave the solver's own far too small.
-    residual = float(np.linalg.norm(hessian(x) + damping * x - b) / max(np.linalg.norm(b), 1))
+    residual = float(np.linalg.norm(hessian(x) + damping * x - b)) / max(float(b @ b) ** 0.5, 1)
     if not residual <= tolerance + np.finfo(b.dtype).eps ** 0.5:
         raise ValueError(
             f"the solver has not converged in {iterations} iterations: its relative residual is "

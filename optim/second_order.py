@@ -53,7 +53,7 @@ class Newton(Optimizer):
     def _product(self, result: Any, params: list[Tensor]) -> curvature.Product:
         return curvature.hessian_product(result, params)
 
-    def backward(self, loss: Callable[[], Any]) -> Array:
+    def backward(self, loss: Callable[[], object]) -> Tensor:
         """Call `loss`, set `.grad`, and keep the graph for `step`, which calls `loss` once more."""
         params = [p for p in self.parameters() if p.requires_grad]
         with (same_noise := mg.random.Replay()):

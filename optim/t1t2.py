@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -57,10 +57,10 @@ class T1T2(Optimizer):
         self._validation = Shuffler(validation_data, batch_size, weights[0])
         self._weights, self._hyper, self._ready = weights, hyper, False
 
-    def backward(self, loss: Callable[[], Array]) -> Array:
+    def backward(self, loss: Callable[[], Array]) -> Tensor:
         """Call `loss` and set the weights' `.grad`; on a tuning step, the hyperparameters' too."""
         tuning = (self.steps + 1) % self.every == 0
-        value = loss()
+        value = cast(Tensor, loss())
         # One gradient serves both the ordinary step and, through its graph, the hypergradient.
         slopes = mg.gradients(value, self._weights, create_graph=tuning)
         for weight, slope in zip(self._weights, slopes, strict=True):
@@ -76,7 +76,8 @@ class T1T2(Optimizer):
         modes = [(module, module.training) for module in self._model.modules()]
         self._model.eval()
         try:
-            return mg.gradients(self._validation_loss(*self._validation.sample()), self._weights)
+            value = self._validation_loss(*self._validation.sample())
+            return mg.gradients(cast(Tensor, value), self._weights)
         finally:
             for module, mode in modes:
                 module.training = mode

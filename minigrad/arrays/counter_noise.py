@@ -8,33 +8,37 @@ The entries of a draw are the outputs of SplitMix64 (Steele, Lea and Flood, 2014
 import math
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import DTypeLike, NDArray
 
 from minigrad.arrays.devices import array_module, in_one_pass
 from minigrad.arrays.types import Array
 
+Words = NDArray[np.uint64]  # on the GPU, where arrays have the same operators
 
-def _hashed(counter: Array, key: np.uint64) -> Array:
+
+def _hashed(counter: Words, key: np.uint64) -> Words:
     """64 random bits for each counter. Sums and products wrap around."""
-    z = counter * np.uint64(0x9E3779B97F4A7C15) + key
+    z: Words = counter * np.uint64(0x9E3779B97F4A7C15) + key
     z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return z ^ (z >> np.uint64(31))
+    z = z ^ (z >> np.uint64(31))
+    return z
 
 
 @in_one_pass
-def _fractions(out: Array, counter: Array, key: np.uint64, spare: np.uint64, unit: float) -> None:
+def _fractions(out: Array, counter: Words, key: np.uint64, spare: np.uint64, unit: float) -> None:
     out[...] = (_hashed(counter, key) >> spare) | np.uint64(1)
     out *= unit
 
 
 @in_one_pass
-def _remainders(counter: Array, key: np.uint64, high: np.uint64) -> None:
+def _remainders(counter: Words, key: np.uint64, high: np.uint64) -> None:
     counter[...] = _hashed(counter, key) % high
 
 
-def _counters(shape: tuple[int, ...]) -> Array:
-    return array_module("gpu").arange(1, math.prod(shape) + 1, dtype=np.uint64)
+def _counters(shape: tuple[int, ...]) -> Words:
+    counters: Words = array_module("gpu").arange(1, math.prod(shape) + 1, dtype=np.uint64)
+    return counters
 
 
 def uniform(key: int, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
