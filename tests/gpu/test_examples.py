@@ -4,12 +4,13 @@ import json
 import runpy
 import struct
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from minigrad import data, models
+from minigrad import data, models, stochastic
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("gpu")]
 
@@ -53,7 +54,8 @@ def run(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in EXAMPLES.glob("[a-z]*.py")))
-def test_an_example_finishes(name, run):
+def test_an_example_finishes(name, run, monkeypatch):
+    monkeypatch.setattr(stochastic, "audit", partial(stochastic.audit, runs=64))  # it has no flag
     images, labels = (array[:60] for array in data.digits())
     images = images.reshape(-1, 4, 2, 4, 2).mean(axis=(2, 4)).reshape(-1, 16)
     np.save("images.npy", images)

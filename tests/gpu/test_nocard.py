@@ -17,6 +17,8 @@ WORK = {
     "a product of transposed views": lambda x: x[0, :7].T @ x[1, :9, :7].T,
     "a batch of products": lambda x: x @ x.mT,
     "a broadcast batch of products": lambda x: x[:, None] @ x.mT,
+    "a search, whose threads exit early": lambda x: np.searchsorted(np.sort(x[0, 0]), x),
+    "a variance": lambda x: x.var(axis=1),
     "a sort": lambda x: np.argsort(x),
 }
 

@@ -69,7 +69,8 @@ class Module:
         self.has_barriers = bool(re.search("__sync|__shfl", source))
         # An elementwise loop strides over the grid, so a lone thread does it all, unless it exits.
         _, is_loop, body = source.partition("CUPY_FOR")
-        self.one_thread = is_loop and not self.has_barriers and "return" not in body
+        exits = re.search("return|no_thread_divergence", body)  # the second is a macro that returns
+        self.one_thread = is_loop and not self.has_barriers and not exits
         self.symbols = {name: f"kernel_{number}" for number, name in enumerate(names)}
         source = re.sub(r"extern (__shared__ .*)\[\]", r"\1[8192]", source)
         source += "".join(f"\nENTRY({s}, {name})" for name, s in self.symbols.items())
