@@ -3,6 +3,7 @@
 Each library runs in a process of its own, so that their thread pools and allocators do not meet
 and peak memory can be read apart. The processes take turns, round after round, and a ratio is
 formed within each round, which cancels slow drifts of the machine. Use a quiet machine.
+"minigrad" replays its steps by `mg.jit`, and "plain" is minigrad without that.
 """
 
 import argparse
@@ -19,7 +20,7 @@ from pathlib import Path
 import numpy as np
 import workloads
 
-LIBRARIES = ["minigrad", "pytorch", "products", "jax", "autograd", "scikit-learn"]
+LIBRARIES = ["minigrad", "plain", "pytorch", "products", "jax", "autograd", "scikit-learn"]
 HEADLINE = ["chain", "rbm", "mlp", "convnet", "rnn", "gru", "lstm"]  # the geometric mean's rows
 
 
@@ -56,6 +57,8 @@ def peak_megabytes():
 
 def serve(connection, name, library, device, threads):
     """Build one library's step, send its fingerprint, then time it whenever asked."""
+    workloads.REPLAY = library != "plain"
+    library = "minigrad" if library == "plain" else library
     try:
         wait = prepare(library, device, threads)
         imported = peak_megabytes()
@@ -64,8 +67,11 @@ def serve(connection, name, library, device, threads):
         print(f"{name}: skipping {library} ({error})", file=sys.stderr)
         step = None
     connection.send(step and [np.asarray(value) for value in step.fingerprint()])
+    warming = 5 if step and step.steps == 1 else 0  # the first calls are recorded
     while step and (seconds := connection.recv()):
-        step.run()  # wakes the threads and fills the caches
+        for _ in range(warming):  # wakes the threads and fills the caches
+            step.run()
+        warming = int(step.steps == 1)
         wait()
         start, calls = time.perf_counter(), 0
         while time.perf_counter() - start < seconds:
@@ -137,11 +143,11 @@ def main():
         f"{args.device}, {args.threads} threads. Medians of {args.rounds} rounds, in ms per step.\n"
     )
     print(
-        "| work | ours ÷ PyTorch (range) | "
+        "| work | replayed ÷ PyTorch (range) | plain ÷ PyTorch | "
         + " | ".join(args.libraries)
         + " | peak MB, ours / PyTorch | less imports |"
     )
-    print("|---" * (len(args.libraries) + 4) + "|")
+    print("|---" * (len(args.libraries) + 5) + "|")
     ratios, everything = {}, {}
     for name in args.names or builders():
         result = measure(name, args)
@@ -149,6 +155,8 @@ def main():
         ratio = ours[:, 0] / theirs[:, 0]
         ratios[name] = np.median(ratio)
         cells = [name, f"{ratios[name]:.2f} ({ratio.min():.2f}–{ratio.max():.2f})"]
+        plain = np.median(result["plain"][:, 0] / theirs[:, 0]) if "plain" in result else None
+        cells.append("–" if plain is None else f"{plain:.2f}")
         cells += [
             f"{np.median(result[k][:, 0]) * 1e3:.3g}" if k in result else "–"
             for k in args.libraries

@@ -1,6 +1,8 @@
 """minigrad: reverse-mode automatic differentiation on NumPy or CuPy. Start at `core/`."""
 
 import os as _os
+from importlib import import_module as _import
+from typing import TYPE_CHECKING
 
 # In a source checkout, optim/ and models/ lie beside this package instead of inside it.
 if not _os.path.isdir(_os.path.join(__path__[0], "optim")):
@@ -29,9 +31,19 @@ from minigrad.random import seed
 from minigrad.saving.saveable import Saveable
 from minigrad.saving.storage import load, save
 
-# isort: split
-# These are built on the names above. Importing them lets `load` find every built-in class.
-from minigrad import data, models, nn, optim, stochastic
+if TYPE_CHECKING:
+    from minigrad import data, models, nn, optim, stochastic
+    from minigrad.replay.jit import jit
+else:
+
+    def __getattr__(name: str) -> object:
+        """The larger parts are imported at their first use, so that a program pays for no other."""
+        if name not in __all__:
+            raise AttributeError(f"module 'minigrad' has no attribute {name!r}")
+        if name == "jit":
+            return _import("minigrad.replay.jit").jit
+        return _import(f"minigrad.{name}")
+
 
 __version__ = "0.1.0"
 
@@ -54,6 +66,7 @@ __all__ = [
     "hvp",
     "implements",
     "jacobian",
+    "jit",
     "jvp",
     "load",
     "log_softmax",

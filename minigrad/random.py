@@ -38,6 +38,7 @@ class Generator(Saveable):
     """
 
     def __init__(self, seed: int | None = None):
+        kinds.unrecordable("it makes a random generator")
         if seed is None:
             seed = current().draw_seed()
         self._host = np.random.Generator(np.random.SFC64(seed))
@@ -52,11 +53,13 @@ class Generator(Saveable):
     @property
     def state(self) -> list[int]:
         """Six integers. Assign them back to repeat the numbers that followed."""
+        kinds.unrecordable("it reads a generator's state, as checkpoint does")
         state = self._host.bit_generator.state
         return [*map(int, state["state"]["state"]), state["has_uint32"], state["uinteger"]]
 
     @state.setter
     def state(self, values: list[int]) -> None:
+        kinds.unrecordable("it sets a generator's state")
         self._host.bit_generator.state = {
             "bit_generator": "SFC64",
             "state": {"state": np.array(values[:4], np.uint64)},
@@ -80,6 +83,7 @@ class Generator(Saveable):
 
     def draw_seed(self) -> int:
         """A seed for another generator."""
+        kinds.unrecordable("it draws a seed")
         return int(self._source().integers(2**63))
 
     def uniform(
@@ -154,6 +158,11 @@ class Replay:
         _thread.journals.pop()
         for generator, state in self._resume.items():
             generator.state = state
+
+
+def is_replaying() -> bool:
+    """Whether a `Replay` block is open in this thread."""
+    return bool(_thread.journals)
 
 
 def current() -> Generator:

@@ -130,6 +130,7 @@ class Model(nn.Module):
                 keep=options.get("keep"),
                 settings={"data": data, **recipe.settings},
                 comm=options.get("comm"),
+                jit=options.get("jit", True),
             )
             if recipe.before_use is not None:
                 recipe.before_use()

@@ -89,7 +89,8 @@ class Optimizer(mg.Saveable):
         """Update every parameter that has a gradient."""
         states = iter(self.state)
         for group in self.param_groups:
-            settings = group | {"lr": float(group["lr"] * self.lr_scale)}
+            lr = group["lr"] * self.lr_scale  # a NumPy float64 would widen every product
+            settings = group | {"lr": lr.item() if hasattr(lr, "item") else lr}
             for parameter, state in zip(group["params"], states, strict=False):
                 if parameter.grad is not None:
                     g = mg.raw(gradient_of(parameter))

@@ -20,6 +20,8 @@ from minigrad.optim.step import Hook, train_step
 
 Evaluate: TypeAlias = Callable[[], Mapping[str, SupportsFloat]]
 
+_WORTH_RECORDING = 50  # steps
+
 
 class TrainOptions(TypedDict, total=False):
     """The arguments of `train` that watch over a run, and do not change its steps."""
@@ -30,6 +32,7 @@ class TrainOptions(TypedDict, total=False):
     resume: bool
     progress: bool
     comm: Any
+    jit: bool
 
 
 def train(
@@ -53,6 +56,7 @@ def train(
     keep: Mapping[str, mg.Saveable] | None = None,
     settings: Mapping[str, object] | None = None,
     comm: Any = None,
+    jit: bool = True,
 ) -> History:
     """Minimise `loss(*batch)`. Returns a dict for each epoch: `epoch`, `loss` and any metrics.
 
@@ -75,6 +79,7 @@ def train(
                  checkpoint made with others is refused.
     comm:        an mpi4py communicator, such as `MPI.COMM_WORLD`, whose ranks share out each batch
                  and average their gradients. Only rank 0 reads and writes the checkpoint.
+    jit:         replay the step by `mg.jit` wherever that is sure to give the same numbers.
 
     Random numbers come from the current generator. Losses stay on the device until an epoch ends.
     If one is not finite, FloatingPointError names the step, and the checkpoint is left as it was.
@@ -96,6 +101,8 @@ def train(
     def step(*batch: object) -> dict[str, Tensor]:
         return train_step(loss, optimizer, batch, gradients_ready, after_step)
 
+    replayed = mg.jit(step, strict=False)
+
     def training_mode() -> None:
         model.train()
         for layer in frozen:
@@ -113,7 +120,8 @@ def train(
                     optimizer.lr_scale = schedule(done)
                 if on_progress is not None:
                     on_progress(done)
-                losses.append(step(*ranks.share(batch)))
+                take = replayed if jit and len(steps) * epochs >= _WORTH_RECORDING else step
+                losses.append(take(*ranks.share(batch)))
                 report(epoch + number / len(steps))
         finally:
             if schedule is not None:  # or the next run would go on at this one's last rate

@@ -8,6 +8,19 @@ All libraries start from the same weights and data, made with NumPy from a fixed
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+REPLAY = True  # the runner turns it off for its "plain" column
+
+
+def replayed(step: Callable[..., Any]) -> Callable[..., Any]:
+    """One of minigrad's steps, under `mg.jit` unless the plain path is being timed."""
+    import minigrad as mg
+
+    return mg.jit(step) if REPLAY else step
+
+
+def as_it_is(step: Callable[..., Any]) -> Callable[..., Any]:
+    return step
+
 
 class Step(NamedTuple):
     """One library's version of a piece of work."""

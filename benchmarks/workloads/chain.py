@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from workloads import Step
+from workloads import Step, replayed
 
 START = np.linspace(-1, 1, 16, dtype=np.float32)
 
@@ -19,6 +19,7 @@ def build(library, device):
 
         x = mg.tensor(START, requires_grad=True)
 
+        @replayed
         def run():
             x.grad = None
             chain(x, np.tanh).backward()

@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from workloads import Step
+from workloads import Step, replayed
 
 LADDER, WEIGHTS = [784, 1000, 500, 250, 250, 250, 10], [1000, 10, 0.1, 0.1, 0.1, 0.1, 0.1]
 PIXELS, TAGGER, GROUPS, ITERATIONS, FLIP = 400, [2000, 1000, 500], 4, 3, 0.2
@@ -49,7 +49,8 @@ def minigrad_step(model, weights, loss, quiet_loss):
 
     model.load_state_dict(weights, strict=False)
     adam = optim.Adam(model.parameters(), lr=4e-4)
-    return training(dict(model.named_parameters()), adam, loss, quiet_loss, lambda t: t.numpy())
+    step = training(dict(model.named_parameters()), adam, loss, quiet_loss, lambda t: t.numpy())
+    return step._replace(run=replayed(step.run))
 
 
 class TorchLadder:

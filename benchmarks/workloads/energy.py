@@ -1,7 +1,9 @@
-"""A 784x500 RBM: a CD-1 update on a batch of 100, and a step of AIS with 100 chains.
+"""RBMs: a CD-1 update on a batch of 100, and a step of AIS with 100 chains.
 
-minigrad's updates go through `fit`, with its input checks, shuffling and autodiff. The others are
-derived by hand. scikit-learn has only PCD-1, which takes the same five products. A fingerprint
+"rbm" and "ais" are 784×500, and "small-rbm" has the README's size, 64×16.
+
+minigrad's updates go through `fit`, with its checks, shuffling, recording and autodiff. The others
+are derived by hand. scikit-learn has only PCD-1, which takes the same five products. A fingerprint
 scales the weights up until every probability is 0 or 1, which switches the noise off.
 """
 
@@ -12,37 +14,45 @@ from typing import Any
 
 import numpy as np
 
+import workloads
 from workloads import Step
 
-VISIBLE, HIDDEN, BATCH, STEPS, LR, SATURATE = 784, 500, 100, 20, 0.01, 1e6
+SIZES = {"rbm": (784, 500), "ais": (784, 500), "small-rbm": (64, 16)}
+BATCH, BATCHES, EPOCHS, LR, SATURATE = 100, 20, 20, 0.01, 1e6
+STEPS = BATCHES * EPOCHS
 BETAS = [float(beta) for beta in np.linspace(0, 1, STEPS + 1)]
 
 
-def problem() -> tuple[Any, list[Any]]:
-    """Rows for `STEPS` batches, and the weights and the two biases."""
+def problem(work: str) -> tuple[Any, list[Any]]:
+    """Rows for `BATCHES` batches, and the weights and the two biases."""
     rng = np.random.default_rng(0)
-    shapes = (VISIBLE, HIDDEN), VISIBLE, HIDDEN
+    shapes = SIZES[work], *SIZES[work]
     parameters = [0.01 * rng.standard_normal(shape, np.float32) for shape in shapes]
-    return (rng.random((STEPS * BATCH, VISIBLE), np.float32) < 0.13).astype(np.float32), parameters
+    return (rng.random((BATCHES * BATCH, shapes[1]), np.float32) < 0.13).astype(
+        np.float32
+    ), parameters
 
 
-def with_minigrad(work: str, device: str) -> Step:
+def with_minigrad(work: str, device: str) -> Step | None:
     import minigrad as mg
 
-    rows, parameters = problem()
+    rows, parameters = problem(work)
 
     def build(scale: float) -> Any:
-        rbm = mg.models.RBM(VISIBLE, HIDDEN, seed=0, device=device)
+        rbm = mg.models.RBM(*SIZES[work], seed=0, device=device)
         names = "weight", "visible_bias", "hidden_bias"
         rbm.load_state_dict({k: scale * p for k, p in zip(names, parameters, strict=True)})
         return rbm
 
-    rbm, options = build(1), {"epochs": 1, "method": "cd", "gradient": "plain", "schedule": None}
+    rbm, options = (
+        build(1),
+        {"method": "cd", "gradient": "plain", "schedule": None, "jit": workloads.REPLAY},
+    )
 
     def update_fingerprint() -> list[Any]:
         stiff = build(SATURATE)
         before = stiff.weight.numpy()
-        stiff.fit(rows[:BATCH], lr=SATURATE, **options)
+        stiff.fit(rows[:BATCH], lr=SATURATE, epochs=1, **options)
         return [rbm.transform(rows[:BATCH]), stiff.weight.numpy() - before]
 
     def anneal_fingerprint() -> list[Any]:
@@ -50,18 +60,22 @@ def with_minigrad(work: str, device: str) -> Step:
         results = rbm.path().log_density(x, 0.5), build(SATURATE).path().transition(x, 0.5).sum(1)
         return [mg.Tensor(result).numpy() for result in results]
 
-    if work == "rbm":
-        return Step(lambda: rbm.fit(rows, lr=LR, **options), update_fingerprint, STEPS)
+    if work != "ais":
+        return Step(
+            lambda: rbm.fit(rows, lr=LR, epochs=EPOCHS, **options), update_fingerprint, STEPS
+        )
+    if not workloads.REPLAY:  # AIS has no such option
+        return None
     return Step(lambda: rbm.log_partition("ais", steps=BETAS), anneal_fingerprint, STEPS)
 
 
 def with_pytorch(work: str, device: str) -> Step:
     import torch
 
-    rows, parameters = problem()
+    rows, parameters = problem(work)
     where = "cuda" if device == "gpu" else "cpu"
     rows, *theta = (torch.tensor(array, device=where) for array in (rows, *parameters))
-    base = torch.zeros(VISIBLE, device=where)
+    base = torch.zeros(SIZES[work][0], device=where)
 
     def draw(p: Any) -> Any:
         return torch.rand_like(p).lt_(p)  # faster than torch.bernoulli
@@ -75,8 +89,9 @@ def with_pytorch(work: str, device: str) -> Step:
         c.add_((h - h1).mean(0), alpha=lr)
 
     def train() -> None:
-        for batch in torch.randperm(len(rows), device=where).split(BATCH):
-            update(rows[batch], *theta, LR)
+        for _ in range(EPOCHS):
+            for batch in torch.randperm(len(rows), device=where).split(BATCH):
+                update(rows[batch], *theta, LR)
 
     def update_fingerprint() -> list[Any]:
         stiff = [SATURATE * p for p in theta]
@@ -106,35 +121,35 @@ def with_pytorch(work: str, device: str) -> Step:
         moved = transition(SATURATE * a, SATURATE * w, SATURATE * b, 0.5).sum(1)
         return [log_density(v, a, 0.5).cpu().numpy(), moved.cpu().numpy()]
 
-    if work == "rbm":
+    if work != "ais":
         return Step(train, update_fingerprint, STEPS)
     return Step(anneal, anneal_fingerprint, STEPS)
 
 
 def with_scikit_learn(work: str, device: str) -> Step | None:
-    if work != "rbm" or device != "cpu":
+    if work == "ais" or device != "cpu":
         return None
     from sklearn.neural_network import BernoulliRBM
 
-    rows, (w, b, c) = problem()
-    rbm = BernoulliRBM(HIDDEN, learning_rate=LR, batch_size=BATCH, random_state=0)
+    rows, (w, b, c) = problem(work)
+    rbm = BernoulliRBM(len(c), learning_rate=LR, batch_size=BATCH, random_state=0)
     rbm.components_, rbm.intercept_visible_, rbm.intercept_hidden_ = np.asfortranarray(w.T), b, c
 
     def train() -> None:  # `fit` would draw new weights at every call, which is not a step's cost
-        for batch in np.split(rows, STEPS):
+        for batch in np.split(rows, BATCHES) * EPOCHS:
             rbm.partial_fit(batch)
 
-    rbm.h_samples_ = np.zeros((BATCH, HIDDEN), np.float32)
+    rbm.h_samples_ = np.zeros((BATCH, len(c)), np.float32)
     return Step(train, lambda: [rbm.transform(rows[:BATCH])], STEPS)
 
 
 def with_jax(work: str, device: str) -> Step | None:
-    if work != "rbm" or device != "cpu" or importlib.util.find_spec("jax") is None:
+    if work == "ais" or device != "cpu" or importlib.util.find_spec("jax") is None:
         return None
     import jax
     from jax.nn import sigmoid
 
-    rows, parameters = problem()
+    rows, parameters = problem(work)
 
     @jax.jit
     def update(theta: Any, key: Any, v: Any, lr: float) -> Any:
@@ -145,7 +160,7 @@ def with_jax(work: str, device: str) -> Step | None:
         changes = (v.T @ h - v1.T @ h1) / BATCH, (v - v1).mean(0), (h - h1).mean(0)
         return [p + lr * change for p, change in zip(theta, changes, strict=True)], key
 
-    batches = jax.device_put(np.split(rows, STEPS))
+    batches = jax.device_put(np.split(rows, BATCHES) * EPOCHS)
     state = [jax.device_put(parameters), jax.random.key(0)]
 
     def train() -> None:
@@ -164,13 +179,13 @@ def with_jax(work: str, device: str) -> Step | None:
 def products_alone(work: str, device: str) -> Step | None:
     if device != "cpu":
         return None
-    rows, (w, _, _) = problem()
+    rows, (w, _, _) = problem(work)
     v, both = rows[:BATCH], rows[: 2 * BATCH]
     hidden = both @ w
 
     def run() -> None:
         (v @ w) @ w.T
-        if work == "rbm":
+        if work != "ais":
             v @ w
             both.T @ hidden
 
@@ -188,4 +203,4 @@ def build(work: str, library: str, device: str) -> Step | None:
     return builders[library](work, device) if library in builders else None
 
 
-WORKLOADS = {work: functools.partial(build, work) for work in ("rbm", "ais")}
+WORKLOADS = {work: functools.partial(build, work) for work in SIZES}

@@ -1,7 +1,8 @@
-"""One Adam step of two classifiers on a batch of 100 images of 28×28 pixels.
+"""One Adam step of three classifiers on a batch of 100 images.
 
-mlp:      784-1000-500-10 with ReLUs.
-convnet:  32 filters of 5×5, ReLU, 2×2 max pooling, 64 of 3×3, ReLU, pooling, and a dense layer.
+mlp:        784-1000-500-10 with ReLUs.
+small-mlp:  64-64-10.
+convnet:    32 filters of 5×5, ReLU, 2×2 max pooling, 64 of 3×3, ReLU, pooling, and a dense layer.
 """
 
 import functools
@@ -10,13 +11,14 @@ import math
 
 import numpy as np
 
-from workloads import Step
+from workloads import Step, as_it_is, replayed
 
 BATCH = 100
 # Adam would learn one batch by heart within the timing, so the steps go round several.
 BATCHES = 20
 WEIGHTS = {
     "mlp": [(1000, 784), (500, 1000), (10, 500)],
+    "small-mlp": [(64, 64), (10, 64)],
     "convnet": [(32, 1, 5, 5), (64, 32, 3, 3), (10, 1600)],
 }
 
@@ -27,13 +29,15 @@ def problem(name):
     for shape in WEIGHTS[name]:
         bound = math.prod(shape[1:]) ** -0.5
         params += [rng.uniform(-bound, bound, s).astype(np.float32) for s in (shape, shape[:1])]
-    shape = (784,) if name == "mlp" else (1, 28, 28)
+    shape = (1, 28, 28) if name == "convnet" else WEIGHTS[name][0][1:]
     images = rng.random((BATCHES, BATCH, *shape), np.float32)
     return params, list(zip(images, rng.integers(0, 10, (BATCHES, BATCH)), strict=True))
 
 
 def network(name, nn):
     """The model from `nn`, which is minigrad's or PyTorch's."""
+    if name == "small-mlp":
+        return nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
     if name == "mlp":
         hidden = nn.Linear(784, 1000), nn.ReLU(), nn.Linear(1000, 500), nn.ReLU()
         return nn.Sequential(*hidden, nn.Linear(500, 10))
@@ -42,7 +46,7 @@ def network(name, nn):
     return nn.Sequential(*first, *second, nn.Flatten(), nn.Linear(1600, 10))
 
 
-def eager_step(net, loss, optimizer, batches, to_numpy):
+def eager_step(net, loss, optimizer, batches, to_numpy, wrap=as_it_is):
     """The usual loop, which reads the same in minigrad and in PyTorch."""
     stream = itertools.cycle(batches)
 
@@ -52,14 +56,15 @@ def eager_step(net, loss, optimizer, batches, to_numpy):
         value.backward()
         return value
 
-    def run():
-        gradients(*next(stream))
+    @wrap
+    def step(images, labels):
+        gradients(images, labels)
         optimizer.step()
 
     def fingerprint():
         return [to_numpy(t) for t in [gradients(*batches[0]), *(p.grad for p in net.parameters())]]
 
-    return Step(run, fingerprint)
+    return Step(lambda: step(*next(stream)), fingerprint)
 
 
 def with_minigrad(name, params, batches, device):
@@ -70,7 +75,8 @@ def with_minigrad(name, params, batches, device):
     net.load_state_dict(dict(zip(net.state_dict(), params, strict=True)))
     # Labels stay on the host, where checking them does not make a GPU wait.
     batches = [(mg.tensor(images), labels) for images, labels in batches]
-    return eager_step(net, nn.cross_entropy, optim.Adam(net.parameters()), batches, mg.Tensor.numpy)
+    adam = optim.Adam(net.parameters())
+    return eager_step(net, nn.cross_entropy, adam, batches, mg.Tensor.numpy, replayed)
 
 
 def with_pytorch(name, params, batches, device):
@@ -172,7 +178,7 @@ def products(name, params, batches, device):
     A convolution goes one row of pixels at a time, which stays in cache and so is faster.
     """
     rng, work = np.random.default_rng(0), []
-    sides = [1, 1, 1] if name == "mlp" else [24, 10, 1]
+    sides = [24, 10, 1] if name == "convnet" else [1] * len(WEIGHTS[name])
     for layer, (weight, side) in enumerate(zip(params[::2], sides, strict=True)):
         w = weight.reshape(len(weight), -1)
         g, x = (rng.random((n, BATCH * side), np.float32) for n in w.shape)

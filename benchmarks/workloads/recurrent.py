@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from workloads import Step
+from workloads import Step, as_it_is, replayed
 
 STEPS, BATCH, INPUTS, UNITS = 100, 32, 88, 128
 GATES = {"rnn": 1, "gru": 3, "lstm": 4}
@@ -33,7 +33,7 @@ def problem(kind: str) -> tuple[dict[str, Any], Any, Any]:
     return weights, x, rng.standard_normal((STEPS, BATCH, UNITS), np.float32) / STEPS
 
 
-def eager_step(layer: Any, x: Any, mix: Any, to_numpy: Any) -> Step:
+def eager_step(layer: Any, x: Any, mix: Any, to_numpy: Any, wrap: Any = as_it_is) -> Step:
     """minigrad's and PyTorch's steps are spelled alike."""
 
     def run() -> Any:
@@ -42,7 +42,9 @@ def eager_step(layer: Any, x: Any, mix: Any, to_numpy: Any) -> Step:
         loss.backward()
         return loss
 
-    return Step(run, lambda: [to_numpy(run()), *(to_numpy(p.grad) for p in layer.parameters())])
+    return Step(
+        wrap(run), lambda: [to_numpy(run()), *(to_numpy(p.grad) for p in layer.parameters())]
+    )
 
 
 def with_minigrad(kind: str, device: str) -> Step:
@@ -52,7 +54,7 @@ def with_minigrad(kind: str, device: str) -> Step:
     layer = getattr(mg.nn, kind.upper())(INPUTS, UNITS, device=device)
     layer.load_state_dict(weights)
     x, mix = mg.tensor(x, device=device), mg.tensor(mix, device=device)
-    return eager_step(layer, x, mix, lambda value: value.numpy())
+    return eager_step(layer, x, mix, lambda value: value.numpy(), replayed)
 
 
 def with_pytorch(kind: str, device: str) -> Step:

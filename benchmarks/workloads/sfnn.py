@@ -6,7 +6,7 @@ from unittest import mock
 
 import numpy as np
 
-from workloads import Step
+from workloads import Step, as_it_is, replayed
 
 SIZES, SAMPLES, BATCH, BATCHES = [392, 200, 200, 392], 20, 100, 20
 
@@ -20,15 +20,16 @@ def problem():
     return params, batches, rng.random((2, SAMPLES, BATCH, 200), np.float32)
 
 
-def eager_step(loss, optimizer, batches, fingerprint):
+def eager_step(loss, optimizer, batches, fingerprint, wrap=as_it_is):
     stream = itertools.cycle(batches)
 
-    def run():
+    @wrap
+    def step(*batch):
         optimizer.zero_grad()
-        loss(*next(stream)).backward()
+        loss(*batch).backward()
         optimizer.step()
 
-    return Step(run, fingerprint)
+    return Step(lambda: step(*next(stream)), fingerprint)
 
 
 def with_minigrad(params, batches, noise, device):
@@ -44,7 +45,7 @@ def with_minigrad(params, batches, noise, device):
             value = net.loss(*batches[0])
         return [t.numpy() for t in [value, *mg.gradients(value, net.parameters())]]
 
-    return eager_step(net.loss, optim.Adam(net.parameters()), batches, fingerprint)
+    return eager_step(net.loss, optim.Adam(net.parameters()), batches, fingerprint, replayed)
 
 
 def with_pytorch(params, batches, noise, device):

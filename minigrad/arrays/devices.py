@@ -101,6 +101,7 @@ def asarray(value: Any, device: str | None = None, dtype: DTypeLike | None = Non
     """`value` as a raw array on `device`, copied only if it has to move or change type."""
     module = array_module(device)
     if isinstance(value, kinds.StandIn):
+        value = value[...] if value._is_scalar else value
         moved = value if module is module_of(value) else move(value, device or _default_device)
         return moved if dtype is None else moved.astype(dtype, copy=False)
     if isinstance(value, np.ndarray):

@@ -17,7 +17,8 @@ import numpy as np
 from minigrad.arrays.methods import ArrayMethods
 from minigrad.arrays.types import Arguments, Array, Function, Keywords
 
-Parameters, Result = ParamSpec("Parameters"), TypeVar("Result")
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
 Sampler = Callable[[tuple[int, ...]], Array]  # from a shape to noise of that shape
 
 
@@ -127,6 +128,7 @@ class _Open(threading.local):
 
     def __init__(self) -> None:
         self.layers: list[Callable[[Sampler, tuple[int, ...]], Array]] = []
+        self.refuse: Callable[[str], object] | None = None
 
 
 opened = _Open()
@@ -140,6 +142,21 @@ def drawing_through(layer: Callable[[Sampler, tuple[int, ...]], Array]) -> Itera
         yield
     finally:
         opened.layers.pop()
+
+
+@contextmanager
+def refusing_through(refuse: Callable[[str], object]) -> Iterator[None]:
+    opened.refuse = refuse
+    try:
+        yield
+    finally:
+        opened.refuse = None
+
+
+def unrecordable(reason: str) -> None:
+    """Call this before an effect that a replay would not repeat. It stops a recording."""
+    if opened.refuse is not None:
+        opened.refuse(reason)
 
 
 def draw(sample: Sampler, shape: tuple[int, ...]) -> Array:

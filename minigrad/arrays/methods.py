@@ -89,7 +89,7 @@ class ArrayMethods:
 
     # NumPy hands `np.tanh(x)` to `x.__array_ufunc__`, and `np.sum(x)` to `x.__array_function__`.
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *args: Any, **kwargs: Any) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         if "out" in kwargs and ufunc.nout == 1:
             (kwargs["out"],) = kwargs["out"]
         return self._apply(ufunc if method == "__call__" else getattr(ufunc, method), args, kwargs)

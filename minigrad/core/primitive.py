@@ -65,8 +65,8 @@ class Primitive:
     @overload
     def __call__(self, first: Tensor, /, *args: object, **kwargs: object) -> Tensor: ...
     @overload
-    def __call__(self, *args: object, **kwargs: object) -> Array: ...
-    def __call__(self, *args: object, **kwargs: object) -> Array:
+    def __call__(self, /, *args: object, **kwargs: object) -> Array: ...
+    def __call__(self, /, *args: object, **kwargs: object) -> Array:
         values, parents = list(args), {}
         has_tensor, usual = False, not (kwargs or hooks.alerts)
         for position, arg in enumerate(args):

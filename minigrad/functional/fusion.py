@@ -43,8 +43,8 @@ class Fused:
     @overload
     def __call__(self, first: Tensor, /, *args: object, **kwargs: object) -> Tensor: ...
     @overload
-    def __call__(self, *args: object, **kwargs: object) -> Array: ...
-    def __call__(self, *args: object, **kwargs: object) -> Array:
+    def __call__(self, /, *args: object, **kwargs: object) -> Array: ...
+    def __call__(self, /, *args: object, **kwargs: object) -> Array:
         op = self.plain if self.fast_pass is None else _FusedCall(self.plain, self.fast_pass)
         result: Array = op(*args, **kwargs)
         return result

@@ -26,7 +26,12 @@ class Transformed:
         return self if instance is None else types.MethodType(self, instance)
 
     def __reduce__(self) -> str | tuple[object, ...]:
-        name = getattr(self, "__qualname__", "")
-        if getattr(sys.modules.get(self.__module__), name, None) is self:  # it has replaced `f`
-            return name
-        return type(self), (self.run, self.f, *self.options)
+        return reduced(self, (self.run, self.f, *self.options))
+
+
+def reduced(wrapper: object, arguments: tuple[object, ...]) -> str | tuple[object, ...]:
+    """How to pickle a wrapper: by name if it has taken its function's name, and else by parts."""
+    name = getattr(wrapper, "__qualname__", "")
+    if getattr(sys.modules.get(wrapper.__module__), name, None) is wrapper:
+        return name
+    return type(wrapper), arguments

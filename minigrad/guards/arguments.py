@@ -33,7 +33,9 @@ def prepare(
 def checked_result(op: Primitive, result: Tensor) -> Tensor:
     """An op's result, once it is known to be one array. NumPy gives a scalar for a 0-d one."""
     out, node = raw(result), result.node
-    if isinstance(out, np.generic | float | int):
+    if isinstance(out, np.generic):
+        out = out[...]
+    elif isinstance(out, float | int):
         out = np.asarray(out)
     elif isinstance(out, Tensor):
         raise TypeError(f"{op.name} used a tensor that is not among its arguments: pass it as one")

@@ -121,7 +121,7 @@ class _Guard:
         args = as_tensors(node)[1] if higher_order else node.args
         with op.unfolded(wanted, args, node.kwargs) as (outputs, inputs), recording(True):
             total = sum(
-                np.sum(_used_part(outputs[i], marks and marks[i]) * share)
+                np.sum(_used_part(outputs[i], marks[i] if marks else None) * share)
                 for i, share in shares.items()
             )
             assert isinstance(total, Tensor) and total.node is not None

@@ -17,8 +17,11 @@ from minigrad.guards.views import Scalar, View
 
 def is_live(x: Tensor) -> bool:
     """Whether a backward pass from what is computed now could still reach a leaf through `x`."""
-    stack = [x.node] if x.node is not None and is_recording.get() else []
-    seen = set(stack)
+    return x.node is not None and is_recording.get() and reaches_a_leaf(x.node)
+
+
+def reaches_a_leaf(start: Node) -> bool:
+    stack, seen = [start], {start}
     while stack:
         node = stack.pop()
         if isinstance(node, Leaf):

@@ -42,11 +42,16 @@ class _Write(Primitive):
         self.name, self.adds, self.joint_rule = name, adds, self._rule
 
     def _write(self, base: Array, value: Array, where: indices.Plain) -> Array:
-        (indices.add_into if self.adds else operator.setitem)(base, where, value)
+        if self.adds:
+            indices.add_into(base, where, value)
+        else:
+            base[where] = value
         return base
 
     def _rule(self, g: Array, out: Array, wanted: Collection[int], *args: Any) -> object:
         where = args[2]
+        if not isinstance(g, Tensor) and not indices.is_basic(where):
+            g = kinds.able_to_hold(g, where)
         for_value = g[where].copy() if 1 in wanted else None
         if not self.adds:
             g[where] = 0  # what was overwritten has no effect

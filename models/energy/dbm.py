@@ -134,8 +134,10 @@ class DBM(MeanFieldModel):
         if wanted and is_first_rank(options):  # the other ranks get its parameters
             check_counts(epochs=1 if epochs is None else epochs, batch_size=batch_size)
             if path is None or not check_path(path, options.get("resume", False)):
-                progress = options.get("progress", False)
-                self.pretrain(data, epochs=epochs, batch_size=batch_size, progress=progress)
+                progress, jit = options.get("progress", False), options.get("jit", True)
+                self.pretrain(
+                    data, epochs=epochs, batch_size=batch_size, progress=progress, jit=jit
+                )
         return super().fit(data, epochs=epochs, **options)
 
     def pretrain(

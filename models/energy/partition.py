@@ -114,9 +114,10 @@ def _log_weights(path: AnnealingPath, x: Array, betas: Sequence[float]) -> HostA
         gain = path.log_density(x, after) - path.log_density(x, before)
         return path.transition(x, after), total + gain
 
+    step = mg.jit(anneal, strict=False) if len(betas) > 100 else anneal
     total = np.zeros_like(x[:, 0], dtype=np.float64)
     for before, after in itertools.pairwise(betas):
-        x, total = anneal(x, total, before, after)
+        x, total = step(x, total, before, after)
     return devices.asarray(total, "cpu")
 
 

@@ -85,7 +85,7 @@ class ParallelTempering(PCD):
         betas = np.tile(betas[:, None], (1, self.n_chains))
         for _ in range(self.k):
             x = path.transition(x, betas.reshape(-1)).reshape(levels, self.n_chains, -1)
-            rates = np.zeros_like(betas[1:, 0])
+            rates = np.zeros_like(x, shape=levels - 1)
             for first in range(min(2, levels - 1)):  # even pairs, then odd pairs
                 hot, cold = slice(first, -1, 2), slice(first + 1, None, 2)
                 gain = _gain(path, x[hot], betas[hot], betas[cold])

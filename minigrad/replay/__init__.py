@@ -1,0 +1,13 @@
+"""`jit`: record a function's array work once, and replay it on fixed buffers.
+
+jit.py        when to replay, when to record, and when to call the function plainly
+recording.py  one recorded call: the state that it assumed, its program, and its effects
+reach.py      all that a function can reach, so that a change is noticed
+forms.py      arguments, results and changing state, as a fixed form and its varying leaves
+traced.py     the stand-in array that writes each NumPy call on a tape
+numbers.py    the stand-in for a Python number that changes from call to call
+program.py    what is on the tape
+passes.py     making the program shorter
+chunks.py     running chains of elementwise calls in pieces that stay in cache
+binding.py    giving each value its memory, and each call its arrays
+"""

@@ -1,0 +1,162 @@
+"""What the tape must know about NumPy's functions: which are views, which write, and so on.
+
+Any other function is recorded as it is, and its result is copied into place at each replay.
+"""
+
+import functools
+import operator
+from typing import Any
+
+import numpy as np
+
+from minigrad.arrays import Array, devices, indices, kinds
+from minigrad.arrays.types import Arguments, Function, Keywords
+from minigrad.replay.program import assign
+
+
+def _numpy(names: str) -> set[Function]:
+    return {getattr(np, name) for name in names.split() if hasattr(np, name)}
+
+
+@kinds.dispatched
+def reinterpret(a: Any, dtype: Any) -> Any:
+    return a.view(dtype)
+
+
+# Their results depend on no value.
+ABOUT_SHAPES = _numpy("shape ndim size result_type can_cast iscomplexobj isrealobj")
+
+# These only read, even when their result shares memory with an argument.
+VIEWS = {operator.getitem, reinterpret, devices.as_strided, devices.move} | _numpy(
+    """reshape ravel transpose swapaxes moveaxis rollaxis matrix_transpose squeeze expand_dims
+    atleast_1d atleast_2d atleast_3d broadcast_to broadcast_arrays diagonal diag flip flipud fliplr
+    rot90 split array_split hsplit vsplit dsplit unstack real astype diff"""
+)
+VIEWS.add(np.lib.stride_tricks.sliding_window_view)
+
+_SHAPED_BY_VALUES = _numpy(
+    """nonzero flatnonzero argwhere compress extract trim_zeros bincount unique unique_all
+    unique_counts unique_inverse unique_values intersect1d union1d setdiff1d setxor1d roots"""
+) | {np.linalg.lstsq}
+_SHAPED_BY_LATER_ARGUMENTS = _numpy("repeat delete insert tile pad split array_split reshape")
+_WRITERS = {operator.setitem, indices.add_at} | _numpy(
+    "copyto fill_diagonal put putmask place put_along_axis"
+)
+_TAKE_OUT = {assign} | _numpy("sum prod max min amax amin all any concatenate")
+
+
+def is_shaped_by_values(function: Function, args: Arguments, kwargs: Keywords) -> bool:
+    if function is operator.getitem:
+        return any(part.dtype == bool for part in kinds.wrappers(args[1:]))
+    if function in _SHAPED_BY_LATER_ARGUMENTS:
+        return kinds.outermost([*args[1:], *kwargs.values()]) is not None
+    return function in _SHAPED_BY_VALUES or (function is np.where and len(args) == 1)
+
+
+def writes_first_argument(function: Function) -> bool:
+    return function in _WRITERS or getattr(function, "__name__", "") == "at"
+
+
+def takes_out(function: Function, options: Keywords) -> bool:
+    """Whether a call can write its whole result straight into a buffer."""
+    if isinstance(function, np.ufunc):
+        return function.nout == 1 and not options
+    return function in _TAKE_OUT and not {"where", "dtype"} & set(options)
+
+
+def dtypes_of_operands(function: Function, values: Arguments, out: Array | None) -> Any:
+    """The dtype that a call gives each argument, if that is known."""
+    if function is assign and out is not None:
+        return [out.dtype]
+    if function is np.where and len(values) == 3:
+        return [np.dtype(bool), *[np.result_type(*values[1:])] * 2]
+    if not isinstance(function, np.ufunc):
+        return None
+    kinds_of: Any = tuple(getattr(value, "dtype", type(value)) for value in values)
+    dtypes = _loop(function, kinds_of)
+    # A Python integer can be compared with any array of integers, but may not fit in its dtype.
+    return dtypes if dtypes and all(d.kind == "f" or d == np.int64 for d in dtypes[:-1]) else None
+
+
+@functools.lru_cache(maxsize=1024)
+def _loop(ufunc: np.ufunc, operands: tuple[Any, ...]) -> tuple[np.dtype[Any], ...] | None:
+    try:
+        return ufunc.resolve_dtypes((*operands, *[None] * ufunc.nout))
+    except TypeError:
+        return None
+
+
+# Each rewrite makes a call out of simpler ones, or returns NotImplemented.
+
+
+def _assigned(out: Any, value: object) -> Any:
+    return out._apply(assign, (value,), {"out": out})
+
+
+def _with_ellipsis(index: Any) -> indices.Plain | None:
+    """A basic index in the form that gives a view, even of a single entry."""
+    where = index if type(index) is tuple else (index,)
+    if kinds.outermost(where) is not None or not indices.is_basic(where):
+        return None
+    return where if any(part is ... for part in where) else (*where, ...)
+
+
+def _setitem(a: Any, index: Any, value: Any) -> Any:
+    where = _with_ellipsis(index)
+    if where is None or not hasattr(a, "window") or isinstance(value, list | tuple):
+        return NotImplemented
+    part = a[where]
+    if np.ndim(value) > part.ndim:
+        value = value.reshape(value.shape[value.ndim - part.ndim :])
+    if (
+        getattr(value, "window", None) != part.window
+    ):  # `a[i] += b` ends by assigning a[i] to itself
+        _assigned(part, value)
+    return None
+
+
+def _filled(value: object, a: Array, *args: object, **kwargs: object) -> Any:
+    return _assigned(np.empty_like(a, *args, **kwargs), value)  # type: ignore[call-overload]
+
+
+def _power(a: Any, b: Any, **options: Any) -> Any:
+    """As NumPy's own `**` does, which is many times quicker than `np.power`."""
+    if type(b) not in (int, float) or b not in (2, 0.5) or a.dtype.kind != "f":
+        return NotImplemented
+    return (np.square if b == 2 else np.sqrt)(a, **options)
+
+
+def _mean(a: Array, axis: Any = None, *args: object, **options: Any) -> Any:
+    if args or set(options) - {"keepdims"} or a.dtype not in (np.float32, np.float64) or not a.size:
+        return NotImplemented
+    total = a.sum(axis, **options)
+    return total / (a.size // total.size)
+
+
+def _stack(arrays: Any, axis: int = 0, **options: object) -> Any:
+    if options or not all(map(devices.is_array, arrays)) or len({a.shape for a in arrays}) > 1:
+        return NotImplemented
+    where = (*[slice(None)] * range(arrays[0].ndim + 1)[axis], None, ...)
+    return devices.concatenate([a[where] for a in arrays], axis)
+
+
+def _clip(a: Any, low: Any = None, high: Any = None, **options: Any) -> Any:
+    if set(options) - {"out"} or low is None or high is None or np.result_type(a).kind != "f":
+        return NotImplemented
+    return np.minimum(np.maximum(a, low), high, **options)
+
+
+REWRITES: dict[Function, Function] = {
+    operator.setitem: _setitem,
+    np.zeros_like: functools.partial(_filled, 0),
+    np.ones_like: functools.partial(_filled, 1),
+    np.full_like: lambda a, fill_value, *args, **kwargs: _filled(fill_value, a, *args, **kwargs),
+    np.copy: lambda a, order="K": _filled(a, a, order=order),
+    np.astype: lambda a, dtype, copy=True: (
+        _filled(a, a, dtype) if copy or a.dtype != dtype else NotImplemented
+    ),
+    np.power: _power,
+    np.mean: _mean,
+    np.stack: _stack,
+    np.clip: _clip,
+}

@@ -1,0 +1,153 @@
+"""When to replay, when to record, and when to call the function plainly."""
+
+import functools
+import threading
+import types
+import warnings
+from collections.abc import Callable
+from typing import Any, Generic, ParamSpec, TypeVar
+
+import numpy as np
+
+from minigrad import random
+from minigrad.arrays import devices, kinds
+from minigrad.arrays.types import Arguments, Keywords
+from minigrad.core import is_recording
+from minigrad.functional.wrapping import reduced
+from minigrad.guards import anomaly
+from minigrad.replay.binding import Arenas
+from minigrad.replay.program import Unreplayable, WrongAssumption
+from minigrad.replay.recording import NO_MATCH, Recording
+from minigrad.replay.traced import ValueRead
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+
+MOST_RECORDINGS = 12
+CALLS_PER_RECORDING = 50  # beyond the first few, so that recording takes a small share of the time
+_one_at_a_time = threading.RLock()  # recording puts stand-ins where another thread may look
+
+
+class Jitted(Generic[Parameters, Result]):
+    """A function that `jit` returns. Printing it shows the program that it replayed last."""
+
+    def __init__(self, f: Callable[Parameters, Result], strict: bool):
+        functools.update_wrapper(self, f, updated=())
+        self.f, self.strict = f, strict
+        self.replays = 0
+        self.obstacle: str | None = None  # why the last call was not replayed
+        self._recordings: list[tuple[object, Recording]] = []  # the last used first
+        self._last: Recording | None = None
+        self._varying: set[object] = set()
+        self._arenas: Arenas = {}
+        self._credit = float(MOST_RECORDINGS)
+        self._gave_up = self._warned = False
+        self._busy = threading.Lock()
+
+    def __call__(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        result = NO_MATCH
+        if not (self._gave_up or _is_watched()) and self._busy.acquire(blocking=False):
+            try:
+                result = self._replayed(args, kwargs)
+            except (Unreplayable, WrongAssumption) as obstacle:
+                self._note(obstacle)
+            finally:
+                self._busy.release()
+        return self.f(*args, **kwargs) if result is NO_MATCH else result  # type: ignore[return-value]
+
+    def _replayed(self, args: Arguments, kwargs: Keywords) -> Any:
+        context = is_recording.get(), random.current(), devices.get_device()
+        self._credit = min(self._credit + 1 / CALLS_PER_RECORDING, MOST_RECORDINGS)
+        for at, (made_in, _) in enumerate(self._recordings):
+            if made_in == context and (result := self._try(at, args, kwargs)) is not NO_MATCH:
+                return result
+        if self._credit < 1:
+            raise Unreplayable(self.obstacle or "its shapes or settings keep changing", False)
+        with _one_at_a_time:
+            recording = self._record(args, kwargs)
+        self._recordings[:] = [(context, recording), *self._recordings][:MOST_RECORDINGS]
+        return self._try(0, args, kwargs)
+
+    def _try(self, at: int, args: Arguments, kwargs: Keywords) -> Any:
+        try:
+            result = self._recordings[at][1].replay(args, kwargs)
+        except WrongAssumption:
+            del self._recordings[at]  # the next recording may do without it
+            raise
+        if result is not NO_MATCH:
+            self._recordings.insert(0, self._recordings.pop(at))
+            self.replays, self.obstacle = self.replays + 1, None
+        return result
+
+    def _record(self, args: Arguments, kwargs: Keywords) -> Recording:
+        # The first calls make an optimiser's state and show what varies. Until they have, a
+        # recording would serve only once. A strict first call is recorded for its errors.
+        last, self._credit = self._last, self._credit - 0.25
+        news = set() if last is None else last.changed(args, kwargs) - self._varying
+        self._varying |= news
+        recording = self._last = Recording(self.f, args, kwargs, self._varying)
+        new_slots = any(isinstance(name, tuple) for name in news)
+        if new_slots or (not self.strict if last is None else last.reach.read() is None):
+            raise Unreplayable("what it can reach keeps changing", lasting=False)
+        self._credit -= 0.75
+        try:
+            recording.record(len(args), self._arenas)
+        except Unreplayable:
+            self._varying.update(slot.name for slot in recording.rebound)
+            raise
+        except Exception as error:
+            if self.strict and isinstance(error, ValueRead):
+                raise
+            # Either the plain call raises this too, or the function cannot take stand-ins.
+            lasting = isinstance(error, ValueRead)
+            raise Unreplayable(f"{type(error).__name__}: {error}", lasting) from None
+        return recording
+
+    def _note(self, obstacle: Exception) -> None:
+        self.obstacle = str(obstacle) or "a value was not finite"
+        self._gave_up = getattr(obstacle, "lasting", False)
+        if self.strict and not self._warned and (self._gave_up or self._credit < 1):
+            self._warned = True
+            warnings.warn(f"jit calls this function plainly, since {self.obstacle}", stacklevel=3)
+
+    def __str__(self) -> str:
+        if self.obstacle or not self._recordings:
+            return f"not replayed, since {self.obstacle or 'it has not been called'}"
+        return str(self._recordings[0][1])
+
+    def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Result]:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> str | tuple[object, ...]:
+        return reduced(self, (self.f, self.strict))
+
+    def _reach(self) -> list[object]:
+        """Within another recording this is just its function."""
+        return [self.f]
+
+
+def _is_watched() -> bool:
+    """Whether something outside needs to see each op, as `vmap` or another recording does."""
+    return bool(
+        kinds.opened.layers
+        or random.is_replaying()
+        or anomaly.is_watching()
+        or "raise" in np.geterr().values()
+    )
+
+
+def jit(f: Callable[Parameters, Result], *, strict: bool = True) -> Jitted[Parameters, Result]:
+    """`f`, made faster by recording its array work once and replaying it on fixed buffers.
+
+    `f` may run a backward pass, a sampler and an optimiser. A replay gives what the plain call
+    would: it draws fresh noise, and notices any change in the arguments or in what `f` can reach.
+    Where that cannot be shown, `f` is called plainly, with a warning. Reading an array's value, by
+    `if` or `.item()`, is an error. Without `strict` that too means a plain call, and nothing warns.
+
+        >>> double = jit(lambda x: x + x)
+        >>> double(np.ones(3))
+        array([2., 2., 2.])
+        >>> print(double)
+        t1[3] = add(i0[3], i0[3])
+    """
+    return Jitted(f, strict)

@@ -1,0 +1,267 @@
+"""One recorded call: the state that it assumed, its program, and its effects.
+
+Recording leaves no trace. The function runs with stand-ins in the slots that it can reach, and then
+every slot, array and random stream is put back. Its effects come from the first replay.
+"""
+
+import functools
+import itertools
+import operator
+import random
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from minigrad.arrays import Array, devices, kinds
+from minigrad.arrays.types import Arguments, Function, Keywords
+from minigrad.core import dispatch, hooks
+from minigrad.replay import code, passes
+from minigrad.replay.binding import Arenas, bound, reuse_buffers
+from minigrad.replay.chunks import in_pieces
+from minigrad.replay.forms import Form, built, form_of, objects_in
+from minigrad.replay.numbers import TracedNumber
+from minigrad.replay.program import Block, Unreplayable, Window, WrongAssumption, assume, listing
+from minigrad.replay.reach import Reach, Slot
+from minigrad.replay.traced import Tape, Traced
+
+NO_MATCH = object()
+
+
+class Recording:
+    """A call of `f`, recorded. `varying` names the slots and arguments known to change."""
+
+    def __init__(self, f: Function, args: Arguments, kwargs: Keywords, varying: set[object]):
+        self.f, self.varying = f, frozenset(varying)
+        self.reach = Reach(varying)
+        self.rebound: list[Slot] = []
+        # A user's version of a NumPy function is reached through NumPy, by no name.
+        added = [op for op in dispatch.IMPLEMENTATIONS.values() if not _is_ours(op)]
+        self.reach.enter([f, *added])
+        # What a varying value holds besides its leaves must be watched too, and may hold more.
+        known = -1
+        while known < len(self.reach.seen):
+            known = len(self.reach.seen)
+            self.slots, self.values = self.reach.slots, self.reach.read() or []
+            self.varies = [slot.name in varying for slot in self.slots]
+            self.form, self.example = self._inputs(args, kwargs, self.values)
+            self.reach.enter(objects_in(tuple(self.form)))
+        self.is_fixed = [not varies for varies in self.varies]
+        self.fixed = list(itertools.compress(self.values, self.is_fixed))
+
+    def _inputs(
+        self, args: Arguments, kwargs: Keywords, values: list[Any]
+    ) -> tuple[list[Form], list[Any]]:
+        """The forms and the leaves of the arguments and of the slots that vary."""
+        leaves: list[Any] = []
+        named = [*enumerate(args), *kwargs.items()]
+        forms: list[Form] = [(name, form_of(x, leaves, name in self.varying)) for name, x in named]
+        forms += [form_of(x, leaves, True) for x in itertools.compress(values, self.varies)]
+        return forms, leaves
+
+    def changed(self, args: Arguments, kwargs: Keywords) -> set[object]:
+        """The names of the arguments and slots that are no longer as they were."""
+        forms = self._inputs(args, kwargs, [])[0]
+        names: set[object] = {form[0] for form in forms if form not in self.form}
+        for slot, old in zip(self.slots, self.values, strict=True):
+            # A list or dict that was replaced, as by `load_state_dict`, is likely to stay.
+            if slot.get() is not old and not isinstance(old, list | dict):
+                names.add(slot.name)
+        return names
+
+    # --------------------------------------------------------------------------------- recording
+
+    def record(self, n_args: int, arenas: Arenas) -> None:
+        tape = Tape()
+        try:
+            with _no_other_noise():
+                outputs = self._trace(tape, n_args)
+        except Exception as error:
+            raise (tape.refusal or error) from None
+        finally:
+            tape.undo()
+            self.reach.restore(self.values)
+            self.example = []
+        self._compile(tape, outputs, arenas)
+
+    def _trace(self, tape: Tape, n_args: int) -> list[Any]:
+        """Run the function on stand-ins. Returns the leaves of its result and its rebindings."""
+        self.inputs = [
+            tape.of_input(leaf)
+            if devices.is_array(leaf)
+            else TracedNumber(tape, tape.arithmetic.place_of(leaf))
+            for leaf in self.example
+        ]
+        leaves, n_named = iter(self.inputs), len(self.form) - sum(self.varies)
+        named = {name: built(form, leaves) for name, form in self.form[:n_named]}
+        forms = iter(self.form[n_named:])
+        placed = [
+            built(next(forms), leaves) if varies else _with_stand_ins(value, tape)
+            for value, varies in zip(self.values, self.varies, strict=True)
+        ]
+        for slot, old, new in zip(self.slots, self.values, placed, strict=True):
+            if new is not old:
+                slot.put(new)
+        args = [named.pop(position) for position in range(n_args)]
+        with kinds.drawing_through(tape.draw), kinds.refusing_through(tape.refuse_because):
+            result = self.f(*args, **named)
+        if tape.refusal is not None:
+            raise tape.refusal
+
+        form, after = self._inputs(args, named, placed)
+        if form != self.form or any(map(operator.is_not, after, self.inputs)):
+            raise Unreplayable("it changes a list, dict or tensor that it is given")
+        if (now := self.reach.read()) is None:
+            raise Unreplayable("it adds to a list or dict, or takes from one", lasting=False)
+        rebound = [at for at, value in enumerate(now) if value is not placed[at]]
+        self.rebound = [self.slots[at] for at in rebound]
+        if not all(self.varies[at] for at in rebound):  # then this would never match again
+            raise Unreplayable("it changes a new variable at each call", lasting=False)
+        outputs: list[Any] = []
+        self.result_form = form_of(result, outputs, False, self.reach.seen)
+        self.n_returned = len(outputs)
+        self.rebound_forms = [form_of(now[at], outputs, False, self.reach.seen) for at in rebound]
+        for made in objects_in((self.result_form, *self.rebound_forms)):
+            if id(made) not in self.reach.seen and not isinstance(made, (type, *code.IMMUTABLE)):
+                raise Unreplayable(f"it makes a new {type(made).__name__} that outlives the call")
+        return outputs
+
+    def _compile(self, tape: Tape, outputs: list[Any], arenas: Arenas) -> None:
+        arrays = {id(leaf): leaf for leaf in outputs if type(leaf) is not TracedNumber}
+        windows = [a.window if type(a) is Traced else tape.constant(a) for a in arrays.values()]
+        for leaf in outputs[self.n_returned :]:
+            if type(leaf) is Traced and leaf.window.block in tape.before_writes:
+                raise Unreplayable("it gives a second name to an array that it writes into")
+        calls, windows = passes.shortened(tape.calls, windows)
+        self.calls, self.arithmetic = calls, tape.arithmetic
+        calls = in_pieces(calls, windows)
+        reuse_buffers(calls, windows, arenas)
+        array_at = functools.cache(Window.array)
+        self.program = [bound(call, array_at) for call in calls]
+
+        # Each output is a number's place, or the position of an array among the copies handed out.
+        self.results = [
+            (array_at(window), getattr(leaf, "_is_scalar", False))
+            for window, leaf in zip(windows, arrays.values(), strict=True)
+        ]
+        position = {key: at for at, key in enumerate(arrays)}
+        self.outputs = [
+            (True, leaf.place) if type(leaf) is TracedNumber else (False, position[id(leaf)])
+            for leaf in outputs
+        ]
+
+        written = {block for call in calls for block in call.writes}
+        read = {window.block for window in windows} | written
+        read.update(window.block for call in calls for window in call.reads)
+        buffers = [(at, x) for at, x in enumerate(self.inputs) if type(x) is Traced]
+        self.number_inputs = [at for at, x in enumerate(self.inputs) if type(x) is not Traced]
+        self.copied_in = [(at, x._array) for at, x in buffers if x.window.block in read]
+        self.copied_back = [(at, x._array) for at, x in buffers if x.window.block in written]
+        self.number_arrays = [
+            (place, window.array()) for (place, *_), window in tape.numbers.items()
+            if window.block in read
+        ]  # fmt: skip
+        self.state = {key: owner for key, (_, owner) in tape.state.items()}
+        self.written = {key: owner for key, (b, owner) in tape.state.items() if b in written}
+
+        # If an assumption fails, what was done before it must be undone.
+        checked = max((at for at, c in enumerate(calls) if c.function is assume), default=0)
+        early: set[Block] = {b for c in calls[:checked] for b in c.writes if b.role == "state"}
+        self.undone = [block.storage for block in early]
+        self.streams = list(tape.before_draws) if checked else []
+        del self.inputs
+
+    # --------------------------------------------------------------------------------- replaying
+
+    def replay(self, args: Arguments, kwargs: Keywords) -> Any:
+        """What the function would return, after its effects, or NO_MATCH if it would differ."""
+        values = self.reach.read()
+        if values is None or any(
+            map(operator.is_not, itertools.compress(values, self.is_fixed), self.fixed)
+        ):
+            return NO_MATCH
+        form, leaves = self._inputs(args, kwargs, values)
+        if form != self.form:
+            return NO_MATCH
+        numbers = self.arithmetic.repeat([leaves[at] for at in self.number_inputs])
+        if numbers is None:
+            return NO_MATCH
+        self._check_apart(leaves)
+
+        for at, buffer in self.copied_in:
+            buffer[...] = leaves[at]
+        for place, buffer in self.number_arrays:
+            buffer[()] = numbers[place]
+        for array in self.written.values():
+            hooks.on_write(array)
+        self._run()
+        for at, buffer in self.copied_back:
+            hooks.on_write(leaves[at])
+            leaves[at][...] = buffer
+
+        copies = [a[()] if is_scalar else a.copy(order="K") for a, is_scalar in self.results]
+        outputs = iter([numbers[at] if number else copies[at] for number, at in self.outputs])
+        result = built(self.result_form, outputs)
+        for slot, slot_form in zip(self.rebound, self.rebound_forms, strict=True):
+            slot.put(built(slot_form, outputs))
+        return result
+
+    def _check_apart(self, leaves: list[Array]) -> None:
+        """The program works on copies of its inputs, so no write may show through another name."""
+        if not (self.written or self.copied_back):
+            return
+        owners = {at: id(kinds.memory_of(leaves[at])) for at, _ in self.copied_in}
+        shared = not self.written.keys().isdisjoint(owners.values())
+        for at, _ in self.copied_back:
+            shared |= owners[at] in self.state or list(owners.values()).count(owners[at]) > 1
+        if shared:
+            raise Unreplayable("it writes into memory that an argument shares", lasting=False)
+
+    @np.errstate(all="ignore")  # a rule's own `errstate` is not on the tape
+    def _run(self) -> None:
+        memories = [storage.copy() for storage in self.undone]
+        states = [stream.state for stream in self.streams]
+        try:
+            for call in self.program:
+                call()
+        except WrongAssumption:
+            for storage, memory in zip(self.undone, memories, strict=True):
+                storage[...] = memory
+            for stream, state in zip(self.streams, states, strict=True):
+                stream.state = state
+            raise
+
+    def __str__(self) -> str:
+        return listing(self.calls)
+
+
+def _is_ours(function: object) -> bool:
+    return code.is_trusted(getattr(getattr(function, "func", function), "__module__", None))
+
+
+def _with_stand_ins(value: Any, tape: Tape) -> object:
+    if isinstance(value, tuple):
+        items = [_with_stand_ins(item, tape) for item in value]
+        same = all(map(operator.is_, items, value))
+        return value if same else getattr(value, "_make", type(value))(items)
+    return tape.of_state(value) if devices.is_array(value) and value.dtype.kind in "biuf" else value
+
+
+@contextmanager
+def _no_other_noise() -> Iterator[None]:
+    """Catch a draw from Python's or NumPy's global generator that no name gave away."""
+    generators: list[tuple[Callable[[], Any], Callable[[Any], None]]] = [
+        (random.getstate, random.setstate)
+    ]
+    if "numpy.random" in sys.modules:
+        generators.append((np.random.get_state, np.random.set_state))
+    states = [get() for get, _ in generators]
+    try:
+        yield
+    finally:
+        for (get, put), state in zip(generators, states, strict=True):
+            if not all(map(np.array_equal, get(), state)):
+                put(state)
+                raise Unreplayable("it draws noise that is not from minigrad.random")

@@ -1,0 +1,289 @@
+"""The traced array: it computes as the array that it wraps does, and writes each call on a tape."""
+
+import operator
+import threading
+from typing import Any, NoReturn
+
+import numpy as np
+
+from minigrad.arrays import Array, devices, kinds
+from minigrad.arrays.lines import users_line
+from minigrad.arrays.types import Arguments, Function, Keywords
+from minigrad.guards.memory import frozen
+from minigrad.replay import calls
+from minigrad.replay.numbers import Arithmetic, TracedNumber, required
+from minigrad.replay.program import Block, Call, Unreplayable, Window, assume
+
+
+class ValueRead(RuntimeError):
+    """Python asked for an array's value, which a replay would not ask for again."""
+
+
+def _reading(what: str, function: Function) -> Function:
+    def method(self: "Traced", *args: object, **kwargs: object) -> object:
+        if self.tape.is_open():
+            self.tape.refuse_read(what)
+        return function(self.plain(), *args, **kwargs)
+
+    return method
+
+
+class Traced(kinds.StandIn):
+    """A stand-in for `_array`, which lies at `window`. To `isinstance` it looks like that array."""
+
+    __slots__ = ("__weakref__", "_array", "_is_scalar", "tape", "window")
+    level = 0
+
+    def __init__(self, tape: "Tape", array: Array, window: Window, is_scalar: bool = False):
+        self.tape, self._array, self.window = tape, array, window
+        self._is_scalar = is_scalar  # type: ignore[misc]
+
+    def plain(self) -> Any:
+        return self._array[()] if self._is_scalar else self._array
+
+    def apply(self, function: Function, args: Arguments, kwargs: Keywords) -> Any:
+        return self.tape.call(function, args, kwargs)
+
+    def surely(self) -> bool:
+        holds = devices.surely(self._array)
+        if holds and self.tape.is_open():
+            self.tape.calls.append(Call(assume, (self.window,), {}, (), effect=True))
+        return holds
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self.plain())
+
+    def view(self, dtype: Any) -> Any:
+        return self.apply(calls.reinterpret, (self, dtype), {})
+
+    def __getattr__(self, name: str) -> object:
+        if name.startswith("__"):  # such as __array_interface__, which would hand out the memory
+            raise AttributeError(name)
+        value = getattr(self.plain(), name)
+        if name not in ("strides", "itemsize", "nbytes", "flags") and self.tape.is_open():
+            self.tape.refuse_because(f"it uses an array's .{name}")
+        return value
+
+    def __repr__(self) -> str:
+        return f"traced({self.dtype}, {self.shape})" if self.tape.is_open() else repr(self.plain())
+
+    __bool__ = _reading("a branch on an array's value", bool)
+    __float__, __int__ = _reading("float()", float), _reading("int()", int)
+    __index__ = _reading("an array as a Python integer", operator.index)
+    __format__, __str__ = _reading("formatting", format), _reading("formatting", str)
+    __round__ = _reading("round()", round)
+    __array__ = _reading("a conversion to a NumPy array", np.asarray)
+    item = _reading(".item()", lambda array, *args: array.item(*args))
+    tolist = _reading(".tolist()", lambda array: array.tolist())
+
+
+class Tape:
+    """The calls that one thread makes on traced arrays, and what it takes to undo their effects."""
+
+    def __init__(self) -> None:
+        self.thread: int | None = threading.get_ident()
+        self.calls: list[Call] = []
+        self.arithmetic = Arithmetic()
+        self.numbers: dict[tuple[int, np.dtype[Any], str], Window] = {}  # as arrays, by place
+        self.state: dict[int, tuple[Block, Array]] = {}  # by the id of the array that owns it
+        self.before_writes: dict[Block, Array] = {}
+        self.before_draws: dict[Any, object] = {}
+        self.refusal: Exception | None = None  # kept, in case the function catches it
+        self._constants: dict[object, tuple[Window, object]] = {}
+
+    def is_open(self) -> bool:
+        """Another thread, or a later use, just gets the plain arrays."""
+        return self.thread == threading.get_ident()
+
+    def refuse(self, error: Exception) -> NoReturn:
+        self.refusal = self.refusal or error
+        raise error
+
+    def refuse_because(self, reason: str) -> NoReturn:
+        self.refuse(Unreplayable(reason))
+
+    def refuse_read(self, what: str) -> NoReturn:
+        self.refuse(
+            ValueRead(
+                f"jit cannot record {what}, since a replay would find other values there. Return "
+                "the array and read it outside, or choose with np.where. "
+                f"It is at\n  {users_line()}"
+            )
+        )
+
+    def undo(self) -> None:
+        """Close the tape, and put the arrays and the random streams back as they were."""
+        self.thread = None
+        for block, saved in self.before_writes.items():
+            block.storage[...] = saved
+        for source, state in self.before_draws.items():
+            source.state = state
+
+    # ------------------------------------------------------------------------------------ values
+
+    def of_state(self, array: Array) -> Traced:
+        """An array that the function can reach. The program will use that very memory."""
+        owner = kinds.memory_of(array)
+        if id(owner) not in self.state:
+            self.state[id(owner)] = _block_of(owner, "state"), owner
+        return Traced(self, array, _window(array, self.state[id(owner)][0], owner))
+
+    def of_input(self, example: Array) -> Traced:
+        """An array that differs from call to call. The program has a buffer to copy it into."""
+        array = example.copy(order="K")
+        return Traced(self, array, _window(array, _block_of(array, "input"), array))
+
+    def _of_result(self, result: Any, operands: list[Traced]) -> Traced:
+        is_scalar = isinstance(result, np.generic)
+        array = result[...] if is_scalar else result
+        owner = kinds.memory_of(array)
+        for operand in operands:
+            if owner is kinds.memory_of(operand._array):
+                return Traced(self, array, _window(array, operand.window.block, owner))
+        block = Block("temporary", owner.size * owner.dtype.itemsize, devices.device_of(owner))
+        return Traced(self, array, _window(array, block, owner), is_scalar)
+
+    def constant(self, array: Array) -> Window:
+        if id(kinds.memory_of(array)) in self.state:
+            return self.of_state(array).window
+        copy = frozen(array)  # the function may go on to change it
+        if id(copy) not in self._constants:
+            self._constants[id(copy)] = _window(copy, _block_of(copy, "constant"), copy), copy
+        return self._constants[id(copy)][0]
+
+    def _number(self, number: Any, dtype: np.dtype[Any], device: str) -> Window:
+        """A number as a 0-d array, which NumPy takes much faster than a Python number."""
+        module = devices.array_module(device)
+        if type(number) is TracedNumber:
+            key = number.place, dtype, device
+            if key not in self.numbers:
+                self.numbers[key] = self.of_input(module.full((), number.value, dtype)).window
+            return self.numbers[key]
+        name = repr(number), dtype, device
+        if name not in self._constants:
+            self._constants[name] = self.constant(module.full((), number, dtype)), None
+        return self._constants[name][0]
+
+    def _recorded(self, value: Any, operands: list[Traced]) -> Any:
+        """`value` as it stands in a call. Its traced arrays are added to `operands`."""
+        if type(value) is Traced and value.tape is self:
+            operands.append(value)
+            return value.window
+        if type(value) in (list, tuple):
+            return type(value)([self._recorded(item, operands) for item in value])
+        if devices.is_array(value):
+            return self.constant(kinds.concrete(value))
+        return required(value)
+
+    # ------------------------------------------------------------------------------------- calls
+
+    def draw(self, sample: Any, shape: tuple[int, ...]) -> Array:
+        source, shape = sample.args[0].bit_generator, required(shape)
+        self.before_draws.setdefault(source, source.state)
+        result = self._of_result(sample(shape), [])
+        self.calls.append(Call(sample, (shape,), {}, (result.window,), effect=True))
+        return result
+
+    def call(self, function: Function, args: Arguments, kwargs: Keywords) -> Any:
+        """Make a call on the wrapped arrays, and record it."""
+        if not self.is_open() or function in calls.ABOUT_SHAPES:
+            return function(*_plain(args), **_plain(kwargs))
+        if function in calls.REWRITES:
+            simpler = calls.REWRITES[function](*args, **kwargs)
+            if simpler is not NotImplemented:
+                return simpler
+        if calls.is_shaped_by_values(function, args, kwargs):
+            self.refuse_read(f"{function.__name__}, whose shape depends on the values")
+
+        operands: list[Traced] = []
+        options = dict(kwargs)
+        out = options.pop("out", None)
+        target = args[0] if calls.writes_first_argument(function) else out
+        changed = () if target is None else (self._will_write(target),)
+        recorded = self._recorded(self._with_array_numbers(function, args, out), operands)
+        options = {key: self._recorded(value, operands) for key, value in options.items()}
+        result = function(*_plain(args), **_plain(kwargs))
+
+        takes_out = calls.takes_out(function, options)
+        if takes_out and out is not None:
+            self.calls.append(Call(function, recorded, options, (out.window,), takes_out))
+        elif target is not None or result is None:  # a write, or a check such as that of labels
+            options |= {} if out is None else {"out": out.window}
+            self.calls.append(Call(function, recorded, options, (), False, changed, not changed))
+        else:
+            call = Call(function, recorded, options, (), takes_out)
+            return self._with_results(call, result, operands)
+        return out
+
+    def _with_results(self, call: Call, result: Any, operands: list[Traced]) -> Any:
+        several = isinstance(result, list | tuple)
+        parts = list(result) if several else [result]
+        if not all(devices.is_array(part) or isinstance(part, np.generic) for part in parts):
+            self.refuse_read(f"{call.function.__name__}, which gives a Python value")
+        traced = [self._of_result(part, operands) for part in parts]
+        known = {operand.window.block for operand in operands}
+        if not known.isdisjoint(part.window.block for part in traced):
+            if call.function not in calls.VIEWS:
+                self.refuse_because(f"{call.function.__name__} returns its argument's memory")
+        elif call.function is not np.empty_like:
+            call.outs = tuple(part.window for part in traced)
+            self.calls.append(call)
+        return getattr(result, "_make", type(result))(traced) if several else traced[0]
+
+    def _will_write(self, target: object) -> Block:
+        if type(target) is not Traced:
+            self.refuse_because(
+                "it writes into a plain array: make that with np.zeros_like(x, shape=...), "
+                f"at\n  {users_line()}"
+            )
+        block = target.window.block
+        if block.role == "state" and block not in self.before_writes:
+            self.before_writes[block] = block.storage.copy()
+        return block
+
+    def _with_array_numbers(self, function: Function, args: Arguments, out: Any) -> Arguments:
+        """`args`, with windows for the numbers whose dtype in this call is known."""
+        places = [at for at, arg in enumerate(args) if _is_number(arg)]
+        if not places or (dtypes := calls.dtypes_of_operands(function, _plain(args), out)) is None:
+            return args
+        device = devices.device_of(out if out is not None else kinds.outermost(args))
+        args = list(args)
+        for at in places:
+            if device == "cpu" or type(args[at]) is TracedNumber:  # a kernel takes numbers as is
+                args[at] = self._number(args[at], dtypes[at], device)
+        return args
+
+
+def _is_number(value: object) -> bool:
+    return type(value) in (float, int, TracedNumber) or issubclass(type(value), np.number)
+
+
+def _plain(value: Any) -> Any:
+    kind = type(value)
+    if kind is Traced:
+        return value._array
+    if kind is TracedNumber:
+        return value.value
+    if kind in (list, tuple):
+        return kind([_plain(item) for item in value])
+    if kind is dict:
+        return {key: _plain(item) for key, item in value.items()}
+    return value
+
+
+def _address(array: Any) -> int:
+    return int(array.ctypes.data if type(array) is np.ndarray else array.data.ptr)
+
+
+def _window(array: Any, block: Block, owner: Array) -> Window:
+    offset = 0 if array is owner or not array.size else _address(array) - _address(owner)
+    return Window(block, offset, array.shape, array.strides, array.dtype)
+
+
+def _block_of(owner: Any, role: Any) -> Block:
+    in_memory_order = owner.transpose(np.argsort(owner.strides, kind="stable")[::-1].tolist())
+    if not in_memory_order.flags.c_contiguous:
+        raise Unreplayable("it can reach an array whose memory NumPy does not own")
+    storage = in_memory_order.reshape(-1).view(np.uint8)
+    return Block(role, owner.nbytes, devices.device_of(owner), storage)
