@@ -2,22 +2,27 @@
 
 An ordinary network can only blur all possible completions together. Binary stochastic units make
 a mixture, if they are trained with several samples: M = 1 drives them deterministic.
+
+With --data and a table of measurements, it models the last column given the others instead.
 """
+
+from pathlib import Path
 
 import numpy as np
 from _binary import binarize, independent_log_likelihood
 from _common import Run, flags, launch, positive
 from _figures import figure, save_curves, show_tiles
+from _tables import read_table
 
 import minigrad as mg
 from minigrad import models, stochastic
-from minigrad.arrays import Array
+from minigrad.arrays import HostArray
 
 parser = flags(__doc__)
-parser.add_argument("--estimator", choices=stochastic.ESTIMATORS, default="straight_through")
+parser.add_argument("--estimator", choices=stochastic.ESTIMATORS, help="default: the SFNN's own")
 parser.add_argument("--samples", type=positive, default=20, help="M, in training (default: 20)")
-parser.add_argument("--lr", type=float, default=0.015, help="Adam's first learning rate")
-parser.add_argument("--stochastic", type=float, default=1.0, help="the share of binary units")
+parser.add_argument("--lr", type=float, help="Adam's first learning rate")
+parser.add_argument("--stochastic", type=float, help="the share of binary units")
 parser.add_argument("--alone", action="store_true", help="skip the two networks for comparison")
 
 CURVES = {
@@ -28,7 +33,12 @@ CURVES = {
 
 
 def main(run: Run) -> None:
-    args, images = run.args, run.images()
+    args = run.args
+    if args.data and Path(args.data).is_file():
+        table, _ = read_table(args, labelled=False)
+        if (table != table.round()).any() and (table.min() < 0 or table.max() > 1):  # not pixels
+            return model_last_column(run, table)
+    images = run.images()
     width = images.train.shape[1]
     half, large = width // 2, width > 256
     sizes = [half, *[200 if large else 48] * 2, width - half]
@@ -37,7 +47,9 @@ def main(run: Run) -> None:
     test = binarize(images.test)
     upper, lower = np.split(images.train, [half], axis=1)
 
-    def train(name: str, estimator: str, n_samples: int, fraction: float) -> models.SFNN:
+    def train(
+        name: str, estimator: str | None, n_samples: int, fraction: float | None
+    ) -> models.SFNN:
         model = models.SFNN(
             sizes,
             estimator=estimator,
@@ -69,7 +81,39 @@ def main(run: Run) -> None:
         save_curves(run.path(f"{key}.png"), curves, meaning, f"The {key} during training")
 
 
-def randomness(net: models.SFNN, upper: Array) -> dict[str, float]:
+def model_last_column(run: Run, table: HostArray) -> None:
+    """P(last column | the others), in the table's units, beside a line with Gaussian errors."""
+    args = run.args
+    if len(table) < 10 or table.shape[1] < 2:
+        raise ValueError(f"{args.data} needs at least 10 rows and 2 columns, not {table.shape}")
+    test, train = np.split(np.random.default_rng(0).permutation(table), [len(table) // 5])
+    (x, y), (test_x, test_y) = (np.hsplit(rows, [-1]) for rows in (train, test))
+    model = models.SFNN(
+        [x.shape[1], 32, 32, 1],
+        output="gaussian",
+        estimator=args.estimator,
+        n_samples=args.samples,
+        stochastic_fraction=args.stochastic,
+        seed=args.seed,
+    )
+    model.fit(x, y, epochs=args.epochs, lr=args.lr, **run.training())
+    mg.save(model, run.path("sfnn.npz"))
+    with figure(run.path("samples.png"), title="Held-out rows, and a sample for each") as axes:
+        axes.plot(test_x[:, 0], test_y[:, 0], "k.", label="data")
+        axes.plot(test_x[:, 0], model.sample(test_x)[:, 0, 0], "x", label="sample")
+        axes.set(xlabel="first column", ylabel="last column")
+        axes.legend()
+
+    design, test_design = (np.c_[rows, np.ones(len(rows))] for rows in (x, test_x))
+    line = np.linalg.lstsq(design, y)[0]
+    errors = mg.distributions.Gaussian(np.log(np.std(y - design @ line)))
+    run.report(
+        test_nll=-model.log_likelihood(test_x, test_y, 500).mean(),
+        linear_nll=-errors.log_prob(test_y, test_design @ line).mean(),
+    )
+
+
+def randomness(net: models.SFNN, upper: HostArray) -> dict[str, float]:
     """A unit that nothing reads may stay a fair coin, so measure the noise in the output too."""
     completions = net.sample(upper, 10, means=True)
     return {"entropy": net.entropy(upper).mean(), "spread": completions.std(axis=1).mean()}
@@ -81,7 +125,9 @@ def label(net: models.SFNN) -> str:
     return f"{type(net.estimator).__name__}, M = {net.n_samples}"
 
 
-def draw_completions(run: Run, nets: dict[str, models.SFNN], images: Array, upper: Array) -> None:
+def draw_completions(
+    run: Run, nets: dict[str, models.SFNN], images: HostArray, upper: HostArray
+) -> None:
     """A panel for each network. Each row has a test image, then seven completions of its top."""
     title = "A test image (left), then E[lower half | h] for seven draws of h"
     size = (max(3.8 * len(nets), 6), 4.4)

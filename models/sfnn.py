@@ -3,17 +3,22 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Self, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 import minigrad as mg
-from minigrad import Tensor, nn, stochastic
+from minigrad import Tensor, nn, optim, stochastic
 from minigrad.arrays import Array, HostArray
-from minigrad.data import check_counts
-from minigrad.distributions import Bernoulli, Distribution, Gaussian
+from minigrad.data import check_counts, check_labels
+from minigrad.data.checks import as_numbers
+from minigrad.distributions import Bernoulli, Categorical, Distribution, Gaussian
+from minigrad.models.input_scaler import InputScaler
 from minigrad.models.model import FitOptions, Model, Recipe
+from minigrad.models.standardizer import Standardizer
 
 _SAMPLES_AT_ONCE = 2000  # rows × samples in one pass of an evaluation, which bounds its memory
 
@@ -24,11 +29,17 @@ class SFNN(Model):
     sizes:               the widths of the input, each hidden layer and the output.
     stochastic_fraction: the share of each hidden layer that is binary, as one number or one for
                          each layer. The other units are sigmoids, so 0 gives an ordinary MLP.
-    output:              "bernoulli" for targets in [0, 1], or "gaussian" for real ones, with a
-                         learned standard deviation for each.
+    output:              "bernoulli" for targets in [0, 1]; "gaussian" for real ones in any units,
+                         each with a learned standard deviation; "categorical" for class numbers
+                         or one-hot rows; or `Categorical(sizes)` for several one-hot groups.
     estimator:           a name in `stochastic.ESTIMATORS`, or an estimator.
     n_samples:           M, the number of samples in the training criterion (Eq. 3.75).
 
+    By default all units are binary, with the "straight_through" estimator. Real targets need more
+    precision than that gives. For them, a few binary units in the first layer choose the branch,
+    trained by "vimco", and sigmoids trace it.
+
+    The first `fit` standardises raw columns, and NaN in the targets marks a missing value.
     Each layer reads centred values, x − mean(x) or h − ½. That is the same family of models, and it
     allows a higher learning rate.
     """
@@ -37,9 +48,9 @@ class SFNN(Model):
         self,
         sizes: Sequence[int],
         *,
-        stochastic_fraction: float | Sequence[float] = 1.0,
-        output: str = "bernoulli",
-        estimator: str | stochastic.Estimator = "straight_through",
+        stochastic_fraction: float | Sequence[float] | None = None,
+        output: str | Categorical = "bernoulli",
+        estimator: str | stochastic.Estimator | None = None,
         n_samples: int = 20,
         seed: int | None = None,
         device: str | None = None,
@@ -49,33 +60,50 @@ class SFNN(Model):
         if len(sizes) < 3:
             raise ValueError(f"sizes must be positive widths (input, hidden, …, output): {sizes}")
         check_counts(**{f"sizes[{i}]": size for i, size in enumerate(sizes)})
-        if output not in ("bernoulli", "gaussian"):
-            raise ValueError(f'output must be "bernoulli" or "gaussian", not {output!r}')
+        self.groups = output.sizes if isinstance(output, Categorical) else None
+        output = "categorical" if isinstance(output, Categorical) else output
+        if output not in ("bernoulli", "gaussian", "categorical"):
+            raise ValueError(
+                f'output must be "bernoulli", "gaussian" or "categorical", not {output!r}'
+            )
         self.sizes, self.output, self.n_samples = list(sizes), output, n_samples
-        self.n_stochastic = _count_stochastic(sizes[1:-1], stochastic_fraction)
-        self.estimator = stochastic.get_estimator(estimator)
+        branching = output == "gaussian" and stochastic_fraction is None
+        shares = 1 if stochastic_fraction is None else stochastic_fraction
+        self.n_stochastic = _count_stochastic(sizes[1:-1], shares)
+        if branching:
+            n_binary = min(math.ceil(sizes[1] / 4), 5 + sizes[-1])
+            self.n_stochastic = [n_binary] + [0] * len(sizes[2:-1])
+        default = "vimco" if branching and n_samples != 1 else "straight_through"
+        self.estimator = stochastic.get_estimator(default if estimator is None else estimator)
         self.estimator.check(n_samples)
         with self.rng:
             pairs = itertools.pairwise(sizes)
             self.layers = nn.ModuleList([nn.Linear(*n, device=device, dtype=dtype) for n in pairs])
         self.layers[-1].bias.edit()[...] = 0
+        if branching:  # strong from the start, or the sigmoids drown the few binary units
+            self.layers[1].weight.edit()[:, : self.n_stochastic[0]] *= 4
         self.starts_at_zero = f"layers.{len(sizes) - 2}.bias"
+        self.input_scaler = InputScaler(sizes[0], device, dtype)
         self.input_mean = mg.zeros(sizes[0], dtype, device)
         if output == "gaussian":
-            self.log_std = nn.Parameter(mg.zeros(sizes[-1], dtype, device))
+            self.target_scaler = Standardizer(sizes[-1], device, dtype)
+            self.log_std = nn.Parameter(mg.zeros(sizes[-1], dtype, device))  # once standardised
 
     @property
     def distribution(self) -> Distribution:
         """P(y | h), given the output layer that h leads to."""
-        return Gaussian(self.log_std) if self.output == "gaussian" else Bernoulli()
+        if self.output == "gaussian":
+            return Gaussian(self.log_std + self.target_scaler.log_scale)
+        return Categorical(self.groups) if self.output == "categorical" else Bernoulli()
 
     def forward(self, x: ArrayLike, draw: Callable[[Array], Array] = stochastic.bernoulli) -> Array:
         """The output's logits, or its Gaussian means, with binary states from `draw(logits)`."""
-        return self.layers[-1](self._hidden(x, draw) - 0.5)
+        a = self.layers[-1](self._hidden(x, draw) - 0.5)
+        return self.target_scaler.restore(a) if self.output == "gaussian" else a
 
     def _hidden(self, x: ArrayLike, draw: Callable[[Array], Array] = stochastic.bernoulli) -> Array:
         """The last hidden layer. In each, the first units are drawn and the rest are sigmoids."""
-        h = self.as_input(x)
+        h = self.input_scaler(self.as_input(x))
         for depth, n in enumerate(self.n_stochastic):
             a = self.layers[depth](h - (0.5 if depth else self.input_mean))
             if n in (0, a.shape[-1]):
@@ -86,38 +114,42 @@ class SFNN(Model):
                 h = np.concatenate([binary, smooth], axis=-1)
         return h
 
-    def _criterion(
-        self, x: Array, y: Array, estimator: str | stochastic.Estimator, n_samples: int
-    ) -> Array:
-        """log (1/M) Σ P(y | h_m) for each row. The first product is shared by the M samples."""
+    def loss(self, inputs: ArrayLike, targets: ArrayLike, known: Array | None = None) -> Array:
+        """−log (1/M) Σ P(y | h_m) (Eq. 3.75), averaged over rows, with the estimator's gradient.
 
-        def log_p(draw: Callable[[Array], Array]) -> Array:
-            return self.distribution.log_prob(y, self(x, draw))
-
-        if not any(self.n_stochastic):
-            return log_p(stochastic.bernoulli)
-        return stochastic.network_expectation(log_p, estimator, n_samples=n_samples, log=True)
-
-    def loss(self, inputs: ArrayLike, targets: ArrayLike) -> Array:
-        """The M-sample criterion (Eq. 3.75), averaged over rows, with the estimator's gradient."""
+        Targets that are tensors are not searched for NaN: mark the others by the mask `known`.
+        """
         if not isinstance(inputs, Tensor) and not isinstance(targets, Tensor):
-            inputs, targets = map(Tensor, self._pairs(inputs, targets))
+            inputs, targets, *mask = map(Tensor, self._examples(inputs, targets))
+            known = mask[0] if known is None and mask else known
         x, y = self.as_input(inputs), self.as_input(targets)
         if x.shape[-1:] != (self.sizes[0],) or y.shape != (*x.shape[:-1], self.sizes[-1]):
             raise ValueError(
                 f"expected inputs (rows, {self.sizes[0]}) and targets (rows, {self.sizes[-1]}), "
                 f"got {x.shape} and {y.shape}"
             )
-        with self.rng:
-            return -self._criterion(x, y, self.estimator, self.n_samples).mean()
 
-    def initialize(self, inputs: ArrayLike, targets: ArrayLike) -> None:
-        """Centre the inputs, and start the output at the best fit that ignores them."""
-        x, y = self._pairs(inputs, targets)
-        self.input_mean.edit()[...] = x.mean(axis=0)
-        self.layers[-1].bias.edit()[...] = self.distribution.input_for(y.mean(axis=0))
+        def log_p(draw: Callable[[Array], Array]) -> Array:
+            return self.distribution.log_prob(y, self(x, draw), known)
+
+        if not any(self.n_stochastic):
+            return -log_p(stochastic.bernoulli).mean()
+        with self.rng:  # the M samples share the first layer's product
+            return -stochastic.network_expectation(
+                log_p, self.estimator, n_samples=self.n_samples, log=True
+            ).mean()
+
+    def initialize(self, inputs: ArrayLike, targets: ArrayLike, known: Array | None = None) -> None:
+        """Measure the columns, and start the output at the targets' mean."""
+        x, y, *_ = self._examples(inputs, targets)
+        self.input_scaler.adapt(x, keep_unit=self.output != "gaussian")
+        self.input_mean.edit()[...] = self.input_scaler(x).mean(axis=0)
         if self.output == "gaussian":
-            self.log_std.edit()[...] = np.log(np.maximum(y.std(axis=0), 1e-3))
+            self.target_scaler.measure(y)
+            # One wide Gaussian over all branches is a plateau. Narrow ones compete, and part.
+            self.log_std.edit()[...] = math.log(0.3) if any(self.n_stochastic) else 0
+        else:
+            self.layers[-1].bias.edit()[...] = self.distribution.input_for(np.nanmean(y, axis=0))
 
     def fit(
         self,
@@ -127,29 +159,71 @@ class SFNN(Model):
         binarize: bool = False,
         **options: Unpack[FitOptions],
     ) -> Self:
-        """Train by Adam, from `lr=0.015`. `binarize` draws each batch from its grey levels."""
+        """Train by Adam. `binarize` draws each batch afresh from its grey levels.
 
-        def loss(*batch: Array) -> Array:
-            return self.loss(*[Tensor(self.rng.bernoulli(v)) if binarize else v for v in batch])
+        The defaults are `lr=0.015` and 20 epochs, or as many as make 1,000 updates. For real
+        targets they are 0.03 and 2,000 updates, with a weight decay that falls with the rows.
+        """
+        if binarize and self.output == "categorical":
+            raise ValueError("binarize draws each target alone, so it is not for categorical ones")
+        x, y, *mask = self._examples(inputs, targets, binarize)
+        if mask and not mask[0].any(axis=0).all():
+            column = int(mask[0].any(axis=0).argmin())
+            raise ValueError(
+                f"column {column} of the targets is all NaN: there is nothing to learn"
+            )
 
-        recipe = Recipe(lr=0.015, loss=loss, settings={"binarize": binarize})
-        return self.fit_with(recipe, *self._pairs(inputs, targets, binarize), **options)
+        def loss(x: Array, y: Array, *mask: Array) -> Array:
+            if binarize:
+                x, y = Tensor(self.rng.bernoulli(x)), Tensor(self.rng.bernoulli(y))
+            return self.loss(x, y, *mask)
+
+        recipe = Recipe(lr=0.015, updates=1000, loss=loss, settings={"binarize": binarize})
+        if self.output == "gaussian":
+            # A Gaussian prior on the weights. More inputs make it easier to learn rows by heart.
+            decay = max(0.3, 0.1 * self.sizes[0]) / len(x)
+            adam = partial(optim.Adam, list(self.parameters()), weight_decay=decay)
+            recipe = replace(recipe, lr=0.03, updates=2000, optimizer=adam)
+        return self.fit_with(recipe, x, y, *mask, **options)
 
     def log_likelihood(
         self, inputs: ArrayLike, targets: ArrayLike, n_samples: int = 100
     ) -> HostArray:
         """log P(y | x) for each row, by Eq. 3.75 with `n_samples` binary samples.
 
-        On average this is a lower bound, which tightens as `n_samples` grows.
+        On average this is a lower bound, which tightens as `n_samples` grows. A target that is NaN
+        is summed out.
         """
 
-        def log_mean(x: Array, y: Array) -> Array:
-            parts = [
-                self.distribution.log_prob(y, self(copies)) for copies in _copies(x, n_samples)
-            ]
+        def log_mean(x: Array, y: Array, *mask: Array) -> Array:
+            parts = [self.distribution.log_prob(y, self(xs), *mask) for xs in _copies(x, n_samples)]
             return mg.logsumexp(np.concatenate(parts), axis=0) - math.log(n_samples)
 
-        return self._report(log_mean, *self._pairs(inputs, targets), rows=_rows_at_once(n_samples))
+        examples = self._examples(inputs, targets)
+        return self._report(log_mean, *examples, rows=_rows_at_once(n_samples))
+
+    def impute(
+        self, inputs: ArrayLike, targets: ArrayLike, *, means: bool = False, n_samples: int = 500
+    ) -> HostArray:
+        """The targets with each NaN replaced by a draw from P(missing | x, known), or by its mean.
+
+        Each of `n_samples` draws of h counts by how well it explains the row's known targets.
+        Classes come back as one-hot rows, and their means as probabilities.
+        """
+
+        def fill(x: Array, y: Array) -> Array:
+            a = np.concatenate([mg.raw(self(xs)) for xs in _copies(x, n_samples)])
+            log_p = mg.raw(self.distribution.log_prob(y, a, ~np.isnan(y)))
+            weights = mg.softmax(log_p.T)
+            if means:
+                return (weights.T[..., None] * self.distribution.mean(a)).sum(axis=0)
+            chosen = self.rng.categorical(weights)
+            return self.distribution.sample((chosen.T[..., None] * a).sum(axis=0))
+
+        x, y, *_ = self._examples(inputs, targets)
+        filled = self._report(fill, x, y, rows=_rows_at_once(n_samples))
+        given = self._targets(targets)
+        return np.where(np.isnan(given), filled, given)
 
     def predict(self, inputs: ArrayLike, n_samples: int = 100) -> HostArray:
         """E[y | x], averaged over `n_samples` samples: (rows, outputs). It blurs the modes."""
@@ -175,7 +249,7 @@ class SFNN(Model):
         """
 
         def measure(x: Array) -> Array:
-            total = np.zeros_like(x[:, 0])
+            total: Array = np.zeros_like(x[:, 0])
 
             def draw(a: Array) -> Array:
                 total[...] -= mg.raw(Bernoulli().log_prob(mg.sigmoid(a), a))
@@ -188,19 +262,37 @@ class SFNN(Model):
 
     def _average(self, f: Callable[[Array], Array], inputs: ArrayLike, n_samples: int) -> HostArray:
         def mean(x: Array) -> Array:
-            return sum(f(copies).sum(axis=0) for copies in _copies(x, n_samples)) / n_samples
+            first, *rest = (f(copies).sum(axis=0) for copies in _copies(x, n_samples))
+            return sum(rest, first) / n_samples
 
         return self._report(mean, self._inputs(inputs), rows=_rows_at_once(n_samples))
 
     def _inputs(self, inputs: ArrayLike, grey: bool = False) -> Array:
         return self._rows(inputs, self.sizes[0], grey, "inputs")
 
-    def _pairs(self, inputs: ArrayLike, targets: ArrayLike, grey: bool = False) -> list[Array]:
-        x = self._inputs(inputs, grey)
-        y = self._rows(targets, self.sizes[-1], grey or self.output == "bernoulli", "targets")
+    def _targets(self, targets: ArrayLike) -> HostArray:
+        """As the user gave them, but with class numbers as one-hot rows."""
+        y = as_numbers(mg.raw(targets), "targets", missing=True)
+        if self.output != "categorical" or self.groups or y.ndim != 1:
+            return y
+        labels = check_labels(np.nan_to_num(y), len(y), self.sizes[-1])
+        return np.where(
+            np.isnan(y)[:, None], np.nan, nn.one_hot(labels, self.sizes[-1], self.dtype)
+        )
+
+    def _examples(self, inputs: ArrayLike, targets: ArrayLike, grey: bool = False) -> list[Array]:
+        """Checked inputs and targets and, if any target is missing, the mask of the known ones."""
+        x, bounded = self._inputs(inputs, grey), grey or self.output != "gaussian"
+        y = self._rows(self._targets(targets), self.sizes[-1], bounded, "targets", missing=True)
         if len(x) != len(y):
             raise ValueError(f"there are {len(y)} targets for {len(x)} inputs")
-        return [x, y]
+        if self.output == "categorical":
+            groups = Categorical(self.groups)
+            sums = groups.by_group(lambda v: v.sum(axis=-1, keepdims=True) + np.zeros_like(v), y)
+            if not (np.isnan(y) | (abs(sums - 1) < 1e-3)).all():
+                raise ValueError("each group of categorical targets must sum to 1, or be all NaN")
+        known = ~np.isnan(y)
+        return [x, y] if known.all() else [x, y, known]
 
 
 def _rows_at_once(n_samples: int) -> int:

@@ -12,6 +12,7 @@ import minigrad as mg
 from minigrad import Tensor, nn, optim
 from minigrad.arrays import Array, HostArray
 from minigrad.data import check_counts, check_labels
+from minigrad.models.input_scaler import InputScaler
 from minigrad.models.model import FitOptions, Model, Recipe
 
 
@@ -23,7 +24,8 @@ class TransformedTanh(nn.Module):
         self.gamma = mg.ones(units, dtype, device)
 
     def forward(self, a: Array) -> Array:
-        return self.gamma * (np.tanh(a) + self.alpha * a + self.beta)
+        tanh: Array = np.tanh(a)
+        return self.gamma * (tanh + self.alpha * a + self.beta)
 
 
 class TransformedMLP(Model):
@@ -36,6 +38,8 @@ class TransformedMLP(Model):
 
     `rescale` also sets γ, to bring outputs and slopes toward unit size. `transformed=False` is the
     plain MLP, with no shortcuts; from the same seed it starts as the same function.
+
+    The first `fit` standardises the columns of a raw table. `input_noise` is in the data's units.
     """
 
     def __init__(
@@ -57,6 +61,7 @@ class TransformedMLP(Model):
         super().__init__(seed)
         self.sizes, self.input_noise = [int(size) for size in sizes], input_noise
         self.transformed, self.rescale = transformed, rescale
+        self.scaler = InputScaler(sizes[0], device, dtype)
         self.input_mean = mg.zeros(sizes[0], dtype, device)
         self.units = nn.ModuleList([TransformedTanh(size, device, dtype) for size in sizes[1:-1]])
         self.layers = nn.ModuleList()  # layers[m − 1][n] enters layer m and skips n layers
@@ -70,16 +75,20 @@ class TransformedMLP(Model):
                 for n_in in reversed(sizes[:m]):
                     maps.append(nn.Linear(n_in, sizes[m + 1], False, device, dtype))
                     nn.init.zeros_(maps[-1].weight)
+        self._first_bias = self.layers[-1][0].bias.numpy().astype(np.float64)
 
     def _weight(self, m: int, k: int) -> Array:
         """Wₘₖ, from layer k to layer m, as an array to change in place. Layer 0 is the input."""
-        return self.layers[m - 1][m - 1 - k].weight.edit()
+        weight: Tensor = self.layers[m - 1][m - 1 - k].weight
+        return weight.edit()
 
     def _bias(self, m: int) -> Array:
-        return self.layers[m - 1][0].bias.edit()
+        bias: Tensor = self.layers[m - 1][0].bias
+        return bias.edit()
 
     def _preactivations(self, x: Array) -> list[Array]:
         """a₁, a₂ and so on. The last are the logits."""
+        x = self.scaler(x)
         outputs, sums = [x - self.input_mean if self.transformed else x], []
         for maps, unit in itertools.zip_longest(self.layers, self.units):
             first, *rest = (linear(y) for linear, y in zip(maps, outputs[::-1], strict=False))
@@ -101,6 +110,11 @@ class TransformedMLP(Model):
             batch = batch + Tensor(self.input_noise * self.rng.normal_like(batch))
         return nn.cross_entropy(self(batch), labels)
 
+    def initialize(self, data: ArrayLike, labels: ArrayLike | None = None) -> None:
+        """Measure the columns, unless the weights have already learned from them as they are."""
+        if np.allclose(self.layers[-1][0].bias.numpy(), self._first_bias, rtol=0, atol=1e-7):
+            self.scaler.adapt(self._rows(data, self.sizes[0]))
+
     def reparametrize(self, data: ArrayLike) -> None:
         """Set the input's mean, α, β and perhaps γ from these rows. The outputs do not change.
 
@@ -112,12 +126,12 @@ class TransformedMLP(Model):
 
     def _reparametrize(self, x: Array) -> None:
         with mg.no_grad():
-            sums = [a.data for a in self._preactivations(Tensor(x))]
-        top, mean = len(self.sizes), x.mean(axis=0)
+            sums = [mg.raw(a) for a in self._preactivations(Tensor(x))]
+        top, mean = len(self.sizes), self.scaler(x).mean(axis=0)
         free = [all(p.requires_grad for p in maps.parameters()) for maps in self.layers]
         if all(free):
             for m in range(1, top):
-                self._bias(m)[...] += self._weight(m, 0) @ (mean - self.input_mean.data)
+                self._bias(m)[...] += self._weight(m, 0) @ (mean - mg.raw(self.input_mean))
             self.input_mean.edit()[...] = mean
 
         # No compensation changes any a, so one forward pass serves all the layers.
@@ -128,14 +142,14 @@ class TransformedMLP(Model):
             slope = 1 - tanh * tanh
             alpha = -slope.mean(axis=0)
             curve = tanh + alpha * a
-            beta, gamma = -curve.mean(axis=0), unit.gamma.data
+            beta, gamma = -curve.mean(axis=0), mg.raw(unit.gamma)
             if self.rescale:
                 gamma = (curve.var(axis=0) * slope.var(axis=0) + 1e-4) ** -0.25
 
             # The unit's output loses γ(Δα·a + Δβ). That is linear in the layers below, through a,
             # so each later layer gets it back through its shortcuts to those and its bias.
-            lost_slope = unit.gamma.data * (unit.alpha.data - alpha)
-            lost_offset = unit.gamma.data * (unit.beta.data - beta)
+            lost_slope = mg.raw(unit.gamma) * (mg.raw(unit.alpha) - alpha)
+            lost_offset = mg.raw(unit.gamma) * (mg.raw(unit.beta) - beta)
             lost_offset += lost_slope * self._bias(layer)
             for m in range(layer + 1, top):
                 outgoing = self._weight(m, layer)
@@ -143,7 +157,7 @@ class TransformedMLP(Model):
                     through = (outgoing * lost_slope) @ self._weight(layer, k)
                     self._weight(m, k)[...] += through
                 self._bias(m)[...] += outgoing @ lost_offset
-                outgoing *= unit.gamma.data / gamma
+                outgoing *= mg.raw(unit.gamma) / gamma
             unit.alpha.edit()[...], unit.beta.edit()[...] = alpha, beta
             unit.gamma.edit()[...] = gamma
 
@@ -158,9 +172,9 @@ class TransformedMLP(Model):
     ) -> Self:
         """Train by SGD, with `momentum` 0.9. A shortcut that skips n layers learns at lr / 2ⁿ.
 
-        By default `lr` is 0.2, or 0.02 with `rescale`, whose γ can magnify a unit tenfold.
-        The network is reparametrized, on up to 1,000 evenly spaced rows, before the first step and
-        then once in `refresh` steps.
+        By default `lr` is 0.2, or 0.02 with `rescale`, whose γ can magnify a unit tenfold, for 20
+        epochs or as many as make 500 updates. The network is reparametrized, on up to 1,000 evenly
+        spaced rows, before the first step and then once in `refresh` steps.
         """
         check_counts(refresh=refresh)
         if momentum is not None and options.get("optimizer") is not None:
@@ -184,6 +198,7 @@ class TransformedMLP(Model):
 
         recipe = Recipe(
             lr=0.02 if self.rescale else 0.2,
+            updates=500,
             schedule=None,
             optimizer=sgd,
             on_progress=now_and_then,
@@ -197,4 +212,5 @@ class TransformedMLP(Model):
 
     def predict(self, data: ArrayLike) -> HostArray:
         """The most probable class of each row."""
-        return self.predict_proba(data).argmax(axis=1)
+        classes: HostArray = self.predict_proba(data).argmax(axis=1)
+        return classes

@@ -10,6 +10,7 @@ from scipy.special import expit
 
 import minigrad as mg
 from minigrad import nn, stochastic
+from minigrad.distributions import Categorical
 from minigrad.models import SFNN
 
 RNG = np.random.default_rng(0)
@@ -19,10 +20,9 @@ BLANK, TWO_MODES = np.zeros((200, 1)), np.repeat([[0] * 6, [1] * 6], 100, axis=0
 
 
 def tiny(**options):
-    model = SFNN([3, 2, 2, 2], seed=0, dtype=np.float64, **options)
-    model.load_state_dict(
-        {k: np.random.default_rng(1).normal(size=v.shape) for k, v in model.state_dict().items()}
-    )
+    model = SFNN([3, 2, 2, 2], seed=0, dtype=np.float64, **{"stochastic_fraction": 1} | options)
+    shapes = {k: v.shape for k, v in model.state_dict().items() if "scaler" not in k}
+    model.load_state_dict({k: np.random.default_rng(1).normal(size=s) for k, s in shapes.items()})
     return model
 
 
@@ -83,6 +83,74 @@ def test_samples_and_summaries_match_enumeration(output):
     assert_allclose(model.predict(X[:1], n)[0], mean, atol=margin)
     assert_allclose(model.transform(X[:1], n)[0], weights @ h, atol=2.5 / np.sqrt(n))
     assert len(np.unique(model.sample(X[:1], 500, means=True)[0].round(9), axis=0)) == 4
+
+
+@pytest.mark.parametrize("output", ["bernoulli", "gaussian"])
+def test_a_missing_target_is_summed_out_and_imputed_from_the_known_one(output):
+    """The means' standard errors are below 0.006 and the draws' below 0.03: bounds of 5 or more."""
+    model, y = tiny(output=output, estimator="exact"), np.array([[1, np.nan]])
+    model.layers[-1].weight.edit()[...] = [[3, -3], [4, -2]]
+    weights, _, a = mixture(model, X[0])
+    means = expit(a) if output == "bernoulli" else a
+    p = (
+        means[:, 0]
+        if output == "bernoulli"
+        else stats.norm.pdf(1, a[:, 0], np.exp(model.log_std.numpy()[0]))
+    )
+    assert model.loss(X[:1], y).item() == pytest.approx(-np.log(weights @ p))
+    expected = (weights * p) @ means[:, 1] / (weights @ p)
+    assert abs(expected - weights @ means[:, 1]) > 0.1  # what ignoring the known target gives
+    assert_allclose(
+        model.impute(X[:1], y, means=True, n_samples=100_000), [[1, expected]], atol=0.03
+    )
+    draws = model.impute(X[[0] * 4000], y[[0] * 4000], n_samples=200)
+    assert_allclose(draws.mean(axis=0), [1, expected], atol=0.08 if output == "bernoulli" else 0.2)
+
+
+def test_categorical_targets_are_class_numbers_or_one_hot_rows():
+    model = tiny(output="categorical", estimator="exact")
+    weights, _, a = mixture(model, X[0])
+    p = weights @ expit(a[:, 1] - a[:, 0])
+    for targets in ([1], [[0, 1]]):
+        assert model.loss(X[:1], targets).item() == pytest.approx(-np.log(p))
+    assert_allclose(
+        model.impute(X[[0, 0]], [np.nan, 0], means=True, n_samples=40_000),
+        [[1 - p, p], [1, 0]],
+        atol=0.015,
+    )
+    assert (model.sample(X, 3).sum(axis=-1) == 1).all()
+
+
+def test_groups_of_classes_are_learned_together_from_rows_with_holes():
+    targets = np.tile([[1, 0, 1, 0, 0], [0, 1, 0, 0, 1.0]], (100, 1))
+    targets[::5, :2] = np.nan
+    model = SFNN([1, 4, 5], output=Categorical([2, 3]), seed=0).fit(
+        BLANK, targets, epochs=100, lr=0.2
+    )
+    filled = model.impute(BLANK[:2], targets[[0, 5]], means=True)
+    assert_allclose(filled[:, :2], np.eye(2), atol=0.15)
+
+
+@pytest.mark.slow
+def test_the_defaults_find_two_branches_in_raw_units():
+    """The truth scores 0.88, and one Gaussian −1.45."""
+    rng = np.random.default_rng(0)
+    x = rng.uniform(-1.7, 1.7, (800, 1))
+    y = rng.choice([-1, 1], x.shape) * (1 + 0.3 * x) + 0.05 * rng.normal(size=x.shape)
+    x, y = 300 * x + 5000, 40 * y - 900
+    model = SFNN([1, 16, 16, 1], output="gaussian", seed=0).fit(x[:500], y[:500])
+    assert model.log_likelihood(x[500:], y[500:]).mean() + np.log(40) > 0.5
+
+
+def test_results_follow_the_units():
+    scale, shift = np.array([1e-3, 1e6]), [5, -1e7]
+    first, second = (
+        SFNN([3, 4, 4, 2], output="gaussian", seed=0, dtype=np.float64).fit(x, y, epochs=3)
+        for x, y in [(X, Y), (1e4 * X - 7, Y * scale + shift)]
+    )
+    assert_allclose((second.sample(1e4 * X - 7) - shift) / scale, first.sample(X), atol=1e-6)
+    moved = second.log_likelihood(1e4 * X - 7, Y * scale + shift)
+    assert_allclose(moved, first.log_likelihood(X, Y) - np.log(scale).sum(), atol=1e-6)
 
 
 def test_entropy_is_one_bit_for_fair_coins_and_zero_when_saturated():
@@ -191,6 +259,10 @@ def test_fitting_keeps_weights_that_were_loaded():
         (lambda: tiny().fit(X - 1, Y, binarize=True), r"\[0, 1\]"),
         (lambda: tiny().loss(X, Y[:1]), "1 targets for 10 inputs"),
         (lambda: tiny().loss(mg.tensor(X), mg.tensor(Y[:1])), "expected inputs"),
+        (lambda: tiny().fit(X, Y * [1, np.nan]), "column 1 of the targets is all NaN"),
+        (lambda: tiny(output="categorical").fit(X, np.ones((10, 2))), "sum to 1"),
+        (lambda: tiny(output="categorical").fit(X[:1], [[1, np.nan]]), "all NaN"),
+        (lambda: tiny(output="categorical").fit(X[:1], [2]), "from 0 to 1"),
         (lambda: tiny().predict(Y), "width"),
         (lambda: tiny().log_likelihood(X, Y, 0), "at least 1"),
     ],

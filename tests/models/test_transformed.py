@@ -87,6 +87,26 @@ def test_defaults_learn(options):
     assert net.predict_proba(IMAGES[:1]).sum() == pytest.approx(1)
 
 
+def test_defaults_learn_a_raw_table_of_many_columns_that_move_together():
+    rng = np.random.default_rng(0)
+    causes = rng.normal(size=(400, 2))
+    x, y = 1e3 + 50 * causes @ rng.normal(size=(2, 200)), (causes.prod(axis=1) > 0).astype(int)
+    net = TransformedMLP([200, 20, 2], seed=0).fit(x[:300], y[:300])
+    assert np.mean(net.predict(x[300:]) == y[300:]) > 0.9
+
+
+def test_pixels_and_weights_from_a_loop_of_ones_own_are_not_rescaled():
+    net = TransformedMLP(SIZES, seed=0).fit(IMAGES, LABELS, epochs=0)
+    assert np.mean(net.scaler(IMAGES) == IMAGES) > 0.9
+    net = TransformedMLP(SIZES, transformed=False, seed=0)
+    net.loss(16 * IMAGES, LABELS).backward()
+    optim.SGD(net.parameters(), 0.01).step()
+    before = net.predict_proba(16 * IMAGES)
+    np.testing.assert_equal(
+        net.fit(16 * IMAGES, LABELS, epochs=0).predict_proba(16 * IMAGES), before
+    )
+
+
 def test_a_shortcut_learns_at_half_the_rate_for_each_layer_skipped(device):
     net, twin = (TransformedMLP(SIZES, seed=0, dtype=np.float64) for _ in range(2))
     twin.reparametrize(IMAGES)
