@@ -8,13 +8,13 @@ import numpy as np
 from _figures import figure
 
 from minigrad import data, models
-from minigrad.arrays import Array
+from minigrad.arrays import HostArray
 
 GAP, CONTEXT = 5, 50
 
 
 class Corpus(NamedTuple):
-    splits: dict[str, list[Array]]  # "train", "valid" and "test"
+    splits: dict[str, list[HostArray]]  # "train", "valid" and "test"
     alphabet: models.Alphabet | None  # None for music
 
 
@@ -53,7 +53,7 @@ def read_corpus(args: argparse.Namespace) -> Corpus:
     return Corpus({"train": [train], "valid": [valid], "test": [test]}, alphabet)
 
 
-def random_gaps(sequences: list[Array], count: int) -> tuple[list[Array], list[Array]]:
+def random_gaps(sequences: list[HostArray], count: int) -> tuple[list[HostArray], list[HostArray]]:
     """Excerpts around up to `count` different gaps, and their masks. Any place is as likely."""
     places = [(x, start) for x in sequences for start in range(len(x) - GAP + 1)]
     if len(places) < 2:
@@ -67,7 +67,7 @@ def random_gaps(sequences: list[Array], count: int) -> tuple[list[Array], list[A
     return excerpts, masks
 
 
-def save_rolls(path: Path, rolls: dict[str, Array], missing: Array) -> None:
+def save_rolls(path: Path, rolls: dict[str, HostArray], missing: HostArray) -> None:
     """Piano rolls above each other, with the gap shaded."""
     first, last = np.flatnonzero(missing)[[0, -1]]
     keys = np.flatnonzero(np.any(list(rolls.values()), axis=(0, 1)))
@@ -83,7 +83,7 @@ def save_rolls(path: Path, rolls: dict[str, Array], missing: Array) -> None:
         all_axes[-1].set_xlabel("time step")
 
 
-def save_scores(path: Path, losses: dict[str, Array]) -> None:
+def save_scores(path: Path, losses: dict[str, HostArray]) -> None:
     """Each strategy's mean loss, with its standard error."""
     with figure(path, title=f"Filling gaps of {GAP} steps (lower is better)") as axes:
         means, errors = zip(*map(mean_and_error, losses.values()), strict=True)
@@ -92,5 +92,5 @@ def save_scores(path: Path, losses: dict[str, Array]) -> None:
         axes.invert_yaxis()
 
 
-def mean_and_error(values: Array) -> tuple[float, float]:
+def mean_and_error(values: HostArray) -> tuple[float, float]:
     return float(values.mean()), float(values.std(ddof=1) / np.sqrt(len(values)))

@@ -1,11 +1,12 @@
-"""Fill gaps in text or music with recurrent networks (Berglund 2017, §2.6.1 and Table 2.6).
+"""Fill gaps in text, music or measurements with recurrent networks (Berglund 2017, §2.6.1).
 
-Trains a one-way network and three two-way networks of the same size, and scores six strategies on
-held-out gaps of five steps. By default the text is made up: random sentences about animals.
+Trains a one-way network and three two-way networks of the same size, and scores the six
+strategies of Table 2.6 on held-out gaps of five steps. By default the text is made up.
 
     python examples/fill_gaps.py --text "the qu___ brown fox"
     python examples/fill_gaps.py --data book.txt            # or --data-dir, for all its .txt files
     python examples/fill_gaps.py --data jsb_chorales.json --midi
+    python examples/fill_gaps.py --data sensors.csv         # a row for each step; fills empty cells
 
 --paper uses large tanh networks with only the connections of Figure 2.8. It takes days on a CPU.
 """
@@ -17,10 +18,12 @@ from typing import Any
 import numpy as np
 from _common import Run, flags, launch, positive
 from _sequences import GAP, mean_and_error, random_gaps, read_corpus, save_rolls, save_scores
+from _series import fill_series, read_series
 
 import minigrad as mg
 from minigrad import data, models, optim
-from minigrad.arrays import Array
+from minigrad.arrays import HostArray
+from minigrad.models.sequence.model import SequenceModel
 
 parser = flags(__doc__)
 parser.add_argument("--text", help="a line to complete, with _ for each missing character")
@@ -70,7 +73,7 @@ def size_of(model: mg.nn.Module) -> int:
     return sum(parameter.size for parameter in model.parameters())
 
 
-def train(model: Any, sequences: list[Array], valid: list[Array], **options: Any) -> None:
+def train(model: Any, sequences: list[HostArray], valid: list[HostArray], **options: Any) -> None:
     """Keep the epoch with the best validation loss, since a small set is soon memorised."""
     best = optim.EarlyStopping(model, patience=4)
     model.fit(
@@ -91,6 +94,8 @@ def complete(model: Any, alphabet: models.Alphabet, text: str) -> list[tuple[str
 
 
 def main(run: Run) -> None:
+    if (series := read_series(run)) is not None:
+        return fill_series(run, series)
     args, quick = run.args, not (run.args.data or run.args.data_dir or run.args.paper)
     splits, alphabet = read_corpus(args)
     if args.text is not None and (alphabet is None or not 1 <= args.text.count("_") <= 20):
@@ -114,7 +119,7 @@ def main(run: Run) -> None:
         train(model, splits["train"], valid, epochs=epochs, **sizes, **run.training(name))
         mg.save({"model": model, "alphabet": alphabet}, run.path(f"{name}.npz"))
 
-    def gap_losses(model: Any, strategy: str) -> Array:
+    def gap_losses(model: SequenceModel, strategy: str) -> HostArray:
         share, chains, sweeps = CHAINS[kind].get(strategy, (1, 120, 1))
         count = max(round(share * len(masks)), 2)
         return -model.gap_log_likelihood(

@@ -1,7 +1,7 @@
-"""Recurrent networks as generative models, which fill gaps in text and music.
+"""Recurrent networks as generative models, which fill gaps in text, music and measurements.
 
-Berglund (2017), §2.6.1. Read `model.py` for the interface, `one_way.py` and `two_way.py` for the
-networks, and `gaps.py` for what the strategies of Table 2.6 share.
+Berglund (2017), §2.6.1. `one_way.py` and `two_way.py` have the models and their strategies, and
+`gaps.py` what those share. `model.py` is the interface, and `recurrent.py` the network and `fit`.
 """
 
 from minigrad.models.sequence.one_way import OneGram, OneWayRNN

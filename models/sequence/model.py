@@ -1,33 +1,36 @@
 """The interface of all sequence models: train, fill gaps, score gaps, sample."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from typing import ClassVar, Self, Unpack
+from collections.abc import Iterator, Sequence
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 import minigrad as mg
-from minigrad import Tensor, nn, optim
+from minigrad import Tensor, nn
 from minigrad.arrays import Array, HostArray, devices
 from minigrad.data import check_counts
-from minigrad.models.model import FitOptions, Model, Recipe
-from minigrad.models.sequence.gaps import Effort, Gaps, Strategy, pieces
-from minigrad.models.sequence.networks import DEFAULTS, NetworkOptions, Reader, Readout
-from minigrad.models.sequence.outputs import OUTPUTS, Keys, Symbols
-from minigrad.models.sequence.windows import Windows, padded, times
+from minigrad.data.checks import as_numbers
+from minigrad.models.model import Model
+from minigrad.models.sequence.gaps import Effort, Gaps, Strategy, pieces, stretches
+from minigrad.models.sequence.outputs import Keys, Steps, Symbols
+from minigrad.models.sequence.series import Reals
+from minigrad.models.sequence.windows import padded
 
 
 class SequenceModel(Model):
-    """A model of sequences whose steps have `n_visible` possible symbols, or keys.
+    """A model of sequences whose steps have `n_visible` possible symbols, keys or channels.
 
     With `output="categorical"` a sequence is a vector of symbol numbers (see `Alphabet`). With
-    "bernoulli" it is a (T, n_visible) roll of zeros and ones. Sequences may differ in length.
-    Calling the model on vectors x (T, B, n_visible) gives the logits of every step.
+    "bernoulli" it is a (T, n_visible) roll of zeros and ones, and with "gaussian" a (T, n_visible)
+    series of real numbers in any units. Sequences may differ in length. Calling the model on
+    vectors x (T, B, n_visible) gives the logits of every step.
     """
 
     strategies: ClassVar[dict[str, type[Strategy]]]  # the first is the default
+    _imputer: ClassVar[type[Strategy]]
+    _most_factors: ClassVar[int] = 0  # of Gaussian noise that the channels share
     starts_at_zero = "bias"
 
     def __init__(
@@ -40,80 +43,43 @@ class SequenceModel(Model):
         dtype: DTypeLike = np.float32,
     ):
         super().__init__(seed)
-        if output not in OUTPUTS:
-            raise ValueError(f'output must be "categorical" or "bernoulli", not {output!r}')
+        if output not in ("categorical", "bernoulli", "gaussian"):
+            raise ValueError(
+                f'output must be "categorical", "bernoulli" or "gaussian", not {output!r}'
+            )
         check_counts(n_visible=n_visible)
         self.n_visible, self.output = n_visible, output
-        self.bias = nn.Parameter(mg.zeros(n_visible, dtype, device))
-
-    @property
-    def distribution(self) -> Symbols | Keys:
-        """The distribution of a step, given its logits."""
-        return OUTPUTS[self.output](self.n_visible)
+        self.distribution: Steps
+        if output == "gaussian":
+            n_factors = min(n_visible - 1, self._most_factors)
+            self.distribution = Reals(n_visible, n_factors, device, dtype)
+        else:
+            self.distribution = (Symbols if output == "categorical" else Keys)(n_visible)
+        self.bias = nn.Parameter(mg.zeros(self.distribution.n_outputs, dtype, device))
 
     # ------------------------------------------------------------------------------- training
 
     def loss(self, sequences: Sequence[ArrayLike]) -> Array:
-        """The mean of −log P(x_t | the steps that the model reads) over all steps."""
-        steps, lengths = padded(self._checked(sequences))
+        """The mean of −log P(x_t | the steps that the model reads). NaN is left out of each x_t."""
+        steps, lengths = padded(self._checked(sequences, missing=True))
+        x = self._vectors(steps)
         with self.rng:
-            return self._loss(self._vectors(steps), devices.asarray(lengths, self.device))
+            return self._loss(x, x, devices.asarray(lengths, self.device))
 
-    def _loss(self, x: Array, lengths: Array) -> Array:
-        return self._mean_loss(self(Tensor(x), Tensor(lengths)), x, times(x) < lengths)
+    def _loss(self, x: Array, seen: Array, lengths: Array) -> Array:
+        """Of predicting x from what is `seen` of it."""
+        return self._shares(x, self(Tensor(seen), Tensor(lengths))).sum()
 
-    def _mean_loss(self, logits: Array, x: Array, counted: Array) -> Array:
-        weights = counted.astype(x.dtype)
-        return (
-            self.distribution.log_prob(x, logits) * (weights / -np.maximum(weights.sum(), 1))
-        ).sum()
-
-    def _carrying_loss(self, batch_size: int) -> Callable[[Array, Array, Array], Array]:
-        raise ValueError(f"{type(self).__name__} cannot carry its state: only OneWayRNN can")
+    def _shares(self, x: Array, logits: Array) -> Tensor:
+        """Each step's share (T, B) of the mean loss over the steps of which anything is known."""
+        count = (~np.isnan(x).all(axis=-1)).astype(x.dtype).sum()
+        shares: Tensor = self.distribution.log_prob(x, logits) / -np.maximum(count, 1)
+        return shares
 
     def initialize(self, sequences: Sequence[ArrayLike]) -> None:
-        """Start as the one-gram model."""
-        logits = self.distribution.counted_logits(np.concatenate(self._checked(sequences)))
-        self.bias.edit()[...] = devices.asarray(logits, self.device, self.dtype)
-
-    def fit(
-        self,
-        sequences: Sequence[ArrayLike],
-        *,
-        length: int = 32,
-        carry: bool = False,
-        clip: float | None = 5.0,
-        **options: Unpack[FitOptions],
-    ) -> Self:
-        """Train on batches of 16 windows of `length` steps, by Adam from `lr=0.01`.
-
-        carry: take the windows in order and start each from the state that the last one left:
-               truncated backpropagation through time. For `OneWayRNN`.
-        clip:  the largest norm of the gradient.
-        """
-        checked, batch_size = self._checked(sequences), options.get("batch_size", 16)
-        check_counts(length=length, batch_size=batch_size)
-        if clip is not None and not clip > 0:
-            raise ValueError(f"clip must be positive or None, got {clip}")
-        if carry and options.get("comm") is not None:
-            raise ValueError("carry=True keeps its state in one process, so it cannot use comm=")
-        carrying_loss = self._carrying_loss(batch_size) if carry else None
-
-        def loss(*batch: Array) -> Array:
-            steps, lengths, continues = map(mg.raw, batch)
-            x = self.distribution.to_vectors(steps.swapaxes(0, 1).copy(), self.dtype)
-            return carrying_loss(x, lengths, continues) if carrying_loss else self._loss(x, lengths)
-
-        recipe = Recipe(
-            lr=0.01,
-            batch_size=batch_size,
-            epochs=10,
-            loss=loss,
-            batches=lambda size: Windows(checked, length, size, carry, self.device),
-            before_step=clip and partial(optim.clip_grad_norm_, list(self.parameters()), clip),
-            settings={"length": length, "carry": carry, "clip": clip},
-        )
-        return self.fit_with(recipe, checked, **options)
+        """Start as the one-gram model, and measure a real-valued series."""
+        bias = self.distribution.measure(self._training_data(sequences))
+        self.bias.edit()[...] = devices.asarray(bias, self.device, self.dtype)
 
     # ----------------------------------------------------------------------------------- gaps
 
@@ -132,22 +98,49 @@ class SequenceModel(Model):
 
         The values at those steps are ignored. See `gap_log_likelihood` for the options.
         """
-        mask = _checked_mask(missing, len(sequence), "missing")
-        known = sequence
-        if not isinstance(sequence, str):
-            known = devices.asarray(mg.raw(sequence), "cpu").copy()
-            known[mask] = 0
-        known = self.distribution.check(known, "the sequence")
-        if known.dtype.kind == "f":
-            known = known.astype(self.dtype)
+        if not isinstance(sequence, str):  # which `check` has advice for
+            sequence = as_numbers(mg.raw(sequence), "the sequence", missing=True).copy()
+            sequence[_checked_mask(missing, len(sequence), "missing")] = 0
+        known = self.distribution.check(sequence, "the sequence", missing=False)
+        mask = _checked_mask(missing, len(known), "missing")
         check_counts(n_samples=n_samples)
-        filled = np.repeat(known[None], n_samples, axis=0)
+        filled = np.repeat(self._result(known)[None], n_samples, axis=0)
         effort = Effort(n_samples, sweeps, lookahead)
         with self._inference():
-            for _, solver in self._solvers([known], [mask], strategy, effort, context):
+            for _, solver, _ in self._solvers([known], [mask], strategy, effort, context):
                 span = self.distribution.from_vectors(solver.fill()[solver.places])
                 filled[:, mask] = devices.asarray(span, "cpu").swapaxes(0, 1)
         return filled
+
+    def impute(
+        self,
+        data: ArrayLike,
+        *,
+        means: bool = False,
+        n_samples: int = 100,
+        sweeps: int = 10,
+        context: int = 64,
+    ) -> HostArray:
+        """A sequence with each NaN replaced by a draw from P(missing | known).
+
+        With `means`, by its conditional mean: for symbols, their probabilities (T, n_visible).
+        NaN may mark a whole step or single channels. Each sees at least `context` steps on both
+        sides. `n_samples` counts chains or particles, for the models that need them.
+        """
+        check_counts(n_samples=n_samples, sweeps=sweeps, context=context)
+        known = self.distribution.check(mg.raw(data), "data", missing=True)
+        x, effort = self._vectors(known).copy(), Effort(n_samples, sweeps, lookahead=context // 4)
+        filled = x.copy() if means else x  # a draw must join up with the earlier ones
+        holes = np.isnan(known.reshape(len(known), -1).sum(axis=1))
+        with self._inference():
+            for steps, kept in stretches(holes, context, n_samples if means else 1):
+                t, keep = (devices.asarray(array, self.device) for array in (steps, kept))
+                gaps = Gaps(x[t], holes[steps].any(axis=1))
+                filled[t[keep]] = self._imputer(self, gaps, effort).impute(means)[keep]
+        result = np.asarray(devices.asarray(filled, "cpu"))
+        if self.output == "categorical":
+            return result if means else result.argmax(axis=-1)
+        return np.where(np.isnan(known), result, known)
 
     def gap_log_likelihood(
         self,
@@ -175,8 +168,8 @@ class SequenceModel(Model):
         masks = [_checked_mask(m, len(checked[i]), f"mask {i}") for i, m in enumerate(missing)]
         effort, scores = Effort(n_samples, sweeps, lookahead), np.zeros(len(checked))
         with self._inference():
-            for members, solver in self._solvers(checked, masks, strategy, effort, context):
-                scores[members] = devices.asarray(solver.score(), "cpu")
+            for members, solver, truth in self._solvers(checked, masks, strategy, effort, context):
+                scores[members] = devices.asarray(solver.score(truth), "cpu")
         return scores
 
     def sample(self, n: int, length: int, *, sweeps: int = 10) -> HostArray:
@@ -192,8 +185,8 @@ class SequenceModel(Model):
         name: str | None,
         effort: Effort,
         context: int,
-    ) -> Iterator[tuple[list[int], Strategy]]:
-        """Batches of sequences with the same pattern of gaps: their numbers, and the strategy."""
+    ) -> Iterator[tuple[list[int], Strategy, Array]]:
+        """Batches with the same pattern of gaps: the sequences' numbers, strategy and spans."""
         name = next(iter(self.strategies)) if name is None else name
         if name not in self.strategies:
             known = " or ".join(self.strategies)
@@ -215,60 +208,42 @@ class SequenceModel(Model):
             return self._vectors(steps), lengths
 
         for pattern, group in groups.items():
-            for piece in pieces(len(group), max(len(pattern) * effort.n_samples // 2, context, 1)):
+            for piece in pieces(len(group), max(len(pattern) * effort.n_samples // 2, context)):
                 members = group[piece]
-                left, (span, _), right = (part(members, which) for which in range(3))
-                gaps = Gaps(*left, span, np.array(pattern), *right)
-                yield members, self.strategies[name](self, gaps, effort)
+                left, (truth, _), right = (part(members, which) for which in range(3))
+                gaps = Gaps(truth.copy(), np.array(pattern), left, right)
+                gaps.span[np.flatnonzero(pattern).tolist()] = np.nan
+                yield members, self.strategies[name](self, gaps, effort), truth
 
     # ---------------------------------------------------------------------------------- input
 
-    def _checked(self, sequences: Sequence[ArrayLike]) -> list[HostArray]:
+    def _checked(self, sequences: Sequence[ArrayLike], missing: bool = False) -> list[HostArray]:
         if not len(sequences):
             raise ValueError("there are no sequences")
+        if getattr(sequences, "ndim", None) == self.distribution.ndim == 2:
+            raise ValueError(
+                "sequences has 2 axes, like one sequence: put a lone sequence in a list"
+            )
         check = self.distribution.check
-        return [check(mg.raw(sequence), f"sequence {i}") for i, sequence in enumerate(sequences)]
+        return [check(mg.raw(x), f"sequence {i}", missing) for i, x in enumerate(sequences)]
+
+    def _training_data(self, sequences: Sequence[ArrayLike]) -> list[HostArray]:
+        checked = self._checked(sequences, missing=True)
+        unseen = np.logical_and.reduce([np.isnan(x).all(axis=0) for x in checked])
+        if unseen.any():
+            where = f"channel {unseen.argmax()}" if unseen.ndim else "the sequences"
+            raise ValueError(f"every value of {where} is NaN, so there is nothing to learn from")
+        return checked
+
+    def _result(self, stored: HostArray) -> HostArray:
+        return stored.astype(np.int64 if self.output == "categorical" else self.dtype)
 
     def _vectors(self, steps: HostArray) -> Array:
         return self.distribution.to_vectors(devices.asarray(steps, self.device), self.dtype)
 
 
-class RecurrentModel(SequenceModel):
-    """A sequence model whose logits come from a reader for each direction, and a readout."""
-
-    two_way: ClassVar[bool] = False
-    n_tokens: ClassVar[int] = 0  # inputs beside the step itself
-
-    def __init__(
-        self,
-        n_visible: int,
-        n_hidden: int,
-        *,
-        output: str = "categorical",
-        seed: int | None = None,
-        device: str | None = None,
-        dtype: DTypeLike = np.float32,
-        **options: Unpack[NetworkOptions],
-    ):
-        super().__init__(n_visible, output=output, seed=seed, device=device, dtype=dtype)
-        if unknown := sorted(set(options) - set(DEFAULTS)):
-            raise TypeError(f"unknown option {unknown[0]!r}: the options are {', '.join(DEFAULTS)}")
-        options, where = DEFAULTS | options, {"device": device, "dtype": dtype}
-        with self.rng:
-            self.forward_reader = Reader(n_visible + self.n_tokens, n_hidden, options, **where)
-            if self.two_way:
-                self.backward_reader = Reader(n_visible + self.n_tokens, n_hidden, options, **where)
-            n_features = (1 + self.two_way) * self.forward_reader.n_features
-            self.readout = Readout(n_features, options["n_readout"], n_visible, **where)
-
-    def logits(self, before: Array, after: Array | None = None) -> Array:
-        """Of a step, given the readers' summaries of the steps before it and perhaps after it."""
-        features = before if after is None else np.concatenate([before, after], axis=-1)
-        return self.readout(features) + self.bias
-
-
 def _checked_mask(missing: ArrayLike, length: int, name: str) -> HostArray:
-    mask = devices.asarray(mg.raw(missing), "cpu")
+    mask = np.asarray(devices.asarray(mg.raw(missing), "cpu"))
     if mask.dtype != bool or mask.shape != (length,):
         raise ValueError(
             f"{name} must be {length} booleans, one for each step, "

@@ -62,27 +62,23 @@ class Reader(nn.Module):
         rnn, weight = self.rnn, self.rnn.weight_hh_l0
         shapes = [(1, batch, rnn.input_size)]
         shapes += [(rnn.num_layers, batch, rnn.hidden_size)] * (1 + isinstance(rnn, nn.LSTM))
-        return [mg.zeros(shape, weight.dtype, weight.device).data for shape in shapes]
+        return [mg.raw(mg.zeros(shape, weight.dtype, weight.device)) for shape in shapes]
 
     def forward(
-        self,
-        x: Array,
-        state: State | None = None,
-        lengths: HostArray | None = None,
-        noisy: bool = False,
+        self, x: Array, state: State, lengths: HostArray | None, noisy: bool
     ) -> tuple[Array, State]:
         """For x (T, B, n_inputs): the summaries (T, B, n_features), and the state after x.
 
         Padding comes last, so only that state needs the `lengths`. It is raw, so carrying it to the
         next call truncates backpropagation there.
         """
-        last, *memory = map(Tensor, state or self.start(x.shape[1]))
+        last, *memory = map(Tensor, state)
         inputs, is_lstm = np.concatenate([last, x]), len(memory) == 2
         h, after = self.rnn(inputs[1:], tuple(memory) if is_lstm else memory[0], lengths)
-        h = nn.dropout(np.concatenate([memory[0][-1:], h[:-1]]), self.dropout, noisy)
-        summaries = np.concatenate([h, inputs[:-1]], axis=-1) if self.shortcut else h
+        before = nn.dropout(np.concatenate([memory[0][-1:], h[:-1]]), self.dropout, noisy)
+        summaries = np.concatenate([before, inputs[:-1]], axis=-1) if self.shortcut else before
         end = -1 if lengths is None else (lengths, np.arange(len(lengths)))
-        return summaries, [inputs.data[end][None], *map(mg.raw, after if is_lstm else [after])]
+        return summaries, [mg.raw(inputs)[end][None], *map(mg.raw, after if is_lstm else [after])]
 
     def summary(self, state: State) -> Array:
         """The summary (B, n_features) of all that has been read."""

@@ -56,5 +56,5 @@ class Alphabet(mg.Saveable):
 
     def decode(self, numbers: ArrayLike) -> str:
         """The text with those numbers."""
-        checked = mg.data.check_labels(numbers, len(numbers), len(self))
+        checked = mg.data.check_labels(numbers, np.size(numbers), len(self))
         return "".join(self.symbols[number] for number in checked)

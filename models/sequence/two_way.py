@@ -2,68 +2,82 @@
 
 import itertools
 import math
-from collections.abc import Callable
-from typing import Any, ClassVar, Unpack
+from typing import ClassVar, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 import minigrad as mg
-from minigrad import Tensor
+from minigrad import Tensor, optim
 from minigrad.arrays import Array, HostArray, devices
-from minigrad.models.sequence.gaps import Effort, Gaps, Strategy, Sweeping, log_mean_exp, pieces
-from minigrad.models.sequence.model import RecurrentModel
-from minigrad.models.sequence.networks import NetworkOptions, State, take
+from minigrad.arrays.types import Index
+from minigrad.models.sequence.gaps import (
+    Conditional,
+    Reading,
+    Strategy,
+    Sweeping,
+    log_mean_exp,
+    pieces,
+)
+from minigrad.models.sequence.networks import NetworkOptions, take
 from minigrad.models.sequence.one_way import Independent
-from minigrad.models.sequence.windows import reverse, times
+from minigrad.models.sequence.recurrent import RecurrentModel
+from minigrad.models.sequence.windows import reverse
 
 
-class GSN(Sweeping):
+class TwoWay(Reading):
+    """A strategy whose model reads both sides of a step."""
+
+    def backward(self, x: Array, owners: Array) -> Array:
+        """The summaries of what follows each step of x (G, rows, D)."""
+        return self.model.read(x[::-1], take(self.after, owners), backward=True)[0][::-1]
+
+    def logits(self, x: Array, owners: Array, at: Index = ...) -> Array:
+        """Of the steps x[at], each given what is known of the others."""
+        before = self.model.read(x, take(self.before, owners))[0]
+        return self.model.logits(before[at], self.backward(x, owners)[at])
+
+
+class GSN(Sweeping, TwoWay):
     """A Markov chain that erases one step and redraws it from Eq. 2.43.
 
     A sweep changes nothing to the right of the step that it has reached, so the backward states
     are computed once per sweep. In one gap, an update costs a step of each reader.
     """
 
-    def __init__(self, model: Any, gaps: Gaps, effort: Effort):
-        super().__init__(model, gaps, effort)
-        right = reverse(gaps.right, self.xp.asarray(gaps.right_lengths))
-        self.after: State = model.backward_reader(right, None, gaps.right_lengths)[1]
-
     def start(self) -> Array:
-        return Independent(self.model, self.gaps, self.effort).fill()
+        if self.model.output != "gaussian":
+            return Independent(
+                self.model,
+                self.gaps,
+                self.effort._replace(n_samples=len(self.owners) // self.n_gaps),
+            ).fill()
+        # Through a smooth series the chain moves slowly, so it starts at the model's best guess.
+        span = self.gaps.span
+        return self.output.complete(span, self.logits(span, self.copies(1)), True)[:, self.owners]
 
-    def conditionals(self, x: Array, owners: Array) -> Callable[[int, State], Array]:
-        after = self.model.backward_reader(x[::-1], take(self.after, owners))[0][::-1]
-        return lambda t, state: self.model.logits(self.reader.summary(state), after[t])
+    def conditionals(self, x: Array, owners: Array) -> Conditional:
+        after, reader = self.backward(x, owners), self.model.forward_reader
+        return lambda t, state: self.model.logits(reader.summary(state), after[t])
 
 
-class NADE(Strategy):
+class NADE(TwoWay):
     """Draws each missing step once, in a random order, from Eq. 2.44."""
-
-    def __init__(self, model: Any, gaps: Gaps, effort: Effort):
-        super().__init__(model, gaps, effort)
-        right = with_token(reverse(gaps.right, self.xp.asarray(gaps.right_lengths)))
-        self.before: State = model.forward_reader(with_token(gaps.left), None, gaps.left_lengths)[1]
-        self.after: State = model.backward_reader(right, None, gaps.right_lengths)[1]
-
-    def summaries(self, x: Array, missing: Array, owners: Array) -> tuple[Array, Array]:
-        """Of both sides of each step of x (G, rows, D), with the steps `missing` (G, rows)."""
-        x = with_token(x, missing)
-        before = self.model.forward_reader(x, take(self.before, owners))[0]
-        after = self.model.backward_reader(x[::-1], take(self.after, owners))[0]
-        return before, after[::-1]
 
     def fill(self) -> Array:
         x, rows = self.gaps.span[:, self.owners], self.xp.arange(len(self.owners))
-        missing = np.zeros_like(x[..., 0])
-        missing[self.places] = 1
-        keys = mg.random.current().uniform_like(missing)
-        for t in np.argsort(-keys * missing, axis=0)[: len(self.places)]:  # each row has its own t
-            before, after = self.summaries(x, missing, self.owners)
-            x[t, rows] = self.output.sample(self.model.logits(before[t, rows], after[t, rows]))
-            missing[t, rows] = 0
+        keys = mg.random.current().uniform_like(x[..., 0]) * np.isnan(x).any(axis=-1)
+        for t in np.argsort(-keys, axis=0)[: int((keys > 0).sum(axis=0).max())]:  # a t for each row
+            x[t, rows] = self.output.complete(x[t, rows], self.logits(x, self.owners, (t, rows)))
         return x
+
+    def impute(self, means: bool) -> Array:
+        """Any missing step may come first in the order, so one pass gives the means of all."""
+        if not means:
+            return super().impute(means)
+        return self.output.complete(
+            self.gaps.span, self.logits(self.gaps.span, self.copies(1)), means
+        )
 
     def orders(self) -> HostArray:
         """All orders of the missing steps if there are at most `n_samples`, or else so many."""
@@ -77,30 +91,24 @@ class NADE(Strategy):
             return np.array(list(itertools.permutations(range(count))))
         return np.argsort(mg.random.current().uniform((wanted, count), device="cpu"), axis=1)
 
-    def score(self) -> Array:
+    def score(self, truth: Array) -> Array:
         # ranks[o, i] is when order o reveals missing step i. Orders pass through the same sets of
         # still missing steps (120 orders of five steps have 31), and each set is read only once.
         ranks, count = self.orders(), len(self.places)
         still_missing = ranks[:, None, :] >= ranks[:, :, None]
         sets, which = np.unique(still_missing.reshape(-1, count), axis=0, return_inverse=True)
-        masks = np.zeros((len(self.gaps.span), len(sets)))
+        masks = np.zeros((len(truth), len(sets)), bool)
         masks[self.places] = sets.T
-        masks = devices.asarray(masks, self.model.device, self.model.dtype)
+        hidden = devices.asarray(masks, self.model.device)
 
         scores, rows = [], self.xp.arange(self.n_gaps * len(sets))
         for piece in pieces(len(rows), len(masks)):
             owners, chosen = rows[piece] // len(sets), rows[piece] % len(sets)
-            x = self.gaps.span[:, owners]
-            logits = self.model.logits(*self.summaries(x, masks[:, chosen], owners))
-            scores.append(self.log_probability(logits, x)[self.places])
+            x = truth[:, owners]
+            logits = self.logits(np.where(hidden[:, chosen, None], np.nan, x), owners)
+            scores.append(self.log_probability(x, logits)[self.places])
         table = np.concatenate(scores, axis=1).T.reshape(self.n_gaps, len(sets), count)
         return log_mean_exp(table[:, which.reshape(ranks.shape), np.arange(count)].sum(axis=-1))
-
-
-def with_token(x: Array, missing: Array | None = None) -> Array:
-    """x (T, B, D) with one more input. At a `missing` step, that is 1 and all the others are 0."""
-    token = np.zeros_like(mg.raw(x)[..., :1]) if missing is None else missing[..., None]
-    return np.concatenate([x * (1 - token), token], axis=-1)
 
 
 class BidirectionalRNN(RecurrentModel):
@@ -111,6 +119,7 @@ class BidirectionalRNN(RecurrentModel):
     """
 
     strategies: ClassVar[dict[str, type[Strategy]]] = {"gsn": GSN}
+    _imputer: ClassVar[type[Strategy]] = GSN
     two_way = True
 
     def forward(self, x: ArrayLike, lengths: ArrayLike | None = None) -> Array:
@@ -120,8 +129,8 @@ class BidirectionalRNN(RecurrentModel):
             if lengths.shape != x.shape[1:2] or not np.isin(lengths, range(len(x) + 1)).all():
                 raise ValueError(f"lengths must be {x.shape[1]} whole numbers from 0 to {len(x)}")
             lengths = mg.tensor(lengths, int, x.device)
-        before, _ = self.forward_reader(x, noisy=self.training)
-        after, _ = self.backward_reader(reverse(x, lengths), noisy=self.training)
+        before, _ = self.read(x, noisy=self.training)
+        after, _ = self.read(reverse(x, lengths), backward=True, noisy=self.training)
         return self.logits(before, reverse(after, lengths))
 
 
@@ -134,7 +143,7 @@ class BidirectionalNADE(BidirectionalRNN):
     """
 
     strategies: ClassVar[dict[str, type[Strategy]]] = {"nade": NADE}
-    n_tokens = 1
+    _imputer = NADE
 
     def __init__(
         self,
@@ -160,16 +169,29 @@ class BidirectionalNADE(BidirectionalRNN):
     def forward(
         self, x: ArrayLike, lengths: ArrayLike | None = None, missing: ArrayLike | None = None
     ) -> Array:
-        """The logits of every step. `missing` (T, B) marks the steps that the model cannot see."""
+        """The logits of every step. NaN, or `missing` (T, B), marks what the model cannot see."""
         x = self.as_input(x)
         if missing is not None:
-            missing = mg.raw(self.as_input(missing)).astype(x.dtype)
-        return super().forward(with_token(x, missing), lengths)
+            x = np.where(mg.raw(self.as_input(missing))[..., None] > 0, np.nan, x)
+        return super().forward(x, lengths)
 
-    def _loss(self, x: Array, lengths: Array) -> Array:
-        missing, real = self._draw_missing(*x.shape[:2]), times(x) < lengths
-        logits = self(Tensor(x), Tensor(lengths), Tensor(missing))
-        return self._mean_loss(logits, x, real * missing if self.masked else real)
+    def _n_inputs(self) -> int:
+        return super()._n_inputs() + (self.output != "gaussian")
+
+    def _inputs(self, x: Array, last: Array) -> Array:
+        """At a missing step one more input, the token, is 1 and all the others are 0."""
+        if self.output == "gaussian":  # whose inputs mark each missing channel already
+            return super()._inputs(x, last)
+        token = np.isnan(x).all(axis=-1, keepdims=True).astype(x.dtype)
+        return np.concatenate([super()._inputs(x, last) * (1 - token), token], axis=-1)
+
+    def _loss(self, x: Array, seen: Array, lengths: Array) -> Array:
+        seen = np.where(self._draw_missing(*x.shape[:2])[..., None] > 0, np.nan, seen)
+        logits, missing = self(Tensor(seen), Tensor(lengths)), np.isnan(seen.sum(axis=-1))
+        if self.masked:
+            return self._shares(np.where(missing[..., None], x, np.nan), logits).sum()
+        shares = self._shares(x, logits)
+        return optim.sum_parts(missing=(shares * missing).sum(), known=(shares * ~missing).sum())
 
     def _draw_missing(self, n_steps: int, batch: int) -> Array:
         """Each gap has its own uniform rate, so that all counts, 0 to `gap`, are as likely."""
@@ -177,5 +199,5 @@ class BidirectionalNADE(BidirectionalRNN):
         t = xp.arange(n_steps)[:, None] + rng.integers(self.spacing, batch, self.device)
         rates = rng.uniform((n_steps // self.spacing + 2, batch), device=self.device)
         rates = rates[t // self.spacing, xp.arange(batch)]
-        missing = (t % self.spacing < self.gap) & (rng.uniform_like(rates) < rates)
+        missing: Array = (t % self.spacing < self.gap) & (rng.uniform_like(rates) < rates)
         return missing.astype(self.dtype)

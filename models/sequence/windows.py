@@ -15,14 +15,15 @@ class Windows:
     Windows are cut at random places and shuffled. If `in_order`, each place in the batch instead
     walks through whole sequences, so that a network's state can be carried from batch to batch.
 
-    A batch is the steps (B, T, ...), how many of each window's are real and not padding, and
+    A batch is the steps (B, T, ...), padded with NaN, how many of each window's are real, and
     whether each window continues the one in its place in the last batch.
     """
 
     def __init__(
         self, sequences: list[HostArray], length: int, batch_size: int, in_order: bool, device: str
     ):
-        self.steps = devices.asarray(np.concatenate(sequences), device)
+        padding = np.full_like(sequences[0][:1], np.nan)
+        self.steps = devices.asarray(np.concatenate([*sequences, padding]), device)
         self.sizes = np.array([len(sequence) for sequence in sequences])
         self.counts = -(-self.sizes // length)  # of windows in each sequence
         self.n_rows = int(self.sizes.sum())
@@ -53,18 +54,16 @@ class Windows:
         for first in range(len(self)):
             starts, lengths, continues = self.windows[first :: len(self)].T
             n_steps = min(-(-lengths.max() // stride) * stride, self.length, self.sizes.max())
-            places = starts[:, None] + np.minimum(np.arange(n_steps), lengths[:, None] - 1)
-            places, *rest = (
-                devices.asarray(a, self.device) for a in (places, lengths, continues > 0)
-            )
-            yield [self.steps[places], *rest]
+            t = np.arange(n_steps)
+            places = np.where(t < lengths[:, None], starts[:, None] + t, -1)
+            rest = [devices.asarray(array, self.device) for array in (lengths, continues > 0)]
+            yield [self.steps[devices.asarray(places, self.device)], *rest]
 
 
 def padded(sequences: Sequence[HostArray]) -> tuple[HostArray, HostArray]:
-    """Sequences as one (T, B, ...) array of at least one step, and their lengths."""
+    """One (T, B, ...) array of at least one step, padded with NaN, and the sequences' lengths."""
     lengths = np.array([len(sequence) for sequence in sequences])
-    first = sequences[0]
-    steps = np.zeros((max(lengths.max(), 1), len(sequences), *first.shape[1:]), first.dtype)
+    steps = np.full((max(lengths.max(), 1), len(sequences), *sequences[0].shape[1:]), np.nan)
     for column, sequence in enumerate(sequences):
         steps[: len(sequence), column] = sequence
     return steps, lengths
@@ -72,7 +71,8 @@ def padded(sequences: Sequence[HostArray]) -> tuple[HostArray, HostArray]:
 
 def times(x: Array) -> Array:
     """The column 0 to T − 1, on the device of x (T, B, ...)."""
-    return devices.array_module(devices.device_of(mg.raw(x))).arange(len(x))[:, None]
+    t: Array = devices.module_of(x).arange(len(x))
+    return t[:, None]
 
 
 @mg.primitive

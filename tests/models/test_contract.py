@@ -415,7 +415,7 @@ def test_bad_data_is_refused_by_name_and_changes_nothing(row):
             assert_refused(model, words, getattr(model, name), bad, *arrays[1:], **keywords)
 
 
-@every_model
+@each(name for name, row in TABLE.items() if not hasattr(row.cls, "fill"))  # which leave NaN out
 def test_loss_refuses_an_array_with_nan(row):
     with pytest.raises(ValueError, match=r"(?i)nan"):
         row.loss(row.new(), lambda array: with_entry(array, np.nan))

@@ -71,10 +71,18 @@ def test_learns_a_cycle(network, device):
     assert model.sample(2, 4).shape == (2, 4)
 
 
+@pytest.mark.parametrize("network", NETWORKS)
+def test_learns_a_cycle_through_holes(network):
+    cycle = np.arange(120) % 3
+    holed = np.where(np.random.default_rng(0).random(120) < 0.2, np.nan, cycle)
+    model = network(3, 8, seed=0).fit([holed], epochs=25, length=8, lr=0.1)
+    assert_array_equal(model.impute(holed[:30], means=True, sweeps=3).argmax(axis=1), cycle[:30])
+
+
 def test_one_gram_counts():
-    text = models.OneGram(3).fit([[0, 0, 1], [0]])
+    text = models.OneGram(3).fit([[0, 0, np.nan, 1], [0]])
     assert_allclose(np.exp(text.log_likelihood([[0], [2, 1]])), [4 / 7, 2 / 49], rtol=1e-6)
-    music = models.OneGram(2, output="bernoulli").fit([[[1, 0], [0, 0], [1, 0]]])
+    music = models.OneGram(2, output="bernoulli").fit([[[1, 0], [0, 0], [1, 0], [np.nan, np.nan]]])
     assert_allclose(np.exp(music.log_likelihood([[[1, 1]]])), 3 / 5 * 1 / 5, rtol=1e-6)
 
 
@@ -98,7 +106,7 @@ def test_carried_state_gives_the_loss_of_whole_sequences(batch_size, device):
 
 @pytest.mark.parametrize("in_order", [False, True])
 def test_windows_stay_inside_their_sequences(in_order):
-    sequences = [100 * i + np.arange(n) for i, n in enumerate([20, 1, 7, 13])]
+    sequences = [100.0 * i + np.arange(n) for i, n in enumerate([20, 1, 7, 13])]
     windows, seen = Windows(sequences, 5, 3, in_order, "cpu"), []
     for _ in range(1 if in_order else 30):
         for steps, lengths, _ in windows():

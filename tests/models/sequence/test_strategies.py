@@ -178,6 +178,33 @@ def test_a_mixed_batch_scores_as_its_members_do_alone(strategy, device, monkeypa
         assert_allclose(np.exp(score), exact)
 
 
+@pytest.mark.parametrize("strategy", ["one_gram", "bayesian_mcmc", "gsn", "nade"])
+def test_imputed_means_are_the_enumerated_marginals(strategy, device):
+    """A one-way model's are its posterior's. The standard error is under 0.01, so 0.05 is safe."""
+    model, missing = random_model(strategy), mask_of(".xx.x.")
+    filled, holed = fillings(SEQUENCE, missing), np.where(missing, np.nan, SEQUENCE)
+    expected = np.einsum(
+        "f,ftd->td", enumerated(strategy, model, filled, missing), np.eye(3)[filled]
+    )
+    if strategy == "nade":  # each step's, when it is first in the order
+        logits = model(np.eye(3)[SEQUENCE, None], missing=missing[:, None])
+        expected[missing] = mg.softmax(logits).numpy()[missing, 0]
+    assert_allclose(model.impute(holed, means=True, n_samples=6000, sweeps=5), expected, atol=0.05)
+    assert (model.impute(holed) == filled).all(axis=1).any()
+
+
+def test_a_single_missing_key_is_imputed_from_what_follows():
+    model = random_model("one_way", "bernoulli")
+    nn.init.constant_(model.readout.direct.weight, 1.0)
+    roll = np.array([[0, 0], [np.nan, 0], [0, 0], [1, 1]])
+    off, on = np.exp(model.log_likelihood([np.nan_to_num(roll, nan=key) for key in (0, 1)]))
+    found = model.impute(roll, means=True, n_samples=6000)
+    assert_allclose(found, np.nan_to_num(roll, nan=on / (on + off)), atol=0.05)  # over 5 errors
+    assert (
+        model.fill(np.nan_to_num(roll), mask_of(".x.."), 500)[:, 1, 0].mean() > found[1, 0] + 0.15
+    )
+
+
 def test_random_orders_approach_all_orders():
     model, missing = random_model("nade"), mask_of("xxxxxx")
     exact = scores(model, [SEQUENCE], missing, 720)

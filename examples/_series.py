@@ -1,0 +1,86 @@
+"""What `fill_gaps.py` does with a table of numbers: a row is a step, and a column a channel."""
+
+from pathlib import Path
+
+import numpy as np
+from _common import Run
+from _figures import figure
+from _sequences import GAP
+
+import minigrad as mg
+from minigrad import data, models
+from minigrad.arrays import HostArray
+
+NETWORKS = {
+    "nade": models.BidirectionalNADE,
+    "gsn": models.BidirectionalRNN,
+    "one_way": models.OneWayRNN,
+}
+
+
+def straight_lines(series: HostArray) -> HostArray:
+    """The baseline: each channel's gaps, bridged from end to end."""
+    t, known = np.arange(len(series)), ~np.isnan(series)
+    columns = [np.interp(t, t[k], x[k]) for x, k in zip(series.T, known.T, strict=True)]
+    return np.stack(columns, axis=1)
+
+
+def fill_series(run: Run, series: HostArray) -> None:
+    """Train on four fifths, score gaps cut into the rest, and fill the table's own empty cells."""
+    args = run.args
+    if args.text is not None or args.midi or args.paper:
+        raise ValueError("--text, --midi and --paper are not for a table of numbers")
+    if len(series) < 20 * GAP:
+        raise ValueError(f"{args.data} has {len(series)} rows, but at least {20 * GAP} are needed")
+    train, test = np.split(series, [len(series) * 4 // 5])
+    test = test[:1000]
+    hidden = np.arange(len(test)) // GAP % 4 == 2
+    holed = np.where(hidden[:, None], np.nan, test)
+    if (empty := np.isnan(train).all(axis=0) | np.isnan(holed).all(axis=0)).any():
+        raise ValueError(f"column {empty.argmax()} has too few values to train and test on")
+    if np.isnan(test[hidden]).all():
+        raise ValueError("the last fifth of the rows has too few values to test on")
+
+    fillings = {"straight_lines": straight_lines(holed)}
+    for name, network in NETWORKS.items():
+        model = network(
+            series.shape[1],
+            args.hidden or 32,
+            output="gaussian",
+            cell=args.cell or "gru",
+            dropout=args.dropout or 0.0,
+            seed=args.seed,
+        )
+        model.fit([train], epochs=args.epochs, **run.training(name))
+        mg.save(model, run.path(f"{name}.npz"))
+        fillings[name] = model.impute(holed, means=True, n_samples=30)
+        if name == "nade" and np.isnan(series).any():
+            filled = model.impute(series, means=True)
+            np.savetxt(run.path("filled.csv"), filled, fmt="%s", delimiter=",")
+
+    channels = min(series.shape[1], 4)
+    with figure(
+        run.path("filled.png"), channels, size=(9, 2 * channels + 1), title="Gaps, filled"
+    ) as grid:
+        for channel, axes in enumerate(np.atleast_1d(grid)):
+            for name, x in fillings.items():
+                axes.plot(x[:100, channel], linewidth=1, label=name)
+            axes.plot(test[:100, channel], "k.", markersize=4, label="data")
+            axes.set_ylabel(f"column {channel}")
+        axes.legend(ncols=5, fontsize=8)
+    scale = np.nanstd(train, axis=0)
+    errors = {
+        name: (x - test)[hidden] / np.where(scale > 0, scale, 1) for name, x in fillings.items()
+    }
+    print("Errors are root mean squares, in standard deviations of each column.")
+    run.report(**{f"{name}_error": np.sqrt(np.nanmean(e**2)) for name, e in errors.items()})
+
+
+def read_series(run: Run) -> HostArray | None:
+    """The table that --data names, with NaN for its empty cells, or None if it names no table."""
+    args = run.args
+    path = Path(args.data_dir or "", args.data or "")
+    if not args.data or not {".csv", ".tsv", ".npy"} & {suffix.lower() for suffix in path.suffixes}:
+        return None
+    table = data.read_array(path, header=args.header, decimal=args.decimal, missing=True)
+    return table[:, :-1] if args.last_column == "label" else table

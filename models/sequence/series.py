@@ -1,0 +1,153 @@
+"""Steps of real numbers: a Gaussian whose mean, spread and correlations a network sets.
+
+The network does not predict a value from nothing. It corrects the guess of an AR(1) process, which
+runs nearly straight through a short gap in a smooth channel, and sinks to the mean in a rough one
+or a long gap. So the network's outputs are of size 1, whatever the units and the sampling rate.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+import minigrad as mg
+from minigrad import data, nn
+from minigrad.arrays import Array, HostArray, devices
+from minigrad.distributions import Gaussian
+from minigrad.models.sequence.outputs import Steps
+from minigrad.models.sequence.windows import times
+from minigrad.models.standardizer import Standardizer
+
+_NARROWEST = 0.01  # a share of the AR(1) spread, which keeps the density of exact data finite
+
+
+class Reals(Steps, nn.Module):
+    """x = μ + W f + σ ε, with standard normal ε, and factors f of standard deviation s.
+
+    The channels share the factors, so a known channel tells about a missing one at the same step.
+    The "logits" of a step are μ, log σ and log s, side by side. μ and σ are in the data's units.
+    """
+
+    def __init__(self, size: int, n_factors: int, device: str | None, dtype: DTypeLike):
+        super().__init__(size)
+        self.n_inputs, self.n_outputs = 3 * size, 2 * size + n_factors
+        self.scaler = Standardizer(size, device, dtype)
+        self.correlation = mg.zeros(size, dtype, device)  # ρ, of a value with the next
+        self.loadings = nn.Parameter(mg.zeros((size, n_factors), dtype, device))
+
+    def check(self, sequence: ArrayLike, name: str, missing: bool) -> HostArray:
+        series = data.check_rows(sequence, self.size, missing=missing, name=name)
+        if (np.abs(series) > math.sqrt(np.finfo(self.loadings.dtype).max)).any():
+            size, dtype = np.nanmax(np.abs(series)), self.loadings.dtype
+            raise ValueError(f"{name} holds a value of size {size:g}, too large for {dtype}")
+        return series
+
+    def measure(self, sequences: Sequence[HostArray]) -> HostArray:
+        """Fit each channel's AR(1) process. The bias is then best left at 0."""
+        self.scaler.measure(np.concatenate(sequences))
+        changes = (
+            np.concatenate([np.diff(x, axis=0) for x in sequences]) / self.scaler.scale.numpy()
+        )
+        counts = (~np.isnan(changes)).sum(axis=0)
+        correlation = 1 - np.nansum(changes**2, axis=0) / np.maximum(2 * counts, 1)
+        correlation = np.clip(np.where(counts > 0, correlation, 0.5), 0, 1 - 1e-6)
+        self.correlation.edit()[...] = devices.asarray(correlation, self.correlation.device)
+        # The factors start as the changes' principal components.
+        changes = np.nan_to_num(changes) / np.sqrt(2 - 2 * correlation)
+        variances, axes = np.linalg.eigh(changes.T @ changes / max(len(changes), 1))
+        loadings = (axes * np.sqrt(np.maximum(variances, 0.01)))[:, ::-1][
+            :, : self.loadings.shape[1]
+        ]
+        self.loadings.edit()[...] = devices.asarray(loadings, self.loadings.device)
+        return np.zeros(self.n_outputs)
+
+    @property
+    def typical_change(self) -> Array:
+        """The standard deviation of a standardised value, given the one before it."""
+        return np.sqrt(1 - mg.raw(self.correlation) ** 2)
+
+    # ------------------------------------------------------------------- to and from the network
+
+    def inputs(self, x: Array, last: Array, bias: Array) -> Array:
+        """Each channel's latest known value, 1 / its distance from the next step, and the slope."""
+        known, (value, nearness, _) = ~np.isnan(x), np.split(last, 3, axis=-1)
+        values = np.concatenate([value, self.scaler(np.where(known, x, 0))])
+        nearness = np.concatenate([nearness, known.astype(x.dtype)])
+        t = times(values)[..., None]
+        latest = np.where(nearness > 0, t, 0)
+        for shift in (2**power for power in range(len(x).bit_length())):  # a running maximum
+            latest = np.maximum(latest, np.concatenate([latest[:shift], latest[:-shift]]))
+        values, nearness = (np.take_along_axis(v, latest, axis=0) for v in (values, nearness))
+        nearness = nearness / (1 + nearness * (t - latest).astype(x.dtype))
+        slopes = (values[1:] - values[:-1]) * nearness[:-1] / self.typical_change
+        return np.concatenate([values[1:], nearness[1:], slopes], axis=-1)
+
+    def logits(self, outputs: Array, neighbours: Iterable[Array] = ()) -> Array:
+        """The network's outputs as corrections to AR(1), given the `inputs` on each side.
+
+        A value z that is d steps away has the correlation c = ρᵈ. It adds c² / (1 − c²) to the
+        precision, which starts at 1, and c z / (1 − c²) to the precision times the mean.
+        """
+        precision, weighted = np.ones_like(mg.raw(self.correlation)), 0
+        for side in neighbours:
+            value, nearness, _ = np.split(side, 3, axis=-1)
+            c = mg.raw(self.correlation) ** (1 / np.maximum(mg.raw(nearness), 1e-12))
+            precision, weighted = precision + c**2 / (1 - c**2), weighted + c * value / (1 - c**2)
+        shift, spreads = np.split(outputs, [self.size], axis=-1)
+        mean = self.scaler.restore(weighted / precision + shift * precision**-0.5)
+        log_spreads = np.log((mg.softplus(spreads) + _NARROWEST) / (math.log(2) + _NARROWEST))
+        log_std = log_spreads[..., : self.size] + (self.scaler.log_scale - np.log(precision) / 2)
+        return np.concatenate([mean, log_std, log_spreads[..., self.size :]], axis=-1)
+
+    # --------------------------------------------------------------------------- the distribution
+
+    def _parts(self, a: Array) -> list[Array]:
+        """μ, log σ, log s and W."""
+        units = self.typical_change * mg.raw(self.scaler.scale)
+        return [*np.split(a, [self.size, 2 * self.size], axis=-1), self.loadings * units[:, None]]
+
+    def _factors(self, x: Array, a: Array, draw: bool = False) -> tuple[Array, Array]:
+        """The mean of f given the known channels of x, or a draw, and f's precision matrix."""
+        (mean, log_std, log_s, w), known = self._parts(a), ~np.isnan(x)
+        weights, rng = known * np.exp(-log_std), mg.random.current()
+        errors = (np.where(known, x, 0) - mean) * weights
+        rows, prior = w * weights[..., None], np.exp(-log_s)
+        identity = devices.module_of(w).eye(w.shape[1], dtype=w.dtype)
+        precision = rows.mT @ rows + identity * prior[..., None] ** 2
+        pull = (rows * errors[..., None]).sum(axis=-2)
+        if draw:  # noise whose covariance is the precision
+            noise = (rows * rng.normal_like(errors)[..., None]).sum(axis=-2)
+            pull = pull + noise + prior * rng.normal_like(prior)
+        return np.linalg.solve(precision, pull[..., None])[..., 0], precision
+
+    def log_prob(self, x: Array, a: Array, known: Array | None = None) -> Array:
+        """The log-density of the known channels: p(x) = p(x | f) p(f) / p(f | x), for any f."""
+        mean, log_std, log_s, w = self._parts(a)
+        if not w.size:
+            return Gaussian(log_std).log_prob(x, mean, ~np.isnan(x))
+        f, precision = self._factors(x, a)
+        joint = Gaussian(log_std).log_prob(x, mean + f @ w.T, ~np.isnan(x))
+        joint = joint + Gaussian(log_s).log_prob(f, np.zeros_like(mg.raw(f)))
+        log_determinant: Array = np.linalg.slogdet(precision)[1]
+        return joint - (log_determinant - w.shape[1] * math.log(2 * math.pi)) / 2
+
+    def complete(self, x: Array, a: Array, means: bool = False) -> Array:
+        mean, log_std, _, w = self._parts(a)
+        if w.size:
+            mean = mean + self._factors(x, a, draw=not means)[0] @ w.T
+        return np.where(np.isnan(x), mg.raw(mean) if means else Gaussian(log_std).sample(mean), x)
+
+
+def with_outages(x: Array) -> Array:
+    """Windows x (T, B, channels) with holes such as sensors leave, for a network to train on.
+
+    A third lose a stretch of some channels, and a third scattered values. That teaches the network
+    what a missing value means, and keeps it from learning a short series by heart.
+    """
+    rng, first = mg.random.current(), x[0, :, :1]
+    kind, middle, size, share = (rng.uniform_like(first) for _ in range(4))
+    stretch = abs(times(x)[..., None] - middle * len(x)) < size**2 * len(x)
+    stretch = stretch & (rng.uniform_like(x[0]) < 2 * share)
+    scattered = rng.uniform_like(x) < share / 2
+    return np.where(((kind < 1 / 3) & stretch) | ((kind > 2 / 3) & scattered), np.nan, x)
