@@ -199,8 +199,8 @@ def _mean_losses(
 
     columns = {name: column(name) for name in {name: None for step in steps for name in step}}
     diverged = np.flatnonzero(~np.isfinite(columns["loss"])) + 1
-    finite = [np.atleast_1d(np.isfinite(mg.raw(p)).all()) for p in optimizer.parameters()]
-    weights_finite = devices.concatenate(finite).all()
+    finite = [np.isfinite(mg.raw(p)).all().astype(np.uint8) for p in optimizer.parameters()]
+    weights_finite = devices.concatenate([np.atleast_1d(flag) for flag in finite]).all()
     if len(diverged) or not weights_finite:
         raise FloatingPointError(
             f"training diverged at step {min(diverged, default=len(steps))} of epoch {epoch + 1}: "
