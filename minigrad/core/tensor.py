@@ -2,7 +2,7 @@
 
 import itertools
 import weakref
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Any, ClassVar, overload
 
 from numpy.typing import ArrayLike, DTypeLike
 
@@ -48,9 +48,11 @@ class Leaf(Node):
     """Where a graph begins: the node of a tensor that was made with `requires_grad=True`."""
 
     __slots__ = ("tensor",)
+    alive: ClassVar = weakref.WeakValueDictionary[int, "Tensor"]()  # for `minigrad.numpy.zeros`
 
     def __init__(self, tensor: "Tensor"):
         self.tensor, self.parents, self.time = weakref.ref(tensor), {}, next(clock)
+        self.alive[self.time] = tensor
 
 
 class Tensor(Readable):

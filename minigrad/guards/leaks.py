@@ -3,6 +3,8 @@
 """
 
 import copy
+import itertools
+import traceback
 from collections.abc import Iterable
 from typing import Any
 
@@ -42,12 +44,26 @@ def as_float(x: Tensor) -> float:
     return float(x.item())
 
 
+def _asked_by_a_sparse_product() -> bool:
+    """SciPy hands `sparse @ x` over to x only if x converts to a 0-d array of objects. It asks just
+    as `np.asarray(x)` does, so nothing but the caller tells the two apart."""
+    callers = itertools.islice(traceback.walk_stack(None), 5)
+    return any(
+        frame.f_code.co_name == "__matmul__"
+        and frame.f_globals["__name__"].startswith("scipy.sparse")
+        for frame, _ in callers
+    )
+
+
 @implements(np.ndarray.__array__)
 def as_array(x: Tensor, dtype: DTypeLike | None, copy: bool | None) -> HostArray:
     if is_live(x):
+        if _asked_by_a_sparse_product():
+            return np.empty((), object)
         raise TypeError(
-            "converting a tracked tensor to a NumPy array would lose its gradient: use "
-            "np.stack to combine tensors, or .numpy() to take the values on purpose"
+            "converting a tracked tensor to a NumPy array would lose its gradient: use .numpy() "
+            "to take the values on purpose. Otherwise use np.stack or minigrad.numpy for lists of "
+            "tensors, minigrad.scipy for SciPy's functions, and only @ with a sparse matrix"
         )
     if x.device == "gpu":
         raise TypeError("this tensor is on the gpu: use .numpy() to copy it to the host")

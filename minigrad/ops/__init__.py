@@ -4,6 +4,7 @@ from minigrad.ops import (  # noqa: F401
     choices,
     conversions,
     creation,
+    curves,
     einsum,
     elementwise,
     factorisations,

@@ -1,12 +1,18 @@
 """Choosing between values entry by entry. What is not chosen gets no gradient, and leaks no NaN."""
 
+import functools
 from typing import Any
 
 import numpy as np
 
 from minigrad.arrays import Array
 from minigrad.arrays.devices import module_of
-from minigrad.core import Tensor, implements, primitive, raw
+from minigrad.arrays.kinds import StandIn
+from minigrad.arrays.types import Arguments, Function, Keywords
+from minigrad.core import Tensor, implements, primitive, raw, recording
+from minigrad.core.backward import between
+from minigrad.core.dispatch import unsupported
+from minigrad.ops.indexing import replace
 from minigrad.ops.operands import arrays, operands
 
 
@@ -42,6 +48,42 @@ def select(condlist: Any, choicelist: Any, default: Any = 0) -> Array:
     return default
 
 
+@np.errstate(all="ignore")  # at the entries that are not its own
+def _on_all(piece: Function, x: Array, args: Arguments, kw: Keywords) -> Any:
+    """`piece` of every entry, once its graph has shown that it treats each entry alone."""
+    probe = Tensor(raw(x).astype(float).ravel())
+    probe.requires_grad = True
+    with recording(True):
+        node = getattr(piece(probe, *args, **kw), "node", None)
+    for step in between([probe.node], node) if node and probe.node else []:
+        if step.parents and not (step.op.elementwise or step.op is chosen):
+            raise unsupported("np.piecewise", "a function that mixes entries, under jit or vmap")
+    return piece(x, *args, **kw)
+
+
+@implements(np.piecewise)
+def piecewise(x: Any, condlist: Any, funclist: Any, *args: Any, **kw: Any) -> Array:
+    """Each function is given the entries that meet its condition. The last such condition wins."""
+    x = arrays(x)[0]
+    single = not isinstance(condlist, list | tuple) and np.ndim(condlist) <= x.ndim
+    single = single or (x.ndim > 0 and np.isscalar(condlist[0]))
+    conditions = [raw(c).astype(bool) for c in arrays(x, *([condlist] if single else condlist))[1:]]
+    if len(funclist) == len(conditions) + 1:
+        conditions.append(~functools.reduce(np.logical_or, conditions))
+    if len(funclist) != len(conditions):
+        raise ValueError("np.piecewise needs a function for each condition, and at most one more")
+    y = np.zeros_like(raw(x))
+    for condition, piece in zip(conditions, funclist, strict=True):
+        if isinstance(condition, StandIn):  # `jit` and `vmap` cannot gather entries by a mask
+            values = _on_all(piece, x, args, kw) if callable(piece) else piece
+            y = np.where(condition, values, y).astype(x.dtype, copy=False)
+        elif not callable(piece):
+            y = replace(y, condition, piece)
+        elif (entries := x[condition]).size:
+            y = replace(y, condition, piece(entries, *args, **kw))
+    return y
+
+
 @implements(np.clip)
 def clip(
     a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None
@@ -62,6 +104,9 @@ def nan_to_num(x: Array, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = No
     largest = float(np.finfo(x.dtype).max)
     fills = [nan, largest if posinf is None else posinf, -largest if neginf is None else neginf]
     return select([np.isnan(x), x == np.inf, x == -np.inf], fills, x).astype(x.dtype, copy=False)
+
+
+implements(np.real_if_close)(lambda a, tol=100: a)
 
 
 @implements(np.tril)

@@ -10,6 +10,7 @@ import numpy as np
 from minigrad.arrays import Array
 from minigrad.core import implements
 from minigrad.ops.operands import arrays
+from minigrad.ops.shapes import main_diagonal
 
 Term = tuple[Array, str]  # an array, and a one-character label for each of its axes
 _LETTERS = string.ascii_uppercase + string.ascii_lowercase
@@ -90,7 +91,7 @@ def _without_repeats(a: Array, labels: str) -> Term:
                 raise ValueError(
                     f"einsum's label {label} has lengths {a.shape[i]} and {a.shape[j]}"
                 )
-            a = np.diagonal(a, 0, i, j)
+            a = main_diagonal(np.moveaxis(a, (i, j), (-2, -1)), True)
             labels = labels[:i] + labels[i + 1 : j] + labels[j + 1 :] + label
     return a, labels
 

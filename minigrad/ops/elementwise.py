@@ -18,9 +18,10 @@ from minigrad.ops.special import over_cosh_squared, sigmoid
 LOG_2, LOG_10, DEGREE = math.log(2), math.log(10), math.pi / 180
 
 
-def define(ufunc: Any, *rules: Rule, selects: bool = False) -> None:
+def define(ufunc: Any, *rules: Rule | None, selects: bool = False) -> None:
+    """None stands for a derivative that we lack."""
     op = Primitive(ufunc, elementwise=True, selects=selects)
-    op.rules.update(enumerate(rules))
+    op.rules.update({position: rule for position, rule in enumerate(rules) if rule})
     implements(ufunc)(with_ready_numbers(op) if ufunc in ARITHMETIC else op)
 
 
@@ -45,6 +46,8 @@ define(np.cbrt, lambda g, out, a: g / (3 * out * out))
 define(np.absolute, lambda g, out, a: g * sign(a))
 define(np.fabs, lambda g, out, a: g * sign(a))
 define(np.copysign, lambda g, out, a, b: g * sign(a) * np.sign(out), lambda g, out, a, b: None)
+
+define(np.heaviside, lambda g, out, a, b: None, lambda g, out, a, b: np.where(a == 0, g, 0))
 
 define(np.exp, lambda g, out, a: g * out)
 define(np.exp2, lambda g, out, a: g * out * LOG_2)

@@ -4,14 +4,16 @@ An op returns one array. So `eigh` and `svd` factorise once, and hand the factor
 of them, which adds its derivative. Vectors that nobody uses then cost nothing and spoil nothing.
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from minigrad.arrays import Array, Axes, devices
 from minigrad.arrays.devices import module_of
-from minigrad.core import primitive, raw
+from minigrad.core import Primitive, Rule, primitive, raw
 from minigrad.core.dispatch import implements, unsupported
+from minigrad.guards.ignored import MASKED_RULES
 from minigrad.ops.linalg import negligible, solution
 from minigrad.ops.slopes import nan_where, ratio, sign
 
@@ -93,12 +95,38 @@ def qr(a: Array, mode: str = "reduced") -> Any:
     return r.copy() if mode == "r" else QRResult(q.copy(), r.copy())
 
 
-def _over_gaps(turns: Array, values: Array) -> Array:
+Mask: TypeAlias = "Array | bool"
+
+
+def _by_column(op: Primitive) -> Callable[[Rule], None]:
+    """Register a rule that is told, as a row, which of the values or vectors are used.
+
+    The top eigenvectors have a derivative even if the others have none.
+    """
+
+    def register(rule: Rule) -> None:
+        def masked(
+            g: Array, used: Array, out: Array, wanted: object, a: Array, *factors: Array
+        ) -> list[Array]:
+            row = used[..., None, :] if used.ndim < a.ndim else used.any(axis=-2, keepdims=True)
+            return [rule(g, row, out, a, *factors)]
+
+        op.vjp(lambda g, *rest: rule(g, True, *rest))
+        MASKED_RULES[op.forward] = masked
+
+    return register
+
+
+def _only(used: Mask, columns: Array) -> Array:
+    return columns if used is True else np.where(used, columns, 0)
+
+
+def _over_gaps(turns: Array, values: Array, used: Mask) -> Array:
     """turnsᵢⱼ / (valueⱼ − valueᵢ) off the diagonal. Equal values give NaN: their vectors jump."""
     gaps = values[..., None, :] - values[..., None]
     equal = negligible(raw(gaps), _largest(values, -1)[..., None])
     others = ~module_of(values).eye(values.shape[-1], dtype=bool)
-    return nan_where(equal & others, turns) * others / (gaps + equal)
+    return nan_where(equal & others & used, turns) * others / (gaps + equal)
 
 
 @primitive
@@ -106,10 +134,10 @@ def eigenvalues(a: Array, w: Array, v: Array) -> Array:
     return w.copy()
 
 
-@eigenvalues.vjp
-def _(g: Array, out: Array, a: Array, w: Array, v: Array) -> Array:
+@_by_column(eigenvalues)
+def _(g: Array, used: Mask, out: Array, a: Array, w: Array, v: Array) -> Array:
     """V diag(g) Vᵀ."""
-    v = eigenvectors(a, w, v)
+    v = _only(used, eigenvectors(a, w, v))
     return (v * g[..., None, :]) @ v.mT
 
 
@@ -118,10 +146,10 @@ def eigenvectors(a: Array, w: Array, v: Array) -> Array:
     return v.copy()
 
 
-@eigenvectors.vjp
-def _(g: Array, out: Array, a: Array, w: Array, v: Array) -> Array:
+@_by_column(eigenvectors)
+def _(g: Array, used: Mask, out: Array, a: Array, w: Array, v: Array) -> Array:
     """V (VᵀG / (wⱼ − wᵢ)) Vᵀ."""
-    return out @ _over_gaps(out.mT @ g, eigenvalues(a, w, v)) @ out.mT
+    return out @ _over_gaps(out.mT @ g, eigenvalues(a, w, v), used) @ out.mT
 
 
 @implements(np.linalg.eigh)
@@ -140,12 +168,11 @@ def singular_values(a: Array, u: Array, s: Array, v: Array) -> Array:
     return s.copy()
 
 
-@singular_values.vjp
-def _(g: Array, out: Array, a: Array, u: Array, s: Array, v: Array) -> Array:
+@_by_column(singular_values)
+def _(g: Array, used: Mask, out: Array, a: Array, u: Array, s: Array, v: Array) -> Array:
     """U diag(g) Vᵀ. A value of 0 is a kink, as of |x|."""
-    return (left_vectors(a, u, s, v) * (g * sign(out))[..., None, :]) @ left_vectors(
-        a.mT, v, s, u
-    ).mT
+    u, v = _only(used, left_vectors(a, u, s, v)), _only(used, left_vectors(a.mT, v, s, u))
+    return (u * _only(used, (g * sign(out))[..., None, :])) @ v.mT
 
 
 @primitive
@@ -154,16 +181,16 @@ def left_vectors(a: Array, u: Array, s: Array, v: Array) -> Array:
     return u.copy()
 
 
-@left_vectors.vjp
-def _(g: Array, out: Array, a: Array, u: Array, s: Array, v: Array) -> Array:
+@_by_column(left_vectors)
+def _(g: Array, used: Mask, out: Array, a: Array, u: Array, s: Array, v: Array) -> Array:
     """The vectors turn within their span and, unless they span everything, move out of it."""
     s, v = singular_values(a, u, s, v), left_vectors(a.mT, v, s, u)
     row, along = s[..., None, :], out.mT @ g
-    turns = _over_gaps(along, s)
+    turns = _over_gaps(along, s, used)
     grad = out @ ((turns + turns.mT) * ratio(row, row + row.mT))
     if out.shape[-2] > out.shape[-1]:
         lost = negligible(raw(row), _largest(row, -1))
-        grad = grad + nan_where(lost, g - out @ along) / (row + lost)
+        grad = grad + nan_where(lost & used, g - out @ along) / (row + lost)
     return grad @ v.mT
 
 

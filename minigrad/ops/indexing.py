@@ -83,7 +83,8 @@ def take(a: Array, indices: Any, axis: int | None = None, *, mode: str = "raise"
         indices = np.clip(indices, 0, length - 1)
     elif mode != "raise":
         raise ValueError(f'mode must be "raise", "wrap" or "clip", not {mode!r}')
-    return a[along(axis, a.ndim, indices)]
+    part = a[along(axis, a.ndim, indices)]
+    return part.copy() if axis % a.ndim else part  # in C order, as NumPy's
 
 
 @implements(np.take_along_axis)
@@ -108,28 +109,3 @@ def compress(condition: Any, a: Array, axis: int | None = None) -> Array:
 @implements(np.delete)
 def delete(arr: Array, obj: Any, axis: int | None = None) -> Array:
     return take(arr, np.delete(module_of(arr).arange(np.size(arr, axis)), raw(obj)), axis)
-
-
-def _diagonal_index(like: Array, rows: int, columns: int, offset: int) -> tuple[Array, Array]:
-    row, column = max(-offset, 0), max(offset, 0)
-    steps = module_of(like).arange(max(min(rows - row, columns - column), 0))
-    return steps + row, steps + column
-
-
-@implements(np.diagonal)
-def diagonal(a: Array, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Array:
-    a = np.moveaxis(a, (axis1, axis2), (-2, -1))
-    return a[(..., *_diagonal_index(a, a.shape[-2], a.shape[-1], offset))]
-
-
-@implements(np.diagflat)
-def diagflat(v: Array, k: int = 0) -> Array:
-    n = v.size + abs(k)
-    return replace(np.zeros_like(raw(v), shape=(n, n)), _diagonal_index(v, n, n, k), v.ravel())
-
-
-@implements(np.diag)
-def diag(v: Array, k: int = 0) -> Array:
-    if v.ndim not in (1, 2):
-        raise ValueError(f"np.diag takes a vector or a matrix, not shape {v.shape}")
-    return diagflat(v, k) if v.ndim == 1 else diagonal(v, k)

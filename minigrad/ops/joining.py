@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from minigrad.arrays import Array, devices
-from minigrad.core import implements, primitive, raw
+from minigrad.arrays import Array, Index, devices
+from minigrad.core import implements, is_tracked, primitive, raw
 from minigrad.functional.trees import leaves, with_leaves
 from minigrad.ops.operands import along
 from minigrad.ops.operands import arrays as as_arrays
@@ -93,6 +93,18 @@ def block(arrays: Any) -> Array:
 @implements(np.append)
 def append(arr: Any, values: Any, axis: int | None = None) -> Array:
     return concatenate([arr, values], axis)
+
+
+@implements(np.insert)
+def insert(arr: Any, obj: Index, values: Any, axis: int | None = None) -> Array:
+    """NumPy inserts the entries' positions, which shows where each result comes from."""
+    arr, values = as_arrays(arr, values)
+    if arr.dtype.kind != "f" and is_tracked(values):
+        raise TypeError(f"an array of {arr.dtype} would lose the gradient: use .astype(float)")
+    old, new = np.split(np.arange(arr.size + values.size), [arr.size])
+    obj = obj if isinstance(obj, int | slice) else devices.asarray(raw(obj), "cpu")
+    source = np.insert(old.reshape(arr.shape), obj, new.reshape(values.shape), axis)
+    return np.take(concatenate([arr, values.astype(arr.dtype)], None), source)
 
 
 @implements(np.array_split)

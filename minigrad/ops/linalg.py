@@ -85,6 +85,23 @@ def pinv(a: Array, rcond: float | None = None) -> Array:
     return pseudoinverse(a, 1e-15 if rcond is None else rcond)
 
 
+@implements(np.linalg.lstsq)
+def least_squares(a: Any, b: Any, rcond: float | None = None) -> tuple[Array, Array, Array, Array]:
+    """x = A⁺b. As in NumPy, it is computed in float64, and a low rank gives no residuals."""
+    a, b = arrays(a, b)
+    if a.ndim != 2 or b.ndim not in (1, 2) or len(a) != len(b):
+        raise np.linalg.LinAlgError(f"lstsq cannot solve shapes {a.shape} and {b.shape}")
+    dtype = np.float32 if a.dtype == b.dtype == np.float32 else float
+    a, b, eps = a.astype(float), b.astype(float), np.finfo(float).eps
+    rcond = float(eps * max(a.shape) if rcond is None else rcond if 0 < rcond < 1 else eps / 2)
+    x, s = pseudoinverse(a, rcond) @ b, np.linalg.svd(a, compute_uv=False)
+    rank = (raw(s) > rcond * raw(s)[:1]).sum(dtype=np.int32)
+    squares = np.square(b - a @ x).sum(axis=0).reshape(-1)
+    if len(a) <= a.shape[1] or not (devices.surely(full := rank == a.shape[1]) or full):
+        squares = squares[:0]
+    return x.astype(dtype), squares.astype(dtype), rank, s.astype(dtype)
+
+
 @implements(np.linalg.matrix_power)
 def matrix_power(a: Array, n: int) -> Array:
     if n == 0:
@@ -144,7 +161,7 @@ def sign_and_log(a: Array) -> Array:
     return np.stack(tuple(np.linalg.slogdet(a)))
 
 
-sign_and_log.vjp(lambda g, out, a: g[1][..., None, None] * inv(a).mT)
+sign_and_log.vjp(lambda g, out, a: g[1, ..., None, None] * inv(a).mT)
 
 
 @implements(np.linalg.slogdet)

@@ -3,36 +3,43 @@
 They take tensors and return what NumPy would: plain arrays and numbers.
 """
 
-from typing import Any
+import operator
 
 import numpy as np
 
+from minigrad.arrays.types import Function
 from minigrad.core import implements, raw
 from minigrad.guards.arguments import check_one_device
 from minigrad.ops.operands import operands
 
 _NAMES = """
-    equal not_equal less less_equal greater greater_equal isclose allclose array_equal
+    equal not_equal less less_equal greater greater_equal isclose allclose array_equal array_equiv
     isfinite isinf isnan signbit logical_and logical_or logical_not logical_xor
-    bitwise_and bitwise_or bitwise_xor invert all any count_nonzero
+    bitwise_and bitwise_or bitwise_xor invert left_shift right_shift gcd lcm all any count_nonzero
     isposinf isneginf isreal iscomplex isrealobj iscomplexobj isin
-    argmax argmin argsort argpartition nonzero flatnonzero argwhere searchsorted digitize
-    shape ndim size result_type
-    sign floor ceil rint trunc round around floor_divide
+    argmax argmin nanargmax nanargmin argsort lexsort argpartition nonzero flatnonzero argwhere
+    searchsorted digitize diag_indices_from tril_indices_from triu_indices_from ix_
+    unravel_index ravel_multi_index shape ndim size linalg.matrix_rank result_type common_type
+    min_scalar_type can_cast shares_memory may_share_memory
+    sign floor ceil rint trunc round around fix floor_divide imag angle
+    array2string array_repr array_str save savetxt savez savez_compressed
 """
 
 
-def _on_values(function: Any) -> None:
+def on_values(function: Function) -> None:
     @implements(function)
-    def plain(*args: Any, **kwargs: Any) -> Any:
-        if isinstance(function, np.ufunc):
-            args = tuple(operands(*args))
+    def plain(*args: object, **kwargs: object) -> object:
+        values = list(map(_raw, operands(*args) if isinstance(function, np.ufunc) else args))
         try:
-            return function(*map(raw, args), **{key: raw(value) for key, value in kwargs.items()})
+            return function(*values, **{key: _raw(value) for key, value in kwargs.items()})
         except TypeError:
-            check_one_device(function.__name__, list(map(raw, args)))
+            check_one_device(function.__name__, values)
             raise
 
 
+def _raw(value: object) -> object:
+    return type(value)(map(_raw, value)) if type(value) in (list, tuple) else raw(value)
+
+
 for _name in _NAMES.split():
-    _on_values(getattr(np, _name))
+    on_values(operator.attrgetter(_name)(np))

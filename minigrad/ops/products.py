@@ -1,6 +1,5 @@
 """Matrix products, and the other products, which are all rearranged into one."""
 
-import functools
 import math
 from collections.abc import Container
 from typing import Any
@@ -9,12 +8,35 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from minigrad.arrays import Array, devices
+from minigrad.arrays.kinds import dispatched
 from minigrad.core import Primitive, implements, primitive
+from minigrad.core.dispatch import unsupported
 from minigrad.ops.operands import arrays
 
 matrix_product = Primitive(np.matmul)  # of matrices, or stacks of them
 matrix_product.vjp(0)(lambda g, out, a, b: g @ b.swapaxes(-1, -2))
 matrix_product.vjp(1)(lambda g, out, a, b: a.swapaxes(-1, -2) @ g)
+
+
+@primitive
+@dispatched
+def sparse_product(a: Array, sparse: Any) -> Array:
+    """sparse @ a, for a constant matrix of `scipy.sparse`."""
+    return sparse @ a
+
+
+sparse_product.vjp(lambda g, out, a, sparse: sparse_product(g, sparse.T))
+
+
+def _is_sparse(a: object) -> bool:
+    return hasattr(a, "tocsr")
+
+
+def _by_sparse(a: Any, b: Any) -> Array:
+    """The graph keeps a copy of the sparse factor, which its owner may go on to change."""
+    if a.ndim > 2 or b.ndim > 2:
+        raise unsupported("np.matmul", "a sparse matrix and a stack of matrices")
+    return sparse_product(b, a.copy()) if _is_sparse(a) else sparse_product(a.T, b.T.copy()).T
 
 
 @implements(np.matmul)
@@ -24,6 +46,8 @@ def matmul(a: Array, b: Array) -> Array:
     left, right = getattr(a, "shape", ()), getattr(b, "shape", ())
     if not left or not right or left[-1] != right[-min(len(right), 2)]:
         raise ValueError(f"matmul cannot multiply shapes {left} and {right}")
+    if _is_sparse(a) or _is_sparse(b):
+        return _by_sparse(a, b)
     if len(right) == 1:
         return matmul(a, b.reshape(right[0], 1)).reshape(left[:-1])
     if len(right) == 2 and len(left) != 2:  # one large product is faster than many small ones
@@ -48,21 +72,21 @@ def multi_dot(factors: Any) -> Array:
     if len(chain) < 2 or any(a.ndim != 2 for a in chain[1:-1]):
         raise ValueError("multi_dot takes two or more matrices; only the ends may be vectors")
     sizes = [math.prod(chain[0].shape[:-1]), *map(len, chain[1:]), math.prod(chain[-1].shape[1:])]
+    best = {(i, i + 1): (0, i) for i in range(len(chain))}  # for chain[i:j], the cost and the split
+    for j in range(2, len(sizes)):
+        for i in reversed(range(j - 1)):
+            best[i, j] = min(
+                (best[i, k][0] + best[k, j][0] + sizes[i] * sizes[k] * sizes[j], k)
+                for k in range(i + 1, j)
+            )
+    return _bracketed(chain, best, 0, len(chain))
 
-    @functools.cache
-    def best(i: int, j: int) -> tuple[int, int]:
-        """The least cost of the product of chain[i:j], and where to split it."""
-        splits = [
-            (best(i, k)[0] + best(k, j)[0] + sizes[i] * sizes[k] * sizes[j], k)
-            for k in range(i + 1, j)
-        ]
-        return min(splits, default=(0, i))
 
-    def product(i: int, j: int) -> Array:
-        k = best(i, j)[1]
-        return chain[i] if k == i else product(i, k) @ product(k, j)
-
-    return product(0, len(chain))
+def _bracketed(
+    chain: list[Array], best: dict[tuple[int, int], tuple[int, int]], i: int, j: int
+) -> Array:
+    k = best[i, j][1]
+    return chain[i] if k == i else _bracketed(chain, best, i, k) @ _bracketed(chain, best, k, j)
 
 
 @implements(np.tensordot, np.linalg.tensordot)
@@ -84,6 +108,8 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> Array:
 
 @implements(np.dot)
 def dot(a: Any, b: Any) -> Array:
+    if _is_sparse(a) or _is_sparse(b):
+        return matmul(a, b)
     a, b = arrays(a, b)
     if a.ndim == 0 or b.ndim == 0:
         return a * b
@@ -138,7 +164,14 @@ def cross(a: Any, b: Any, *, axis: int = -1) -> Array:
 @primitive
 def convolution(a: Array, v: Array, mode: str) -> Array:
     """Of two vectors, of which `a` is not the shorter."""
-    return np.convolve(a, v, mode)
+    if devices.device_of(a) == "cpu":
+        return np.convolve(a, v, mode)
+    # CuPy's uses the FFT, which would spread one NaN, and one large entry's rounding, to all.
+    n = len(v)
+    a = np.pad(a, {"full": n - 1, "same": (n // 2, (n - 1) // 2), "valid": 0}[mode])
+    windows, step = devices.as_strided(a, (len(a) - n + 1, n), a.strides * 2), 1 + 2**22 // n
+    blocks = [windows[i : i + step].copy() @ v[::-1] for i in range(0, len(windows), step)]
+    return devices.concatenate(blocks)
 
 
 @convolution.vjps
@@ -147,14 +180,19 @@ def _(g: Array, out: Array, wanted: Container[int], a: Array, v: Array, mode: st
     if mode == "same":  # the middle of the full result
         g = np.pad(g, ((len(v) - 1) // 2, len(v) // 2))
     return (
-        np.convolve(g, v[::-1], "full" if mode == "valid" else "valid") if 0 in wanted else None,
-        np.convolve(g, a[::-1], "valid") if 1 in wanted else None,
+        convolve(g, v[::-1], "full" if mode == "valid" else "valid") if 0 in wanted else None,
+        convolve(g, a[::-1], "valid") if 1 in wanted else None,
     )
 
 
 @implements(np.convolve)
 def convolve(a: Any, v: Any, mode: str = "full") -> Array:
-    return convolution(*sorted(map(np.atleast_1d, arrays(a, v)), key=len, reverse=True), mode)
+    a, v = sorted(map(np.atleast_1d, arrays(a, v)), key=len, reverse=True)
+    if a.ndim != 1 or v.ndim != 1 or v.size == 0:
+        raise ValueError(f"convolve takes vectors that are not empty, not {a.shape} and {v.shape}")
+    if mode not in ("full", "same", "valid"):
+        raise ValueError(f'mode must be "full", "same" or "valid", not {mode!r}')
+    return convolution(a, v, mode)
 
 
 @implements(np.correlate)

@@ -56,6 +56,24 @@ def cumprod(a: Array, axis: int | None = None, dtype: Any = None) -> Array:
     return out if axis % a.ndim == a.ndim - 1 else out.swapaxes(axis, -1).copy()  # in C order
 
 
+def _running(combine: np.ufunc, a: Array) -> Array:
+    """Along the first axis: combine neighbours, scan those pairs, and fill in the rest."""
+    if len(a) < 2:
+        return a
+    odd = _running(combine, combine(a[:-1:2], a[1::2]))
+    even = np.concatenate([a[:1], combine(odd[: (len(a) - 1) // 2], a[2::2])])
+    pairs = np.stack([even[: len(odd)], odd], axis=1).reshape((2 * len(odd), *a.shape[1:]))
+    return np.concatenate([pairs, even[len(odd) :]])
+
+
+for _ufunc in (np.logaddexp, np.logaddexp2, np.maximum, np.minimum):
+    implements(_ufunc.accumulate)(
+        lambda array, axis=0, f=_ufunc: (
+            _running(f, array.swapaxes(0, axis)).swapaxes(0, axis).copy()
+        )
+    )
+
+
 @primitive
 def product(a: Array) -> Array:
     return a.prod(axis=-1, keepdims=True)

@@ -4,12 +4,14 @@ from typing import Any, cast
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+from numpy.lib.stride_tricks import sliding_window_view
 
-from minigrad.arrays import Array, devices
+from minigrad.arrays import Array, Axes, Shape, devices
 from minigrad.core import primitive, raw
 from minigrad.core.dispatch import implements, unsupported
-from minigrad.guards.views import view_op
-from minigrad.ops.operands import arrays
+from minigrad.guards.views import ViewOp, view_op
+from minigrad.ops.indexing import IndexPatch, replace
+from minigrad.ops.operands import along, arrays
 
 
 def _outline(a: Array) -> Array:
@@ -166,6 +168,68 @@ def rot90(m: Array, k: int = 1, axes: Any = (0, 1)) -> Array:
     return m[...]
 
 
+def _main_diagonal(a: Array, writeable: bool) -> Array:
+    """Of square matrices. NumPy's `diagonal` gives a read-only view, and its `einsum` does not."""
+    view = np.diagonal(a, 0, -2, -1)
+    if writeable and isinstance(a, np.ndarray):
+        view.flags.writeable = a.flags.writeable
+    return view
+
+
+main_diagonal = ViewOp.of(_main_diagonal, selects=True)
+
+
+@main_diagonal.vjp
+def _(g: Array, out: Array, a: Array, writeable: bool) -> IndexPatch:
+    steps = devices.module_of(a).arange(a.shape[-1])
+    return IndexPatch(a.shape, (..., steps, steps), g)
+
+
+@implements(np.diagonal)
+def diagonal(a: Array, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Array:
+    a = np.moveaxis(a, (axis1, axis2), (-2, -1))[..., max(-offset, 0) :, max(offset, 0) :]
+    n = min(a.shape[-2:])
+    return main_diagonal(a[..., :n, :n], False)
+
+
+@implements(np.diagflat)
+def diagflat(v: Array, k: int = 0) -> Array:
+    steps, n = devices.module_of(v).arange(v.size), v.size + abs(k)
+    places = (steps + max(-k, 0), steps + max(k, 0))
+    return replace(np.zeros_like(raw(v), shape=(n, n), order="C"), places, v.ravel())
+
+
+@implements(np.diag)
+def diag(v: Array, k: int = 0) -> Array:
+    if v.ndim not in (1, 2):
+        raise ValueError(f"np.diag takes a vector or a matrix, not shape {v.shape}")
+    return diagflat(v, k) if v.ndim == 1 else diagonal(v, k)
+
+
+@view_op
+def windows(a: Array, size: int, axis: int) -> Array:
+    return sliding_window_view(a, size, axis)
+
+
+@windows.vjp
+def _(g: Array, out: Array, a: Array, size: int, axis: int) -> Array:
+    """Window i has entry i + j at place j. Add them up, looping over the shorter of the two."""
+    g = g if size <= g.shape[axis] else g.swapaxes(axis, -1)
+    total = np.zeros_like(g, shape=a.shape)
+    for j in range(g.shape[-1]):
+        total[along(axis, a.ndim, slice(j, j + g.shape[axis]))] += g[..., j]
+    return total
+
+
+@implements(sliding_window_view)
+def window_view(x: Array, window_shape: Shape, axis: Axes = None) -> Array:
+    sliding_window_view(_outline(x), window_shape, axis)  # NumPy checks the arguments
+    axes = range(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim, None, True)
+    for size, i in zip(_as_shape(window_shape), axes, strict=True):
+        x = windows(x, size, i)
+    return x
+
+
 @primitive
 def rolled(a: Array, shift: tuple[int, ...], axis: Any) -> Array:
     return np.roll(a, shift if len(shift) > 1 else shift[0], axis)
@@ -197,7 +261,8 @@ def repeat(a: Array, repeats: Any, axis: int | None = None) -> Array:
     axis = normalize_axis_index(axis, a.ndim)
     before, n, after = a.shape[:axis], a.shape[axis], a.shape[axis + 1 :]
     if not isinstance(repeats, int):  # each entry has its own count
-        return np.take(a, np.repeat(np.arange(n), devices.asarray(raw(repeats), "cpu")), axis)
+        counts = repeats if isinstance(repeats, list) else devices.asarray(raw(repeats), "cpu")
+        return np.take(a, np.repeat(np.arange(n), counts), axis)
     stretched = broadcast(np.expand_dims(a, axis + 1), (*before, n, repeats, *after))
     return stretched.copy().reshape((*before, n * repeats, *after))
 

@@ -51,3 +51,12 @@ def direction(a: Array, axis: Axes, p: float = 2) -> Array:
 def nan_where(undefined: Array, grad: Array) -> Array:
     """`grad`, with NaN where there is no derivative. A product, so forward mode gets NaN too."""
     return grad * np.where(undefined, np.nan, 1).astype(grad.dtype)
+
+
+@primitive
+def with_value(formula: Array, value: Array) -> Array:
+    """`value`, with the derivative of a formula that equals it but for rounding or infinities."""
+    return value.copy()
+
+
+with_value.vjp(lambda g, out, formula, value: g)

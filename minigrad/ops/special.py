@@ -1,9 +1,13 @@
 """What neural networks need and NumPy lacks. All are exact in the tails and never overflow."""
 
+import importlib
+import sys
+
 import numpy as np
 
 from minigrad.arrays import Array, Axes, devices
-from minigrad.core import Tensor, primitive
+from minigrad.arrays.types import Function
+from minigrad.core import Tensor, dispatch, primitive
 from minigrad.ops.reductions import without_axes
 from minigrad.ops.slopes import widened
 
@@ -126,3 +130,13 @@ log_total.vjp(lambda g, out, a, axis: g * softmax(a, axis))
 def logsumexp(a: Array, axis: Axes = None, keepdims: bool = False) -> Array:
     """log Σ eᵃ along `axis`. A row that is empty or all −∞ gives −∞, with gradient 0."""
     return without_axes(log_total(a, axis), axis, keepdims)
+
+
+def _scipys(function: Function, tensor: Tensor) -> Function | None:
+    """The rules for SciPy's ufuncs are loaded when the first of those meets a tensor."""
+    if isinstance(function, np.ufunc) and "scipy.special" in sys.modules:
+        importlib.import_module("minigrad.ops.scipy_ufuncs")
+    return dispatch.IMPLEMENTATIONS.get(function)
+
+
+dispatch.FALLBACKS.append(_scipys)

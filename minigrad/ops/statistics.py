@@ -1,30 +1,27 @@
-"""Sorting, statistics and interpolation, composed from other ops by NumPy's own formulas."""
+"""Sorting and statistics, composed from other ops by NumPy's own formulas."""
 
 from typing import Any
 
 import numpy as np
 
 from minigrad.arrays import Array, devices
-from minigrad.arrays.devices import module_of
 from minigrad.core import is_tracked, primitive, raw
 from minigrad.core.dispatch import implements, unsupported
-from minigrad.ops.operands import along, arrays, reduced_axes, reduced_last
-from minigrad.ops.slopes import ratio
-
-
-@primitive
-def with_value(formula: Array, value: Array) -> Array:
-    """`value`, with the derivative of a formula that equals it but for rounding or infinities."""
-    return value.copy()
-
-
-with_value.vjp(lambda g, out, formula, value: g)
+from minigrad.ops.operands import arrays, operands, reduced_axes, reduced_last
+from minigrad.ops.slopes import with_value
 
 
 @implements(np.sort)
 def sort(a: Array, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Array:
     """Always stable: tied entries keep their order, and each gets the gradient of its place."""
     return np.take_along_axis(a, np.argsort(raw(a), axis, kind="stable"), axis)
+
+
+@implements(np.partition)
+def partition(a: Array, kth: Any, axis: int | None = -1) -> Array:
+    """`argpartition` may order the two sides otherwise, so match NumPy's result by rank."""
+    ranks = np.argsort(np.argsort(np.partition(raw(a), kth, axis), axis, kind="stable"), axis)
+    return np.take_along_axis(sort(a, axis), ranks, axis)
 
 
 def _ordered(a: Array, axis: Any, keepdims: bool) -> Array:
@@ -105,52 +102,17 @@ def corrcoef(x: Any, y: Any = None, rowvar: bool = True) -> Array:
     return with_value(found, np.clip(raw(found), -1, 1))
 
 
-@implements(np.trapezoid)
-def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Array:
-    y, x = arrays(y, dx if x is None else x)
-    if x.ndim == 1:
-        x = x.reshape((-1,) + (1,) * (y.ndim - 1 - axis % y.ndim))
-        widths = np.diff(x, axis=0)
-    else:
-        widths = np.diff(x, axis=axis) if x.ndim else x
-    heights = y[along(axis, y.ndim, np.s_[1:])] + y[along(axis, y.ndim, np.s_[:-1])]
-    return (widths * heights / 2).sum(axis=axis)
+@primitive
+def weighted_counts(weights: Array, bins: Array, minlength: int) -> Array:
+    return np.bincount(bins, weights, minlength)
 
 
-@implements(np.interp)
-def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Array:
-    """At a knot the slope is that of the segment to its right; at the last, that to its left."""
-    x, xp, fp = (a.astype(float, copy=False) for a in arrays(x, xp, fp))
-    value = np.interp(*map(raw, (x, xp, fp, left, right)))
-    end = np.minimum(np.searchsorted(raw(xp), raw(x), side="right"), len(xp) - 1)
-    start = np.maximum(end - 1, 0)
-    with np.errstate(all="ignore"):  # as NumPy's is silent
-        line = fp[start] + ratio(fp[end] - fp[start], xp[end] - xp[start]) * (x - xp[start])
-    line = np.where(x < xp[0], fp[0] if left is None else left, line)
-    return with_value(np.where(x > xp[-1], fp[-1] if right is None else right, line), value)
+weighted_counts.vjp(lambda g, out, weights, bins, minlength: g[bins])
 
 
-@implements(np.linspace)
-def linspace(
-    start: Any, stop: Any, num: int = 50, endpoint: bool = True, *, axis: int = 0
-) -> Array:
-    if num < 0:
-        raise ValueError(f"the number of samples cannot be negative, got {num}")
-    start, stop = arrays(start, stop)
-    dtype = np.result_type(start.dtype, stop.dtype, 1.0)
-    start, stop = np.broadcast_arrays(start.astype(dtype), stop.astype(dtype))
-    steps = module_of(start).arange(num, dtype=dtype).reshape((num,) + (1,) * start.ndim)
-    line = steps * ((stop - start) / max(num - bool(endpoint), 1)) + start
-    if endpoint and num > 1:
-        line = np.concatenate([line[:-1], stop[None]])
-    return np.moveaxis(line, 0, axis)
-
-
-@implements(np.polyval)
-def polyval(p: Any, x: Any) -> Array:
-    """By Horner's rule, from the coefficient of the highest power."""
-    p, x = arrays(p, x)
-    value = np.zeros_like(x)
-    for coefficient in p:
-        value = value * x + coefficient
-    return value
+@implements(np.bincount)
+def bincount(x: Any, weights: Any = None, minlength: int = 0) -> Array:
+    x, weights = operands(x, weights)
+    if weights is None:
+        return np.bincount(raw(x), minlength=minlength)
+    return weighted_counts(weights, x.astype(np.intp) if x.dtype == bool else x, minlength)

@@ -9,11 +9,16 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy.linalg
+import scipy.sparse
 import scipy.special
+import scipy.stats
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 import minigrad as mg
+import minigrad.scipy
+from minigrad.ops.products import matmul
 
 la = np.linalg
 
@@ -125,7 +130,7 @@ def row(functions, draw, label="", reference=None, run=None, constant=False):
 
 row(
     """negative positive conjugate reciprocal square cbrt absolute fabs exp exp2 expm1 sin cos
-    arctan deg2rad radians rad2deg degrees sinh cosh tanh arcsinh sinc copy real""",
+    arctan deg2rad radians rad2deg degrees sinh cosh tanh arcsinh sinc copy real real_if_close""",
     lambda d: call(d.x()),
 )
 row("sinc", lambda d: call(d.x(low=-0.06, high=0.06)), "near-zero")
@@ -134,6 +139,7 @@ row("tan arcsin arccos arctanh", lambda d: call(d.x(high=0.9)))
 row("arccosh", lambda d: call(d.x(low=1.2)))
 BINARY = """add subtract multiply divide remainder fmod copysign hypot arctan2 logaddexp logaddexp2
     maximum minimum fmax fmin"""
+row("heaviside", lambda d: call(*d.broadcastable(2)))
 row(BINARY, lambda d: call(*d.broadcastable(2)))
 row(BINARY, lambda d: call(*d.one(list, reversed)([d.x(), d.one(0.7, -1)])), "number")
 row("power float_power", lambda d: call(np.array(abs((p := d.broadcastable(2))[0])), p[1]))
@@ -142,6 +148,12 @@ row("power", lambda d: call(d.one(2, 0.5), d.x()), "base")
 row("where", lambda d: call((p := d.broadcastable(3))[0] > 0, p[1], d.one(p[2], 0.5)))
 row("select", lambda d: call([(p := d.broadcastable(4))[0] > 0, p[1] > 0], p[2:], 0.5))
 row("clip", lambda d: call((p := d.broadcastable(3))[0], d.one(p[1], -1, None), d.one(p[2], 1)))
+row(
+    "piecewise",
+    lambda d: call(
+        x := d.x(1), [x < -1, x > 0.8], [np.sin, d.one(np.square, 2), *d.one([np.exp], [])]
+    ),
+)
 row("nan_to_num", lambda d: call(d.x(), nan=2.0))
 row("astype", lambda d: call(d.x(), np.float64), run=lambda x, dtype: x.astype(dtype))
 row(
@@ -192,6 +204,20 @@ def integral(d):
     return call(y, d.one(d.array(y.shape[axis]), None, d.array(y.shape)), d.array(()), axis)
 
 
+def slopes(d):
+    f = d.array(d.one((4, 3), 5, (3, 4, 3)))
+    axis = d.axis_or_none(f)
+    sizes = f.shape if axis is None else [f.shape[axis]]
+    each = [d.one(np.cumsum(d.array(n, low=0.5)), d.array(()), 0.5) for n in sizes]
+    return call(f, *d.one(each, [], [0.7]), axis=axis, edge_order=d.one(2, 1))
+
+
+def fit(d):
+    x, y = np.linspace(-2, 2, 6) + d.array(6, 0, 0.2), d.array(d.one(6, (6, 2)))
+    weights = d.one(d.array(6, low=0.5), None)
+    return call(x, y, d.one(2, 0, 1), None, False, weights, d.one(True, False, "unscaled"))
+
+
 row("sum prod nansum", reduction(empty=True))
 row("mean nanmean nanmax nanmin max amax min amin ptp median", reduction(empty=False))
 row("var std", reduction(empty=False, ddof=(0.5, 0)))
@@ -215,6 +241,11 @@ row("corrcoef", lambda d: call(d.array(d.one((3, 4), 5)), rowvar=d.flag()))
 row("interp", lambda d: call(d.x(), np.cumsum(d.array(4, 0.5, 1)) - 2, d.array(4), d.one(None, 3)))
 row("linspace", lambda d: call(*d.broadcastable(2), d.one(4, 1, 0), d.flag(), axis=d.one(0, -1)))
 row("polyval", lambda d: call(d.x(1, 1), d.x()))
+row("polyfit", fit)
+row("vander", lambda d: call(d.x(1, 1), d.one(None, 4, 1, 0), d.flag()))
+row("gradient", slopes)
+row("partition", lambda d: call(x := d.array((3, 7)), d.one(1, -1, [0, 2]), d.axis_or_none(x)))
+row("bincount", lambda d: call(d.rng.integers(0, 3, 5), d.array(5), d.one(4, 0)))
 
 # ----------------------------------------------------------------------------------------- shapes
 
@@ -279,6 +310,10 @@ row("flip", lambda d: call(x := d.x(), d.axes(x)))
 row("rot90", lambda d: call(x := d.x(2), d.one(1, 2, -1, 0), d.some_axes(x, 2)))
 row("roll", lambda d: call(x := d.x(), d.one(1, -2, 7), d.axis_or_none(x)))
 row("roll", lambda d: call(x := d.x(2), (1, -1), d.some_axes(x, 2)), "several")
+row(
+    np.lib.stride_tricks.sliding_window_view,
+    lambda d: call(d.array((4, 5)), *d.one((2, -1), ((3, 2),), ((2, 3), (1, 1)), (4, 0))),
+)
 row("tile", lambda d: call(d.x(), d.one(2, d.shape())))
 row("repeat", repetition)
 row("pad", lambda d: call(x := d.x(1), widths(d, x), constant_values=d.one(0, (1, 2))))
@@ -291,6 +326,15 @@ row(
 )
 row("concatenate", lambda d: call((p := joinable(d))[0], d.one(p[1], None)))
 row("append", lambda d: call(*(p := joinable(d))[0][:2], d.one(p[1], None)))
+row(
+    "insert",
+    lambda d: call(
+        x := d.array((3, 3)),
+        d.one(1, [0, 3, 0], np.s_[:3]),
+        d.array(d.one(3, ())),
+        d.axis_or_none(x),
+    ),
+)
 row("stack", lambda d: call([x := d.x(), d.array(x.shape)], d.axis(x, 1)))
 row("hstack vstack dstack column_stack", lambda d: call([x := d.x(), d.array(x.shape)]))
 row("block", lambda d: call([[d.array((2, 2)), d.array((2, 1))], [d.array(2), d.array(())]]))
@@ -413,6 +457,13 @@ row("linalg.det", lambda d: call(d.matrices(5, 5)), "large")
 row("linalg.matrix_power", lambda d: call(d.square(), d.one(3, -2, 6, 1, 0)))
 row("linalg.pinv linalg.svdvals", lambda d: call(d.matrices()))
 row("linalg.pinv", lambda d: call(d.matrices(2, 3)), "wide")
+row(
+    "linalg.lstsq",
+    lambda d: call(
+        a := d.array(d.one((5, 2), (2, 4), (6, 1))), d.array((len(a), *d.one((), (2,))))
+    ),
+    run=lambda a, b: operator.itemgetter(0, 1, 3)(la.lstsq(a, b)),
+)
 row("linalg.qr", lambda d: call(d.matrices(), d.one("reduced", "r")))
 row("linalg.cholesky", lambda d: call(d.positive_definite(up := d.flag()), upper=up))
 row("linalg.eigvalsh", lambda d: call(d.positive_definite()))
@@ -438,8 +489,122 @@ for order in MATRIX_NORMS:
 row(np.subtract.outer, lambda d: call(d.x(0, 2), d.x(0, 2)), "ufunc")
 for ufunc in (np.add, np.multiply, np.maximum, np.minimum, np.logaddexp):
     row(ufunc.reduce, lambda d: call(d.x(1, empty=False)), ufunc.__name__)
-for ufunc in (np.add, np.multiply):
+for ufunc in (np.add, np.multiply, np.logaddexp, np.logaddexp2, np.maximum, np.minimum):
     row(ufunc.accumulate, lambda d: call(x := d.x(1), d.axis(x)), ufunc.__name__)
+row(np.logaddexp.accumulate, lambda d: call(d.array(d.one(11, 6, 8))), "long")
+
+# ------------------------------------------------------------------------------------------ SciPy
+
+
+def scipy_row(names, draw, label=""):
+    """Ours in minigrad.scipy against SciPy's own. A ufunc is the same function in both."""
+    for name in names.split():
+        ours, theirs = (operator.attrgetter(name)(package) for package in (mg.scipy, scipy))
+        ROWS[f"scipy.{name}{label and '-'}{label}"] = Row(ours, draw, theirs, ours, False)
+
+
+def special(names, draw, label=""):
+    scipy_row(" ".join(f"special.{name}" for name in names.split()), draw, label)
+
+
+def shape_parameter(d):
+    return d.one(2.5, 1, 0.6)
+
+
+def located(d, *shapes):
+    """A point inside (0, 1) of the standard form, shape parameters, a location and a scale."""
+    z, loc, scale = d.broadcastable(3, low=0.2, high=0.8)
+    return call(np.array(loc + scale * z), *shapes, loc, scale)
+
+
+def triangular(d):
+    a = d.array((3, 3), -1, 1) + 3 * np.eye(3)
+    return call(a, d.array(d.one(3, (3, 2))), d.one(0, "T"), d.flag(), d.flag())
+
+
+def definite(d):
+    a = d.array((3, 3))
+    return a @ a.T + np.eye(3) + d.array((3, 3), 0, 0.1)  # its triangles differ
+
+
+def weighted_exponentials(d):
+    a, b = d.broadcastable(2, low=0.3) if d.flag() else (d.x(empty=False), None)
+    if not (shape := np.broadcast(a, b)).size:
+        return call(d.array(3), None, d.array(3), return_sign=True)
+    return call(a, d.axis_or_none(np.empty(shape.shape)), b, d.flag())
+
+
+special(
+    """erf erfc erfcx ndtr log_ndtr expit log_expit expm1 exp2 exp10 cbrt expi j0 j1 i0 i1 i0e
+    i1e""",
+    lambda d: call(d.x()),
+)
+special(
+    "gammaln loggamma gamma rgamma psi log1p exp1 entr y0 y1 k0 k1", lambda d: call(d.x(low=0.3))
+)
+special("gammaln gamma psi", lambda d: call(d.x(low=-1.8, high=-1.2)), "negative")
+special("erfcx", lambda d: call(d.x(low=25, high=35)), "far")
+special("erfinv erfcinv ndtri logit", lambda d: call(d.x(low=0.1, high=0.9)))
+PAIRS = "beta betaln xlogy xlog1py kl_div rel_entr huber pseudo_huber"
+special(PAIRS, lambda d: call(*d.broadcastable(2, low=0.3)))
+special(PAIRS, lambda d: call(*d.one(list, reversed)([d.x(low=0.3), d.one(0.7, 2)])), "number")
+special(
+    "gammainc gammaincc stdtr jv yv iv kv ive", lambda d: call(shape_parameter(d), d.x(low=0.5))
+)
+special("yn polygamma", lambda d: call(d.one(1, 0, 3), d.x(low=0.8)))
+special("betainc", lambda d: call(shape_parameter(d), 1.5, d.x(low=0.1, high=0.9)))
+special("multigammaln", lambda d: call(d.x(low=1.3), d.one(3, 1)))
+special("softmax log_softmax", lambda d: call(x := d.x(1, empty=False), d.axis_or_none(x)))
+special("logsumexp", weighted_exponentials)
+
+scipy_row("linalg.solve_triangular", triangular)
+scipy_row("linalg.cholesky", lambda d: call(definite(d), d.flag()))
+scipy_row("linalg.cho_solve", lambda d: call((definite(d), d.flag()), d.array(d.one(3, (3, 2)))))
+scipy_row(
+    "linalg.solve",
+    lambda d: call(definite(d), d.array(3), d.flag(), assume_a=d.one("pos", "sym", "gen")),
+)
+scipy_row("linalg.inv linalg.det", lambda d: call(definite(d)))
+scipy_row("linalg.expm", lambda d: call(d.array(d.one((3, 3), (2, 2, 2), (1, 1)))))
+
+scipy_row(
+    "stats.norm.logpdf stats.norm.pdf stats.norm.cdf stats.norm.logcdf stats.norm.sf "
+    "stats.norm.logsf",
+    located,
+)
+for family, count in {"t": 1, "gamma": 1, "chi2": 1, "beta": 2}.items():
+    scipy_row(
+        f"stats.{family}.logpdf",
+        lambda d, n=count: located(d, *[d.array((), low=0.5) for _ in range(n)]),
+    )
+    scipy_row(f"stats.{family}.cdf", lambda d, n=count: located(d, *[shape_parameter(d)] * n))
+scipy_row("stats.t.logcdf", lambda d: located(d, shape_parameter(d)))
+scipy_row(
+    "stats.poisson.logpmf stats.poisson.pmf stats.poisson.cdf",
+    lambda d: call(d.rng.integers(0, 5, (mu := d.x(low=0.3)).shape), mu),
+)
+scipy_row(
+    "stats.dirichlet.logpdf",
+    lambda d: call(d.array(d.one((2, 4), 2), 0.1, 0.4), d.array(3, low=0.5)),
+)
+scipy_row(
+    "stats.multivariate_normal.logpdf",
+    lambda d: call(
+        d.array(d.one((2, 3), 3, (2, 1, 3))),
+        d.array(3),
+        d.one(definite(d), d.array(3, low=0.5), d.array((), low=0.5)),
+    ),
+)
+scipy_row("stats.multivariate_normal.entropy", lambda d: call(None, definite(d)))
+
+SPARSE = scipy.sparse.csr_array([[0, 2.0, 0], [1, 0, 0], [0, 3, 4], [0, 0, 0]])
+row(
+    "matmul",
+    lambda d: call(d.array(d.one((3, 3), 3))),
+    "sparse",
+    reference=lambda x: (SPARSE @ x, x @ SPARSE.T),
+    run=lambda x: (matmul(SPARSE, x), matmul(x, SPARSE.T)),
+)
 
 # ------------------------------------------------------------------------------------ no gradient
 
@@ -456,10 +621,39 @@ row(
     lambda d: call(*d.broadcastable(2)),
     constant=True,
 )
+row(
+    "nanargmax nanargmin fix imag angle min_scalar_type",
+    lambda d: call(d.x(1, empty=False)),
+    constant=True,
+)
+row(
+    "linalg.matrix_rank diag_indices_from tril_indices_from triu_indices_from lexsort",
+    lambda d: call(d.array((3, 3))),
+    constant=True,
+)
+row("array_equiv shares_memory may_share_memory", lambda d: call(d.x(), d.x()), constant=True)
+row(scipy.special.gammasgn, lambda d: call(d.x()), constant=True)
+row("can_cast", lambda d: call(d.x(1), np.float32), constant=True)
+for name, run in {
+    "ix_": lambda i: np.ix_(i, i),
+    "unravel_index": lambda i: np.unravel_index(i, (2, 2)),
+    "ravel_multi_index": lambda i: np.ravel_multi_index((i, i), (2, 2)),
+}.items():
+    row(
+        name, lambda d: call(d.x(1, 1, low=0)), run=lambda x, f=run: f(x.astype(int)), constant=True
+    )
 row("searchsorted", lambda d: call(np.sort(d.array(4)), d.x()), constant=True)
 row("digitize", lambda d: call(d.x(), np.sort(d.array(4))), constant=True)
 row("argpartition", lambda d: call(d.array(4), 2), constant=True)
 row("empty_like", lambda d: call(d.x()), run=lambda x: np.empty_like(x).shape, constant=True)
 row("invert", lambda d: call(d.x()), run=lambda x: ~x.astype(int), constant=True)
-for ufunc in (np.bitwise_and, np.bitwise_or, np.bitwise_xor):
+for ufunc in (
+    np.bitwise_and,
+    np.bitwise_or,
+    np.bitwise_xor,
+    np.left_shift,
+    np.right_shift,
+    np.gcd,
+    np.lcm,
+):
     row(ufunc, lambda d: call(d.x()), run=lambda x, f=ufunc: f(x.astype(int), 3), constant=True)

@@ -157,10 +157,10 @@ UNDEFINED = {
     ),
     "the curvature of abs": (mg.grad(lambda x: abs(x) ** 2), 0.0),
     "the curvature of a norm": (
-        lambda x: mg.grad(lambda x: la.norm(x) ** 2)(x) @ [1, 0],
+        lambda x: mg.grad(lambda x: la.norm(x) ** 2)(x)[0],
         np.zeros(2),
     ),
-    "the curvature of std": (lambda x: mg.grad(lambda x: np.std(x) ** 2)(x) @ [1, 0], np.ones(2)),
+    "the curvature of std": (lambda x: mg.grad(lambda x: np.std(x) ** 2)(x)[0], np.ones(2)),
     "the curvature of hypot": (mg.grad(lambda x: np.hypot(x, 0) ** 2), 0.0),
 }
 
@@ -169,6 +169,21 @@ UNDEFINED = {
 def test_a_derivative_that_cannot_be_computed_is_nan(name):
     with np.errstate(invalid="ignore", divide="ignore"):
         assert all(np.isnan(found).any() for found in both_modes(*UNDEFINED[name]))
+
+
+@pytest.mark.parametrize(
+    ("f", "x", "order"),
+    [
+        (lambda a: la.eigh(a).eigenvectors[0, -1] ** 2, TURN * [1, 1, 2] @ TURN.T, 1),
+        (lambda a: la.eigvalsh(a)[-1], TURN * [1, 1, 2] @ TURN.T, 2),
+        (lambda a: la.svd(a).U[0, 0] ** 2 + la.svd(a).Vh[-1, 0] ** 2, RANK_ONE, 1),
+        (lambda a: la.norm(a, 2), TURN * [2, 0, 0], 2),
+        (lambda x: la.norm(x, np.inf) ** 2, np.array([0.0, 2.0]), 2),
+        (lambda x: np.where(abs(x) < 1, x**2, 2 * abs(x) - 1), 0.0, 2),
+    ],
+)
+def test_what_is_not_used_need_not_have_a_derivative(device, f, x, order):
+    assert mg.gradcheck(f, mg.tensor(x), order=order)
 
 
 def test_a_loss_that_depends_on_how_a_basis_was_completed_gets_nan():

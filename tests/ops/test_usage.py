@@ -220,3 +220,28 @@ def test_common_ops_read_nothing_back_from_the_gpu(transfers):
     y = mg.replace(np.pad(y, 1, "edge"), np.s_[0], np.median(x)).clip(0, 5).take([0, 0], 1)
     (np.linalg.norm(y) + y.std() + mg.logsumexp(y) + np.linalg.det(x)).backward()
     assert transfers.to_host == 0
+
+
+def test_a_tracked_tensor_can_be_printed_and_stored_by_numpy(tmp_path):
+    for function in (np.array2string, np.array_repr, np.array_str, np.common_type):
+        assert function(tracked()) == function(A)
+    for write, read in ((np.save, np.load), (np.savetxt, np.loadtxt)):
+        write(tmp_path / "a.npy", tracked())
+        assert_array_equal(read(tmp_path / "a.npy"), A)
+    for write in (np.savez, np.savez_compressed):
+        write(tmp_path / "a.npz", a=tracked())
+        with np.load(tmp_path / "a.npz") as stored:
+            assert_array_equal(stored["a"], A)
+
+
+def test_a_diagonal_is_a_view_that_only_einsum_may_write():
+    def f(x):
+        y = x * 1
+        seen, windows = np.diagonal(y), np.lib.stride_tricks.sliding_window_view(y.ravel(), 2)
+        np.einsum("ii->i", y)[:] *= x[0, 1]
+        return seen @ seen + windows.prod(axis=1).sum()
+
+    assert mg.value_and_grad(f)(A)[0] == f(A)
+    assert mg.gradcheck(f, A)
+    with pytest.raises(ValueError, match="read-only"):
+        np.diagonal(tracked() * 1)[0] = 0

@@ -1,0 +1,152 @@
+"""NumPy, except that it finds tensors where NumPy's own dispatch does not look.
+
+    import minigrad.numpy as np
+
+Lists that hold tensors count as tensors, in `np.array([x, y])` and in every other function.
+`zeros` and its kin can be filled with tracked values. With no tensor about, all is NumPy's own.
+"""
+
+import functools
+import itertools
+import sys
+import types
+from typing import Any
+
+import numpy
+
+from minigrad.arrays import devices
+from minigrad.arrays.kinds import opened, outermost, wrappers
+from minigrad.arrays.types import Function, Index
+from minigrad.core import Leaf, is_tracked
+from minigrad.nn.module import Parameter
+from minigrad.ops.creation import fillable
+from minigrad.ops.operands import arrays
+
+__all__ = numpy.__all__
+
+# These take a list of arrays, so it is the items of that list that may be nested lists.
+_SEQUENCES = {"choose", "concatenate", "lexsort", "multi_dot", "piecewise", "select", "stack"}
+_SEQUENCES |= {"block", "column_stack", "dstack", "hstack", "vstack"}
+_BLANKS = {"eye", "identity"} | {
+    name + like for name in ("empty", "full", "ones", "zeros") for like in ("", "_like")
+}
+
+
+def _stacked(value: Any) -> Any:
+    return devices.operand(value, outermost([value]))
+
+
+def _gathered(value: Any) -> Any:
+    """A list that holds tensors of floats, as one tensor. Integers may be a shape or axes."""
+    if type(value) in (list, tuple) and any(x.dtype.kind == "f" for x in wrappers(value)):
+        return _stacked(value)
+    return value
+
+
+def _may_be_needed() -> bool:
+    """Whether there is something about that a plain array could not hold.
+
+    A model's parameters do not count, or merely loading a model would change what `zeros` gives.
+    """
+    if opened.layers:  # inside jit or vmap
+        return True
+    leaves = (ref() for ref in Leaf.alive.valuerefs())
+    return any(is_tracked(x) and not isinstance(x, Parameter) for x in leaves)
+
+
+class _Function:
+    """One of NumPy's functions, with its attributes, such as `add.reduce`."""
+
+    def __init__(self, function: Function):
+        self._function = function
+        functools.update_wrapper(self, function, updated=())
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        name = self._function.__name__
+        if name not in _SEQUENCES:
+            args = tuple(map(_gathered, args))
+            kwargs = {key: _gathered(value) for key, value in kwargs.items()}
+        elif name != "block":
+            args = tuple(
+                type(a)(map(_gathered, a)) if type(a) in (list, tuple) else a for a in args
+            )
+        result = self._function(*args, **kwargs)
+        if name in _BLANKS and type(result) is numpy.ndarray and _may_be_needed():
+            return fillable(result)
+        return result
+
+    def __getattr__(self, name: str) -> Any:
+        return _lenient(getattr(object.__getattribute__(self, "_function"), name))
+
+
+def _lenient(found: Any) -> Any:
+    return _Function(found) if callable(found) and not isinstance(found, type) else found
+
+
+@functools.cache
+def __getattr__(name: str) -> Any:
+    if name.startswith("__") and name != "__version__":
+        raise AttributeError(name)
+    return _lenient(getattr(numpy, name))
+
+
+def __dir__() -> list[str]:
+    return dir(numpy)
+
+
+def array(
+    object: Any, dtype: Any = None, *, copy: bool | None = True, ndmin: int = 0, **options: Any
+) -> Any:
+    """`numpy.array`, or a tensor if `object` is one or holds one."""
+    if outermost([object]) is None:
+        return numpy.array(object, dtype, copy=copy, ndmin=ndmin, **options)
+    x = _stacked(object)
+    x = x.astype(x.dtype if dtype is None else dtype, copy=bool(copy))
+    return x if x.ndim >= ndmin else x.reshape((1,) * (ndmin - x.ndim) + x.shape)
+
+
+def asarray(a: Any, dtype: Any = None, order: Any = None, **options: Any) -> Any:
+    """`numpy.asarray`, or a tensor if `a` is one or holds one."""
+    if outermost([a]) is None:
+        return numpy.asarray(a, dtype, order, **options)
+    return array(a, dtype, copy=options.get("copy"))
+
+
+asanyarray = asarray
+
+
+def full(shape: Any, fill_value: Any, dtype: Any = None, *args: Any, **options: Any) -> Any:
+    """`numpy.full`, of which `fill_value` may be a tensor."""
+    if outermost([fill_value]) is None:
+        return _Function(numpy.full)(shape, fill_value, dtype, *args, **options)
+    return array(numpy.broadcast_to(_stacked(fill_value), shape), dtype)
+
+
+class _Joiner:
+    """`r_` or `c_`. NumPy's joins the entries' positions, which shows where each result is from."""
+
+    def __init__(self, numpys: Any):
+        self._numpys = numpys
+
+    def __getitem__(self, key: Index) -> Any:
+        items = key if isinstance(key, tuple) else (key,)
+        if outermost(items) is None:
+            return self._numpys[key]
+        directive = items[:1] if isinstance(items[0], str) else ()
+        parts = arrays(*[numpy.r_[x] if type(x) is slice else x for x in items[len(directive) :]])
+        ends = itertools.accumulate(part.size for part in parts)
+        places = [
+            numpy.arange(end - x.size, end).reshape(x.shape)
+            for x, end in zip(parts, ends, strict=True)
+        ]
+        return numpy.take(numpy.concatenate(parts, None), self._numpys[(*directive, *places)])
+
+
+r_, c_ = _Joiner(numpy.r_), _Joiner(numpy.c_)
+
+linalg = types.ModuleType(f"{__name__}.linalg", numpy.linalg.__doc__)
+vars(linalg).update({name: _lenient(getattr(numpy.linalg, name)) for name in numpy.linalg.__all__})
+
+# So that `import minigrad.numpy.linalg` and `import minigrad.numpy.random as npr` work.
+__path__: list[str] = []
+sys.modules.update({linalg.__name__: linalg, f"{__name__}.random": numpy.random})

@@ -1,0 +1,66 @@
+"""`scipy.special`. Its ufuncs take tensors as they are: see ops/scipy_ufuncs.py."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from minigrad.arrays import Array, Axes
+from minigrad.core import raw
+from minigrad.ops import special
+from minigrad.ops.operands import arrays
+from minigrad.ops.reductions import without_axes
+from minigrad.ops.slopes import nan_where
+from minigrad.scipy.forwarding import from_scipy
+
+__all__ = ["log_softmax", "logsumexp", "multigammaln", "polygamma", "softmax"]
+__getattr__ = functools.partial(from_scipy, "special")
+
+
+def logsumexp(
+    a: Any, axis: Axes = None, b: Any = None, keepdims: bool = False, return_sign: bool = False
+) -> Any:
+    """log Σ b·eᵃ. With `return_sign`, the logarithm of the sum's size, and the sum's sign."""
+    if b is None and not return_sign:
+        return special.logsumexp(np.atleast_1d(*arrays(a)), axis, keepdims)
+    a, b = np.broadcast_arrays(*map(np.atleast_1d, arrays(a, 1 if b is None else b)))
+    a = a.astype(np.result_type(a.dtype, b.dtype, 1.0))
+    counted = np.where(b == 0, -np.inf, raw(a))  # a term of weight 0 must not set the scale
+    top = counted.max(axis=axis, keepdims=True)
+    top = np.where(np.isfinite(top), top, 0)
+    with np.errstate(all="ignore"):
+        terms = np.exp(a - top)
+        total = np.where((b == 0) & ~np.isfinite(terms), 0, b * terms).sum(axis, keepdims=True)
+        out = without_axes(top + np.log(abs(total) if return_sign else total), axis, keepdims)
+    return (out, np.sign(total).reshape(out.shape)) if return_sign else out
+
+
+def softmax(x: Any, axis: Axes = None) -> Array:
+    """eˣ / Σ eˣ, by default over all entries."""
+    return special.softmax(*arrays(x), axis)
+
+
+def log_softmax(x: Any, axis: Axes = None) -> Array:
+    """x − log Σ eˣ, by default over all entries."""
+    return special.log_softmax(*arrays(x), axis)
+
+
+def polygamma(n: Any, x: Any) -> Array:
+    """The n-th derivative of the digamma function, (−1)ⁿ⁺¹·n!·ζ(n + 1, x)."""
+    from scipy.special import gamma, psi
+
+    from minigrad.ops.scipy_ufuncs import hurwitz_zeta
+
+    n, x = arrays(raw(n), x)
+    order = np.maximum(n, 1) + 1.0
+    return np.where(n == 0, psi(x), (-1) ** order * gamma(order) * hurwitz_zeta(x, order))
+
+
+def multigammaln(a: Any, d: int) -> Array:
+    """The logarithm of the gamma function of dimension d. NaN unless a > (d − 1) / 2."""
+    from scipy.special import gammaln
+
+    (a,) = arrays(a)
+    terms: Array = sum(gammaln(a - j / 2) for j in range(d))
+    return nan_where(a <= (d - 1) / 2, terms + d * (d - 1) / 4 * math.log(math.pi))
