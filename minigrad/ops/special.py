@@ -135,7 +135,9 @@ def logsumexp(a: Array, axis: Axes = None, keepdims: bool = False) -> Array:
 def _scipys(function: Function, tensor: Tensor) -> Function | None:
     """The rules for SciPy's ufuncs are loaded when the first of those meets a tensor."""
     if isinstance(function, np.ufunc) and "scipy.special" in sys.modules:
+        users = dict(dispatch.IMPLEMENTATIONS)
         importlib.import_module("minigrad.ops.scipy_ufuncs")
+        dispatch.IMPLEMENTATIONS.update(users)  # what a user has registered stays
     return dispatch.IMPLEMENTATIONS.get(function)
 
 

@@ -152,7 +152,7 @@ def test_mixed_devices_are_an_error(gpu, f):
         (np.fft.fft, r"np\.fft\.fft.*implements\(np\.fft\.fft\)"),
         (np.linalg.eig, r"np\.linalg\.eig.*primitive"),
         (np.spacing, r"np\.spacing"),
-        (scipy.special.erf, r"differentiate (scipy\S*)?erf"),
+        (scipy.special.spence, r"differentiate (scipy\S*)?spence"),
         (np.subtract.reduce, r"np\.subtract\.reduce"),
         (lambda x: np.sum(x, where=A > 1), r"np\.sum on tensors.*where"),
         (lambda x: np.exp(x, where=A > 1), r"np\.exp on tensors.*where"),
@@ -196,10 +196,10 @@ def test_what_numpy_refuses_is_refused(code):
 
 
 def test_a_missing_function_can_be_added(monkeypatch):
-    monkeypatch.setitem(IMPLEMENTATIONS, scipy.special.erf, None)  # so that it is removed again
-    erf = mg.implements(scipy.special.erf)(mg.primitive(scipy.special.erf))
-    erf.vjp(lambda g, out, a: g * 2 / np.sqrt(np.pi) * np.exp(-a * a))
-    assert mg.gradcheck(scipy.special.erf, A)
+    monkeypatch.setitem(IMPLEMENTATIONS, scipy.special.dawsn, None)  # so that it is removed again
+    dawson = mg.implements(scipy.special.dawsn)(mg.primitive(scipy.special.dawsn))
+    dawson.vjp(lambda g, out, a: g * (1 - 2 * a * out))
+    assert mg.gradcheck(scipy.special.dawsn, A)
 
 
 def test_backward_through_slices_allocates_in_proportion_to_their_number():
