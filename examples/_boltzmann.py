@@ -8,7 +8,7 @@ from _common import positive
 
 import minigrad as mg
 from minigrad import models
-from minigrad.arrays import Array
+from minigrad.arrays import HostArray
 from minigrad.models.energy.partition import Estimate
 
 
@@ -35,11 +35,11 @@ def load_rbm(path: Path, sizes: list[int]) -> models.RBM:
 
 
 def log_partition(
-    model: models.RBM | models.DBM | models.DBN, held_out: Array, args: argparse.Namespace
+    model: models.RBM | models.DBM | models.DBN, held_out: HostArray, args: argparse.Namespace
 ) -> tuple[Estimate, Estimate]:
     """log Z by AIS and by reverse AIS, which err in opposite directions. Or exactly, twice."""
 
-    def estimate(method: str, start: Array = None) -> Estimate:
+    def estimate(method: str, start: HostArray | None = None) -> Estimate:
         result = model.log_partition(
             method, steps=args.ais_steps, n_chains=args.ais_chains, start=start
         )
@@ -57,7 +57,7 @@ def log_partition(
 
 
 def score_stack(
-    model: models.DBM | models.DBN, train: Array, test: Array, args: argparse.Namespace
+    model: models.DBM | models.DBN, train: HostArray, test: HostArray, args: argparse.Namespace
 ) -> dict[str, float]:
     """A deep model's negative log-likelihood and its bound, in nats, beside the baseline's."""
     log_z, reverse_log_z = log_partition(model, test, args)

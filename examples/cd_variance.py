@@ -16,7 +16,7 @@ from _figures import figure
 
 import minigrad as mg
 from minigrad import models
-from minigrad.arrays import Array
+from minigrad.arrays import HostArray
 from minigrad.models.energy.partition import log_sum_over_states
 
 parser = flags(__doc__)
@@ -33,7 +33,7 @@ PANELS = {
 }
 
 
-def chain(rbm: models.RBM, v: Array) -> list[Array]:
+def chain(rbm: models.RBM, v: HostArray) -> list[HostArray]:
     """`v` and its states after each of the next Gibbs steps."""
     states = [v]
     for _ in KS:
@@ -41,7 +41,7 @@ def chain(rbm: models.RBM, v: Array) -> list[Array]:
     return states
 
 
-def variance(rbm: models.RBM, positive: list[Array], negative: list[Array]) -> float:
+def variance(rbm: models.RBM, positive: list[HostArray], negative: list[HostArray]) -> float:
     """Each row gives one gradient, Σ ±v·P(h | v)ᵀ over its particles. Their total variance.
 
     ‖v hᵀ + v′h′ᵀ‖² expands into products (v·v′)(h·h′), so no gradient has to be formed.
@@ -53,7 +53,7 @@ def variance(rbm: models.RBM, positive: list[Array], negative: list[Array]) -> f
     return float(((v @ v.mT) * (h @ h.mT)).sum() / len(v) - (mean**2).sum())
 
 
-def variance_ratios(rbm: models.RBM, rows: Array) -> dict[str, list[float]]:
+def variance_ratios(rbm: models.RBM, rows: HostArray) -> dict[str, list[float]]:
     """Rolling the rows of an array pairs each chain with an independent one."""
     cd = chain(rbm, rows)
     pcd = chain(rbm, rbm.sample(len(rows), steps=BURN_IN, start=np.roll(rows, -1, axis=0)))
@@ -67,15 +67,16 @@ def variance_ratios(rbm: models.RBM, rows: Array) -> dict[str, list[float]]:
     }
 
 
-def bias(rbm: models.RBM, rows: Array) -> list[float]:
+def bias(rbm: models.RBM, rows: HostArray) -> list[float]:
     """How far CD-k's negative phase lies from the true one, which is ∂ log Z / ∂W."""
     w, b, c = rbm.weight, rbm.visible_bias, rbm.hidden_bias
     log_z = log_sum_over_states(lambda h: h @ c + mg.softplus(h @ w.T + b).sum(axis=1), c.size)
+    assert isinstance(log_z, mg.Tensor)
     truth = mg.gradients(log_z, [w])[0].numpy()
     rows = np.tile(rows, (max(1, 10000 // len(rows)), 1))  # more chains see a smaller bias
     # Multiplying the errors of two independent runs squares the bias, and not the noise.
     one, two = ([v.T @ rbm.transform(v) / len(v) - truth for v in chain(rbm, rows)] for _ in "12")
-    return [math.sqrt(max((one[k] * two[k]).mean(), 0)) for k in KS]
+    return [math.sqrt(max(float((one[k] * two[k]).mean()), 0)) for k in KS]
 
 
 def main(run: Run) -> None:

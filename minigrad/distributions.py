@@ -48,7 +48,8 @@ class Distribution(Saveable):
         """log p(x | a) for each row. Where the mask `known` is false, x may be anything."""
         if known is None:
             return self.log_terms(x, a).sum(axis=-1)
-        return np.where(known, self.log_terms(np.where(known, x, 0), a), 0).sum(axis=-1)
+        terms: Array = np.where(known, self.log_terms(np.where(known, x, 0), a), 0)
+        return terms.sum(axis=-1)
 
 
 @primitive(elementwise=True)

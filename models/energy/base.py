@@ -121,7 +121,7 @@ class EnergyModel(Model):
         def on_progress(done: float) -> None:
             if done == 0:
                 self._centre_on(mean)
-            if first_k != last_k:
+            if first_k and last_k and first_k != last_k:
                 self.sampler.k = round(first_k + done * (last_k - first_k))
 
         def learn_scale() -> None:  # a caller's optimiser has moved it, so only its floor is left
@@ -350,13 +350,13 @@ class EnergyModel(Model):
     def _start(self, data: ArrayLike) -> Array:
         return mg.raw(self._states(self._visible(data)))
 
-    def _batch(self, batch: ArrayLike) -> Tensor:
+    def _batch(self, batch: ArrayLike) -> Array:
         """A batch's visible states. The values of a tensor are not checked, only its shape."""
         if not isinstance(batch, Tensor):
             batch = Tensor(self._visible(batch).copy())
         if batch.shape[1:] != (self.n_visible,):
             raise ValueError(f"expected rows of {self.n_visible} values, got shape {batch.shape}")
-        return self._states(batch if batch.dtype == self.dtype else batch.astype(self.dtype))
+        return self._states(batch.astype(self.dtype, copy=False))
 
     def _per_row(
         self, compute: Callable[[Array], Array], data: ArrayLike, rows: int | None = None
@@ -395,9 +395,9 @@ class EnergyModel(Model):
 def _column_means(rows: Array) -> Array:
     """In float64, and over the known values."""
     mean = rows.mean(axis=0, dtype=np.float64)
-    if not np.isnan(mean).any():
-        return mean
-    known = ~np.isnan(rows)
-    if not (seen := known.any(axis=0)).all():
-        raise ValueError(f"column {int(seen.argmin())} of data is all NaN, so it cannot be learned")
-    return np.where(known, rows, 0).sum(axis=0, dtype=np.float64) / known.sum(axis=0)
+    if np.isnan(mean).any():
+        known = ~np.isnan(rows)
+        if not (seen := known.any(axis=0)).all():
+            raise ValueError(f"column {int(seen.argmin())} of data is all NaN: nothing to learn")
+        mean = np.where(known, rows, 0).sum(axis=0, dtype=np.float64) / known.sum(axis=0)
+    return mean

@@ -18,6 +18,7 @@ from numpy.typing import ArrayLike
 import minigrad as mg
 from minigrad import Tensor, nn
 from minigrad.arrays import Array
+from minigrad.optim.optimizer import gradient_of
 
 
 class Offsets(nn.ModuleList):
@@ -35,7 +36,7 @@ def centre_gradients(
     """Centre `.grad`, for layers in a row: `weights[i]` joins layers i and i + 1."""
     plain = [mg.raw(bias.grad).copy() for bias in biases]
     for i, weight in enumerate(weights):
-        below, above, g = offsets[i], offsets[i + 1], weight.grad.edit()
+        below, above, g = offsets[i], offsets[i + 1], gradient_of(weight).edit()
         g -= np.stack([plain[i], below], axis=1) @ np.stack([above, plain[i + 1]])
-        biases[i].grad.edit()[...] -= g @ above
-        biases[i + 1].grad.edit()[...] -= below @ g
+        gradient_of(biases[i]).edit()[...] -= g @ above
+        gradient_of(biases[i + 1]).edit()[...] -= below @ g

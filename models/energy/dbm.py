@@ -1,8 +1,8 @@
 """The deep Boltzmann machine (Berglund 2017, §2.1.3; Salakhutdinov and Hinton 2009)."""
 
-import itertools
 import math
 from collections.abc import Mapping, Sequence
+from itertools import accumulate, pairwise
 from typing import Self, Unpack
 
 import numpy as np
@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 import minigrad as mg
 from minigrad import Tensor, nn
-from minigrad.arrays import Array
+from minigrad.arrays import Array, Operand
 from minigrad.data import check_counts
 from minigrad.models.energy.base import EnergyOptions
 from minigrad.models.energy.gibbs import Block, BlockGibbs
@@ -43,13 +43,13 @@ class DBM(MeanFieldModel):
         self.sizes, self.inference_steps = check_sizes(sizes), inference_steps
         check_counts(inference_steps=inference_steps)
         super().__init__(self.sizes, [Binary() for _ in self.sizes], seed, device, dtype)
-        shapes = itertools.pairwise(self.sizes)
+        shapes = pairwise(self.sizes)
         self.weights = nn.ParameterList([self._initial_weight(s, device, dtype) for s in shapes])
         self.biases = nn.ParameterList([nn.Parameter(mg.zeros(n, dtype, device)) for n in sizes])
         if sum(self.sizes) > AFFORDABLE_UNITS:
             self.sampler.k = DEEP_STEPS
 
-    def _input(self, level: int, layers: Mapping[int, Array]) -> Array:
+    def _input(self, level: int, layers: Mapping[int, Array]) -> Operand:
         """What a layer gets from those of its two neighbours that are in `layers`."""
         terms = []
         if level - 1 in layers:
@@ -68,10 +68,12 @@ class DBM(MeanFieldModel):
                 means[level] = mg.sigmoid(fixed[level] + self._input(level, means))
         return [v, *means.values()]
 
-    def _energy(self, layers: list[Array]) -> Tensor:
-        links = zip(layers, self.weights, layers[1:], strict=False)
-        pairs = sum(((below @ w) * above).sum(axis=1) for below, w, above in links)
-        return -(pairs + sum(x @ b for x, b in zip(layers, self.biases, strict=True)))
+    def _energy(self, layers: Sequence[Array]) -> Tensor:
+        total: Tensor = self.biases[0] @ layers[0].T
+        for level, (below, above) in enumerate(pairwise(layers)):
+            a = below @ self.weights[level] + self.biases[level + 1]
+            total = total + (a * above).sum(axis=1)
+        return -total
 
     def loss(self, batch: ArrayLike) -> Tensor:
         """The mean energy under mean field, minus that of the negative particles."""
@@ -99,7 +101,7 @@ class DBM(MeanFieldModel):
 
     def _split(self, x: Array, parity: int) -> dict[int, Array]:
         """A state of the even or of the odd layers, by layer."""
-        parts = np.split(x, list(itertools.accumulate(self.sizes[parity::2]))[:-1], axis=1)
+        parts = np.split(x, list(accumulate(self.sizes[parity::2]))[:-1], axis=1)
         return {parity + 2 * i: part for i, part in enumerate(parts)}
 
     def _even_states(self, means: list[Array]) -> Array:
@@ -156,11 +158,10 @@ class DBM(MeanFieldModel):
         if last == 1:
             raise ValueError("pre-training needs two hidden layers or more: call fit")
         kinds = [Doubled() if level in (0, last) else Binary() for level in range(last + 1)]
-        like = {"device": self.device, "dtype": self.dtype}
         with self._training():
             rbms = [
-                RBM(*self.sizes[i : i + 2], visible=kinds[i], hidden=kinds[i + 1], **like)
-                for i in range(last)
+                RBM(*sizes, visible=below, hidden=above, device=self.device, dtype=self.dtype)
+                for sizes, (below, above) in zip(pairwise(self.sizes), pairwise(kinds), strict=True)
             ]
         self.history = train_stack(rbms, rows, epochs, options)
         self._assemble(rbms, 0.5)

@@ -81,7 +81,8 @@ class DBN(Model):
         with self.rng:
             upper = self._sample_up(mg.raw(self.rbms[0]._batch(batch)))[1:]
         inputs = [batch, *map(Tensor, upper)]
-        return sum(rbm.loss(x) for rbm, x in zip(self.rbms, inputs, strict=True))
+        losses: list[Tensor] = [rbm.loss(x) for rbm, x in zip(self.rbms, inputs, strict=True)]
+        return sum(losses[1:], losses[0])
 
     def _sample_up(self, v: Array) -> list[Array]:
         """v, and a draw from q of each hidden layer but the top one."""
@@ -92,7 +93,7 @@ class DBN(Model):
 
     def _log_joint(self, layers: list[Array]) -> Array:
         """log P(layers) + log Z, with the top hidden layer summed out."""
-        total = -self.rbms[-1]._free_energy(layers[-1]) - self.rbms[0]._log_volume()
+        total: Array = -self.rbms[-1]._free_energy(layers[-1]) - self.rbms[0]._log_volume()
         for rbm, below, above in zip(self.rbms, layers, layers[1:], strict=False):
             total = total + rbm.units[0].log_prob(below, rbm._visible_input(above))
         return mg.raw(total)
@@ -115,6 +116,9 @@ class DBN(Model):
         top: RBM = self.rbms[-1]
         return top.log_partition(method, start=self._top_visible(start), **options)
 
+    def _log_z(self, given: float | None) -> float:
+        return float(self.log_partition() if given is None else given)
+
     def _top_visible(self, rows: ArrayLike | None) -> ArrayLike | None:
         if rows is None or len(self.rbms) == 1:
             return rows
@@ -127,7 +131,7 @@ class DBN(Model):
         check_counts(n_samples=n_samples)
         rows = self.rbms[0]._start(data)
         bound = self._report(lambda v: self._log_weights(v, n_samples).mean(axis=0), rows)
-        return bound - self.rbms[-1]._log_z(log_z)
+        return bound - self._log_z(log_z)
 
     def log_likelihood(
         self, data: ArrayLike, log_z: float | None = None, *, n_samples: int = 20
@@ -153,14 +157,14 @@ class DBN(Model):
 
         if 0 < sum(middle) <= CHEAP_UNITS_PER_ROW:
             block = block_rows(width << sum(middle), self.device)
-            return self._report(enumerated, rows, rows=block) - self.rbms[-1]._log_z(log_z)
-        return self._report(sampled, rows) - self.rbms[-1]._log_z(log_z)
+            return self._report(enumerated, rows, rows=block) - self._log_z(log_z)
+        return self._report(sampled, rows) - self._log_z(log_z)
 
     def transform(self, data: ArrayLike) -> HostArray:
         """The top layer's means, after one upward pass of means."""
         for rbm in self.rbms:
             data = rbm.transform(data)
-        return data
+        return np.asarray(data)
 
     def sample(
         self, n: int, *, steps: int = 1000, start: ArrayLike | None = None, means: bool = False

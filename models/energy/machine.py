@@ -1,5 +1,7 @@
 """The general Boltzmann machine, in which any two units may be joined (Berglund 2017, §2.1.1)."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
@@ -10,6 +12,7 @@ from minigrad.data import check_counts
 from minigrad.models.energy.gibbs import SingleSiteGibbs
 from minigrad.models.energy.units import Binary
 from minigrad.models.energy.variational import MeanFieldModel
+from minigrad.optim.optimizer import gradient_of
 
 
 class BoltzmannMachine(MeanFieldModel):
@@ -42,10 +45,10 @@ class BoltzmannMachine(MeanFieldModel):
         self.visible_bias = nn.Parameter(mg.zeros(n_visible, dtype, device))
         self.hidden_bias = nn.Parameter(mg.zeros(n_hidden, dtype, device))
 
-    def _energy(self, layers: list[Array]) -> Tensor:
+    def _energy(self, layers: Sequence[Array]) -> Tensor:
         (v, h), x = layers, np.hstack(layers)
-        pairs = ((x @ np.triu(self.weight, 1)) * x).sum(axis=1)
-        return -(pairs + v @ self.visible_bias + h @ self.hidden_bias)
+        pairs: Array = ((x @ np.triu(self.weight, 1)) * x).sum(axis=1)
+        return -(self.visible_bias @ v.T + self.hidden_bias @ h.T + pairs)
 
     def loss(self, batch: ArrayLike) -> Tensor:
         """The mean energy with v clamped to the batch, minus that of free chains (Eq. 3.64)."""
@@ -86,4 +89,4 @@ class BoltzmannMachine(MeanFieldModel):
         g = np.triu(mg.raw(self.weight.grad) - cross - cross.T, 1)
         self.weight.grad = Tensor(g)
         for bias, shift in zip(biases, np.split((g + g.T) @ mean, [self.n_visible]), strict=True):
-            bias.grad.edit()[...] -= shift
+            gradient_of(bias).edit()[...] -= shift

@@ -115,10 +115,10 @@ def _log_weights(path: AnnealingPath, x: Array, betas: Sequence[float]) -> HostA
         return path.transition(x, after), total + gain
 
     step = mg.jit(anneal, strict=False) if len(betas) > 100 else anneal
-    total = np.zeros_like(x[:, 0], dtype=np.float64)
+    total: Array = np.zeros_like(x[:, 0], dtype=np.float64)
     for before, after in itertools.pairwise(betas):
         x, total = step(x, total, before, after)
-    return devices.asarray(total, "cpu")
+    return mg.Tensor(total).numpy()
 
 
 def _betas(steps: int | Sequence[float]) -> Sequence[float]:

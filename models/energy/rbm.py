@@ -52,11 +52,11 @@ class RBM(EnergyModel):
 
     # -------------------------------------------------------------------------------- equations
 
-    def _hidden_input(self, v: Array) -> Tensor:
+    def _hidden_input(self, v: Array) -> Array:
         """vW + c. For binary units, P(h_j = 1 | v) is its sigmoid (Eq. 2.11)."""
         return v @ self.weight + self.hidden_bias
 
-    def _visible_input(self, h: Array) -> Tensor:
+    def _visible_input(self, h: Array) -> Array:
         """hWᵀ + b. For binary units, P(v_i = 1 | h) is its sigmoid (Eq. 2.10)."""
         return h @ self.weight.T + self.visible_bias
 
@@ -66,7 +66,7 @@ class RBM(EnergyModel):
         For binary units `log_measure` is 0, and F(v) = −bᵀv − Σ_j softplus(vW + c)_j.
         """
         visible, hidden = self.units
-        own = v @ self.visible_bias + visible.log_measure(v)
+        own = self.visible_bias @ v.T + visible.log_measure(v)
         return -(own + hidden.log_normalizer(self._hidden_input(v)))
 
     def _gibbs_step(self, v: Array, beta: Operand = 1.0) -> Array:
@@ -127,7 +127,8 @@ class RBM(EnergyModel):
         It is exact if a binary layer has at most 20 units. Otherwise each call runs AIS, unless it
         is given `log_z` from `log_partition`.
         """
-        return -self.free_energy(mg.raw(data)) - self._log_z(log_z)
+        energies: HostArray = np.asarray(self.free_energy(mg.raw(data)))
+        return -energies - self._log_z(log_z)
 
     def pseudo_log_likelihood(self, data: ArrayLike) -> HostArray:
         """Σ_i log P(v_i | all other visible units) for each row, exactly. It needs no Z."""

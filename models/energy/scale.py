@@ -25,8 +25,8 @@ class LearnedScale(Standardizer):
         super().__init__(width, device, dtype)
         self.log_std = nn.Parameter(mg.zeros(width, dtype, device))
 
-    def forward(self, x: Array) -> Tensor:
-        return np.exp(-self.log_std) * super().forward(x)
+    def forward(self, x: Array) -> Array:
+        return super().forward(x) * np.exp(-self.log_std)
 
     def restore(self, z: Array) -> Array:
         return super().restore(z * np.exp(mg.raw(self.log_std)))

@@ -71,12 +71,12 @@ class BernoulliRBM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         if not reset:
             check_is_fitted(self, "rbm_")
         X = validate_data(self, X, reset=reset, accept_sparse="csr", dtype=(np.float64, np.float32))
-        X = X.toarray() if hasattr(X, "toarray") else X
-        if X.min() < 0 or X.max() > 1:
+        rows: HostArray = X.toarray() if hasattr(X, "toarray") else X
+        if rows.min() < 0 or rows.max() > 1:
             message = f"X runs from {X.min():.3g} to {X.max():.3g}, and was clipped to [0, 1]"
             warnings.warn(message, stacklevel=3)
-            return X.clip(0, 1)
-        return X
+            return rows.clip(0, 1)
+        return rows
 
     def transform(self, X: Any) -> HostArray:
         """P(h = 1 | v) for each row."""

@@ -77,9 +77,9 @@ class OneHot(distributions.Categorical, Units):
 
     def check(self, rows: Array) -> None:
         def faulty(group: Array) -> Array:
-            off = np.abs(np.where(np.isnan(group), 0, group).sum(axis=-1, keepdims=True) - 1) > 1e-3
-            missing = np.isnan(group).mean(axis=-1, keepdims=True)
-            return (missing < 1) & (off | (missing > 0))
+            unknown: Array = np.isnan(group).mean(axis=-1, keepdims=True)
+            off: Array = abs(group.sum(axis=-1, keepdims=True) - 1)
+            return np.where(unknown > 0, unknown < 1, off > 1e-3)
 
         if len(places := np.argwhere(devices.asarray(self.by_group(faulty, rows), "cpu"))):
             raise ValueError(
@@ -107,4 +107,5 @@ def as_units(kind: Kind) -> Units:
 
 def binary_entropy(p: Array) -> Array:
     """−p log p − (1 − p) log(1 − p) in nats, which is 0 at p = 0 and at p = 1."""
-    return -(p * np.log(p + (p == 0)) + (1 - p) * np.log(1 - p + (p == 1)))
+    terms: list[Array] = [q * np.log(q + (q == 0)) for q in (p, 1 - p)]
+    return -(terms[0] + terms[1])

@@ -7,6 +7,8 @@ Mean field replaces it by independent units q(h), and for any q,
 The energy is linear in each unit, so its expectation is the energy at the means.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -24,11 +26,11 @@ class MeanFieldModel(EnergyModel):
         """v and the means of each hidden layer, after `steps` sweeps of coordinate ascent."""
         raise NotImplementedError
 
-    def _energy(self, layers: list[Array]) -> Tensor:
+    def _energy(self, layers: Sequence[Array]) -> Tensor:
         """E for each row of states or means, given layer by layer."""
         raise NotImplementedError
 
-    def _contrast(self, data: list[Array], particles: list[Array]) -> Tensor:
+    def _contrast(self, data: Sequence[Array], particles: Sequence[Array]) -> Tensor:
         """The loss, from each layer's states with the data clamped, and in the free chains."""
         self._move_offsets(data[1:])
         return optim.sum_parts(
