@@ -8,13 +8,13 @@ from numpy.typing import ArrayLike, DTypeLike
 
 import minigrad as mg
 from minigrad import Tensor, nn, optim
-from minigrad.arrays import Array, HostArray, Operand
+from minigrad.arrays import Array, HostArray, Operand, devices
 from minigrad.data import check_counts
 from minigrad.models.energy import partition
 from minigrad.models.energy.centring import Offsets, centre_gradients
-from minigrad.models.energy.gibbs import BlockGibbs, Clamped, SingleSiteGibbs, is_model, temper
+from minigrad.models.energy.gibbs import BlockGibbs, Clamped, SingleSiteGibbs
 from minigrad.models.energy.partition import Estimate, block_rows
-from minigrad.models.energy.samplers import CD, choose_sampler, default_sampler
+from minigrad.models.energy.samplers import CD, Hopping, choose_sampler, default_sampler, repeated
 from minigrad.models.energy.scale import LearnedScale
 from minigrad.models.energy.units import Gaussian, Units
 from minigrad.models.model import FitOptions, Model, Recipe, StackOptions
@@ -57,8 +57,8 @@ class EnergyModel(Model):
             Tensor(kind.mean(mg.raw(mg.zeros(size, dtype, device))))
             for size, kind in zip(sizes, units, strict=True)
         )
-        self.sampler: CD = default_sampler(sum(sizes))
         gaussian = isinstance(units[0], Gaussian)
+        self.sampler: CD = Hopping() if gaussian else default_sampler(sum(sizes))
         self.scaler = LearnedScale(sizes[0], device, dtype) if gaussian else None
 
     # ------------------------------------------------------------------- what a machine defines
@@ -263,23 +263,22 @@ class EnergyModel(Model):
 
         The chains are annealed from the base distribution during the first half of the steps, so
         that they spread over the modes, or else they begin at the rows of `start`, taken in turn.
+        Those of a trained Gaussian RBM begin at its sampler's, as annealing misweighs clusters.
         With `means`, the last step gives the visible units' means and not a draw.
         """
         check_counts(n=n, steps=steps)
-        path = self.path()
+        path, first = self.path(), None if start is None else self._start(start)
+        if first is None and isinstance(self.sampler, Hopping) and self.sampler.chains is not None:
+            first = devices.asarray(mg.raw(self.sampler.chains), self.device, self.dtype)
 
         def run(x: Array) -> Array:
-            x = x if start is None else self._chain_states(x)
-            x = self._run_chains(x, steps - 1, anneal=start is None)
+            x = x if first is None else self._chain_states(x)
+            x = self._run_chains(x, steps - 1, anneal=first is None)
             return self._as_rows((path.conditional_mean if means else path.transition)(x))
 
-        if start is None:
-            with self._inference():
-                first = path.sample_base(n)
-        else:
-            rows = self._start(start)
-            first = np.tile(rows, (-(-n // len(rows)), 1))[:n]
-        return self._report(run, first, rows=self._block())
+        with self._inference():
+            x = path.sample_base(n) if first is None else repeated(first, n)
+        return self._report(run, x, rows=self._block())
 
     def _run_chains(
         self, x: Array, steps: int, anneal: bool, clamped: Array | None = None
@@ -374,10 +373,6 @@ class EnergyModel(Model):
     def _base_bias(self, layer: int) -> Array:
         """A layer's input at β = 0: what gives its units their means on the data."""
         return self.units[layer].input_for(mg.raw(self.offsets[layer]))
-
-    def _tempered(self, a: Array, beta: Operand, layer: int) -> Array:
-        """A layer's input at β, as a raw array, given its input `a` in the model."""
-        return mg.raw(a) if is_model(beta) else temper(mg.raw(a), self._base_bias(layer), beta)
 
     def _initial_weight(
         self, shape: tuple[int, int], device: str | None, dtype: DTypeLike

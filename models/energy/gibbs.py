@@ -2,7 +2,8 @@
 
 Tempering and AIS both need more than the model: they need a path of distributions p_β that leads
 from a simple one at β = 0 to the model at β = 1. Here the simple one has independent units, and
-the energy along the path is (1 − β)·E_base + β·E_model. All arrays are raw, one row per chain.
+the energy along the path is (1 − β)·E_base + β·E_model, but for `Block.squared`. All arrays are
+raw, one row per chain.
 """
 
 import math
@@ -36,18 +37,21 @@ class AnnealingPath(Moves, Protocol):
         """log Z_0."""
 
 
-def is_model(beta: Operand) -> bool:
+def _is_model(beta: Operand) -> bool:
     """Whether β is the plain number 1, at which there is nothing to mix."""
     return isinstance(beta, int | float) and beta == 1
 
 
-def temper(model: Array, base: Array, beta: Operand) -> Array:
+def _temper(model: Array, base: Array, beta: Operand) -> Array:
     """(1 − β)·base + β·model, for a `model` that has a row for each chain."""
-    if is_model(beta):
+    if _is_model(beta):
         return model
-    if not isinstance(beta, int | float):
-        beta = beta.reshape((-1,) + (1,) * (model.ndim - 1))
+    beta = _column(beta) if model.ndim == 2 else beta
     return beta * model + (1 - beta) * base
+
+
+def _column(beta: Operand) -> Operand:
+    return beta if isinstance(beta, int | float) else beta.reshape(-1, 1)
 
 
 class Block(NamedTuple):
@@ -57,10 +61,22 @@ class Block(NamedTuple):
     bias: Array
     base_bias: Array  # their input at β = 0
     coupling: Callable[[Array], Array]  # the other block's states -> what these units get from them
+    squared: bool = False  # whether the bias is mixed by β², as it must be opposite Gaussian units
 
     def input(self, other: Array, beta: Operand = 1.0) -> Array:
         """The units' whole input, given the other block's states."""
-        return temper(self.coupling(other) + self.bias, self.base_bias, beta)
+        return self.tempered(self.coupling(other) + self.bias, beta)
+
+    def tempered(self, a: Array, beta: Operand) -> Array:
+        """Their input at β, given their input `a` in the model.
+
+        Summing Gaussian units out adds ½‖β·their input‖² to the log density. Unless the bias that
+        balances it shrinks alike, a mode far from the mean vanishes at middling β.
+        """
+        a = _temper(a, self.base_bias, beta)
+        if not self.squared or _is_model(beta):
+            return a
+        return a - _column(beta * (1 - beta)) * (self.bias - self.base_bias)
 
 
 class BlockGibbs:
@@ -80,7 +96,7 @@ class BlockGibbs:
 
     def log_density(self, x: Array, beta: Operand = 1.0) -> Array:
         kept = self.kept
-        own = temper(x @ kept.bias, x @ kept.base_bias, beta) + kept.units.log_measure(x)
+        own = _temper(x @ kept.bias, x @ kept.base_bias, beta) + kept.units.log_measure(x)
         return own + self.summed.units.log_normalizer(self.summed.input(x, beta))
 
     def transition(self, x: Array, beta: Operand = 1.0, clamped: Array | None = None) -> Array:
@@ -115,7 +131,7 @@ class SingleSiteGibbs:
 
     def log_density(self, x: Array, beta: Operand = 1.0) -> Array:
         model = ((x @ self.couplings) * x).sum(axis=1) / 2 + x @ self.bias
-        return temper(model, x @ self.base_bias, beta)
+        return _temper(model, x @ self.base_bias, beta)
 
     def transition(self, x: Array, beta: Operand = 1.0, clamped: Array | None = None) -> Array:
         """Sample each unit in turn, given all the others, unless the mask `clamped` holds it."""
@@ -124,7 +140,7 @@ class SingleSiteGibbs:
         u = mg.random.current().uniform_like(x)
         thresholds = np.log(u / (1 - u))
         for i in range(x.shape[1]):
-            a = temper(x @ self.couplings[i] + self.bias[i], self.base_bias[i], beta)
+            a = _temper(x @ self.couplings[i] + self.bias[i], self.base_bias[i], beta)
             on = thresholds[:, i] < a
             x[:, i] = on if clamped is None else np.where(clamped[:, i], x[:, i], on)
         return x

@@ -72,12 +72,12 @@ class RBM(EnergyModel):
     def _gibbs_step(self, v: Array, beta: Operand = 1.0) -> Array:
         """Draw h from P(h | v), and then a new v from P(v | h) (Eqs. 3.71 and 3.72).
 
-        At β = 1, as in CD and PCD, `_tempered` changes nothing. Tempering and AIS lower β, which
+        At β = 1, as in CD and PCD, `tempered` changes nothing. Tempering and AIS lower β, which
         flattens the distribution.
         """
-        visible, hidden = self.units
-        h = hidden.sample(self._tempered(self._hidden_input(v), beta, layer=1))
-        return visible.sample(self._tempered(self._visible_input(h), beta, layer=0))
+        visible, hidden = self._blocks()
+        h = hidden.units.sample(hidden.tempered(mg.raw(self._hidden_input(v)), beta))
+        return visible.units.sample(visible.tempered(mg.raw(self._visible_input(h)), beta))
 
     def loss(self, batch: ArrayLike) -> Tensor:
         """The mean free energy of the batch, minus that of the model's own samples, the particles.
@@ -98,10 +98,16 @@ class RBM(EnergyModel):
 
     def path(self) -> BlockGibbs:
         """What samplers and estimators get. Its `transition` is `_gibbs_step`."""
+        return BlockGibbs(*self._blocks(), self._gibbs_step)
+
+    def _blocks(self) -> tuple[Block, Block]:
         w, b, c = map(mg.raw, (self.weight, self.visible_bias, self.hidden_bias))
-        visible = Block(self.units[0], b, self._base_bias(0), lambda h: h @ w.T)
-        hidden = Block(self.units[1], c, self._base_bias(1), lambda v: v @ w)
-        return BlockGibbs(visible, hidden, self._gibbs_step)
+        gaussian = self.scaler is not None  # then h starts uniform, which favours no cluster
+        base = np.zeros_like(c) if gaussian else self._base_bias(1)
+        return (
+            Block(self.units[0], b, self._base_bias(0), lambda h: h @ w.T),
+            Block(self.units[1], c, base, lambda v: v @ w, squared=gaussian),
+        )
 
     def _layers(self) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
         return [self.weight], [self.visible_bias, self.hidden_bias]

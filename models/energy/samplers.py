@@ -1,4 +1,4 @@
-"""The negative phase: three ways to get the model's samples during training.
+"""The negative phase: ways to get the model's samples during training.
 
 A sampler is called with a model's `AnnealingPath` and the states of a batch of data, and returns
 the negative particles (Berglund 2017, §3.6.2). They differ in where their chains start.
@@ -12,7 +12,7 @@ import minigrad as mg
 from minigrad import Tensor
 from minigrad.arrays import Array, HostArray, devices
 from minigrad.data import check_counts
-from minigrad.models.energy.gibbs import Moves
+from minigrad.models.energy.gibbs import BlockGibbs, Moves
 
 AFFORDABLE_UNITS = 512  # up to here, 2,000 updates by tempering take under a minute on a CPU
 DEEP_STEPS = 5  # beyond that, with fewer steps of PCD a deep model grows modes that no chain visits
@@ -47,12 +47,38 @@ class PCD(CD):
     def _chains(self, data: Array, count: int) -> Array:
         """`count` chains: the stored ones, on the data's device, or else rows of the data."""
         if self.chains is None or self.chains.shape != (count, data.shape[1]):
-            return np.tile(data, (-(-count // len(data)), 1))[:count]
+            return repeated(data, count)
         return _beside(self.chains, data)
 
     def __call__(self, path: Moves, x: Array) -> Array:
         self.chains = Tensor(super().__call__(path, self._chains(x, self.n_chains)))
         return mg.raw(self.chains)
+
+
+class Hopping(PCD):
+    """PCD for two blocks, in which each chain is first offered the hidden state of a row of data.
+
+    Metropolis and Hastings's rule takes or leaves it. So the chains share themselves rightly among
+    the modes that hold data, even among tight clusters, which no short ladder of β's can join.
+    """
+
+    def __call__(self, path: Moves, x: Array) -> Array:
+        if not isinstance(path, BlockGibbs):
+            raise TypeError("hopping needs a machine with two blocks, such as an RBM")
+        rng, visible, hidden = mg.random.current(), path.kept, path.summed
+        a = hidden.input(x)
+
+        def log_weight(h: Array) -> Array:
+            """log P(h) − log q(h) + a constant, where q is the mean of P(h | v) over the rows."""
+            log_q = mg.logsumexp(h @ a.T - hidden.units.log_normalizer(a), axis=1)
+            return h @ hidden.bias + visible.units.log_normalizer(visible.input(h)) - log_q
+
+        h = hidden.units.sample(hidden.input(self._chains(x, self.n_chains)))
+        offer = hidden.units.sample(a[rng.integers(len(x), len(h), devices.device_of(x))])
+        gain = log_weight(offer) - log_weight(h)
+        h = np.where((np.log(rng.uniform_like(gain)) < gain)[:, None], offer, h)
+        self.chains = Tensor(visible.units.sample(visible.input(h)))
+        return super().__call__(path, x)
 
 
 class ParallelTempering(PCD):
@@ -103,6 +129,11 @@ class ParallelTempering(PCD):
 
     def _from_format_1(self, state: dict[str, Any]) -> dict[str, Any]:
         return {name: value for name, value in state.items() if name != "rounds"}
+
+
+def repeated(rows: Array, count: int) -> Array:
+    """`count` rows: the given ones, taken in turn."""
+    return np.tile(rows, (-(-count // len(rows)), 1))[:count]
 
 
 def _beside(stored: Tensor, x: Array) -> Array:

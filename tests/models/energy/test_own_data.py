@@ -65,6 +65,15 @@ def test_gaussian_units_learn_their_variance_on_raw_columns(options):
     np.testing.assert_allclose(rbm.sample(500, steps=20).std(axis=0), x.std(axis=0), rtol=0.2)
 
 
+def test_a_small_tight_cluster_keeps_its_share_in_samples_and_in_ais():
+    rng = np.random.default_rng(0)
+    x = rng.choice([-1, 1], (500, 1), p=[0.2, 0.8]) + 0.1 * rng.normal(size=(500, 10))
+    rbm = models.RBM(10, 8, visible="gaussian", seed=0).fit(x, epochs=120)
+    assert 0.05 < (rbm.sample(100, steps=20).mean(axis=1) < 0).mean() < 0.45
+    estimate = rbm.log_partition("ais", n_chains=300, steps=500)
+    assert abs(estimate - rbm.log_partition()) < 5 * estimate.stderr < 1
+
+
 def test_the_gradient_for_the_variance_is_that_of_the_likelihood():
     rbm, x = oracle.gaussian_rbm(), oracle.MEAN + oracle.SIGMA * [[1, -2], [0.5, 0.3]]
     (found,) = mg.gradients(rbm.loss(x), [rbm.scaler.log_std])
@@ -103,7 +112,7 @@ def test_a_table_with_holes_is_fitted_and_filled():
     x = clusters()[0]
     holes = np.random.default_rng(1).random(x.shape) < 0.2
     table = np.where(holes, np.nan, x)
-    rbm = models.RBM(4, 2, visible="gaussian", seed=0).fit(table, epochs=60, method="pcd")
+    rbm = models.RBM(4, 2, visible="gaussian", seed=0).fit(table, epochs=60)
     filled = rbm.impute(table, steps=40, means=True)
     np.testing.assert_array_equal(filled[~holes], x[~holes].astype(np.float32))
     assert np.sqrt(np.mean(((filled - x) / x.std(axis=0))[holes] ** 2)) < 0.5

@@ -10,7 +10,7 @@ import minigrad as mg
 from minigrad import Tensor, models
 from minigrad.models.energy import partition, samplers
 from minigrad.models.energy.dbm import Doubled
-from minigrad.models.energy.samplers import CD, PCD, ParallelTempering
+from minigrad.models.energy.samplers import CD, PCD, Hopping, ParallelTempering
 from minigrad.models.energy.units import Binary, Gaussian
 from tests.models.energy import oracle
 from tests.models.energy.oracle import chain_distribution, draw, follows, tiny
@@ -93,6 +93,24 @@ def test_tempering_crosses_between_modes_where_gibbs_sampling_cannot():
     start = np.zeros((1, 4), np.float32)
     assert PCD(k=150, n_chains=200)(rbm.path(), start).mean() < 0.01
     assert 0.3 < ParallelTempering(k=150, n_chains=200)(rbm.path(), start).mean() < 0.7  # 10⁻⁷
+
+
+@settings(max_examples=8)
+@given(oracle.rbms | oracle.dbms)
+def test_hopping_leaves_the_distribution_invariant_whatever_the_data(model):
+    p, sampler = chain_distribution(model), Hopping(n_chains=N)
+    sampler.chains = Tensor(draw(p, N))
+    assert follows(sampler(model.path(), draw(p[::-1], 3)), p)
+
+
+def test_hopping_weighs_modes_by_the_model_and_not_by_the_data():
+    rbm = models.RBM(4, 2)  # all on or all off, equally likely
+    rbm.load_state_dict(
+        {"weight": np.full((4, 2), 16), "visible_bias": [-16] * 4, "hidden_bias": [-32] * 2}
+    )
+    rows, sampler = np.float32([[0] * 4] * 4 + [[1] * 4]), Hopping(n_chains=1000)
+    ends = [sampler(rbm.path(), rows).mean() for _ in range(20)]
+    assert 0.4 < ends[-1] < 0.6  # Hoeffding: 10⁻⁸
 
 
 def gibbs_kernel(rbm):
