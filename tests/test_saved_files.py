@@ -1,6 +1,7 @@
 """Files of format 1, kept in `saved/`, still open and compute what they did when written."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -68,7 +69,7 @@ def test_a_saved_model_has_todays_attributes(name):
     today = fresh if data is None else new().fit(*data, **make.BRIEFLY)
     assert list(model.state_dict()) == list(today.state_dict())
     known = {*layout(fresh), *layout(today)}
-    known |= {path.replace("ParallelTempering", "PCD") for path in known}  # the stored default
+    known |= {re.sub("ParallelTempering|Hopping", "PCD", path) for path in known}  # as stored
     assert set(layout(model)) <= known
 
 

@@ -1,5 +1,6 @@
 """What all Boltzmann machines share: training, log Z, sampling, and filling in missing values."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Self, TypeAlias, Unpack
 
@@ -13,7 +14,7 @@ from minigrad.data import check_counts
 from minigrad.models.energy import partition
 from minigrad.models.energy.centring import Offsets, centre_gradients
 from minigrad.models.energy.gibbs import BlockGibbs, Clamped, SingleSiteGibbs
-from minigrad.models.energy.partition import Estimate, block_rows
+from minigrad.models.energy.partition import Estimate, block_rows, replayed
 from minigrad.models.energy.samplers import CD, Hopping, choose_sampler, default_sampler, repeated
 from minigrad.models.energy.scale import LearnedScale
 from minigrad.models.energy.units import Gaussian, Units
@@ -283,9 +284,9 @@ class EnergyModel(Model):
     def _run_chains(
         self, x: Array, steps: int, anneal: bool, clamped: Array | None = None
     ) -> Array:
-        path = self.path()
+        move = replayed(self.path().transition, steps)
         for step in range(steps):
-            x = path.transition(x, min(1.0, 2 * (step + 1) / steps) if anneal else 1.0, clamped)
+            x = move(x, min(1.0, 2 * (step + 1) / steps) if anneal else 1.0, clamped)
         return x
 
     def impute(self, data: ArrayLike, *, steps: int = 200, means: bool = False) -> HostArray:
@@ -320,8 +321,9 @@ class EnergyModel(Model):
         x, clamped = self._guess(rows, steps // 4)
         path, sampler, total = self.path(), default_sampler(self._width()), np.zeros_like(x)
         sampler.n_chains, kept = len(x), steps - steps // 2
+        move = replayed(functools.partial(sampler, Clamped(path, clamped)), steps)
         for step in range(steps // 4, steps):
-            x = sampler(Clamped(path, clamped), x)
+            x = move(x)
             if means and step >= steps // 2:
                 total = total + path.conditional_mean(x) / kept
         return total if means else x

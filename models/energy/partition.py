@@ -9,7 +9,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Self
+from typing import Self, TypeVar
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from minigrad.arrays import Array, HostArray, Operand, devices
 from minigrad.data import check_counts
 from minigrad.models.energy.gibbs import AnnealingPath
 
+Result = TypeVar("Result")
 CHEAP_UNITS = 20  # up to here, enumeration takes seconds and is the default
 CHEAP_UNITS_PER_ROW = 10  # the same, for a sum that each row of data needs for itself
 MOST_UNITS = 26  # past here, enumeration is refused
@@ -77,6 +78,11 @@ def block_rows(width: int, device: str | None) -> int:
     return max(1, (2**24 if (device or mg.get_device()) == "gpu" else 2**16) // width)
 
 
+def replayed(step: Callable[..., Result], count: int) -> Callable[..., Result]:
+    """`step` under `mg.jit`, if so many calls repay the recording."""
+    return mg.jit(step, strict=False) if count > 100 else step
+
+
 def log_sum_over_states(
     log_density: Callable[[Array], Array], n_units: int, device: str | None = None, width: int = 256
 ) -> Array:
@@ -114,7 +120,7 @@ def _log_weights(path: AnnealingPath, x: Array, betas: Sequence[float]) -> HostA
         gain = path.log_density(x, after) - path.log_density(x, before)
         return path.transition(x, after), total + gain
 
-    step = mg.jit(anneal, strict=False) if len(betas) > 100 else anneal
+    step = replayed(anneal, len(betas))
     total: Array = np.zeros_like(x[:, 0], dtype=np.float64)
     for before, after in itertools.pairwise(betas):
         x, total = step(x, total, before, after)
