@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.arrays import Array
+from minigrad.arrays import Array, devices
 from minigrad.arrays.devices import module_of
 from minigrad.arrays.kinds import StandIn
 from minigrad.arrays.types import Arguments, Function, Keywords
@@ -33,7 +33,7 @@ def where(condition: Any, *branches: Any) -> Array:
     if len(branches) != 2:
         raise ValueError("np.where takes both branches or neither")
     condition, a, b = operands(condition, *branches)
-    if np.isscalar(condition):  # CuPy takes no plain bool here
+    if not devices.is_array(raw(condition)):  # CuPy takes no plain bool here
         condition = module_of(a if isinstance(a, Tensor) else b).asarray(condition)
     return chosen(condition.detach() if isinstance(condition, Tensor) else condition, a, b)
 

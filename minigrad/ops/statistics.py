@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from minigrad.arrays import Array, devices
-from minigrad.core import is_tracked, primitive, raw
+from minigrad.core import is_tracked, raw
 from minigrad.core.dispatch import implements, unsupported
 from minigrad.ops.operands import arrays, operands, reduced_axes, reduced_last
 from minigrad.ops.slopes import with_value
@@ -102,17 +102,14 @@ def corrcoef(x: Any, y: Any = None, rowvar: bool = True) -> Array:
     return with_value(found, np.clip(raw(found), -1, 1))
 
 
-@primitive
-def weighted_counts(weights: Array, bins: Array, minlength: int) -> Array:
-    return np.bincount(bins, weights, minlength)
-
-
-weighted_counts.vjp(lambda g, out, weights, bins, minlength: g[bins])
-
-
 @implements(np.bincount)
 def bincount(x: Any, weights: Any = None, minlength: int = 0) -> Array:
     x, weights = operands(x, weights)
+    counts = np.bincount(raw(x), minlength=minlength)
     if weights is None:
-        return np.bincount(raw(x), minlength=minlength)
-    return weighted_counts(weights, x.astype(np.intp) if x.dtype == bool else x, minlength)
+        return counts
+    if weights.shape != x.shape:
+        raise ValueError(f"np.bincount got {x.shape} bins, but weights of shape {weights.shape}")
+    totals = np.zeros_like(weights, float, shape=counts.shape)
+    np.add.at(totals, raw(x).astype(np.intp), weights)
+    return totals

@@ -29,7 +29,7 @@ _quiet = np.errstate(divide="ignore", invalid="ignore")  # outside the support
 
 def _floats(*values: Values) -> list[Array]:
     """As float64 arrays. Beside a float32 array, a Python number would be rounded to float32."""
-    values = tuple(np.float64(v) if isinstance(v, int | float) else v for v in values)
+    values = tuple(np.float64(v) if type(v) in (int, float) else v for v in values)
     return [a.astype(float, copy=False) for a in arrays(*values)]
 
 

@@ -10,6 +10,7 @@ from tests.ops.table import ROWS
 from tests.ops.test_table import Case, assert_same
 
 READ_VALUES = {"nonzero", "flatnonzero", "argwhere", "allclose", "array_equal"}
+READ_VALUES |= {"array_equiv", "min_scalar_type", "shares_memory", "may_share_memory", "ix_"}
 
 
 @pytest.mark.filterwarnings("error:jit calls")
