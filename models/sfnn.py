@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Self, Unpack
+from typing import Any, Self, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -76,6 +76,7 @@ class SFNN(Model):
         default = "vimco" if branching and n_samples != 1 else "straight_through"
         self.estimator = stochastic.get_estimator(default if estimator is None else estimator)
         self.estimator.check(n_samples)
+        self._estimator_was_given = estimator is not None
         with self.rng:
             pairs = itertools.pairwise(sizes)
             self.layers = nn.ModuleList([nn.Linear(*n, device=device, dtype=dtype) for n in pairs])
@@ -88,6 +89,12 @@ class SFNN(Model):
         if output == "gaussian":
             self.target_scaler = Standardizer(sizes[-1], device, dtype)
             self.log_std = nn.Parameter(mg.zeros(sizes[-1], dtype, device))  # once standardised
+
+    def _from_format_1(self, state: dict[str, Any]) -> dict[str, Any]:
+        """A checkpoint of format 1 does not name its estimator, and had only this default."""
+        if not self._estimator_was_given:
+            self.estimator = stochastic.StraightThrough()
+        return state
 
     @property
     def distribution(self) -> Distribution:

@@ -128,6 +128,8 @@ class SequenceModel(Model):
         sides. `n_samples` counts chains or particles, for the models that need them.
         """
         check_counts(n_samples=n_samples, sweeps=sweeps, context=context)
+        if getattr(data, "ndim", 0) > 2 or (isinstance(data, list) and np.ndim(data[:1]) > 2):
+            raise ValueError("impute takes one sequence, not several: call it for each")
         known = self.distribution.check(mg.raw(data), "data", missing=True)
         x, effort = self._vectors(known).copy(), Effort(n_samples, sweeps, lookahead=context // 4)
         filled = x.copy() if means else x  # a draw must join up with the earlier ones

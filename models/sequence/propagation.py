@@ -30,7 +30,7 @@ def propagation_penalty(rnn: nn.RNN, outputs: Tensor, loss: Tensor) -> Array:
         errors[t - 1] += errors[t] * leak + (errors[t] * slope[t]) @ w
 
     norms = np.linalg.norm(errors, axis=-1)
-    reached = (norms > 0).astype(h.dtype)
+    reached: Array = (norms > 0).astype(h.dtype)
     unit = (errors / (norms + (norms == 0))[..., None]).astype(h.dtype)
     passed_back = Tensor((unit * slope).astype(h.dtype)) @ weight + Tensor(unit * leak)
     ratios: Array = np.linalg.norm(passed_back, axis=-1)

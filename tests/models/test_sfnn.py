@@ -12,6 +12,7 @@ import minigrad as mg
 from minigrad import nn, stochastic
 from minigrad.distributions import Categorical
 from minigrad.models import SFNN
+from minigrad.saving.saveable import restore
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.random((10, 3)), RNG.integers(0, 2, (10, 2))
@@ -235,6 +236,14 @@ def test_resuming_is_bit_for_bit(tmp_path):
     path = tmp_path / "checkpoint.npz"
     train(checkpoint=path, stop=lambda history: len(history) == 2)
     np.testing.assert_equal(train(checkpoint=path, resume=True).state_dict(), train().state_dict())
+
+
+def test_a_checkpoint_of_format_1_keeps_the_estimator_that_it_had():
+    """Such a file has an object's attributes, and not its class."""
+    for given, kept in [(None, stochastic.StraightThrough), ("vimco", stochastic.VIMCO)]:
+        model = SFNN([3, 4, 2], output="gaussian", estimator=given)
+        restore(model, {"estimator": {}, "n_stochastic": [4]})
+        assert type(model.estimator) is kept and model.n_stochastic == [4]
 
 
 def test_fitting_keeps_weights_that_were_loaded():

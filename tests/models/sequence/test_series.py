@@ -179,6 +179,7 @@ def test_learns_waves_and_a_copied_channel_from_data_with_holes():
         (lambda m: m.fit([WALK * np.inf]), "finite"),
         (lambda m: m.fit([WALK * 1e300]), "too large"),
         (lambda m: m.impute(WALK[:, :2]), "wrong width"),
+        (lambda m: m.impute([HOLED]), "one sequence"),
         (lambda m: m.impute(HOLED, context=0), "context"),
         (lambda m: m.log_likelihood([HOLED]), "NaN"),
         (lambda m: m.fill(WALK, np.arange(40) == 3, strategy="bayesian_mcmc"), "every value"),
