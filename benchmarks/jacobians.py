@@ -86,13 +86,15 @@ def per_example_row():
     return lambda: ours(weights, *batch)[0], [lambda: theirs(*arguments)[0]]
 
 
-def least_squares_row():
+def least_squares_row(wrap):
+    """The rival here is SciPy's own finite differences."""
     f, start = residuals(np, np.asarray), np.ones(3)
+    ours = wrap(mg.jacobian(f))
 
     def fit(jacobian):
         return scipy.optimize.least_squares(f, start, jacobian).x
 
-    return lambda: fit(mg.jacobian(f)), [lambda: fit("2-point")]
+    return lambda: fit(ours), [lambda: fit("2-point")]
 
 
 ROWS = {
@@ -101,7 +103,8 @@ ROWS = {
     "Jacobian of 5,000 residuals for 3 parameters": lambda: jacobian_row(residuals, np.ones(3)),
     "Jacobian 102×4 through an ODE solver": lambda: jacobian_row(trajectory, rng.uniform(1, 2, 4)),
     "256 per-example gradients": per_example_row,
-    "least_squares, against SciPy's finite differences": least_squares_row,
+    "least_squares, against SciPy's finite differences": lambda: least_squares_row(lambda f: f),
+    "the same, with the Jacobian under `jit`": lambda: least_squares_row(mg.jit),
 }
 
 

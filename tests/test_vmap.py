@@ -183,6 +183,14 @@ def test_any_matrix_product(shapes, axes):
     same(mg.vmap(np.matmul, axes)(*args), looped(np.matmul, axes)(*args))
 
 
+@pytest.mark.parametrize("kind", [np.array, mg.tensor])
+def test_ops_at_a_place_that_differs_by_row(kind):
+    def f(x):
+        return np.take(x, np.argmax(x)), mg.replace(W[0], np.argmax(x), x[0])
+
+    same(mg.vmap(f)(kind(X)), looped(f)(X))
+
+
 def test_a_product_with_a_sparse_matrix(no_loop):
     sparse = scipy.sparse.csr_array(np.tril(W))
     found = mg.vmap(lambda x: (x @ sparse, np.matmul(sparse, x), np.matmul(sparse, x[:, None])))(X)
@@ -408,6 +416,27 @@ def test_layers(name, no_loop, device):
         return mg.gradients(out, parameters, seed, retain_graph=True)
 
     same(mg.vmap(pull)(seeds), looped(pull)(seeds))
+
+
+@pytest.mark.filterwarnings("error:jit calls")
+@pytest.mark.parametrize("name", LAYERS)
+def test_layers_row_by_row_under_replay(name):
+    layer, call = LAYERS[name]()
+    parameters = list(layer.to(np.float64).parameters())
+    plain = mg.vmap(lambda x: mg.gradients(np.sin(call(x)).sum(), parameters))
+    replayed = mg.jit(plain)
+    for x in RNG.normal(size=(4, 2, 2, 3, 4)):
+        same(replayed(x), plain(x))
+
+
+@pytest.mark.filterwarnings("error:jit calls")
+@pytest.mark.parametrize("over", [lambda f: f, mg.vmap])
+def test_a_replay_catches_a_bad_label(over):
+    loss = mg.jit(over(lambda logits, labels: nn.cross_entropy(logits, labels)))
+    for _ in range(4):
+        loss(X, np.array([0, 1, 3]))
+    with pytest.raises(ValueError, match="label 4"):
+        loss(X, np.array([0, 4, 3]))
 
 
 @pytest.mark.parametrize("name", [name for name in LAYERS if name not in ("gru", "attention")])

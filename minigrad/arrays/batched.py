@@ -7,12 +7,12 @@ the rows, with the axes moved along by one. A function that has no rule is calle
 import functools
 import itertools
 import math
-from typing import Any, NoReturn, TypeGuard, cast
+from typing import Any, NoReturn, Self, TypeGuard, cast
 
 import numpy as np
 
 from minigrad.arrays import devices, kinds
-from minigrad.arrays.types import Arguments, Array, Function, Keywords, Raw
+from minigrad.arrays.types import Arguments, Array, Function, Index, Keywords, Raw
 
 # rule(batch, function, *args, **kwargs) gives the result, or NotImplemented to ask for the loop.
 RULES: dict[Function, Function] = {}
@@ -158,6 +158,9 @@ class Batched(kinds.StandIn):
             if len(rows) == len(args) and function.nout == 1:
                 return Batched(function(*rows), batch)
         return super()._apply(function, args, kwargs)
+
+    def __getitem__(self, index: Index) -> Self:
+        return self if index is ... else super().__getitem__(index)
 
     def apply(self, function: Function, args: Arguments, kwargs: Keywords) -> Any:
         rule, ufunc = RULES.get(function), getattr(function, "__self__", None)

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from minigrad.arrays import Array, Index, kinds
 from minigrad.arrays import indices as raw_indices
-from minigrad.arrays.devices import module_of, operand
+from minigrad.arrays.devices import asarray, device_of, module_of, operand
 from minigrad.core import Patch, Tensor, implements, raw
 from minigrad.guards.memory import frozen
 from minigrad.guards.views import ViewOp
@@ -63,6 +63,8 @@ def replace(x: ArrayLike, index: Index, values: ArrayLike) -> Array:
     """
     old, new = arrays(x, values)
     result = old.copy()
+    if not isinstance(result, Tensor):
+        result = kinds.able_to_hold(result, raw(new), index)
     if isinstance(new, Tensor) and not isinstance(result, Tensor):
         result = Tensor(result)
     result[index] = new
@@ -74,7 +76,7 @@ def take(a: Array, indices: Any, axis: int | None = None, *, mode: str = "raise"
     if axis is None:
         a, axis = a.ravel(), 0
     length = a.shape[normalize_axis_index(axis, a.ndim)]
-    indices = module_of(a).asarray(raw(indices))
+    indices = asarray(raw(indices), device_of(a))
     if indices.size == 0 or indices.dtype == bool:  # here booleans are 0 and 1, not a mask
         indices = indices.astype(np.intp)
     if mode == "wrap":
