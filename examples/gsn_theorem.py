@@ -14,13 +14,13 @@ from _figures import figure, log_scale, save_curves
 
 import minigrad as mg
 from minigrad import models
-from minigrad.arrays import Array
+from minigrad.arrays import HostArray
 
 CONNECTED = np.array([2, 9, 14, 6, 3, 5, 18, 25, 12, 6]) / 100
 SEPARATED = np.array([10, 20, 10, 0, 0, 0, 0, 15, 30, 15]) / 100
 
 
-def chain_limit(p: Array, n: int, reach: int, rng: np.random.Generator) -> Array:
+def chain_limit(p: HostArray, n: int, reach: int, rng: np.random.Generator) -> HostArray:
     """Where the chain ends up, exactly, after learning P(x | x̃) from `n` draws of `p`.
 
     The corruption adds a whole number from −reach to reach. The chain starts at the first draw.
@@ -33,10 +33,10 @@ def chain_limit(p: Array, n: int, reach: int, rng: np.random.Generator) -> Array
     # An x̃ that was never drawn still needs an answer: any value seen that could have caused it.
     counts += 1e-6 * corrupt * counts.any(axis=1, keepdims=True)
     denoise = (counts / np.maximum(counts.sum(axis=0), 1e-30)).T  # P(x | x̃)
-    return np.linalg.matrix_power(corrupt @ denoise, 2**20)[x[0]]
+    return np.asarray(np.linalg.matrix_power(corrupt @ denoise, 2**20)[x[0]])
 
 
-def total_variation(p: Array, q: Array) -> float:
+def total_variation(p: HostArray, q: HostArray) -> float:
     return float(np.abs(p - q).sum() / 2)
 
 
@@ -63,11 +63,11 @@ def discrete(run: Run, rng: np.random.Generator) -> dict[str, float]:
     return metrics
 
 
-def curve(n: int, rng: np.random.Generator) -> Array:
+def curve(n: int, rng: np.random.Generator) -> HostArray:
     """Points near a closed curve in ten dimensions: five harmonics of one angle."""
     angles = rng.uniform(0, 2 * np.pi, (n, 1)) * np.arange(1, 6)
     points = np.hstack([np.cos(angles), np.sin(angles)]) / np.tile(np.arange(1, 6), 2) ** 0.5
-    return points + 0.05 * rng.standard_normal((n, 10))
+    return np.asarray(points + 0.05 * rng.standard_normal((n, 10)))
 
 
 def continuous(run: Run, rng: np.random.Generator) -> dict[str, float]:
@@ -118,7 +118,7 @@ def vector_field(run: Run, rng: np.random.Generator) -> dict[str, float]:
         axes.set(xlabel="x1", ylabel="x2", aspect="equal")
         axes.legend(loc="upper right")
 
-    def error(estimate: Array) -> float:
+    def error(estimate: HostArray) -> float:
         return float(np.linalg.norm(estimate - exact) / np.linalg.norm(exact))
 
     gaussian = (spiral.mean(axis=0) - points) @ np.linalg.inv(np.cov(spiral.T) + std**2 * np.eye(2))

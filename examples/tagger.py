@@ -17,7 +17,7 @@ from _labels import keep_labels
 
 import minigrad as mg
 from minigrad import data, models, optim
-from minigrad.arrays import Array
+from minigrad.arrays import HostArray
 
 parser = flags(__doc__)
 parser.add_argument("--widths", type=positive, nargs="+", help="the Ladder's, from the bottom up")
@@ -31,9 +31,11 @@ COLOURS = np.array([[0.9, 0.2, 0.2], [0.2, 0.7, 0.3], [0.25, 0.45, 1.0], [0.95, 
 
 
 class Scenes(NamedTuple):
-    images: Array
-    labels: Array = None
-    groups: Array = None
+    """Images, with their classes and their pixels' true groups where those are known."""
+
+    images: HostArray
+    labels: HostArray = np.empty(0)
+    groups: HostArray = np.empty(0)
 
 
 def load(run: Run, name: str) -> tuple[Scenes, Scenes]:
@@ -43,7 +45,7 @@ def load(run: Run, name: str) -> tuple[Scenes, Scenes]:
     if name == "shapes":
         train, _ = data.shapes(args.rows or (50000 if args.paper else 12000), seed=0)
         test, groups = data.shapes(n_test, seed=2)
-        return Scenes(train), Scenes(test, None, groups)
+        return Scenes(train), Scenes(test, groups=groups)
     if name in ("texture1", "texture2"):
 
         def textured(split: str, rows: int, seed: int) -> Scenes:
@@ -60,7 +62,7 @@ def ami(model: models.Tagger, scenes: Scenes, n_iterations: int | None = None) -
     return float(models.adjusted_mutual_information(scenes.groups, found).mean())
 
 
-def draw(run: Run, model: models.Tagger, images: Array) -> None:
+def draw(run: Run, model: models.Tagger, images: HostArray) -> None:
     """Left: images and their groupings. Right: each iteration's beliefs about the first image."""
     masks, means = (array[:6] for array in model.group(images, n_iterations=5))
     images = images[:6]  # the other rows were only there for their batch statistics
@@ -119,7 +121,7 @@ def main(run: Run) -> None:
     binary = bool(np.isin(train.images, [0, 1]).all() and np.isin(test.images, [0, 1]).all())
     if not args.paper:
         widths, batch_size, lr = [256, 128], 16, 4e-3
-        epochs = 3 if test.groups is not None else math.ceil(1000 * batch_size / len(train.images))
+        epochs = 3 if test.groups.size else math.ceil(1000 * batch_size / len(train.images))
     elif binary:
         widths, epochs, batch_size, lr = [2000, 1000, 500], 100, 100, 4e-4
     else:
@@ -131,7 +133,7 @@ def main(run: Run) -> None:
         foreground=False if args.paper else None,
         seed=args.seed,
     )
-    metrics = {} if test.groups is None else {"untrained_ami": ami(model, test)}
+    metrics = {"untrained_ami": ami(model, test)} if test.groups.size else {}
     model.fit(
         train.images,
         epochs=args.epochs or epochs,
@@ -144,12 +146,12 @@ def main(run: Run) -> None:
     losses = [epoch["loss"] for epoch in model.history]
     save_curves(run.path("learning_curve.png"), {"training": losses}, "denoising cost per pixel")
     draw(run, model, test.images[:100])
-    if test.groups is not None:
+    if test.groups.size:
         by_iteration = {f"ami_iteration_{n}": ami(model, test, n) for n in range(1, 6)}
         metrics = (
             {"ami": by_iteration[f"ami_iteration_{model.n_iterations}"]} | metrics | by_iteration
         )
-    if test.labels is not None:
+    if test.labels.size:
         metrics |= classify(run, model, train, test)
     run.report(**metrics, denoising_cost=losses[-1])
 

@@ -29,7 +29,8 @@ def few_labels(load, each, spreading, seed):
         baseline = LabelSpreading(kernel="knn").fit(x, labels)
     else:
         baseline = make_pipeline(StandardScaler(), LogisticRegression()).fit(x[known], y[known])
-    return np.mean(ladder.predict(test_x) == test_y), baseline.score(test_x, test_y)
+    with np.errstate(invalid="ignore"):  # label spreading divides 0 by 0 where no label reaches
+        return np.mean(ladder.predict(test_x) == test_y), baseline.score(test_x, test_y)
 
 
 def valid_samples(kind, hidden, seed):

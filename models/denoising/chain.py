@@ -38,7 +38,7 @@ def redundancy(n_visible: int) -> float:
 
     A factorial P(x | x̃) fits only if x̃ leaves little doubt about x, and few columns leave more.
     """
-    return min(math.sqrt(n_visible / 256), 1)
+    return min(max(n_visible / 128, 1 / 8), 1)
 
 
 class Step(NamedTuple):
@@ -140,7 +140,8 @@ class DenoisingChain(Model):
         if x.ndim != 2 or x.shape[1] != self.n_visible:
             raise ValueError(f"expected rows of width {self.n_visible}, got shape {x.shape}")
         p, steps = self._distribution(), islice(self._walk(mg.raw(x)), self.walkback)
-        return -sum(p.log_prob(x, step.a, known) for step in steps).mean() / self.walkback
+        log_p: Array = np.stack([p.log_prob(x, step.a, known) for step in steps])
+        return -log_p.mean()
 
     def initialize(self, rows: Array) -> None:
         """Match each column's mean, or the tied weights spend the first epochs on explaining it."""
@@ -165,7 +166,7 @@ class DenoisingChain(Model):
         holes = devices.asarray(np.isnan(rows).sum(axis=0), "cpu")
         if holes.max() == len(rows):
             raise ValueError(f"column {holes.argmax()} of data is NaN in every row: leave it out")
-        means = np.nanmean(rows, axis=0) if holes.any() else None
+        means = np.nanmean(rows, axis=0) if holes.any() else 0.0
 
         def with_holes(batch: Tensor) -> Array:
             known = ~np.isnan(mg.raw(batch))
@@ -202,7 +203,7 @@ class DenoisingChain(Model):
             walk = self._walk(x) if known is None else self._walk(*self._from_noise(x))
             for number, step in enumerate(islice(walk, steps)):
                 states[number] = step.mean if means else step.sample
-        return devices.asarray(states, "cpu")
+        return np.asarray(devices.asarray(states, "cpu"))
 
     def sample(self, n: int, *, steps: int = 200, means: bool = False) -> HostArray:
         """`n` independent rows: the ends of chains that start from uniform noise."""
@@ -233,7 +234,8 @@ class DenoisingChain(Model):
         def average(x: Array) -> Array:
             walk = self._walk(*self._from_noise(np.tile(x, (n_chains, 1))))
             # Summed as standardised columns, which a large offset cannot round away.
-            total = sum(self.scaler(step.mean) for step in islice(walk, steps // 4, steps))
+            kept = (self.scaler(step.mean) for step in islice(walk, steps // 4, steps))
+            total = sum(kept, next(kept))
             mean = total.reshape(n_chains, *x.shape).mean(axis=0) / (steps - steps // 4)
             return np.where(np.isnan(x), self.scaler.restore(mean), x)
 

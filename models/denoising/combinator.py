@@ -3,13 +3,12 @@
 Arrays are (rows, units) or (rows, channels, height, width). A channel counts as one unit.
 """
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import DTypeLike
 
 import minigrad as mg
 from minigrad import nn
-from minigrad.arrays import Array
+from minigrad.arrays.types import Array, Function, Raw
 
 EPS = 1e-10  # added to every variance, as in the Ladder's original code
 
@@ -24,15 +23,15 @@ def per_unit(shape: tuple[int, ...]) -> tuple[int, ...]:
     return (shape[0], *[1] * (len(shape) - 1))
 
 
-def _unit_dots(a: Array, b: Array) -> Array:
+def _unit_dots(a: Raw, b: Raw) -> Raw:
     """Σ a·b for each unit, without an array of the products."""
-    if a.ndim == 2:
-        return np.einsum("ru,ru->u", a, b)
-    return np.einsum("ruhw,ruhw->u", a, b)[:, None, None]
+    dots: Raw = np.einsum("ru,ru->u" if a.ndim == 2 else "ruhw,ruhw->u", a, b)
+    return dots.reshape(per_unit(a.shape[1:]))
 
 
-def _unit_sums(a: Array) -> Array:
-    return a.sum(axis=batch_axes(a)).reshape(per_unit(a.shape[1:]))
+def _unit_sums(a: Raw) -> Raw:
+    sums: Raw = a.sum(axis=batch_axes(a))
+    return sums.reshape(per_unit(a.shape[1:]))
 
 
 @mg.fused
@@ -42,7 +41,7 @@ def expressive(u: Array, a: Array) -> Array:
 
 
 @expressive.fast
-def _(u: Array, a: Array) -> Any:
+def _(u: Raw, a: Raw) -> tuple[Raw, Function]:
     # σ(x) = ½ + ½·tanh(x/2). The halves go into the coefficients, which are few.
     t = u * (a[1] / 2)
     t += a[2] / 2
@@ -51,7 +50,7 @@ def _(u: Array, a: Array) -> Any:
     out += u * a[3]
     out += a[4] + a[0] / 2
 
-    def backward(g: Array, wanted: Any) -> Any:
+    def backward(g: Raw, wanted: object) -> tuple[Raw, Raw]:
         inner = t * t
         np.subtract(1, inner, out=inner)
         inner *= g  # times a₁/4, this is the gradient of the sigmoid's argument
@@ -83,7 +82,7 @@ class Combinator(nn.Module):
         shape: tuple[int, ...],
         bounded: bool = False,
         device: str | None = None,
-        dtype: Any = np.float32,
+        dtype: DTypeLike = np.float32,
     ):
         self.bounded = bounded
         self.mean = nn.Parameter(mg.zeros((5, *per_unit(shape)), dtype, device))
@@ -102,18 +101,18 @@ def denoising_cost(denoised: Array, clean: Array) -> Array:
     z = (clean − m)/s with the batch's mean m and deviation s, and ẑ_BN = (ẑ − m)/s is put on the
     same scale, so m cancels. The gradient also flows into `clean`, and through s.
     """
-    variance = np.var(clean, axis=batch_axes(clean), keepdims=True)
-    return np.mean((denoised - clean) ** 2 / (variance + EPS))
+    variance = clean.var(axis=batch_axes(clean), keepdims=True)
+    return ((denoised - clean) ** 2 / (variance + EPS)).mean()
 
 
 @denoising_cost.fast
-def _(denoised: Array, clean: Array) -> Any:
+def _(denoised: Raw, clean: Raw) -> tuple[Raw, Function]:
     count = clean.size // clean.shape[1]
     error, centred = denoised - clean, clean - _unit_sums(clean) / count
     precision = 1 / (_unit_dots(centred, centred) / count + EPS)
     costs = _unit_dots(error, error) * precision
 
-    def backward(g: Array, wanted: Any) -> Any:
+    def backward(g: Raw, wanted: object) -> tuple[Raw, Raw]:
         scale = g * (2 / clean.size) * precision
         for_denoised, for_clean = error * scale, centred * (scale * costs / -count)
         for_clean -= for_denoised

@@ -12,7 +12,7 @@ from minigrad.models.denoising.corruption import Corruption, GaussianCorruption
 class DAE(DenoisingChain):
     """h = σ(x̃ Wᵀ + c) and a = h W + b: one hidden layer, with tied weights.
 
-    corruption: in the data's units. By default salt-and-pepper 0.4, and less below 256 columns; for
+    corruption: in the data's units. By default salt-and-pepper 0.4, and less below 128 columns; for
                 a Gaussian output, Gaussian noise of half of each column's standard deviation.
     output:     "bernoulli" for rows in [0, 1], or "gaussian" for real numbers in any units.
     walkback:   the number of steps of the chain that `loss` trains on.

@@ -34,11 +34,11 @@ def _ami(first: HostArray, second: HostArray, log_factorial: HostArray) -> float
         return 1.0
 
     def log_choose(whole: HostArray | int, part: HostArray) -> HostArray:
-        return log_factorial[whole] - log_factorial[part] - log_factorial[whole - part]
+        return np.asarray(log_factorial[whole] - log_factorial[part] - log_factorial[whole - part])
 
     def information(shared: HostArray, a: HostArray, b: HostArray) -> HostArray:
         """The term of I for two groups of sizes a and b that have `shared` elements in common."""
-        return shared / n * np.log(n * np.maximum(shared, 1) / (a * b))
+        return np.asarray(shared / n * np.log(n * np.maximum(shared, 1) / (a * b)))
 
     table = np.bincount(first * len(b) + second, minlength=len(a) * len(b)).reshape(len(a), -1)
     mutual = information(table, a[:, None], b).sum()
@@ -77,4 +77,5 @@ def top_k_error(probabilities: ArrayLike, labels: ArrayLike) -> HostArray:
     labels = check_label_sets(labels, n_rows, n_classes, allow_unlabelled=False)
     ranks = np.argsort(np.argsort(-probabilities, axis=1, kind="stable"), axis=1)
     k = 1 + np.count_nonzero(np.diff(np.sort(labels, axis=1), axis=1), axis=1)
-    return np.mean(np.take_along_axis(ranks, labels, axis=1) >= k[:, None], axis=1)
+    missed: HostArray = np.take_along_axis(ranks, labels, axis=1) >= k[:, None]
+    return np.asarray(missed.mean(axis=1))

@@ -25,7 +25,7 @@ class GSN(DenoisingChain):
 
     n_hidden:          the widths of the hidden layers, from the bottom.
     walkback:          the number of steps that `loss` trains on; by default twice the depth.
-    pre_noise:         the standard deviation of η_in: by default 2, and less for under 256 bits.
+    pre_noise:         the standard deviation of η_in: by default 2, and less for under 128 bits.
     post_noise:        that of η_out, with the same default.
     noisy_first_layer: whether h₁ has noise too. In the published model it has none.
 

@@ -7,14 +7,14 @@
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple, Self, Unpack
+from typing import NamedTuple, Self, Unpack, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 import minigrad as mg
 from minigrad import Tensor, nn, optim
-from minigrad.arrays import Array, HostArray
+from minigrad.arrays.types import Array, HostArray, Raw
 from minigrad.data.checks import as_numbers, check_labels, flatten
 from minigrad.models.denoising.combinator import (
     EPS,
@@ -220,7 +220,8 @@ class Ladder(Model):
             if weight := self.denoising[layer]:
                 error = denoising_cost if layer else nn.mse_loss  # the input is not normalised
                 costs.append(weight * error(denoised, clean.before[layer]))
-        return optim.sum_parts(supervised=supervised, denoising=sum(costs))
+        parts = {"supervised": supervised, "denoising": sum(costs[1:], costs[0])}
+        return optim.sum_parts(**cast(dict[str, Tensor], parts))
 
     def _noise(self, *batches: Array) -> list[list[Array]]:
         """For each batch, Gaussian noise for the input and for every layer."""
@@ -231,7 +232,7 @@ class Ladder(Model):
             for draws, rows in zip(noise, map(len, batches), strict=True):
                 # Convolutions keep the batch last in memory, and adding across layouts is slow.
                 batch_axis = 0 if rung.dense else len(shape)
-                draw = normal((*shape[:batch_axis], rows, *shape[batch_axis:]))
+                draw = cast(Raw, normal((*shape[:batch_axis], rows, *shape[batch_axis:])))
                 draws.append(self.hidden_corruption.std * np.moveaxis(draw, batch_axis, 0))
         return noise
 
@@ -311,7 +312,7 @@ class Ladder(Model):
 
     def predict(self, data: ArrayLike) -> HostArray:
         """The most probable class of each row."""
-        return self.predict_proba(data).argmax(axis=1)
+        return np.asarray(self.predict_proba(data).argmax(axis=1))
 
     def _shaped(self, x: Array) -> Array:
         """Flat rows or images, in the shape of the input layer."""
@@ -330,8 +331,9 @@ class Ladder(Model):
     def _images(self, x: ArrayLike) -> Array:
         """A user's rows or images, checked, on the model's device."""
         x = as_numbers(mg.raw(x), "data")
-        x = flatten(self._shaped(x) if x.ndim > 2 else x)
-        return self._shaped(self._rows(x, math.prod(self.network.shapes[0])))
+        if x.ndim > 2:
+            self._shaped(x)  # refuses, say, images with their channels last
+        return self._shaped(self._rows(flatten(x), math.prod(self.network.shapes[0])))
 
 
 def _cost_weights(

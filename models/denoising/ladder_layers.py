@@ -90,7 +90,8 @@ class Rung(nn.Module):
         self.up, self.shift, self.gain, self.dense = up, shift, gain, dense
 
     def forward(self, h: Array) -> Array:
-        return self.up(h.reshape(len(h), -1) if self.dense and h.ndim > 2 else h)
+        out: Array = self.up(h.reshape(len(h), -1) if self.dense and h.ndim > 2 else h)
+        return out
 
 
 def is_count(value: object) -> TypeGuard[int]:
@@ -118,8 +119,8 @@ def plan(description: Description, below: Shape, device: str | None, dtype: DTyp
     match description:
         case units if is_count(units):
             n_in, n_out = math.prod(below), int(units)
-            up = partial(dense, n_in, n_out, device, dtype)
-            return Layer((n_out,), up, partial(dense, n_out, n_in, device, dtype))
+            linear = partial(dense, device=device, dtype=dtype)
+            return Layer((n_out,), partial(linear, n_in, n_out), partial(linear, n_out, n_in))
         case "pool" | "mean" | ["conv", *_] if len(below) != 3:
             raise ValueError(f"the layer {description!r} needs images, not the shape {below}")
         case "pool":

@@ -5,9 +5,9 @@ Each kind of data has its corruption, its cost, and its two `hints` on how to im
 """
 
 import math
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 import minigrad as mg
 from minigrad import nn
@@ -37,7 +37,8 @@ class BernoulliMixture(nn.Module):
     def cost(self, x: Array, means: Array, masks: Array) -> Array:
         """The mean of −log q(x), with q kept 10⁻⁴ away from 0 and 1."""
         on = (masks * means).sum(axis=0) * (1 - 2e-4) + 1e-4
-        return -np.log(on * (2 * x - 1) + (1 - x)).mean()
+        log_q: Array = np.log(on * (2 * x - 1) + (1 - x))
+        return -log_q.mean()
 
 
 class GaussianMixture(nn.Module):
@@ -46,7 +47,7 @@ class GaussianMixture(nn.Module):
     The corruption adds Gaussian noise with standard deviation `noise`.
     """
 
-    def __init__(self, noise: float, device: str | None = None, dtype: Any = np.float32):
+    def __init__(self, noise: float, device: str | None = None, dtype: DTypeLike = np.float32):
         self.corruption = GaussianCorruption(noise)
         self.log_variance = nn.Parameter(mg.full((), math.log(0.1), dtype, device))
 

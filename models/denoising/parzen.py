@@ -8,28 +8,28 @@ below grey ones. The work is in float64 on the default device, a block of rows a
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 import minigrad as mg
 from minigrad import data
-from minigrad.arrays import Array, devices
+from minigrad.arrays import Array, HostArray, devices
 
 _BLOCK = 2**21  # distances held at a time
 
 
-def parzen_log_likelihood(centres: Any, x: Any, bandwidth: float) -> Array:
+def parzen_log_likelihood(centres: ArrayLike, x: ArrayLike, bandwidth: float) -> HostArray:
     """log p(x) in nats for each row of `x`, with s = `bandwidth` and the rows cᵢ of `centres`."""
     if not 0 < bandwidth < math.inf:
         raise ValueError(f"the bandwidth must be positive, got {bandwidth}")
     centres, x = _checked(centres, x)
     parts = [mg.logsumexp(d / (-2 * bandwidth**2), axis=1) for d in _distances(centres, x)]
     constant = math.log(len(centres)) + x.shape[1] * math.log(bandwidth * math.sqrt(2 * math.pi))
-    return devices.asarray(np.concatenate(parts), "cpu") - constant
+    return np.asarray(devices.asarray(np.concatenate(parts), "cpu") - constant)
 
 
-def parzen_bandwidth(centres: Any, validation: Any) -> float:
+def parzen_bandwidth(centres: ArrayLike, validation: ArrayLike) -> float:
     """The bandwidth that maximises the likelihood of `validation`. Keep test data out of it.
 
     The derivative in s vanishes where D·s² is the mean squared distance to the centres, weighted
@@ -50,7 +50,7 @@ def parzen_bandwidth(centres: Any, validation: Any) -> float:
     return math.sqrt(variance)
 
 
-def _checked(centres: Any, x: Any) -> tuple[Array, Array]:
+def _checked(centres: ArrayLike, x: ArrayLike) -> tuple[Array, Array]:
     centres = data.check_rows(mg.raw(centres), name="centres")
     return centres, data.check_rows(mg.raw(x), centres.shape[1])
 

@@ -1,7 +1,7 @@
 """A semi-supervised classifier and an imputer for scikit-learn. Only this module needs it."""
 
 from collections.abc import Sequence
-from typing import Self
+from typing import Self, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,6 +12,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from minigrad.arrays import HostArray
+from minigrad.models.denoising.corruption import GaussianCorruption
 from minigrad.models.denoising.dae import DAE
 from minigrad.models.denoising.ladder import Ladder
 
@@ -84,7 +85,7 @@ class LadderClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     def predict(self, X: ArrayLike) -> HostArray:
         """The most probable class of each row."""
         best = self.predict_proba(X).argmax(axis=1)
-        return np.take(self.classes_, best)
+        return np.asarray(self.classes_[best])
 
     def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
         """The accuracy on the labelled rows, so that cross-validation can take unlabelled ones."""
@@ -138,7 +139,7 @@ class DenoisingImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):  
     def _filled(self, rows: HostArray, steps: int = 80) -> HostArray:
         """Like `DAE.impute`, but every row meets the same noise, as a transformer must repeat."""
         dae, missing, rng = self.dae_, np.isnan(rows), np.random.default_rng(0)
-        std = dae.corruption.std * dae.scaler.scale.numpy()
+        std = cast(GaussianCorruption, dae.corruption).std * dae.scaler.scale.numpy()
         x, total = np.where(missing, dae.scaler.mean.numpy(), rows), np.zeros(rows.shape)
         for step in range(steps):
             noise = std * rng.standard_normal((4, 1, len(std)))

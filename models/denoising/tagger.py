@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import NamedTuple, Self, Unpack
+from typing import NamedTuple, Self, Unpack, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -110,7 +110,7 @@ class Tagger(Model):
         `noisy` and the means are in the model's own units: those of `scaler(data)`.
         """
         shape, normalize = masks.shape, self.network.normalize
-        means = np.broadcast_to(self.data_mean, shape)
+        means: Array = np.broadcast_to(self.data_mean, shape)
         even = 1 / self.n_groups
         for _ in range(n_iterations):
             delta_z, likelihood = self.mixture.hints(noisy, means, masks)
@@ -141,8 +141,9 @@ class Tagger(Model):
         """The denoising cost, −log q(x | x̃), as a mean over elements, rows and iterations."""
         x = self._batch(batch)
         steps = self._infer(self.mixture.corruption(x, self.rng))
-        cost = sum(self.mixture.cost(x, step.means, step.masks) for step in steps) / len(steps)
-        return cost + np.log(abs(mg.raw(self.scaler.scale)[0]))  # a density in the data's units
+        costs: Array = np.stack([self.mixture.cost(x, step.means, step.masks) for step in steps])
+        # The cost of a density moves with the data's units.
+        return costs.mean() + np.log(abs(mg.raw(self.scaler.scale)[0]))
 
     def class_loss(self, batch: ArrayLike, labels: ArrayLike) -> Array:
         """The last iteration's cross-entropy on corrupted rows. `labels` is (rows, objects)."""
@@ -152,7 +153,8 @@ class Tagger(Model):
             labels = mg.tensor(labels, device=self.device)
         scores = self._class_scores(self._infer(self.mixture.corruption(x, self.rng))[-1])
         columns = labels.reshape(len(x), -1).T
-        return sum(nn.cross_entropy(scores, column) for column in columns) / len(columns)
+        costs: Array = np.stack([nn.cross_entropy(scores, column) for column in columns])
+        return costs.mean()
 
     def _class_scores(self, beliefs: Beliefs) -> Array:
         """The log of each class's probability summed over the groups, leaving out "no object"."""
@@ -188,8 +190,9 @@ class Tagger(Model):
                 raise ValueError("some row must have labels, and a row has all of them or none")
 
         def with_labels(batch: Tensor, examples: Tensor, classes: Tensor) -> Array:
-            denoising, classification = self.loss(batch), self.class_loss(examples, classes)
-            return optim.sum_parts(denoising=denoising, supervised=class_weight * classification)
+            parts = {"denoising": self.loss(batch)}
+            parts["supervised"] = class_weight * self.class_loss(examples, classes)
+            return optim.sum_parts(**cast(dict[str, Tensor], parts))
 
         recipe = Recipe(
             lr=default_rate(self, 1e-3),
@@ -270,7 +273,7 @@ class Tagger(Model):
 
     def predict(self, data: ArrayLike) -> HostArray:
         """The most probable class of each row."""
-        return self.predict_proba(data).argmax(axis=1)
+        return np.asarray(self.predict_proba(data).argmax(axis=1))
 
     def _n_classes(self) -> int:
         if self.n_classes is None:
@@ -279,7 +282,8 @@ class Tagger(Model):
 
     def _batch(self, x: ArrayLike) -> Array:
         """A tensor is trusted, since looking at its values would make a GPU wait."""
-        x = flatten(self.as_input(x)) if isinstance(x, Tensor) else Tensor(self._checked(x))
+        x = self.as_input(x) if isinstance(x, Tensor) else Tensor(self._checked(x))
+        x = x.reshape(len(x), -1) if x.ndim > 2 else x
         if x.shape[1:] != (self.sizes[0],):
             raise ValueError(f"expected rows of {self.sizes[0]} values, got the shape {x.shape}")
         return self.scaler(x)

@@ -97,7 +97,6 @@ VARIANTS = {
 # By name: the model's key in `make.MODELS`, and the options of its `fit`.
 FITS = {name: (name, {}) for name in MODELS if name != "one_gram"} | {
     "rbm_cd": ("rbm", {"method": "cd", "k": (1, 3), "momentum": 0.5}),
-    "tagger": ("tagger", {"lr": 1e-3}),  # the rate that the file was written with
     "rbm_tempering": ("rbm", {"method": "tempering"}),
 }
 
