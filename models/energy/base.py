@@ -237,10 +237,7 @@ class EnergyModel(Model):
                         f"an exact log Z would enumerate {n_units} binary units, and the limit is "
                         f'{partition.MOST_UNITS}: use method="ais"'
                     )
-                total = partition.log_sum_over_states(
-                    log_density, int(n_units), self.device, self._width()
-                )
-                return Estimate(float(total))
+                return Estimate(float(self._log_sum(log_density, int(n_units))))
             if method == "ais":
                 return partition.ais(path, n_chains, steps)
             if method == "reverse_ais":
@@ -251,6 +248,16 @@ class EnergyModel(Model):
                     states = self._chain_states(self._start(start)[:n_chains])
                 return partition.reverse_ais(path, states, steps)
         raise ValueError(f'unknown method {method!r}: use "auto", "exact", "ais" or "reverse_ais"')
+
+    def _log_sum(self, log_density: Callable[[Array], Array], n_units: int) -> Array:
+        """The terms have the model's precision, as a row's energy has, and the sum has float64."""
+        dtype = self.dtype
+
+        def terms(x: Array) -> Array:
+            return log_density(x.astype(dtype)).astype(np.float64)
+
+        width = self._width() * dtype.itemsize // 8  # in float64's
+        return partition.log_sum_over_states(terms, n_units, self.device, max(width, 1))
 
     def _log_z(self, given: float | None) -> float:
         return float(self.log_partition() if given is None else given)

@@ -72,10 +72,10 @@ class Estimate(float):
 def block_rows(width: int, device: str | None) -> int:
     """How many rows to work on at once, if each needs `width` numbers.
 
-    A CPU is fastest on a block that stays in its cache. A GPU pays for each kernel launch, so it
+    A CPU is fastest on a block that the allocator reuses. A GPU pays for each kernel launch, so it
     gets the most that leaves room for a few float64 temporaries: 128 MB each.
     """
-    return max(1, (2**24 if (device or mg.get_device()) == "gpu" else 2**16) // width)
+    return max(1, (2**24 if (device or mg.get_device()) == "gpu" else 2**14) // width)
 
 
 def replayed(step: Callable[..., Result], count: int) -> Callable[..., Result]:
