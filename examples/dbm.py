@@ -29,7 +29,7 @@ def main(run: Run) -> None:
     if args.first_layer:
         dbm.grow_from(load_rbm(args.first_layer, dbm.sizes))
     elif args.pretrain_epochs != 0:
-        epochs = args.pretrain_epochs or (10 if large else None)
+        epochs = args.pretrain_epochs or (10 if large else args.epochs)
         dbm.pretrain(images.train, epochs=epochs, **run.training("pretraining"))
 
     def evaluate() -> dict[str, float]:
