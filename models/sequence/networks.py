@@ -74,7 +74,7 @@ class Reader(nn.Module):
         """
         last, *memory = map(Tensor, state)
         inputs, is_lstm = np.concatenate([last, x]), len(memory) == 2
-        h, after = self.rnn(inputs[1:], tuple(memory) if is_lstm else memory[0], lengths)
+        h, after = self.rnn(x, tuple(memory) if is_lstm else memory[0], lengths)
         before = nn.dropout(np.concatenate([memory[0][-1:], h[:-1]]), self.dropout, noisy)
         summaries = np.concatenate([before, inputs[:-1]], axis=-1) if self.shortcut else before
         end = -1 if lengths is None else (lengths, np.arange(len(lengths)))

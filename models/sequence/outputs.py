@@ -49,7 +49,8 @@ class Steps(Distribution):
 
     def log_prob(self, x: Array, a: Array, known: Array | None = None) -> Array:
         """The log-probability of the entries of x that are not NaN."""
-        return super().log_prob(x, a, ~np.isnan(x))
+        known = ~np.isnan(x)
+        return (self.log_terms(np.where(known, x, 0), a) * known).sum(axis=-1)
 
     def complete(self, x: Array, a: Array, means: bool = False) -> Array:
         """x with its missing entries drawn, or set to their means, given the others."""
@@ -100,6 +101,9 @@ class Symbols(Steps, Categorical):
         numbers = stored[..., None].astype(np.float32)
         one_hot: Array = numbers == devices.module_of(stored).arange(self.size, dtype=np.float32)
         return one_hot.astype(dtype) + (0 * numbers).astype(dtype)  # 0 × NaN is NaN
+
+    def log_prob(self, x: Array, a: Array, known: Array | None = None) -> Array:
+        return self.log_terms(np.fmax(x, 0), a).sum(axis=-1)  # a row of NaN becomes one of 0
 
     def from_vectors(self, x: Array) -> Array:
         return x.argmax(axis=-1)
