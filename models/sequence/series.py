@@ -38,17 +38,16 @@ class Reals(Steps, nn.Module):
 
     def check(self, sequence: ArrayLike, name: str, missing: bool) -> HostArray:
         series = data.check_rows(sequence, self.size, missing=missing, name=name)
-        if (np.abs(series) > math.sqrt(np.finfo(self.loadings.dtype).max)).any():
-            size, dtype = np.nanmax(np.abs(series)), self.loadings.dtype
+        size, dtype = float(np.fmax.reduce(np.abs(series), axis=None)), self.loadings.dtype
+        if size > math.sqrt(np.finfo(dtype).max):
             raise ValueError(f"{name} holds a value of size {size:g}, too large for {dtype}")
         return series
 
     def measure(self, sequences: Sequence[HostArray]) -> HostArray:
         """Fit each channel's AR(1) process. The bias is then best left at 0."""
         self.scaler.measure(np.concatenate(sequences))
-        changes = (
-            np.concatenate([np.diff(x, axis=0) for x in sequences]) / self.scaler.scale.numpy()
-        )
+        scale = self.scaler.scale.numpy()
+        changes = np.concatenate([np.diff(x, axis=0) for x in sequences]) / scale
         counts = (~np.isnan(changes)).sum(axis=0)
         correlation = 1 - np.nansum(changes**2, axis=0) / np.maximum(2 * counts, 1)
         correlation = np.clip(np.where(counts > 0, correlation, 0.5), 0, 1 - 1e-6)
@@ -56,9 +55,8 @@ class Reals(Steps, nn.Module):
         # The factors start as the changes' principal components.
         changes = np.nan_to_num(changes) / np.sqrt(2 - 2 * correlation)
         variances, axes = np.linalg.eigh(changes.T @ changes / max(len(changes), 1))
-        loadings = (axes * np.sqrt(np.maximum(variances, 0.01)))[:, ::-1][
-            :, : self.loadings.shape[1]
-        ]
+        components = (axes * np.sqrt(np.maximum(variances, 0.01)))[:, ::-1]
+        loadings = components[:, : self.loadings.shape[1]].copy()
         self.loadings.edit()[...] = devices.asarray(loadings, self.loadings.device)
         return np.zeros(self.n_outputs)
 
