@@ -5,7 +5,7 @@ from the base to it, and takes them again when the base has changed.
 """
 
 import functools
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from minigrad.arrays import Array
 from minigrad.arrays.kinds import memory_of
@@ -87,7 +87,7 @@ class ViewOp(Primitive):
     needs_values = False
 
     @classmethod
-    def of(cls, forward: Function, selects: bool = False) -> Self:
+    def of(cls, forward: Function, selects: bool = False) -> Primitive:
         op = cls(forward, selects=selects)
         functools.update_wrapper(op, forward, updated=())
         return op

@@ -1,9 +1,11 @@
 """Choosing between values entry by entry. What is not chosen gets no gradient, and leaks no NaN."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from minigrad.arrays import Array, devices
 from minigrad.arrays.devices import module_of
@@ -26,7 +28,7 @@ chosen.vjp(2)(lambda g, out, condition, a, b: np.where(raw(condition), 0, g))
 
 
 @implements(np.where)
-def where(condition: Any, *branches: Any) -> Array:
+def where(condition: ArrayLike, *branches: ArrayLike) -> Array | tuple[Array, ...]:
     """`a` where the condition holds and `b` elsewhere."""
     if not branches:
         return np.nonzero(raw(condition))
@@ -39,7 +41,9 @@ def where(condition: Any, *branches: Any) -> Array:
 
 
 @implements(np.select)
-def select(condlist: Any, choicelist: Any, default: Any = 0) -> Array:
+def select(
+    condlist: Sequence[ArrayLike], choicelist: Sequence[ArrayLike], default: ArrayLike = 0
+) -> Array:
     if len(condlist) != len(choicelist):
         raise ValueError("np.select needs one choice for each condition")
     *choices, default = arrays(*choicelist, default)
@@ -62,17 +66,17 @@ def _on_all(piece: Function, x: Array, args: Arguments, kw: Keywords) -> Any:
 
 
 @implements(np.piecewise)
-def piecewise(x: Any, condlist: Any, funclist: Any, *args: Any, **kw: Any) -> Array:
+def piecewise(x: ArrayLike, condlist: Any, funclist: Any, *args: object, **kw: object) -> Array:
     """Each function is given the entries that meet its condition. The last such condition wins."""
     x = arrays(x)[0]
     single = not isinstance(condlist, list | tuple) and np.ndim(condlist) <= x.ndim
     single = single or (x.ndim > 0 and np.isscalar(condlist[0]))
     conditions = [raw(c).astype(bool) for c in arrays(x, *([condlist] if single else condlist))[1:]]
     if len(funclist) == len(conditions) + 1:
-        conditions.append(~functools.reduce(np.logical_or, conditions))
+        conditions.append(np.logical_not(functools.reduce(np.logical_or, conditions)))
     if len(funclist) != len(conditions):
         raise ValueError("np.piecewise needs a function for each condition, and at most one more")
-    y = np.zeros_like(raw(x))
+    y: Array = np.zeros_like(raw(x))
     for condition, piece in zip(conditions, funclist, strict=True):
         if isinstance(condition, StandIn):  # `jit` and `vmap` cannot gather entries by a mask
             values = _on_all(piece, x, args, kw) if callable(piece) else piece
@@ -86,7 +90,12 @@ def piecewise(x: Any, condlist: Any, funclist: Any, *args: Any, **kw: Any) -> Ar
 
 @implements(np.clip)
 def clip(
-    a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None
+    a: ArrayLike,
+    a_min: ArrayLike | None = None,
+    a_max: ArrayLike | None = None,
+    *,
+    min: ArrayLike | None = None,
+    max: ArrayLike | None = None,
 ) -> Array:
     """Entries on a bound keep their whole gradient, as in PyTorch."""
     a, low, high = operands(a, min if a_min is None else a_min, max if a_max is None else a_max)
@@ -98,7 +107,13 @@ def clip(
 
 
 @implements(np.nan_to_num)
-def nan_to_num(x: Array, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Array:
+def nan_to_num(
+    x: Array,
+    *,
+    nan: ArrayLike = 0.0,
+    posinf: ArrayLike | None = None,
+    neginf: ArrayLike | None = None,
+) -> Array:
     if x.dtype.kind != "f":
         return x.copy()
     largest = float(np.finfo(x.dtype).max)

@@ -1,10 +1,11 @@
 """Functions known at sample points: slopes, integrals, interpolation and polynomial fits."""
 
 import warnings
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.typing import ArrayLike
 
 from minigrad.arrays import Array, Axes, devices
 from minigrad.arrays.devices import module_of
@@ -40,11 +41,13 @@ def _slopes(f: Array, x: Array, edge_order: int) -> Array:
         first, last = (f[1:2] - f[0]) / steps[0], (f[-1:] - f[-2]) / steps[-1]
     else:
         first, last = _parabola(f[:3], steps[:2], 0), _parabola(f[-3:], steps[-2:], 2)
-    return np.concatenate([first, inner, last]) / unit
+    return cast(Array, np.concatenate([first, inner, last]) / unit)
 
 
 @implements(np.gradient)
-def gradient(f: Any, *varargs: Any, axis: Axes = None, edge_order: int = 1) -> Any:
+def gradient(
+    f: ArrayLike, *varargs: ArrayLike, axis: Axes = None, edge_order: int = 1
+) -> Array | tuple[Array, ...]:
     f, *spacings = (
         a if a.dtype.kind == "f" else a.astype(float) for a in arrays(f, *varargs or [1])
     )
@@ -61,11 +64,13 @@ def gradient(f: Any, *varargs: Any, axis: Axes = None, edge_order: int = 1) -> A
 
 
 @implements(np.trapezoid)
-def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Array:
+def trapezoid(
+    y: ArrayLike, x: ArrayLike | None = None, dx: ArrayLike = 1.0, axis: int = -1
+) -> Array:
     y, x = arrays(y, dx if x is None else x)
     if x.ndim == 1:
         x = x.reshape((-1,) + (1,) * (y.ndim - 1 - axis % y.ndim))
-        widths = np.diff(x, axis=0)
+        widths: Array = np.diff(x, axis=0)
     else:
         widths = np.diff(x, axis=axis) if x.ndim else x
     heights = y[along(axis, y.ndim, np.s_[1:])] + y[along(axis, y.ndim, np.s_[:-1])]
@@ -74,7 +79,13 @@ def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Array:
 
 @implements(np.interp)
 @np.errstate(invalid="ignore", over="ignore")
-def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Array:
+def interp(
+    x: ArrayLike,
+    xp: ArrayLike,
+    fp: ArrayLike,
+    left: ArrayLike | None = None,
+    right: ArrayLike | None = None,
+) -> Array:
     """At a knot the slope is that of the segment to its right; at the last, that to its left."""
     x, xp, fp = (a.astype(float, copy=False) for a in arrays(x, xp, fp))
     if xp.ndim != 1 or xp.shape != fp.shape or xp.size == 0:
@@ -93,7 +104,7 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Arr
 
 @implements(np.linspace)
 def linspace(
-    start: Any, stop: Any, num: int = 50, endpoint: bool = True, *, axis: int = 0
+    start: ArrayLike, stop: ArrayLike, num: int = 50, endpoint: bool = True, *, axis: int = 0
 ) -> Array:
     if num < 0:
         raise ValueError(f"the number of samples cannot be negative, got {num}")
@@ -104,11 +115,11 @@ def linspace(
     line = steps * ((stop - start) / max(num - bool(endpoint), 1)) + start
     if endpoint and num > 1:
         line = np.concatenate([line[:-1], stop[None]])
-    return np.moveaxis(line, 0, axis)
+    return cast(Array, np.moveaxis(line, 0, axis))
 
 
 @implements(np.polyval)
-def polyval(p: Any, x: Any) -> Array:
+def polyval(p: ArrayLike, x: ArrayLike) -> Array:
     """By Horner's rule, from the coefficient of the highest power."""
     p, x = arrays(p, x)
     value = np.zeros_like(x)
@@ -129,12 +140,12 @@ def vander(x: Array, N: int | None = None, increasing: bool = False) -> Array:
 
 @implements(np.polyfit)
 def polyfit(
-    x: Any,
-    y: Any,
+    x: ArrayLike,
+    y: ArrayLike,
     deg: int,
     rcond: float | None = None,
     full: bool = False,
-    w: Any = None,
+    w: ArrayLike | None = None,
     cov: bool | str = False,
 ) -> Any:
     """Least squares on the powers of x, with each column scaled to length 1."""

@@ -3,21 +3,23 @@
 import itertools
 import math
 import string
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from minigrad.arrays import Array
 from minigrad.core import implements
 from minigrad.ops.operands import arrays
-from minigrad.ops.shapes import main_diagonal
+from minigrad.ops.shapes import main_diagonal, moveaxis
 
 Term = tuple[Array, str]  # an array, and a one-character label for each of its axes
 _LETTERS = string.ascii_uppercase + string.ascii_lowercase
 
 
 @implements(np.einsum)
-def einsum(*operands: Any, optimize: Any = False, dtype: Any = None) -> Array:
+def einsum(*operands: Any, optimize: object = False, dtype: DTypeLike | None = None) -> Array:
     """Whatever `optimize` says, the pair with the smallest product is multiplied first."""
     subscripts, *values = operands if isinstance(operands[0], str) else _from_sublists(operands)
     values = arrays(*values)
@@ -91,12 +93,12 @@ def _without_repeats(a: Array, labels: str) -> Term:
                 raise ValueError(
                     f"einsum's label {label} has lengths {a.shape[i]} and {a.shape[j]}"
                 )
-            a = main_diagonal(np.moveaxis(a, (i, j), (-2, -1)), True)
+            a = main_diagonal(moveaxis(a, (i, j), (-2, -1)), True)
             labels = labels[:i] + labels[i + 1 : j] + labels[j + 1 :] + label
     return a, labels
 
 
-def _summed_to(term: Term, kept: Any) -> Term:
+def _summed_to(term: Term, kept: Collection[str]) -> Term:
     a, labels = term
     axes = tuple(i for i, c in enumerate(labels) if c not in kept)
     return (a.sum(axes, a.dtype) if axes else a), "".join(c for c in labels if c in kept)

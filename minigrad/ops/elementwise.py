@@ -5,7 +5,7 @@ the result, the result `out` and the arguments, and returns `g` times the local 
 """
 
 import math
-from typing import Any
+from typing import cast
 
 import numpy as np
 
@@ -18,14 +18,14 @@ from minigrad.ops.special import over_cosh_squared, sigmoid
 LOG_2, LOG_10, DEGREE = math.log(2), math.log(10), math.pi / 180
 
 
-def define(ufunc: Any, *rules: Rule | None, selects: bool = False) -> None:
+def define(ufunc: np.ufunc, *rules: Rule | None, selects: bool = False) -> None:
     """None stands for a derivative that we lack."""
     op = Primitive(ufunc, elementwise=True, selects=selects)
     op.rules.update({position: rule for position, rule in enumerate(rules) if rule})
     implements(ufunc)(with_ready_numbers(op) if ufunc in ARITHMETIC else op)
 
 
-def define_symmetric(ufunc: Any, rule: Rule, selects: bool = False) -> None:
+def define_symmetric(ufunc: np.ufunc, rule: Rule, selects: bool = False) -> None:
     """For f(a, b) = f(b, a), where one rule serves both arguments."""
     define(ufunc, rule, lambda g, out, a, b: rule(g, out, b, a), selects=selects)
 
@@ -88,7 +88,7 @@ def _power_exponent(g: Array, out: Array, a: Array, b: Array) -> Array:
     """a^b·log a, taken as 0 at a = 0."""
     if isinstance(a, int | float):
         return g * out * (math.log(a or 1) if a >= 0 else math.nan)
-    return g * out * np.log(a.astype(out.dtype, copy=False) + (a == 0))
+    return cast(Array, g * out * np.log(a.astype(out.dtype, copy=False) + (a == 0)))
 
 
 define(np.power, _power_base, _power_exponent)

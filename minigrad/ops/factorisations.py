@@ -5,11 +5,11 @@ of them, which adds its derivative. Vectors that nobody uses then cost nothing a
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias, cast
 
 import numpy as np
 
-from minigrad.arrays import Array, Axes, devices
+from minigrad.arrays import Array, Axes, HostArray, devices
 from minigrad.arrays.devices import module_of
 from minigrad.core import Primitive, Rule, primitive, raw
 from minigrad.core.dispatch import implements, unsupported
@@ -38,11 +38,11 @@ def _mirrored(a: Array) -> Array:
     """The symmetric matrix with the lower triangle of `a`, which is all that LAPACK reads."""
     if a.ndim < 2 or a.shape[-1] != a.shape[-2]:
         raise np.linalg.LinAlgError(f"expected square matrices, got shape {a.shape}")
-    return np.tril(a) + np.tril(a, -1).mT
+    return cast(Array, np.tril(a) + np.tril(a, -1).mT)
 
 
 def _anywhere(condition: Array) -> Array:
-    return condition.any(axis=(-2, -1), keepdims=True)
+    return cast(Array, condition.any(axis=(-2, -1), keepdims=True))
 
 
 def _largest(a: Array, axis: Axes) -> Array:
@@ -83,7 +83,7 @@ def _(g: Array, out: Array, a: Array) -> Array:
 
 
 @implements(np.linalg.qr)
-def qr(a: Array, mode: str = "reduced") -> Any:
+def qr(a: Array, mode: str = "reduced") -> Array | QRResult:
     if mode not in ("reduced", "r"):
         raise unsupported("np.linalg.qr", f"mode={mode!r}")
     if a.ndim < 2:
@@ -95,7 +95,7 @@ def qr(a: Array, mode: str = "reduced") -> Any:
     return r.copy() if mode == "r" else QRResult(q.copy(), r.copy())
 
 
-Mask: TypeAlias = "Array | bool"
+Mask: TypeAlias = "HostArray | bool"
 
 
 def _by_column(op: Primitive) -> Callable[[Rule], None]:
@@ -126,7 +126,7 @@ def _over_gaps(turns: Array, values: Array, used: Mask) -> Array:
     gaps = values[..., None, :] - values[..., None]
     equal = negligible(raw(gaps), _largest(values, -1)[..., None])
     others = ~module_of(values).eye(values.shape[-1], dtype=bool)
-    return nan_where(equal & others & used, turns) * others / (gaps + equal)
+    return cast(Array, nan_where(equal & others & used, turns) * others / (gaps + equal))
 
 
 @primitive
@@ -153,7 +153,7 @@ def _(g: Array, used: Mask, out: Array, a: Array, w: Array, v: Array) -> Array:
 
 
 @implements(np.linalg.eigh)
-def eigh(a: Array, UPLO: str = "L") -> EighResult:
+def eigh(a: Array, UPLO: Literal["L", "U"] = "L") -> EighResult:
     with devices.linalg_errors(raw(a)):
         factors = np.linalg.eigh(raw(a), UPLO)
     a = _mirrored(a if UPLO.upper() == "L" else a.mT)
@@ -205,7 +205,7 @@ def _(g: Array, out: Array, basis: Array, rest: Array) -> Array:
     """NaN for a loss that such a rotation would change: it depends on LAPACK's choice."""
     turns = raw(out).mT @ raw(g)
     depends = _anywhere(~negligible(turns - turns.mT, 1000 * _largest(g, (-2, -1))))
-    return np.where(depends, np.nan, 0).astype(g.dtype) - out @ (g.mT @ basis)
+    return cast(Array, np.where(depends, np.nan, 0).astype(g.dtype) - out @ (g.mT @ basis))
 
 
 def _completed(basis: Array, full: Array) -> Array:
@@ -216,7 +216,7 @@ def _completed(basis: Array, full: Array) -> Array:
 
 
 @implements(np.linalg.svd)
-def svd(a: Array, full_matrices: bool = True, compute_uv: bool = True) -> Any:
+def svd(a: Array, full_matrices: bool = True, compute_uv: bool = True) -> Array | SVDResult:
     with devices.linalg_errors(raw(a)):
         all_u, s, all_vh = np.linalg.svd(raw(a), full_matrices and compute_uv)
     u, v = all_u[..., : s.shape[-1]], all_vh.mT[..., : s.shape[-1]]

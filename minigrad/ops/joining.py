@@ -1,13 +1,16 @@
 """Putting arrays together, and taking them apart."""
 
 import itertools
-from typing import Any
+from collections.abc import Collection, Sequence
+from typing import Any, cast
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
+from numpy.typing import ArrayLike, DTypeLike
 
 from minigrad.arrays import Array, Index, devices
 from minigrad.core import implements, is_tracked, primitive, raw
+from minigrad.core.primitive import Gradients
 from minigrad.functional.trees import leaves, with_leaves
 from minigrad.ops.operands import along
 from minigrad.ops.operands import arrays as as_arrays
@@ -19,13 +22,15 @@ def joined(axis: int, *arrays: Array) -> Array:
 
 
 @joined.vjps
-def _(g: Array, out: Array, wanted: Any, axis: int, *arrays: Array) -> Any:
+def _(g: Array, out: Array, wanted: Collection[int], axis: int, *arrays: Array) -> Gradients:
     edges = [0, *itertools.accumulate(a.shape[axis] for a in arrays)]
     return {at: g[along(axis, g.ndim, slice(edges[at - 1], edges[at]))] for at in wanted}
 
 
 @implements(np.concatenate)
-def concatenate(arrays: Any, axis: int | None = 0, *, dtype: Any = None) -> Array:
+def concatenate(
+    arrays: Sequence[ArrayLike], axis: int | None = 0, *, dtype: DTypeLike | None = None
+) -> Array:
     items = as_arrays(*arrays)
     out = joined(0, *map(np.ravel, items)) if axis is None else joined(axis, *items)
     return out if dtype is None else out.astype(dtype, copy=False)
@@ -39,40 +44,40 @@ def stacked(axis: int, *arrays: Array) -> Array:
 
 
 @stacked.vjps
-def _(g: Array, out: Array, wanted: Any, axis: int, *arrays: Array) -> Any:
+def _(g: Array, out: Array, wanted: Collection[int], axis: int, *arrays: Array) -> Gradients:
     before = (slice(None),) * (axis % g.ndim)
     return {at: g[(*before, at - 1)] for at in wanted}
 
 
 @implements(np.stack)
-def stack(arrays: Any, axis: int = 0, *, dtype: Any = None) -> Array:
+def stack(arrays: Sequence[ArrayLike], axis: int = 0, *, dtype: DTypeLike | None = None) -> Array:
     out = stacked(axis, *as_arrays(*arrays))
     return out if dtype is None else out.astype(dtype, copy=False)
 
 
 @implements(np.hstack)
-def hstack(tup: Any) -> Array:
+def hstack(tup: Sequence[ArrayLike]) -> Array:
     items = [np.atleast_1d(a) for a in as_arrays(*tup)]
     return joined(0 if items[0].ndim == 1 else 1, *items)
 
 
 @implements(np.vstack)
-def vstack(tup: Any) -> Array:
+def vstack(tup: Sequence[ArrayLike]) -> Array:
     return joined(0, *map(np.atleast_2d, as_arrays(*tup)))
 
 
 @implements(np.dstack)
-def dstack(tup: Any) -> Array:
+def dstack(tup: Sequence[ArrayLike]) -> Array:
     return joined(2, *map(np.atleast_3d, as_arrays(*tup)))
 
 
 @implements(np.column_stack)
-def column_stack(tup: Any) -> Array:
+def column_stack(tup: Sequence[ArrayLike]) -> Array:
     return joined(1, *[a.reshape(a.size, 1) if a.ndim < 2 else a for a in as_arrays(*tup)])
 
 
 @implements(np.block)
-def block(arrays: Any) -> Array:
+def block(arrays: Sequence[ArrayLike]) -> Array:
     """The innermost lists are joined along the last axis, and outer ones along earlier axes."""
     depth, first = 0, arrays
     while isinstance(first, list):
@@ -84,19 +89,19 @@ def block(arrays: Any) -> Array:
         if isinstance(part, list) != (axis < 0):
             raise ValueError("np.block needs lists that are all nested to the same depth")
         if axis == 0:
-            return part.reshape((1,) * (ndim - part.ndim) + part.shape)
+            return cast(Array, part.reshape((1,) * (ndim - part.ndim) + part.shape))
         return joined(axis, *[join(item, axis + 1) for item in part])
 
     return join(with_leaves(arrays, items), -depth)
 
 
 @implements(np.append)
-def append(arr: Any, values: Any, axis: int | None = None) -> Array:
+def append(arr: ArrayLike, values: ArrayLike, axis: int | None = None) -> Array:
     return concatenate([arr, values], axis)
 
 
 @implements(np.insert)
-def insert(arr: Any, obj: Index, values: Any, axis: int | None = None) -> Array:
+def insert(arr: ArrayLike, obj: Index, values: ArrayLike, axis: int | None = None) -> Array:
     """NumPy inserts the entries' positions, which shows where each result comes from."""
     arr, values = as_arrays(arr, values)
     if arr.dtype.kind != "f" and is_tracked(values):
@@ -108,7 +113,7 @@ def insert(arr: Any, obj: Index, values: Any, axis: int | None = None) -> Array:
 
 
 @implements(np.array_split)
-def array_split(ary: Array, indices_or_sections: Any, axis: int = 0) -> list[Array]:
+def array_split(ary: Array, indices_or_sections: ArrayLike, axis: int = 0) -> list[Array]:
     cuts = devices.asarray(raw(indices_or_sections), "cpu").tolist()
     if not isinstance(cuts, list):  # a number of sections: NumPy knows how long each is
         parts = np.array_split(np.empty(np.size(ary, axis), bool), cuts)
@@ -118,7 +123,7 @@ def array_split(ary: Array, indices_or_sections: Any, axis: int = 0) -> list[Arr
 
 
 @implements(np.split)
-def split(ary: Array, indices_or_sections: Any, axis: int = 0) -> list[Array]:
+def split(ary: Array, indices_or_sections: ArrayLike, axis: int = 0) -> list[Array]:
     parts = array_split(ary, indices_or_sections, axis)
     length = ary.shape[normalize_axis_index(axis, ary.ndim)]
     if np.ndim(indices_or_sections) == 0 and length % len(parts):
@@ -127,7 +132,7 @@ def split(ary: Array, indices_or_sections: Any, axis: int = 0) -> list[Array]:
 
 
 @implements(np.hsplit)
-def hsplit(ary: Array, indices_or_sections: Any) -> list[Array]:
+def hsplit(ary: Array, indices_or_sections: ArrayLike) -> list[Array]:
     return split(ary, indices_or_sections, 1 if ary.ndim > 1 else 0)
 
 

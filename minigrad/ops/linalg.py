@@ -1,17 +1,23 @@
 """Linear systems, determinants and norms. Leading axes are a batch, as in `np.linalg`."""
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Collection
+from typing import NamedTuple, TypeAlias, cast
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from minigrad.arrays import Array, Axes, devices
+from minigrad.arrays import Array, Axes, HostArray, devices
 from minigrad.arrays.devices import module_of
 from minigrad.core import Tensor, implements, primitive, raw
+from minigrad.core.primitive import Gradients
 from minigrad.ops.operands import arrays, reduced_axes, with_axes_kept
 from minigrad.ops.reductions import without_axes
 from minigrad.ops.scans import product_of_others
+from minigrad.ops.shapes import moveaxis
 from minigrad.ops.slopes import direction, length, nan_where, sign
+
+Order: TypeAlias = float | str | None  # of a norm
 
 
 @primitive
@@ -24,7 +30,7 @@ def solution(a: Array, b: Array) -> Array:
 
 
 @solution.vjps
-def _(g: Array, out: Array, wanted: Any, a: Array, b: Array) -> Any:
+def _(g: Array, out: Array, wanted: Collection[int], a: Array, b: Array) -> Gradients:
     for_b = solution(a.mT, g)
     if 0 not in wanted:
         return None, for_b
@@ -35,7 +41,7 @@ def _(g: Array, out: Array, wanted: Any, a: Array, b: Array) -> Any:
 
 
 @implements(np.linalg.solve)
-def solve(a: Any, b: Any) -> Array:
+def solve(a: ArrayLike, b: ArrayLike) -> Array:
     a, b = arrays(a, b)
     return solution(a, b[:, None]).squeeze(-1) if b.ndim == 1 else solution(a, b)
 
@@ -55,9 +61,9 @@ def _spectrum(a: Array) -> Array:
     return np.linalg.svd(raw(a), compute_uv=False)[..., None]
 
 
-def negligible(small: Array, large: Array) -> Array:
+def negligible(small: Array, large: Array) -> HostArray:
     """Whether `small` could be the rounding error of a factorisation with entries like `large`."""
-    return abs(small) <= float(np.finfo(large.dtype).eps) ** 0.8 * large
+    return cast(HostArray, abs(small) <= float(np.finfo(large.dtype).eps) ** 0.8 * large)
 
 
 @primitive
@@ -86,7 +92,9 @@ def pinv(a: Array, rcond: float | None = None) -> Array:
 
 
 @implements(np.linalg.lstsq)
-def least_squares(a: Any, b: Any, rcond: float | None = None) -> tuple[Array, Array, Array, Array]:
+def least_squares(
+    a: ArrayLike, b: ArrayLike, rcond: float | None = None
+) -> tuple[Array, Array, Array, Array]:
     """x = A⁺b. As in NumPy, it is computed in float64, and a low rank gives no residuals."""
     a, b = arrays(a, b)
     if a.ndim != 2 or b.ndim not in (1, 2) or len(a) != len(b):
@@ -119,7 +127,7 @@ def matrix_power(a: Array, n: int) -> Array:
 @implements(np.linalg.det)
 @primitive
 def det(a: Array) -> Array:
-    return np.linalg.det(a)
+    return cast(Array, np.linalg.det(a))
 
 
 @det.vjp
@@ -134,13 +142,13 @@ def _(g: Array, out: Array, a: Array) -> Array:
     i, j = module_of(a).arange(n)[:, None], module_of(a).arange(n - 1)
     others = j + (j >= i)
     minors = a[..., others[:, None, :, None], others[None, :, None, :]]
-    return g[..., None, None] * det(minors) * (1 - 2 * ((i + i.T) % 2)).astype(a.dtype)
+    return cast(Array, g[..., None, None] * det(minors) * (1 - 2 * ((i + i.T) % 2)).astype(a.dtype))
 
 
 @primitive
 def cofactors(a: Array) -> Array:
     u, s, vh = np.linalg.svd(a)
-    return det(u @ vh)[..., None, None] * (u * product_of_others(s)[..., None, :]) @ vh
+    return cast(Array, det(u @ vh)[..., None, None] * (u * product_of_others(s)[..., None, :]) @ vh)
 
 
 @cofactors.vjp
@@ -179,11 +187,11 @@ def _(g: Array, out: Array, a: Array, axis: Axes, p: float) -> Array:
     unit = direction(a, axis, p)
     if p >= 2:
         return g * unit if p == 2 else g * unit * abs(unit) ** (p - 2)
-    return g * sign(unit) * (abs(unit) + (unit == 0)) ** (p - 1)
+    return cast(Array, g * sign(unit) * (abs(unit) + (unit == 0)) ** (p - 1))
 
 
 @implements(np.linalg.vector_norm)
-def vector_norm(x: Array, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Array:
+def vector_norm(x: Array, *, axis: Axes = None, keepdims: bool = False, ord: Order = 2) -> Array:
     """The gradient of every norm is 0 at the zero vector."""
     x = x if x.dtype.kind == "f" else x.astype(float)
     if isinstance(ord, str):
@@ -200,27 +208,27 @@ def vector_norm(x: Array, *, axis: Any = None, keepdims: bool = False, ord: Any 
 
 
 @implements(np.linalg.matrix_norm)
-def matrix_norm(x: Array, *, keepdims: bool = False, ord: Any = "fro") -> Array:
+def matrix_norm(x: Array, *, keepdims: bool = False, ord: Order = "fro") -> Array:
     if ord in (None, "fro", "f"):
         return vector_norm(x, axis=(-2, -1), keepdims=keepdims)
     if ord in ("nuc", 2, -2):
-        sizes = np.linalg.svd(x, compute_uv=False)
+        sizes: Array = np.linalg.svd(x, compute_uv=False)
     elif ord in (1, -1, math.inf, -math.inf):
         sizes = vector_norm(x, axis=-2 if abs(ord) == 1 else -1, ord=1)
     else:
         raise ValueError(f"{ord!r} is not a norm of matrices")
-    out = vector_norm(sizes, axis=-1, ord=1 if ord == "nuc" else math.copysign(math.inf, ord))
+    out = vector_norm(sizes, axis=-1, ord=1 if ord == "nuc" else float(ord) * math.inf)
     return out[..., None, None] if keepdims else out
 
 
 @implements(np.linalg.norm)
-def norm(x: Array, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Array:
+def norm(x: Array, ord: Order = None, axis: Axes = None, keepdims: bool = False) -> Array:
     axes = reduced_axes(axis, x.ndim)
     if len(axes) == 1 or (axis is None and ord is None):
         return vector_norm(x, axis=axis, keepdims=keepdims, ord=ord)
     if len(axes) != 2:
         raise ValueError(f"a norm is taken over one or two axes, not {len(axes)}")
-    out = matrix_norm(np.moveaxis(x, axes, (-2, -1)), ord=ord)
+    out = matrix_norm(moveaxis(x, axes, (-2, -1)), ord=ord)
     return with_axes_kept(out, x.shape, axes) if keepdims else out
 
 

@@ -4,6 +4,7 @@ They take tensors and return what NumPy would: plain arrays and numbers.
 """
 
 import operator
+from typing import Any
 
 import numpy as np
 
@@ -37,7 +38,7 @@ def on_values(function: Function) -> None:
             raise
 
 
-def _raw(value: object) -> object:
+def _raw(value: Any) -> object:
     return type(value)(map(_raw, value)) if type(value) in (list, tuple) else raw(value)
 
 

@@ -1,17 +1,22 @@
 """Matrix products, and the other products, which are all rearranged into one."""
 
 import math
-from collections.abc import Container
-from typing import Any
+from collections.abc import Collection, Sequence
+from typing import Any, Literal, TypeAlias, cast
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.typing import ArrayLike
 
 from minigrad.arrays import Array, devices
 from minigrad.arrays.kinds import dispatched
 from minigrad.core import Primitive, implements, primitive
 from minigrad.core.dispatch import unsupported
+from minigrad.core.primitive import Gradients
 from minigrad.ops.operands import arrays
+from minigrad.ops.shapes import moveaxis
+
+Mode: TypeAlias = Literal["full", "same", "valid"]
 
 matrix_product = Primitive(np.matmul)  # of matrices, or stacks of them
 matrix_product.vjp(0)(lambda g, out, a, b: g @ b.swapaxes(-1, -2))
@@ -22,7 +27,7 @@ matrix_product.vjp(1)(lambda g, out, a, b: a.swapaxes(-1, -2) @ g)
 @dispatched
 def sparse_product(a: Array, sparse: Any) -> Array:
     """sparse @ a, for a constant matrix of `scipy.sparse`."""
-    return sparse @ a
+    return cast(Array, sparse @ a)
 
 
 sparse_product.vjp(lambda g, out, a, sparse: sparse_product(g, sparse.T))
@@ -32,7 +37,7 @@ def _is_sparse(a: object) -> bool:
     return hasattr(a, "tocsr")
 
 
-def _by_sparse(a: Any, b: Any) -> Array:
+def _by_sparse(a: Array, b: Array) -> Array:
     """The graph keeps a copy of the sparse factor, which its owner may go on to change."""
     if a.ndim > 2 or b.ndim > 2:
         raise unsupported("np.matmul", "a sparse matrix and a stack of matrices")
@@ -52,19 +57,21 @@ def matmul(a: Array, b: Array) -> Array:
         return matmul(a, b.reshape(right[0], 1)).reshape(left[:-1])
     if len(right) == 2 and len(left) != 2:  # one large product is faster than many small ones
         rows = a.reshape(math.prod(left[:-1]), left[-1])
-        return matrix_product(rows, b).reshape((*left[:-1], right[1]))
+        return cast(Array, matrix_product(rows, b).reshape((*left[:-1], right[1])))
     if len(left) == 1:
-        return matrix_product(a.reshape(1, left[0]), b).reshape((*right[:-2], right[-1]))
+        return cast(
+            Array, matrix_product(a.reshape(1, left[0]), b).reshape((*right[:-2], right[-1]))
+        )
     if left[:-2] != right[:-2]:  # a broadcast factor would get a gradient for each of its copies
-        return np.einsum("...ij,...jk->...ik", a, b)
-    return matrix_product(a, b)
+        return cast(Array, np.einsum("...ij,...jk->...ik", a, b))
+    return cast(Array, matrix_product(a, b))
 
 
 implements(np.linalg.matmul)(lambda x1, x2: matmul(*arrays(x1, x2)))
 
 
 @implements(np.linalg.multi_dot)
-def multi_dot(factors: Any) -> Array:
+def multi_dot(factors: Sequence[ArrayLike]) -> Array:
     """A chain of products, bracketed so that it takes the fewest multiplications."""
     chain = arrays(*factors)
     if len(chain) == 2:
@@ -90,7 +97,7 @@ def _bracketed(
 
 
 @implements(np.tensordot, np.linalg.tensordot)
-def tensordot(a: Any, b: Any, axes: Any = 2) -> Array:
+def tensordot(a: ArrayLike, b: ArrayLike, axes: Any = 2) -> Array:
     a, b = arrays(a, b)
     if isinstance(axes, int | np.integer):
         axes = range(-axes, 0), range(axes)
@@ -98,8 +105,8 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> Array:
     shared = [a.shape[i] for i in ours]
     if shared != [b.shape[i] for i in theirs]:
         raise ValueError(f"cannot sum over axes {ours} of {a.shape} and {theirs} of {b.shape}")
-    a = np.moveaxis(a, ours, range(-len(ours), 0))
-    b = np.moveaxis(b, theirs, range(len(theirs)))
+    a = moveaxis(a, ours, range(-len(ours), 0))
+    b = moveaxis(b, theirs, range(len(theirs)))
     rows, columns = a.shape[: a.ndim - len(ours)], b.shape[len(theirs) :]
     a = a.reshape(math.prod(rows), math.prod(shared))
     b = b.reshape(math.prod(shared), math.prod(columns))
@@ -107,7 +114,7 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> Array:
 
 
 @implements(np.dot)
-def dot(a: Any, b: Any) -> Array:
+def dot(a: Array, b: Array) -> Array:
     if _is_sparse(a) or _is_sparse(b):
         return matmul(a, b)
     a, b = arrays(a, b)
@@ -117,33 +124,33 @@ def dot(a: Any, b: Any) -> Array:
 
 
 @implements(np.inner)
-def inner(a: Any, b: Any) -> Array:
+def inner(a: ArrayLike, b: ArrayLike) -> Array:
     a, b = arrays(a, b)
     return a * b if a.ndim == 0 or b.ndim == 0 else tensordot(a, b, (-1, -1))
 
 
 @implements(np.vdot)
-def vdot(a: Any, b: Any) -> Array:
+def vdot(a: ArrayLike, b: ArrayLike) -> Array:
     a, b = arrays(a, b)
     return matmul(a.ravel(), b.ravel())
 
 
 @implements(np.vecdot, np.linalg.vecdot)
-def vecdot(x1: Any, x2: Any, *, axis: int = -1) -> Array:
-    a, b = (np.moveaxis(x, axis, -1) for x in arrays(x1, x2))
+def vecdot(x1: ArrayLike, x2: ArrayLike, *, axis: int = -1) -> Array:
+    a, b = (moveaxis(x, axis, -1) for x in arrays(x1, x2))
     if a.shape[-1] != b.shape[-1]:
         raise ValueError(f"vecdot got vectors of lengths {a.shape[-1]} and {b.shape[-1]}")
-    return np.einsum("...i,...i", a, b)
+    return cast(Array, np.einsum("...i,...i", a, b))
 
 
 @implements(np.outer, np.linalg.outer)
-def outer(a: Any, b: Any) -> Array:
+def outer(a: ArrayLike, b: ArrayLike) -> Array:
     a, b = arrays(a, b)
     return a.reshape(a.size, 1) * b.ravel()
 
 
 @implements(np.kron)
-def kron(a: Any, b: Any) -> Array:
+def kron(a: ArrayLike, b: ArrayLike) -> Array:
     """Interleave the axes of a and b, multiply, and merge each pair of axes."""
     a, b = arrays(a, b)
     left, right = (1,) * (b.ndim - a.ndim) + a.shape, (1,) * (a.ndim - b.ndim) + b.shape
@@ -153,29 +160,32 @@ def kron(a: Any, b: Any) -> Array:
 
 
 @implements(np.cross, np.linalg.cross)
-def cross(a: Any, b: Any, *, axis: int = -1) -> Array:
-    a, b = (np.moveaxis(x, axis, -1) for x in arrays(a, b))
+def cross(a: ArrayLike, b: ArrayLike, *, axis: int = -1) -> Array:
+    a, b = (moveaxis(x, axis, -1) for x in arrays(a, b))
     if a.shape[-1] != 3 or b.shape[-1] != 3:
         raise ValueError(f"cross takes vectors of 3 entries, not {a.shape[-1]} and {b.shape[-1]}")
     turned = a * np.roll(b, -1, -1) - np.roll(a, -1, -1) * b
-    return np.moveaxis(np.roll(turned, -1, -1), -1, axis)
+    return moveaxis(np.roll(turned, -1, -1), -1, axis)
 
 
 @primitive
-def convolution(a: Array, v: Array, mode: str) -> Array:
+def convolution(a: Array, v: Array, mode: Mode) -> Array:
     """Of two vectors, of which `a` is not the shorter."""
     if devices.device_of(a) == "cpu":
         return np.convolve(a, v, mode)
     # CuPy's uses the FFT, which would spread one NaN, and one large entry's rounding, to all.
     n = len(v)
-    a = np.pad(a, {"full": n - 1, "same": (n // 2, (n - 1) // 2), "valid": 0}[mode])
-    windows, step = devices.as_strided(a, (len(a) - n + 1, n), a.strides * 2), 1 + 2**22 // n
+    a = np.pad(a, {"full": (n - 1, n - 1), "same": (n // 2, (n - 1) // 2), "valid": (0, 0)}[mode])
+    windows, step = (
+        devices.as_strided(a, (len(a) - n + 1, n), (a.dtype.itemsize,) * 2),
+        1 + 2**22 // n,
+    )
     blocks = [windows[i : i + step].copy() @ v[::-1] for i in range(0, len(windows), step)]
     return devices.concatenate(blocks)
 
 
 @convolution.vjps
-def _(g: Array, out: Array, wanted: Container[int], a: Array, v: Array, mode: str) -> Any:
+def _(g: Array, out: Array, wanted: Collection[int], a: Array, v: Array, mode: Mode) -> Gradients:
     """Each gradient is g correlated with the other vector."""
     if mode == "same":  # the middle of the full result
         g = np.pad(g, ((len(v) - 1) // 2, len(v) // 2))
@@ -186,7 +196,7 @@ def _(g: Array, out: Array, wanted: Container[int], a: Array, v: Array, mode: st
 
 
 @implements(np.convolve)
-def convolve(a: Any, v: Any, mode: str = "full") -> Array:
+def convolve(a: ArrayLike, v: ArrayLike, mode: Mode = "full") -> Array:
     a, v = sorted(map(np.atleast_1d, arrays(a, v)), key=len, reverse=True)
     if a.ndim != 1 or v.ndim != 1 or v.size == 0:
         raise ValueError(f"convolve takes vectors that are not empty, not {a.shape} and {v.shape}")
@@ -196,7 +206,7 @@ def convolve(a: Any, v: Any, mode: str = "full") -> Array:
 
 
 @implements(np.correlate)
-def correlate(a: Any, v: Any, mode: str = "valid") -> Array:
+def correlate(a: ArrayLike, v: ArrayLike, mode: Mode = "valid") -> Array:
     a, v = arrays(a, v)
     if v.size > a.size:  # NumPy swaps them, which matters to where "same" cuts
         return np.flip(correlate(v, a, mode)).copy()

@@ -3,11 +3,13 @@
 import builtins
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import cast
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from minigrad.arrays import Array, Axes
+from minigrad.arrays.types import Function
 from minigrad.core import Primitive, implements, primitive
 from minigrad.ops.operands import reduced_axes, with_axes_kept
 from minigrad.ops.slopes import direction, widened
@@ -22,28 +24,32 @@ def without_axes(kept: Array, axis: Axes, keepdims: bool) -> Array:
 
 
 @primitive
-def summed(a: Array, axis: Any, keepdims: bool) -> Array:
+def summed(a: Array, axis: Axes, keepdims: bool) -> Array:
     return a.sum(axis=axis, keepdims=keepdims)
 
 
 @summed.vjp
-def _(g: Array, out: Array, a: Array, axis: Any, keepdims: bool) -> Array:
+def _(g: Array, out: Array, a: Array, axis: Axes, keepdims: bool) -> Array:
     return np.broadcast_to(g if axis is None else with_axes_kept(g, a.shape, axis), a.shape)
 
 
 @implements(np.sum)
-def sum(a: Array, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Array:
+def sum(
+    a: Array, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
+) -> Array:
     if dtype is None:
         return summed(a, axis, keepdims)
     return summed(a.astype(dtype, copy=False), axis, keepdims).astype(dtype, copy=False)
 
 
-def _count(a: Array, axis: Any) -> int:
+def _count(a: Array, axis: Axes) -> int:
     return math.prod(a.shape[i] for i in reduced_axes(axis, a.ndim))
 
 
 @implements(np.mean)
-def mean(a: Array, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Array:
+def mean(
+    a: Array, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
+) -> Array:
     if dtype is None and a.dtype == np.float16:  # the sum alone could overflow
         return mean(a, axis, np.float32, keepdims=keepdims).astype(np.float16)
     if dtype is None and a.dtype.kind != "f":
@@ -85,12 +91,19 @@ def _(g: Array, out: Array, a: Array, axis: Axes, ddof: float) -> Array | None:
     """A norm of the centred values, so it is flat where they are all equal."""
     if _count(a, axis) == 1:
         return None
-    return widened(g) * _per_freedom(a, axis, ddof) ** 0.5 * direction(_centred(a, axis), axis)
+    return cast(
+        Array, widened(g) * _per_freedom(a, axis, ddof) ** 0.5 * direction(_centred(a, axis), axis)
+    )
 
 
 def _spread(op: Primitive) -> Callable[..., Array]:
     def function(
-        a: Array, axis: Axes = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False
+        a: Array,
+        axis: Axes = None,
+        dtype: DTypeLike | None = None,
+        *,
+        ddof: float = 0,
+        keepdims: bool = False,
     ) -> Array:
         a = a if dtype is None else a.astype(dtype)
         return without_axes(op(a, axis, float(ddof)), axis, keepdims)
@@ -103,12 +116,12 @@ implements(np.std)(_spread(deviation))
 
 
 @primitive(selects=True)
-def extreme(a: Array, pick: Any, axis: Any, keepdims: bool) -> Array:
-    return pick(a, axis=axis, keepdims=keepdims)
+def extreme(a: Array, pick: Function, axis: Axes, keepdims: bool) -> Array:
+    return cast(Array, pick(a, axis=axis, keepdims=keepdims))
 
 
 @extreme.vjp
-def _(g: Array, out: Array, a: Array, pick: Any, axis: Any, keepdims: bool) -> Array:
+def _(g: Array, out: Array, a: Array, pick: Function, axis: Axes, keepdims: bool) -> Array:
     """Tied entries share the gradient equally."""
     chosen = (a == with_axes_kept(out, a.shape, axis)) | np.isnan(a)
     ties = chosen.sum(axis=axis, keepdims=True)
@@ -117,42 +130,50 @@ def _(g: Array, out: Array, a: Array, pick: Any, axis: Any, keepdims: bool) -> A
 
 
 @implements(np.max, np.amax)
-def max(a: Array, axis: Any = None, *, keepdims: bool = False) -> Array:
+def max(a: Array, axis: Axes = None, *, keepdims: bool = False) -> Array:
     return extreme(a, np.max, axis, keepdims)
 
 
 @implements(np.min, np.amin)
-def min(a: Array, axis: Any = None, *, keepdims: bool = False) -> Array:
+def min(a: Array, axis: Axes = None, *, keepdims: bool = False) -> Array:
     return extreme(a, np.min, axis, keepdims)
 
 
 @implements(np.ptp)
-def ptp(a: Array, axis: Any = None, *, keepdims: bool = False) -> Array:
+def ptp(a: Array, axis: Axes = None, *, keepdims: bool = False) -> Array:
     return max(a, axis, keepdims=keepdims) - min(a, axis, keepdims=keepdims)
 
 
 @implements(np.trace)
-def trace(a: Array, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None) -> Array:
+def trace(
+    a: Array, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: DTypeLike | None = None
+) -> Array:
     return sum(np.diagonal(a, offset, axis1, axis2), -1, dtype)
 
 
 @implements(np.nansum)
-def nansum(a: Array, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Array:
+def nansum(
+    a: Array, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
+) -> Array:
     return sum(np.where(np.isnan(a), a.dtype.type(0), a), axis, dtype, keepdims=keepdims)
 
 
 @implements(np.nanmean)
-def nanmean(a: Array, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Array:
+def nanmean(
+    a: Array, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
+) -> Array:
     if a.dtype.kind != "f":
         return mean(a, axis, dtype, keepdims=keepdims)
     total = nansum(a, axis, dtype, keepdims=keepdims)
-    return (total / (~np.isnan(a)).sum(axis=axis, keepdims=keepdims)).astype(total.dtype)
+    return cast(
+        Array, (total / (~np.isnan(a)).sum(axis=axis, keepdims=keepdims)).astype(total.dtype)
+    )
 
 
-def _skipping_nan(pick: Any, never_picked: float) -> Any:
-    def function(a: Array, axis: Any = None, *, keepdims: bool = False) -> Array:
+def _skipping_nan(pick: Function, never_picked: float) -> Function:
+    def function(a: Array, axis: Axes = None, *, keepdims: bool = False) -> Array:
         if a.dtype.kind != "f":
-            return pick(a, axis, keepdims=keepdims)
+            return cast(Array, pick(a, axis, keepdims=keepdims))
         missing = np.isnan(a)
         out = pick(np.where(missing, never_picked, a), axis, keepdims=keepdims)
         return np.where(missing.all(axis=axis, keepdims=keepdims), math.nan, out)

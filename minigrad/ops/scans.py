@@ -1,10 +1,9 @@
 """Running sums and products, and differences. No rule divides, so zeros are no special case."""
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
-from minigrad.arrays import Array
+from minigrad.arrays import Array, Axes
 from minigrad.core import implements, primitive
 from minigrad.ops.operands import along, arrays, reduced_last, with_axes_kept
 from minigrad.ops.slopes import widened
@@ -39,18 +38,18 @@ def _(g: Array, out: Array, a: Array) -> Array:
     return _delayed(out) * g
 
 
-def _scan_input(a: Array, axis: int | None, dtype: Any) -> tuple[Array, int]:
+def _scan_input(a: Array, axis: int | None, dtype: DTypeLike | None) -> tuple[Array, int]:
     a = a if dtype is None else a.astype(dtype)
     return (a.ravel(), 0) if axis is None or a.ndim == 0 else (a, axis)
 
 
 @implements(np.cumsum)
-def cumsum(a: Array, axis: int | None = None, dtype: Any = None) -> Array:
+def cumsum(a: Array, axis: int | None = None, dtype: DTypeLike | None = None) -> Array:
     return running_sum(*_scan_input(a, axis, dtype))
 
 
 @implements(np.cumprod)
-def cumprod(a: Array, axis: int | None = None, dtype: Any = None) -> Array:
+def cumprod(a: Array, axis: int | None = None, dtype: DTypeLike | None = None) -> Array:
     a, axis = _scan_input(a, axis, dtype)
     out = running_product(a.swapaxes(axis, -1))
     return out if axis % a.ndim == a.ndim - 1 else out.swapaxes(axis, -1).copy()  # in C order
@@ -89,13 +88,21 @@ product.vjp(lambda g, out, a: g * product_of_others(a))
 
 
 @implements(np.prod)
-def prod(a: Array, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Array:
+def prod(
+    a: Array, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
+) -> Array:
     out = product(reduced_last(a if dtype is None else a.astype(dtype), axis)).squeeze(-1)
     return with_axes_kept(out, a.shape, axis) if keepdims else out
 
 
 @implements(np.diff)
-def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Array:
+def diff(
+    a: ArrayLike,
+    n: int = 1,
+    axis: int = -1,
+    prepend: ArrayLike | None = None,
+    append: ArrayLike | None = None,
+) -> Array:
     if n < 0:
         raise ValueError(f"the order of a difference cannot be negative, got {n}")
     parts = arrays(*[part for part in (prepend, a, append) if part is not None])

@@ -2,6 +2,7 @@
 
 import importlib
 import math
+from typing import cast
 
 import numpy as np
 from scipy import special as sp
@@ -21,7 +22,7 @@ def hurwitz_zeta(a: Array, s: Operand) -> Array:
     """Σₖ (a + k)⁻ˢ, which gives all the derivatives of digamma."""
     # CuPy cannot find its version from SciPy's ufunc, whose name is private.
     module = sp if devices.device_of(a) == "cpu" else importlib.import_module("cupyx.scipy.special")
-    return module.zeta(s, a)
+    return cast(Array, module.zeta(s, a))
 
 
 hurwitz_zeta.vjp(lambda g, out, a, s: -g * s * hurwitz_zeta(a, s + 1))
@@ -36,13 +37,13 @@ define_symmetric(sp.beta, lambda g, out, a, b: g * out * _psi_gap(a, b))
 on_values(sp.gammasgn)
 
 
-def _double(a: Operand) -> Operand:
+def _double(a: Operand) -> Array:
     """For a formula that cancels. SciPy itself computes in float64, whatever it is given."""
-    return a if isinstance(a, int | float) else a.astype(float, copy=False)
+    return cast(Array, a) if isinstance(a, int | float) else a.astype(float, copy=False)
 
 
 def _psi_gap(a: Array, b: Operand) -> Array:
-    return sp.psi(_double(a)) - sp.psi(_double(a) + b)
+    return cast(Array, sp.psi(_double(a)) - sp.psi(_double(a) + b))
 
 
 def _erfcx(g: Array, out: Array, a: Array) -> Array:
@@ -57,7 +58,9 @@ def _log_ndtr(g: Array, out: Array, a: Array) -> Array:
     """Density over probability. On the left both vanish, and `erfcx` has their ratio."""
     left, right = np.where(a < 0, a, 0), np.where(a < 0, 0, a)
     on_the_left = 2 * BELL / sp.erfcx(-left / math.sqrt(2))
-    return g * np.where(a < 0, on_the_left, BELL * np.exp(-right * right / 2) / sp.ndtr(right))
+    return cast(
+        Array, g * np.where(a < 0, on_the_left, BELL * np.exp(-right * right / 2) / sp.ndtr(right))
+    )
 
 
 define(sp.erf, lambda g, out, a: g * ERF * np.exp(-a * a))
@@ -83,7 +86,7 @@ define(sp.exp1, lambda g, out, a: -g * np.exp(-a) / a)
 
 def _over(a: Operand, b: Array) -> Array:
     """a / b, the slope of a·log b. At a = b = 0 it is 0, since 0·log b is 0 throughout."""
-    return a / (b + ((a == 0) & (b == 0)))
+    return cast(Array, a / (b + ((a == 0) & (b == 0))))
 
 
 def _log_ratio(g: Array, out: Array, a: Array, b: Operand) -> Array:
@@ -120,17 +123,19 @@ define(
 # Distribution functions and Bessel functions have a rule for the last argument alone.
 def _gamma_density(a: Operand, x: Array) -> Array:
     a, x = _double(a), _double(x)
-    return np.exp(sp.xlogy(a - 1.0, x) - x - sp.gammaln(a))
+    return cast(Array, np.exp(sp.xlogy(a - 1.0, x) - x - sp.gammaln(a)))
 
 
 def _betainc(g: Array, out: Array, a: Operand, b: Operand, x: Array) -> Array:
     a, b, x = _double(a), _double(b), _double(x)
-    return g * np.exp(sp.xlogy(a - 1.0, x) + sp.xlog1py(b - 1.0, -x) - sp.betaln(a, b))
+    return cast(Array, g * np.exp(sp.xlogy(a - 1.0, x) + sp.xlog1py(b - 1.0, -x) - sp.betaln(a, b)))
 
 
 def _stdtr(g: Array, out: Array, df: Operand, t: Array) -> Array:
     df = _double(df)
-    return g * np.exp(-(df + 1) / 2 * np.log1p(t * t / df) - sp.betaln(df / 2, 0.5)) / df**0.5
+    return cast(
+        Array, g * np.exp(-(df + 1) / 2 * np.log1p(t * t / df) - sp.betaln(df / 2, 0.5)) / df**0.5
+    )
 
 
 define(sp.gammainc, None, lambda g, out, a, x: g * _gamma_density(a, x))
@@ -158,4 +163,4 @@ define(sp.k1, lambda g, out, x: -g * (sp.k0(x) + out / x))
 
 def _scaled_slope(v: Operand, x: Array) -> Array:
     """Of Iᵥ(x)·e^−|x|."""
-    return (sp.ive(v - 1.0, x) + sp.ive(v + 1.0, x)) / 2 - sign(x) * sp.ive(v, x)
+    return cast(Array, (sp.ive(v - 1.0, x) + sp.ive(v + 1.0, x)) / 2 - sign(x) * sp.ive(v, x))

@@ -1,12 +1,15 @@
 """Ops that move entries around without changing them. Each rule moves the gradient back."""
 
-from typing import Any, cast
+from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import ArrayLike
 
 from minigrad.arrays import Array, Axes, Shape, devices
+from minigrad.arrays.types import Function
 from minigrad.core import primitive, raw
 from minigrad.core.dispatch import implements, unsupported
 from minigrad.guards.views import ViewOp, view_op
@@ -19,12 +22,12 @@ def _outline(a: Array) -> Array:
     return np.broadcast_to(False, a.shape)
 
 
-def _as_shape(shape: Any) -> tuple[int, ...]:
+def _as_shape(shape: Shape) -> tuple[int, ...]:
     return (int(shape),) if isinstance(shape, int | np.integer) else tuple(shape)
 
 
 @view_op
-def reshaped(a: Array, shape: Any) -> Array:
+def reshaped(a: Array, shape: Shape) -> Array:
     return a.ravel() if shape is None else a.reshape(shape)
 
 
@@ -32,7 +35,7 @@ reshaped.vjp(lambda g, out, a, shape: g.reshape(a.shape))
 
 
 @implements(np.reshape)
-def reshape(a: Array, shape: Any, order: str = "C") -> Array:
+def reshape(a: Array, shape: Shape, order: str = "C") -> Array:
     shape = _as_shape(shape)
     if order == "F":
         return reshaped(a.T, shape[::-1]).T
@@ -54,18 +57,18 @@ def _in_shape(a: Array, shape: tuple[int, ...]) -> Array:
 
 
 @implements(np.expand_dims)
-def expand_dims(a: Array, axis: Any) -> Array:
+def expand_dims(a: Array, axis: Shape) -> Array:
     return reshaped(a, np.expand_dims(_outline(a), axis).shape)
 
 
 @implements(np.squeeze)
-def squeeze(a: Array, axis: Any = None) -> Array:
+def squeeze(a: Array, axis: Axes = None) -> Array:
     return _in_shape(a, np.squeeze(_outline(a), axis).shape)
 
 
-def _at_least(function: Any) -> None:
+def _at_least(function: Function) -> None:
     @implements(function)
-    def at_least(*values: Any) -> Any:
+    def at_least(*values: ArrayLike) -> Array | tuple[Array, ...]:
         results = tuple(_in_shape(a, function(_outline(a)).shape) for a in arrays(*values))
         return results[0] if len(results) == 1 else results
 
@@ -83,7 +86,7 @@ transposed.vjp(lambda g, out, a, axes: g.transpose([axes.index(i) for i in range
 
 
 @implements(np.transpose)
-def transpose(a: Array, axes: Any = None) -> Array:
+def transpose(a: Array, axes: Shape | None = None) -> Array:
     if axes is None:
         return transposed(a, tuple(reversed(range(a.ndim))))
     return transposed(a, normalize_axis_tuple(axes, a.ndim))
@@ -98,7 +101,7 @@ def swapaxes(a: Array, axis1: int, axis2: int) -> Array:
 
 
 @implements(np.moveaxis)
-def moveaxis(a: Array, source: Any, destination: Any) -> Array:
+def moveaxis(a: Array, source: Shape, destination: Shape) -> Array:
     # An array whose axis i has length i shows where each axis ends up.
     return transposed(a, np.moveaxis(np.empty(range(a.ndim)), source, destination).shape)
 
@@ -114,7 +117,7 @@ def matrix_transpose(x: Array) -> Array:
 
 
 @view_op
-def broadcast(a: Array, shape: Any) -> Array:
+def broadcast(a: Array, shape: Shape) -> Array:
     return np.broadcast_to(a, shape)
 
 
@@ -122,12 +125,12 @@ broadcast.vjp(lambda g, out, a, shape: g)  # the engine sums it back
 
 
 @implements(np.broadcast_to)
-def broadcast_to(array: Array, shape: Any) -> Array:
+def broadcast_to(array: Array, shape: Shape) -> Array:
     return broadcast(array, _as_shape(shape))
 
 
 @implements(np.broadcast_arrays)
-def broadcast_arrays(*args: Any) -> tuple[Array, ...]:
+def broadcast_arrays(*args: ArrayLike) -> tuple[Array, ...]:
     items = arrays(*args)
     shape = np.broadcast_shapes(*[a.shape for a in items])
     return tuple(a if a.shape == shape else broadcast(a, shape) for a in items)
@@ -135,10 +138,10 @@ def broadcast_arrays(*args: Any) -> tuple[Array, ...]:
 
 @implements(np.meshgrid)
 def meshgrid(
-    *xi: Any, copy: bool = True, sparse: bool = False, indexing: str = "xy"
+    *xi: ArrayLike, copy: bool = True, sparse: bool = False, indexing: Literal["xy", "ij"] = "xy"
 ) -> tuple[Array, ...]:
     items = arrays(*xi)
-    outlines = np.meshgrid(*map(_outline, items), sparse=True, indexing=cast(Any, indexing))
+    outlines = np.meshgrid(*map(_outline, items), sparse=True, indexing=indexing)
     grids = [a.reshape(outline.shape) for a, outline in zip(items, outlines, strict=True)]
     return tuple(a.copy() if copy else a for a in (grids if sparse else broadcast_arrays(*grids)))
 
@@ -152,7 +155,7 @@ flipped.vjp(lambda g, out, a, axes: flipped(g, axes))
 
 
 @implements(np.flip)
-def flip(m: Array, axis: Any = None) -> Array:
+def flip(m: Array, axis: Axes = None) -> Array:
     return flipped(m, normalize_axis_tuple(range(m.ndim) if axis is None else axis, m.ndim))
 
 
@@ -161,7 +164,7 @@ implements(np.fliplr)(lambda m: flip(m, 1))
 
 
 @implements(np.rot90)
-def rot90(m: Array, k: int = 1, axes: Any = (0, 1)) -> Array:
+def rot90(m: Array, k: int = 1, axes: Sequence[int] = (0, 1)) -> Array:
     first, second = normalize_axis_tuple(axes, m.ndim)
     for _ in range(k % 4):
         m = swapaxes(flip(m, second), first, second)
@@ -187,7 +190,7 @@ def _(g: Array, out: Array, a: Array, writeable: bool) -> IndexPatch:
 
 @implements(np.diagonal)
 def diagonal(a: Array, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Array:
-    a = np.moveaxis(a, (axis1, axis2), (-2, -1))[..., max(-offset, 0) :, max(offset, 0) :]
+    a = moveaxis(a, (axis1, axis2), (-2, -1))[..., max(-offset, 0) :, max(offset, 0) :]
     n = min(a.shape[-2:])
     return main_diagonal(a[..., :n, :n], False)
 
@@ -231,7 +234,7 @@ def window_view(x: Array, window_shape: Shape, axis: Axes = None) -> Array:
 
 
 @primitive
-def rolled(a: Array, shift: tuple[int, ...], axis: Any) -> Array:
+def rolled(a: Array, shift: tuple[int, ...], axis: Axes) -> Array:
     return np.roll(a, shift if len(shift) > 1 else shift[0], axis)
 
 
@@ -239,12 +242,12 @@ rolled.vjp(lambda g, out, a, shift, axis: rolled(g, tuple(-n for n in shift), ax
 
 
 @implements(np.roll)
-def roll(a: Array, shift: Any, axis: Any = None) -> Array:
+def roll(a: Array, shift: Shape, axis: Axes = None) -> Array:
     return rolled(a, _as_shape(shift), axis)
 
 
 @implements(np.tile)
-def tile(A: Array, reps: Any) -> Array:
+def tile(A: Array, reps: Shape) -> Array:
     """Put a new axis before each old one, stretch it, and merge the two."""
     reps = _as_shape(reps)
     shape = (1,) * (len(reps) - A.ndim) + A.shape
@@ -255,7 +258,7 @@ def tile(A: Array, reps: Any) -> Array:
 
 
 @implements(np.repeat)
-def repeat(a: Array, repeats: Any, axis: int | None = None) -> Array:
+def repeat(a: Array, repeats: ArrayLike, axis: int | None = None) -> Array:
     if axis is None or a.ndim == 0:
         a, axis = a.ravel(), 0
     axis = normalize_axis_index(axis, a.ndim)
@@ -268,17 +271,23 @@ def repeat(a: Array, repeats: Any, axis: int | None = None) -> Array:
 
 
 @primitive
-def padded(a: Array, widths: list[list[int]], constant_values: Any) -> Array:
+def padded(a: Array, widths: list[list[int]], constant_values: ArrayLike) -> Array:
     return np.pad(a, widths, constant_values=constant_values)
 
 
 @padded.vjp
-def _(g: Array, out: Array, a: Array, widths: list[list[int]], constant_values: Any) -> Array:
+def _(g: Array, out: Array, a: Array, widths: list[list[int]], constant_values: ArrayLike) -> Array:
     return g[tuple(slice(w[0], w[0] + n) for w, n in zip(widths, a.shape, strict=True))]
 
 
 @implements(np.pad)
-def pad(array: Array, pad_width: Any, mode: Any = "constant", *, constant_values: Any = 0) -> Array:
+def pad(
+    array: Array,
+    pad_width: ArrayLike,
+    mode: Literal["constant", "edge", "reflect", "symmetric", "wrap"] = "constant",
+    *,
+    constant_values: ArrayLike = 0,
+) -> Array:
     widths = np.broadcast_to(pad_width, (array.ndim, 2)).tolist()
     if not np.any(widths):
         return array.copy()

@@ -4,7 +4,10 @@ At a kink, such as that of |x| or ‖x‖ at 0, the first derivative is 0 by con
 NaN, since no convention is right: with 0, that of |x|² would come out as 0.
 """
 
+from typing import cast
+
 import numpy as np
+from numpy.typing import ArrayLike
 
 from minigrad.arrays import Array, Axes
 from minigrad.core import primitive, raw
@@ -22,7 +25,7 @@ sign.vjp(lambda g, out, a: np.where(a == 0, np.nan * g, 0))
 @primitive(elementwise=True)
 def ratio(a: Array, length: Array) -> Array:
     """a / length, and 0 where the length is 0."""
-    return a * (length != 0) / (length + (length == 0))
+    return cast(Array, a * (length != 0) / (length + (length == 0)))
 
 
 ratio.vjp(0)(lambda g, out, a, length: g / length)
@@ -45,10 +48,10 @@ def direction(a: Array, axis: Axes, p: float = 2) -> Array:
         return a
     scale = (np.max if p > 0 else np.min)(abs(raw(a)), axis=axis, keepdims=True)
     a = widened(a) / (scale + (scale == 0))
-    return ratio(a, length(a, axis, p))
+    return cast(Array, ratio(a, length(a, axis, p)))
 
 
-def nan_where(undefined: Array, grad: Array) -> Array:
+def nan_where(undefined: ArrayLike, grad: Array) -> Array:
     """`grad`, with NaN where there is no derivative. A product, so forward mode gets NaN too."""
     return grad * np.where(undefined, np.nan, 1).astype(grad.dtype)
 

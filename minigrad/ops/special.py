@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from typing import cast
 
 import numpy as np
 
@@ -21,7 +22,8 @@ def _floats(a: Array) -> Array:
 @np.errstate(over="ignore")  # e⁻ᵃ = ∞ gives the right answer, 0
 def sigmoid(a: Array) -> Array:
     """σ(a) = 1 / (1 + e⁻ᵃ)."""
-    return 1 / (1 + np.exp(-_floats(a)))
+    odds_against: Array = np.exp(-_floats(a))
+    return 1 / (1 + odds_against)
 
 
 # The textbook slopes, σ·(1 − σ) and 1 − tanh², are 0 as soon as σ or tanh rounds to 1. These two
@@ -81,7 +83,9 @@ def _log_sum(shifted: Array, axis: Axes) -> Array:
     """log Σ exp. The largest term, 1, would swallow small ones, so it is left to `log1p`."""
     largest = shifted == 0
     rest = (np.exp(shifted) - largest).sum(axis=axis, keepdims=True)
-    return np.log1p(rest + (largest.sum(axis=axis, dtype=rest.dtype, keepdims=True) - 1))
+    return cast(
+        Array, np.log1p(rest + (largest.sum(axis=axis, dtype=rest.dtype, keepdims=True) - 1))
+    )
 
 
 def _balanced(g: Array, shares: Array, axis: Axes) -> Array:
@@ -99,7 +103,7 @@ def softmax(a: Array, axis: Axes = -1) -> Array:
     a = _floats(a)
     weights = np.exp(_shifted(a, axis)[0])
     total = weights.sum(axis=axis, keepdims=True)
-    return (weights / (total + (total == 0))).astype(a.dtype, copy=False)
+    return cast(Array, (weights / (total + (total == 0))).astype(a.dtype, copy=False))
 
 
 softmax.vjp(lambda g, out, a, axis=-1: _balanced(g * out, out, axis))

@@ -1,30 +1,34 @@
 """Sorting and statistics, composed from other ops by NumPy's own formulas."""
 
-from typing import Any
+from typing import cast
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from minigrad.arrays import Array, devices
+from minigrad.arrays import Array, Axes, Shape, devices
 from minigrad.core import is_tracked, raw
 from minigrad.core.dispatch import implements, unsupported
+from minigrad.ops.indexing import take_along_axis
 from minigrad.ops.operands import arrays, operands, reduced_axes, reduced_last
 from minigrad.ops.slopes import with_value
 
 
 @implements(np.sort)
-def sort(a: Array, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Array:
+def sort(
+    a: Array, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None
+) -> Array:
     """Always stable: tied entries keep their order, and each gets the gradient of its place."""
-    return np.take_along_axis(a, np.argsort(raw(a), axis, kind="stable"), axis)
+    return take_along_axis(a, np.argsort(raw(a), axis, kind="stable"), axis)
 
 
 @implements(np.partition)
-def partition(a: Array, kth: Any, axis: int | None = -1) -> Array:
+def partition(a: Array, kth: Shape, axis: int | None = -1) -> Array:
     """`argpartition` may order the two sides otherwise, so match NumPy's result by rank."""
     ranks = np.argsort(np.argsort(np.partition(raw(a), kth, axis), axis, kind="stable"), axis)
-    return np.take_along_axis(sort(a, axis), ranks, axis)
+    return take_along_axis(sort(a, axis), ranks, axis)
 
 
-def _ordered(a: Array, axis: Any, keepdims: bool) -> Array:
+def _ordered(a: Array, axis: Axes, keepdims: bool) -> Array:
     """The entries to be reduced, sorted along a new first axis. One NaN makes all of them NaN."""
     ordered = sort(reduced_last(a, axis))
     if ordered.shape[-1] == 0:
@@ -36,7 +40,7 @@ def _ordered(a: Array, axis: Any, keepdims: bool) -> Array:
 
 @implements(np.quantile)
 def quantile(
-    a: Array, q: Any, axis: Any = None, *, method: str = "linear", keepdims: bool = False
+    a: Array, q: ArrayLike, axis: Axes = None, *, method: str = "linear", keepdims: bool = False
 ) -> Array:
     if method != "linear" or is_tracked(q):
         raise unsupported("np.quantile", "a tracked q" if is_tracked(q) else f"method={method!r}")
@@ -53,22 +57,24 @@ def quantile(
 
 @implements(np.percentile)
 def percentile(
-    a: Array, q: Any, axis: Any = None, *, method: str = "linear", keepdims: bool = False
+    a: Array, q: ArrayLike, axis: Axes = None, *, method: str = "linear", keepdims: bool = False
 ) -> Array:
     q = q / 100 if isinstance(q, int | float) else np.divide(q, 100)
     return quantile(a, q, axis, method=method, keepdims=keepdims)
 
 
 @implements(np.median)
-def median(a: Array, axis: Any = None, *, keepdims: bool = False) -> Array:
+def median(a: Array, axis: Axes = None, *, keepdims: bool = False) -> Array:
     ordered = _ordered(a, axis, keepdims)
     return ordered[(len(ordered) - 1) // 2 : len(ordered) // 2 + 1].mean(axis=0)
 
 
 @implements(np.average)
-def average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = False) -> Array:
+def average(
+    a: ArrayLike, axis: Axes = None, weights: ArrayLike | None = None, *, keepdims: bool = False
+) -> Array:
     if weights is None:
-        return np.mean(a, axis, keepdims=keepdims)
+        return arrays(a)[0].mean(axis, keepdims=keepdims)
     a, weights = arrays(a, weights)
     dtype = np.result_type(a.dtype, weights.dtype, a.dtype if a.dtype.kind == "f" else float)
     a, weights = a.astype(dtype, copy=False), weights.astype(dtype, copy=False)
@@ -78,12 +84,19 @@ def average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = F
             raise ValueError(f"weights of {weights.shape} do not fit axis {axis} of {a.shape}")
         shape = [n if i in axes else 1 for i, n in enumerate(a.shape)]
         weights = weights.transpose(np.argsort(axes).tolist()).reshape(shape)
-    return np.sum(a * weights, axis, keepdims=keepdims) / np.sum(weights, axis, keepdims=keepdims)
+    return cast(
+        Array,
+        np.sum(a * weights, axis, keepdims=keepdims) / np.sum(weights, axis, keepdims=keepdims),
+    )
 
 
 @implements(np.cov)
 def cov(
-    m: Any, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: int | None = None
+    m: ArrayLike,
+    y: ArrayLike | None = None,
+    rowvar: bool = True,
+    bias: bool = False,
+    ddof: int | None = None,
 ) -> Array:
     parts = arrays(m) if y is None else arrays(m, y)
     if any(part.ndim > 2 for part in parts):
@@ -91,19 +104,19 @@ def cov(
     rows = np.vstack([part if rowvar else part.T for part in parts]).astype(float)
     centred = rows - rows.mean(axis=1, keepdims=True)
     freedom = max(rows.shape[1] - (int(not bias) if ddof is None else ddof), 0)
-    return np.squeeze(centred @ centred.T / freedom)
+    return cast(Array, np.squeeze(centred @ centred.T / freedom))
 
 
 @implements(np.corrcoef)
-def corrcoef(x: Any, y: Any = None, rowvar: bool = True) -> Array:
+def corrcoef(x: ArrayLike, y: ArrayLike | None = None, rowvar: bool = True) -> Array:
     covariance = np.atleast_2d(cov(x, y, rowvar))
     spread = np.sqrt(np.diagonal(covariance))
     found = np.squeeze(covariance / spread[:, None] / spread)
-    return with_value(found, np.clip(raw(found), -1, 1))
+    return cast(Array, with_value(found, np.clip(raw(found), -1, 1)))
 
 
 @implements(np.bincount)
-def bincount(x: Any, weights: Any = None, minlength: int = 0) -> Array:
+def bincount(x: ArrayLike, weights: ArrayLike | None = None, minlength: int = 0) -> Array:
     x, weights = operands(x, weights)
     counts = np.bincount(raw(x), minlength=minlength)
     if weights is None:

@@ -5,9 +5,10 @@ NaN out.
 """
 
 import functools
-from typing import Any
+from typing import cast
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from minigrad.arrays import Array, devices
 from minigrad.arrays.devices import module_of
@@ -22,8 +23,8 @@ __getattr__ = functools.partial(from_scipy, "linalg")
 
 
 def solve_triangular(
-    a: Any,
-    b: Any,
+    a: ArrayLike,
+    b: ArrayLike,
     trans: int | str = 0,
     lower: bool = False,
     unit_diagonal: bool = False,
@@ -46,22 +47,25 @@ def solve_triangular(
 
 
 def cholesky(
-    a: Any, lower: bool = False, overwrite_a: bool = False, check_finite: bool = True
+    a: ArrayLike, lower: bool = False, overwrite_a: bool = False, check_finite: bool = True
 ) -> Array:
     """U with UᵀU = A from the upper triangle of `a`, or L with LLᵀ = A from the lower."""
-    a = np.atleast_2d(*arrays(a))
+    a = np.atleast_2d(arrays(a)[0])
     return np.linalg.cholesky(a) if lower else np.linalg.cholesky(a.mT).mT.copy()
 
 
 def cho_factor(
-    a: Any, lower: bool = False, overwrite_a: bool = False, check_finite: bool = True
+    a: ArrayLike, lower: bool = False, overwrite_a: bool = False, check_finite: bool = True
 ) -> tuple[Array, bool]:
     """The pair that `cho_solve` takes."""
     return cholesky(a, lower), lower
 
 
 def cho_solve(
-    c_and_lower: tuple[Any, bool], b: Any, overwrite_b: bool = False, check_finite: bool = True
+    c_and_lower: tuple[ArrayLike, bool],
+    b: ArrayLike,
+    overwrite_b: bool = False,
+    check_finite: bool = True,
 ) -> Array:
     """x with Ax = b, given A's Cholesky factor."""
     c, lower = c_and_lower
@@ -72,8 +76,8 @@ def cho_solve(
 
 
 def solve(
-    a: Any,
-    b: Any,
+    a: ArrayLike,
+    b: ArrayLike,
     lower: bool = False,
     overwrite_a: bool = False,
     overwrite_b: bool = False,
@@ -93,14 +97,14 @@ def solve(
     return np.linalg.solve(a.mT if transposed else a, b)
 
 
-def inv(a: Any, overwrite_a: bool = False, check_finite: bool = True) -> Array:
+def inv(a: ArrayLike, overwrite_a: bool = False, check_finite: bool = True) -> Array:
     """The inverse."""
     return np.linalg.inv(*arrays(a))
 
 
-def det(a: Any, overwrite_a: bool = False, check_finite: bool = True) -> Array:
+def det(a: ArrayLike, overwrite_a: bool = False, check_finite: bool = True) -> Array:
     """The determinant."""
-    return np.linalg.det(*arrays(a))
+    return cast(Array, np.linalg.det(*arrays(a)))
 
 
 # A primitive, since the number of squarings depends on the values.
@@ -118,9 +122,9 @@ def _(g: Array, out: Array, a: Array) -> Array:
     scale = abs(raw(g)).sum(axis=(-2, -1), keepdims=True)
     scale, n = scale + (scale == 0), a.shape[-1]
     rows = [np.concatenate(row, -1) for row in ([a.mT, g / scale], [np.zeros_like(a), a.mT])]
-    return exponential(np.concatenate(rows, -2))[..., :n, n:] * scale
+    return cast(Array, exponential(np.concatenate(rows, -2))[..., :n, n:] * scale)
 
 
-def expm(A: Any) -> Array:
+def expm(A: ArrayLike) -> Array:
     """The matrix exponential. It is computed on the host."""
     return exponential(np.atleast_2d(*arrays(A)))

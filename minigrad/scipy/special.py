@@ -2,11 +2,13 @@
 
 import functools
 import math
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from minigrad.arrays import Array, Axes
+from minigrad.arrays.devices import module_of
 from minigrad.core import raw
 from minigrad.ops import special
 from minigrad.ops.operands import arrays
@@ -19,11 +21,15 @@ __getattr__ = functools.partial(from_scipy, "special")
 
 
 def logsumexp(
-    a: Any, axis: Axes = None, b: Any = None, keepdims: bool = False, return_sign: bool = False
+    a: ArrayLike,
+    axis: Axes = None,
+    b: ArrayLike | None = None,
+    keepdims: bool = False,
+    return_sign: bool = False,
 ) -> Any:
     """log Σ b·eᵃ. With `return_sign`, the logarithm of the sum's size, and the sum's sign."""
     if b is None and not return_sign:
-        return special.logsumexp(np.atleast_1d(*arrays(a)), axis, keepdims)
+        return special.logsumexp(np.atleast_1d(arrays(a)[0]), axis, keepdims)
     a, b = np.broadcast_arrays(*map(np.atleast_1d, arrays(a, 1 if b is None else b)))
     a = a.astype(np.result_type(a.dtype, b.dtype, 1.0))
     counted = np.where(b == 0, -np.inf, raw(a))  # a term of weight 0 must not set the scale
@@ -36,17 +42,17 @@ def logsumexp(
     return (out, np.sign(total).reshape(out.shape)) if return_sign else out
 
 
-def softmax(x: Any, axis: Axes = None) -> Array:
+def softmax(x: ArrayLike, axis: Axes = None) -> Array:
     """eˣ / Σ eˣ, by default over all entries."""
     return special.softmax(*arrays(x), axis)
 
 
-def log_softmax(x: Any, axis: Axes = None) -> Array:
+def log_softmax(x: ArrayLike, axis: Axes = None) -> Array:
     """x − log Σ eˣ, by default over all entries."""
     return special.log_softmax(*arrays(x), axis)
 
 
-def polygamma(n: Any, x: Any) -> Array:
+def polygamma(n: ArrayLike, x: ArrayLike) -> Array:
     """The n-th derivative of the digamma function, (−1)ⁿ⁺¹·n!·ζ(n + 1, x)."""
     from scipy.special import gamma, psi
 
@@ -54,13 +60,15 @@ def polygamma(n: Any, x: Any) -> Array:
 
     n, x = arrays(raw(n), x)
     order = np.maximum(n, 1) + 1.0
-    return np.where(n == 0, psi(x), (-1) ** order * gamma(order) * hurwitz_zeta(x, order))
+    return cast(
+        Array, np.where(n == 0, psi(x), (-1) ** order * gamma(order) * hurwitz_zeta(x, order))
+    )
 
 
-def multigammaln(a: Any, d: int) -> Array:
+def multigammaln(a: ArrayLike, d: int) -> Array:
     """The logarithm of the gamma function of dimension d. NaN unless a > (d − 1) / 2."""
     from scipy.special import gammaln
 
     (a,) = arrays(a)
-    terms: Array = sum(gammaln(a - j / 2) for j in range(d))
-    return nan_where(a <= (d - 1) / 2, terms + d * (d - 1) / 4 * math.log(math.pi))
+    terms = gammaln(a[..., None] - module_of(a).arange(d) / 2)
+    return nan_where(a <= (d - 1) / 2, terms.sum(axis=-1) + d * (d - 1) / 4 * math.log(math.pi))

@@ -6,9 +6,10 @@ written here, such as `rvs`, is SciPy's own.
 
 import math
 import sys
-from typing import Any, TypeAlias
+from typing import Any, cast
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from minigrad.arrays import Array
 from minigrad.arrays.devices import module_of
@@ -22,22 +23,21 @@ from minigrad.scipy.linalg import solve_triangular
 
 __all__ = ["beta", "chi2", "dirichlet", "gamma", "multivariate_normal", "norm", "poisson", "t"]
 
-Values: TypeAlias = Any
 LOG_2PI = math.log(2 * math.pi)
 _quiet = np.errstate(divide="ignore", invalid="ignore")  # outside the support
 
 
-def _floats(*values: Values) -> list[Array]:
+def _floats(*values: ArrayLike) -> list[Array]:
     """As float64 arrays. Beside a float32 array, a Python number would be rounded to float32."""
-    values = tuple(np.float64(v) if type(v) in (int, float) else v for v in values)
-    return [a.astype(float, copy=False) for a in arrays(*values)]
+    items = arrays(*[np.float64(cast(float, v)) if type(v) in (int, float) else v for v in values])
+    return [a.astype(float, copy=False) for a in items]
 
 
-def _standard(x: Values, loc: Values, scale: Values, *shapes: Values) -> list[Array]:
+def _standard(x: ArrayLike, loc: ArrayLike, scale: ArrayLike, *shapes: ArrayLike) -> list[Array]:
     """(x − loc) / scale, log scale and the shapes. A scale or shape that is not positive is NaN."""
     x, loc, *positive = _floats(x, loc, scale, *shapes)
-    scale, *shapes = (nan_where(p <= 0, p) for p in positive)
-    return [(x - loc) / scale, np.log(scale), *shapes]
+    scale, *rest = (nan_where(p <= 0, p) for p in positive)
+    return [(x - loc) / scale, np.log(scale), *rest]
 
 
 def _unless(outside: Array, log_density: Array, *parameters: Array) -> Array:
@@ -56,19 +56,19 @@ class Family:
             raise AttributeError(method)
         return from_scipy("stats", f"{self.name}.{method}")
 
-    def __call__(self, *args: Values, **kwargs: Values) -> "Frozen":
+    def __call__(self, *args: ArrayLike, **kwargs: ArrayLike) -> "Frozen":
         return Frozen(self, args, kwargs)
 
 
 class Density(Family):
-    def pdf(self, *args: Values, **kwargs: Values) -> Array:
-        return np.exp(self.logpdf(*args, **kwargs))
+    def pdf(self, *args: ArrayLike, **kwargs: ArrayLike) -> Array:
+        return cast(Array, np.exp(self.logpdf(*args, **kwargs)))
 
 
 class Frozen:
     """A distribution with its parameters."""
 
-    def __init__(self, family: Family, args: tuple[Values, ...], kwargs: dict[str, Values]):
+    def __init__(self, family: Family, args: tuple[ArrayLike, ...], kwargs: dict[str, ArrayLike]):
         self._family, self._args, self._kwargs = family, args, kwargs
 
     def __getattr__(self, method: str) -> Any:
@@ -82,82 +82,92 @@ class Frozen:
 
 
 class Normal(Density):
-    def logpdf(self, x: Values, loc: Values = 0, scale: Values = 1) -> Array:
+    def logpdf(self, x: ArrayLike, loc: ArrayLike = 0, scale: ArrayLike = 1) -> Array:
         z, log_scale = _standard(x, loc, scale)
         return -(z**2 + LOG_2PI) / 2 - log_scale
 
-    def cdf(self, x: Values, loc: Values = 0, scale: Values = 1) -> Array:
-        return special.ndtr(_standard(x, loc, scale)[0])
+    def cdf(self, x: ArrayLike, loc: ArrayLike = 0, scale: ArrayLike = 1) -> Array:
+        return cast(Array, special.ndtr(_standard(x, loc, scale)[0]))
 
-    def logcdf(self, x: Values, loc: Values = 0, scale: Values = 1) -> Array:
-        return special.log_ndtr(_standard(x, loc, scale)[0])
+    def logcdf(self, x: ArrayLike, loc: ArrayLike = 0, scale: ArrayLike = 1) -> Array:
+        return cast(Array, special.log_ndtr(_standard(x, loc, scale)[0]))
 
-    def sf(self, x: Values, loc: Values = 0, scale: Values = 1) -> Array:
+    def sf(self, x: ArrayLike, loc: ArrayLike = 0, scale: ArrayLike = 1) -> Array:
         return self.cdf(loc, x, scale)
 
-    def logsf(self, x: Values, loc: Values = 0, scale: Values = 1) -> Array:
+    def logsf(self, x: ArrayLike, loc: ArrayLike = 0, scale: ArrayLike = 1) -> Array:
         return self.logcdf(loc, x, scale)
 
 
 class StudentT(Density):
     @_quiet
-    def logpdf(self, x: Values, df: Values, loc: Values = 0, scale: Values = 1) -> Array:
+    def logpdf(
+        self, x: ArrayLike, df: ArrayLike, loc: ArrayLike = 0, scale: ArrayLike = 1
+    ) -> Array:
         z, log_scale, df = _standard(x, loc, scale, df)
         constant = special.betaln(df / 2, 0.5) + np.log(df) / 2
         finite = -(df + 1) / 2 * np.log1p(z**2 / df) - constant
         return np.where(df == np.inf, norm.logpdf(z), finite) - log_scale
 
-    def cdf(self, x: Values, df: Values, loc: Values = 0, scale: Values = 1) -> Array:
+    def cdf(self, x: ArrayLike, df: ArrayLike, loc: ArrayLike = 0, scale: ArrayLike = 1) -> Array:
         z, _, df = _standard(x, loc, scale, df)
-        return special.stdtr(df, z)
+        return cast(Array, special.stdtr(df, z))
 
-    def logcdf(self, x: Values, df: Values, loc: Values = 0, scale: Values = 1) -> Array:
+    def logcdf(
+        self, x: ArrayLike, df: ArrayLike, loc: ArrayLike = 0, scale: ArrayLike = 1
+    ) -> Array:
         return np.log(self.cdf(x, df, loc, scale))
 
 
 class Gamma(Density):
     @_quiet
-    def logpdf(self, x: Values, a: Values, loc: Values = 0, scale: Values = 1) -> Array:
+    def logpdf(self, x: ArrayLike, a: ArrayLike, loc: ArrayLike = 0, scale: ArrayLike = 1) -> Array:
         z, log_scale, a = _standard(x, loc, scale, a)
         return _unless(z < 0, special.xlogy(a - 1, z) - z - special.gammaln(a) - log_scale, a)
 
-    def cdf(self, x: Values, a: Values, loc: Values = 0, scale: Values = 1) -> Array:
+    def cdf(self, x: ArrayLike, a: ArrayLike, loc: ArrayLike = 0, scale: ArrayLike = 1) -> Array:
         z, _, a = _standard(x, loc, scale, a)
-        return special.gammainc(a, np.clip(z, 0, None))
+        return cast(Array, special.gammainc(a, np.clip(z, 0, None)))
 
 
 class ChiSquared(Density):
-    def logpdf(self, x: Values, df: Values, loc: Values = 0, scale: Values = 1) -> Array:
+    def logpdf(
+        self, x: ArrayLike, df: ArrayLike, loc: ArrayLike = 0, scale: ArrayLike = 1
+    ) -> Array:
         return gamma.logpdf(x, np.divide(df, 2), loc, np.multiply(scale, 2))
 
-    def cdf(self, x: Values, df: Values, loc: Values = 0, scale: Values = 1) -> Array:
+    def cdf(self, x: ArrayLike, df: ArrayLike, loc: ArrayLike = 0, scale: ArrayLike = 1) -> Array:
         return gamma.cdf(x, np.divide(df, 2), loc, np.multiply(scale, 2))
 
 
 class Beta(Density):
     @_quiet
-    def logpdf(self, x: Values, a: Values, b: Values, loc: Values = 0, scale: Values = 1) -> Array:
+    def logpdf(
+        self, x: ArrayLike, a: ArrayLike, b: ArrayLike, loc: ArrayLike = 0, scale: ArrayLike = 1
+    ) -> Array:
         z, log_scale, a, b = _standard(x, loc, scale, a, b)
         inside = special.xlogy(a - 1, z) + special.xlog1py(b - 1, -z) - special.betaln(a, b)
         return _unless((z < 0) | (z > 1), inside - log_scale, a, b)
 
-    def cdf(self, x: Values, a: Values, b: Values, loc: Values = 0, scale: Values = 1) -> Array:
+    def cdf(
+        self, x: ArrayLike, a: ArrayLike, b: ArrayLike, loc: ArrayLike = 0, scale: ArrayLike = 1
+    ) -> Array:
         z, _, a, b = _standard(x, loc, scale, a, b)
-        return special.betainc(a, b, np.clip(z, 0, 1))
+        return cast(Array, special.betainc(a, b, np.clip(z, 0, 1)))
 
 
 class Poisson(Family):
     @_quiet
-    def logpmf(self, k: Values, mu: Values, loc: Values = 0) -> Array:
+    def logpmf(self, k: ArrayLike, mu: ArrayLike, loc: ArrayLike = 0) -> Array:
         k, mu, loc = _floats(k, mu, loc)
         k, mu = raw(k - loc), nan_where(mu < 0, mu)
         inside = special.xlogy(k, mu) - special.gammaln(k + 1) - mu
         return _unless((k < 0) | (k > np.floor(k)), inside, mu)
 
-    def pmf(self, k: Values, mu: Values, loc: Values = 0) -> Array:
+    def pmf(self, k: ArrayLike, mu: ArrayLike, loc: ArrayLike = 0) -> Array:
         return np.exp(self.logpmf(k, mu, loc))
 
-    def cdf(self, k: Values, mu: Values, loc: Values = 0) -> Array:
+    def cdf(self, k: ArrayLike, mu: ArrayLike, loc: ArrayLike = 0) -> Array:
         k, mu, loc = _floats(k, mu, loc)
         count = np.floor(k - loc) + 1
         return nan_where(mu < 0, np.where(count < 1, 0, special.gammaincc(count, mu)))
@@ -165,7 +175,7 @@ class Poisson(Family):
 
 class Dirichlet(Density):
     @_quiet
-    def logpdf(self, x: Values, alpha: Values) -> Array:
+    def logpdf(self, x: ArrayLike, alpha: ArrayLike) -> Array:
         """Each column of `x` is a point, and may leave out its last entry. Off the simplex: NaN."""
         x, alpha = _floats(x, alpha)
         if alpha.ndim != 1 or x.ndim not in (1, 2) or len(alpha) - len(x) not in (0, 1):
@@ -178,7 +188,9 @@ class Dirichlet(Density):
         return np.squeeze(nan_where((abs(x.sum(axis=0) - 1) > 1e-4) | (x < 0).any(axis=0), inside))
 
 
-def _mean_and_factor(mean: Values, cov: Values, like: Values = 0.0) -> tuple[Array, Array]:
+def _mean_and_factor(
+    mean: ArrayLike | None, cov: ArrayLike, like: ArrayLike = 0.0
+) -> tuple[Array, Array]:
     """The mean, and L with LLᵀ = cov. A number or a vector stands for a diagonal covariance."""
     _, centre, cov = _floats(like, 0.0 if mean is None else mean, cov)
     size = len(np.atleast_1d(cov)) if mean is None else centre.size
@@ -189,7 +201,11 @@ def _mean_and_factor(mean: Values, cov: Values, like: Values = 0.0) -> tuple[Arr
 
 class MultivariateNormal(Density):
     def logpdf(
-        self, x: Values, mean: Values = None, cov: Values = 1, allow_singular: bool = False
+        self,
+        x: ArrayLike,
+        mean: ArrayLike | None = None,
+        cov: ArrayLike = 1,
+        allow_singular: bool = False,
     ) -> Array:
         """The last axis of `x` holds a point. Only the lower triangle of `cov` is read."""
         if allow_singular:
@@ -201,11 +217,11 @@ class MultivariateNormal(Density):
             raise ValueError(f"points of shape {x.shape} do not fit {len(factor)} dimensions")
         z = solve_triangular(factor, (x - mean).reshape(-1, len(factor)).T, lower=True)
         logs = norm.logpdf(z).sum(axis=0) - np.log(np.diagonal(factor)).sum()
-        return np.squeeze(logs.reshape(x.shape[:-1]))[()]
+        return cast(Array, np.squeeze(logs.reshape(x.shape[:-1]))[()])
 
-    def entropy(self, mean: Values = None, cov: Values = 1) -> Array:
+    def entropy(self, mean: ArrayLike | None = None, cov: ArrayLike = 1) -> Array:
         _, factor = _mean_and_factor(mean, cov)
-        return (np.log(np.diagonal(factor)) + (LOG_2PI + 1) / 2).sum()
+        return cast(Array, (np.log(np.diagonal(factor)) + (LOG_2PI + 1) / 2).sum())
 
 
 norm, t, gamma, chi2 = Normal("norm"), StudentT("t"), Gamma("gamma"), ChiSquared("chi2")
