@@ -53,7 +53,8 @@ def einsum(*operands: Any, optimize: object = False, dtype: DTypeLike | None = N
         terms[i] = _contract(terms[i], terms.pop(j), kept, sizes)
     a, labels = _summed_to(terms[0], output)
     a = a.transpose([labels.index(c) for c in output])
-    return a if len(values) == 1 or labels == output else a.copy()  # one operand gives a view
+    # One operand gives a view, unless that is a scalar. A new result is in C order.
+    return a if output and (len(values) == 1 or labels == output) else a.copy()
 
 
 def _from_sublists(operands: tuple[Any, ...]) -> list[Any]:

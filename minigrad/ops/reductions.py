@@ -91,9 +91,7 @@ def _(g: Array, out: Array, a: Array, axis: Axes, ddof: float) -> Array | None:
     """A norm of the centred values, so it is flat where they are all equal."""
     if _count(a, axis) == 1:
         return None
-    return cast(
-        Array, widened(g) * _per_freedom(a, axis, ddof) ** 0.5 * direction(_centred(a, axis), axis)
-    )
+    return widened(g) * math.sqrt(_per_freedom(a, axis, ddof)) * direction(_centred(a, axis), axis)
 
 
 def _spread(op: Primitive) -> Callable[..., Array]:
@@ -165,9 +163,8 @@ def nanmean(
     if a.dtype.kind != "f":
         return mean(a, axis, dtype, keepdims=keepdims)
     total = nansum(a, axis, dtype, keepdims=keepdims)
-    return cast(
-        Array, (total / (~np.isnan(a)).sum(axis=axis, keepdims=keepdims)).astype(total.dtype)
-    )
+    present: Array = (~np.isnan(a)).sum(axis=axis, keepdims=keepdims)
+    return (total / present).astype(total.dtype)
 
 
 def _skipping_nan(pick: Function, never_picked: float) -> Function:

@@ -37,8 +37,7 @@ def over_one_plus_exp(g: Array, a: Array) -> Array:
 @primitive(elementwise=True)
 def over_cosh_squared(g: Array, a: Array) -> Array:
     """g·(1 − tanh² a)."""
-    cosh = np.cosh(a)
-    return g / cosh / cosh
+    return g / np.square(np.cosh(widened(a)))
 
 
 sigmoid.vjp(lambda g, out, a: over_one_plus_exp(g * out, a))
@@ -83,9 +82,8 @@ def _log_sum(shifted: Array, axis: Axes) -> Array:
     """log Σ exp. The largest term, 1, would swallow small ones, so it is left to `log1p`."""
     largest = shifted == 0
     rest = (np.exp(shifted) - largest).sum(axis=axis, keepdims=True)
-    return cast(
-        Array, np.log1p(rest + (largest.sum(axis=axis, dtype=rest.dtype, keepdims=True) - 1))
-    )
+    ties = largest.sum(axis=axis, dtype=rest.dtype, keepdims=True) - 1
+    return cast(Array, np.log1p(rest + ties))
 
 
 def _balanced(g: Array, shares: Array, axis: Axes) -> Array:

@@ -102,13 +102,16 @@ def check_derivatives(case):
 
 
 @pytest.mark.parametrize("name", [name for name in ROWS if not ROWS[name].constant])
-@settings(max_examples=8)
-@given(data=st.data())
-def test_values_and_derivatives(name, data):
-    case = Case(name, data)
-    check_values(case)
-    check_float32(case)
-    check_derivatives(case)
+def test_values_and_derivatives(name):
+    @settings(max_examples=3 if name.startswith("scipy") else 8)  # those have few options
+    @given(data=st.data())
+    def check(data):
+        case = Case(name, data)
+        check_values(case)
+        check_float32(case)
+        check_derivatives(case)
+
+    check()
 
 
 @pytest.mark.parametrize("name", [name for name in ROWS if ROWS[name].constant])

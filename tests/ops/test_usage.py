@@ -234,6 +234,11 @@ def test_a_tracked_tensor_can_be_printed_and_stored_by_numpy(tmp_path):
             assert_array_equal(stored["a"], A)
 
 
+def test_einsum_of_a_scalar_is_a_copy():
+    x = tracked(1.0)
+    assert not np.shares_memory(np.einsum("...", x), x)
+
+
 def test_a_diagonal_is_a_view_that_only_einsum_may_write():
     def f(x):
         y = x * 1

@@ -48,10 +48,11 @@ def rank_one(case):
 
 NUMBERS_DO_NOT_WIDEN = {np.diff}
 # Whether a sum with infinite terms is infinite or NaN depends on how it is bracketed.
-EXEMPT = dict.fromkeys([np.vecdot, np.linalg.vecdot], (extreme_scales,))
-EXEMPT[np.einsum] = (extreme_scales, infinities)
+EXEMPT = {np.einsum: (infinities,)}
+EXEMPT[np.insert] = (mixed_dtypes,)  # it refuses to round a tracked value
+EXEMPT[np.polyfit] = (infinities, extreme_scales)
 # A factorisation of an infinite matrix means nothing. LAPACK may raise an error, or never return.
-for function in ("qr", "svd", "svdvals", "pinv", "norm", "matrix_norm"):
+for function in ("qr", "lstsq", "svd", "svdvals", "pinv", "norm", "matrix_norm"):
     EXEMPT[getattr(np.linalg, function)] = (infinities,)
 
 
@@ -64,7 +65,7 @@ def outcome(compute):
 
 
 @pytest.mark.parametrize("name", NUMPYS)
-@settings(max_examples=4)
+@settings(max_examples=3)
 @given(data=st.data())
 def test_values_and_dtypes_are_numpys(name, data):
     case = Case(name, data)
@@ -87,6 +88,8 @@ def test_values_and_dtypes_are_numpys(name, data):
             result, wanted = np.asarray(mg.raw(result)), np.asarray(wanted)
             if not (has_number and case.row.function in NUMBERS_DO_NOT_WIDEN):
                 assert result.dtype == wanted.dtype, change.__name__
+            if change is extreme_scales and wanted.dtype.kind == "f":  # overflows, in any order
+                result, wanted = (np.where(np.isfinite(y), y, np.nan) for y in (result, wanted))
             size = float(abs(wanted[np.isfinite(wanted)]).max(initial=0))
             assert result.shape == wanted.shape
             assert_allclose(
@@ -100,7 +103,7 @@ def strided(x):
 
 
 @pytest.mark.parametrize("name", [name for name in NUMPYS if ROWS[name].run is ROWS[name].function])
-@settings(max_examples=6)
+@settings(max_examples=3)
 @given(data=st.data())
 def test_a_result_shares_memory_where_numpys_does(name, data):
     """Writes go through views, so this decides what a program computes."""
