@@ -49,8 +49,8 @@ lint: .venv/.lint
 # mypy cannot follow the move of optim/ and models/ into the package, so it checks a copy.
 typecheck: .venv/.lint .venv/.examples
 	rm -rf build/typecheck/minigrad build/typecheck/examples && mkdir -p build/typecheck
-	cp -r minigrad examples build/typecheck && cp -r optim models build/typecheck/minigrad
-	cd build/typecheck && ../../$(BIN)/mypy --config-file ../../pyproject.toml minigrad examples/*.py
+	cp -r minigrad examples tests/typed_program.py build/typecheck && cp -r optim models build/typecheck/minigrad
+	cd build/typecheck && ../../$(BIN)/mypy --config-file ../../pyproject.toml minigrad examples/*.py typed_program.py
 
 docs: .venv/.docs
 	rm -rf build/docs && mkdir -p build/docs

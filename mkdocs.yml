@@ -37,6 +37,7 @@ nav:
       - engine.md
       - operations.md
       - transforms.md
+      - jit.md
       - layers.md
       - training.md
       - data.md

@@ -118,7 +118,8 @@ class Generator(Saveable):
         """One-hot rows in the dtype of `p`, drawn with its probabilities along the last axis."""
         edges = np.cumsum(raw(p), axis=-1)
         reached = self.uniform_like(edges[..., -1:]) * edges[..., -1:] <= edges
-        return (np.cumsum(reached, axis=-1) == 1).astype(p.dtype)
+        first: Array = np.cumsum(reached, axis=-1) == 1
+        return first.astype(p.dtype)
 
     def integers(self, high: int, shape: Shape, device: str | None = None) -> Array:
         """Integers from 0 to `high` − 1."""

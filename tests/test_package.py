@@ -11,6 +11,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tests import typed_program
+
 ROOT = Path(__file__).parent.parent
 LAYERS = ["minigrad", "optim", "models"]  # each may import those before it
 SOURCES = sorted(p.relative_to(ROOT) for layer in LAYERS for p in (ROOT / layer).rglob("*.py"))
@@ -48,6 +50,18 @@ def test_imports_run_one_way_and_use_no_private_name():
                 if used > level or (used < level and any(part.startswith("_") for part in rest)):
                     faults.append((path, name))
     assert faults == []
+
+
+def test_the_core_and_its_guards_stand_on_arrays_alone():
+    order = ["arrays", "core", "guards"]
+    for path in SOURCES:
+        if path.parts[1] in order:
+            used = {n.split(".")[1] for n in imported_names(path) if n.startswith("minigrad.")}
+            assert used <= set(order[: order.index(path.parts[1]) + 1]), path
+
+
+def test_the_typed_program_runs():
+    assert typed_program.main() > 0
 
 
 def test_import_loads_only_numpy_prints_nothing_and_changes_no_numpy_state():

@@ -17,7 +17,7 @@ from numpy.typing import DTypeLike
 
 from minigrad.arrays import kinds
 from minigrad.arrays.methods import ArrayMethods
-from minigrad.arrays.types import Array, Shape
+from minigrad.arrays.types import Array, HostArray, Shape
 
 _INSTALL = 'pip install "cupy-cuda12x[ctk]" (or "cupy-cuda13x[ctk]" for a CUDA 13 driver)'
 _default_device = "cpu"
@@ -165,7 +165,8 @@ def as_strided(array: Array, shape: tuple[int, ...], strides: tuple[int, ...]) -
 def masked(a: Array, keep: Array) -> Array:
     """`np.where(keep, a, 0)`. Multiplying the bits as integers is much quicker on a CPU."""
     if isinstance(a, np.ndarray) and isinstance(keep, np.ndarray) and a.ndim and a.itemsize <= 8:
-        return np.multiply(a.view(f"i{a.itemsize}"), keep).view(a.dtype)
+        bits: HostArray = np.multiply(a.view(f"i{a.itemsize}"), keep)
+        return bits.view(a.dtype)
     return np.where(keep, a, 0)
 
 
@@ -182,7 +183,8 @@ def linalg_errors(matrix: Array) -> AbstractContextManager[None]:
         return nullcontext()
     import cupyx
 
-    return cupyx.errstate(linalg="raise")
+    checking: AbstractContextManager[None] = cupyx.errstate(linalg="raise")
+    return checking
 
 
 _BLOCK = 32768  # entries: a handful of such float32 blocks fit in a core's L2 cache

@@ -11,7 +11,7 @@ from minigrad.arrays import Array, devices
 from minigrad.core import hooks
 from minigrad.core.primitive import Gradients, is_recording, recording
 from minigrad.core.sums import GradientSums
-from minigrad.core.tensor import Leaf, Node, Tensor, clock, raw
+from minigrad.core.tensor import Leaf, Node, Tensor, raw
 
 Parents: TypeAlias = dict[int, Node]
 Graph: TypeAlias = dict[Node, Parents]  # oldest first, each with the parents that need a gradient
@@ -23,22 +23,24 @@ class BackwardPass:
     def __init__(self, graph: Graph, seed: Array, targets: Collection[Node], retain: bool):
         self.graph, self.seed, self.targets, self.retain = graph, seed, targets, retain
         self.root = next(reversed(graph))
-        self.chain_rule = recorded_chain_rule if isinstance(seed, Tensor) else chain_rule
+        self.create_graph = isinstance(seed, Tensor)
+        self.chain_rule = recorded_chain_rule if self.create_graph else chain_rule
 
     def run(self) -> dict[Node, Array]:
         """The gradient at each of the `targets`."""
         sums, found = GradientSums(self.root, self.seed), {}
-        # A value is older than its uses, so by its turn all of them have added to its gradient.
-        for node, wanted in reversed(self.graph.items()):
-            g = sums.take(node)
-            if g is None:
-                continue
-            if node in self.targets:
-                found[node] = g.copy() if wanted else g
-            if wanted:
-                sums.add(node, wanted, self.chain_rule(node, g, wanted))
-                if not self.retain:
-                    node.free()
+        with recording(self.create_graph):
+            # A value is older than its uses, so by its turn they have all added to its gradient.
+            for node, wanted in reversed(self.graph.items()):
+                g = sums.take(node)
+                if g is None:
+                    continue
+                if node in self.targets:
+                    found[node] = g.copy() if wanted else g
+                if wanted:
+                    sums.add(node, wanted, self.chain_rule(node, g, wanted))
+                    if not self.retain:
+                        node.free()
         return found
 
 
@@ -97,33 +99,15 @@ def _propagate(
             "this tensor has no graph: none of its inputs has requires_grad=True, it was computed "
             "under no_grad, or it comes from a gradient that was taken without create_graph=True"
         )
-    start = _seed(output, seed)
+    start = hooks.on_seed(output, seed)  # 1, or the weight of each of the output's entries
     if targets is None:
         graph = {node: node.parents for node in ancestors(output.node)}
         targets = {node for node in graph if type(node) is Leaf}
     elif not (graph := between(targets, output.node)):
         return {}
     retain = create_graph if retain is None else retain
-    severed = next(clock) if is_recording.get() else 0  # see guards/leaks.py
-    with recording(create_graph):
-        one_pass = BackwardPass(graph, start if create_graph else raw(start), targets, retain)
-        return GradientSums.handed_over(hooks.around_backward(one_pass), severed)
-
-
-def _seed(output: Tensor, seed: ArrayLike | None) -> Tensor:
-    """The gradient that a pass starts from: 1, or the weight of each of the output's entries."""
-    if seed is None:
-        if output.size != 1:
-            raise ValueError(
-                f"a gradient needs a scalar, but the output has shape {output.shape}: "
-                "sum it, or pass the weight of each entry"
-            )
-        return Tensor(np.ones_like(raw(output)))
-    start = seed if isinstance(seed, Tensor) else Tensor(devices.asarray(seed, output.device))
-    if start.shape != output.shape:
-        raise ValueError(f"the gradient has shape {start.shape}, but the output has {output.shape}")
-    with recording(True):
-        return start.astype(output.dtype)
+    one_pass = BackwardPass(graph, start if create_graph else raw(start), targets, retain)
+    return hooks.around_backward(one_pass)
 
 
 def backward(
@@ -132,9 +116,8 @@ def backward(
     """See `Tensor.backward`."""
     for node, grad in _propagate(output, gradient, None, retain_graph, create_graph).items():
         if isinstance(node, Leaf) and (leaf := node.tensor()) is not None:
-            with recording(create_graph):
+            with recording(create_graph or is_recording.get()):
                 leaf.grad = grad if leaf.grad is None else leaf.grad + grad
-            leaf.grad._severed = grad._severed
 
 
 def gradients(

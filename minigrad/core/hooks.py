@@ -34,5 +34,6 @@ on_share: Callable[[Array], None]
 # A node whose result is a stand-in has given gradients for these parents: see `vmap`.
 on_stand_in: Callable[["Node", dict[int, "Node"], Any], Any]
 
-# A backward pass is to run: this calls its `run`.
-around_backward: Callable[["BackwardPass"], dict["Node", Array]]
+# A backward pass begins. The first checks where it starts, and the second calls its `run`.
+on_seed: Callable[["Tensor", Any], "Tensor"]
+around_backward: Callable[["BackwardPass"], dict["Node", "Tensor"]]

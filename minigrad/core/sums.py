@@ -75,22 +75,6 @@ class GradientSums:
         array = devices.asarray(grad, devices.device_of(like))
         return Tensor(array) if self.kind is Tensor else array
 
-    @staticmethod
-    def handed_over(found: dict[Node, Array], severed: int) -> dict[Node, Tensor]:
-        """The results for the caller, who may write into them: so none shares its memory."""
-        results, seen = {}, set()
-        for node, g in found.items():
-            if isinstance(g, Tensor):
-                results[node] = g.copy()
-                continue
-            g = devices.asarray(g, devices.device_of(g))
-            alone = kinds.memory_of(g) is kinds.concrete(g) and id(g) not in seen
-            seen.add(id(g))
-            in_order = kinds.concrete(g).flags.c_contiguous
-            results[node] = Tensor(g if alone and in_order else g.copy())
-            results[node]._severed = severed
-        return results
-
 
 def _unbroadcast(grad: Array, shape: tuple[int, ...], name: str) -> Array:
     """Broadcasting copies an entry to many places, so its gradient is the sum over those places."""

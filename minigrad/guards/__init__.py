@@ -1,6 +1,6 @@
 """The checks that stand around the core, so that no gradient is wrong in silence.
 
-arguments.py  what an op may be given, and what it must return
+arguments.py  what an op or a backward pass may be given, and what an op must return
 memory.py     a graph never sees its saved values change
 views.py      a view follows the tensor that it looks into
 writes.py     assignments, `+=` and `out=`, with NumPy's meaning
@@ -14,7 +14,7 @@ This file attaches them to the points that `core/hooks.py` names.
 
 import numpy as np
 
-from minigrad.arrays.types import Arguments, Array, Keywords
+from minigrad.arrays.types import Arguments, Keywords
 from minigrad.core import Node, Primitive, Tensor, hooks, is_recording
 from minigrad.core.backward import BackwardPass
 from minigrad.guards import anomaly, arguments, custom, ignored, leaks, memory, writes
@@ -38,11 +38,12 @@ def _after_op(op: Primitive, args: Arguments, result: Tensor) -> Tensor:
     return result
 
 
-def _around_backward(backward: BackwardPass) -> dict[Node, Array]:
+def _around_backward(backward: BackwardPass) -> dict[Node, Tensor]:
     leaks.check_whole(backward.graph)
     memory.check_unchanged(backward.graph)
     with np.errstate(over="ignore"):  # slopes such as 1 / cosh² a are rightly 0 after an overflow
-        return ignored.run_guarded(backward, anomaly.run_watched)
+        found = ignored.run_guarded(backward, anomaly.run_watched)
+    return leaks.severed(memory.unshared(found), backward.create_graph)
 
 
 hooks.before_op = _before_op
@@ -53,4 +54,5 @@ hooks.on_out = writes.call_with_out
 hooks.on_write = memory.note_write
 hooks.on_lend = memory.lend
 hooks.on_share = memory.disown
+hooks.on_seed = arguments.checked_seed
 hooks.around_backward = _around_backward

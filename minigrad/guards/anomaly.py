@@ -7,7 +7,7 @@ from contextvars import ContextVar
 
 import numpy as np
 
-from minigrad.arrays import Array, devices
+from minigrad.arrays import Array, devices, kinds
 from minigrad.arrays.lines import users_line
 from minigrad.arrays.types import Arguments
 from minigrad.core import Node, Primitive, Tensor, hooks, raw
@@ -47,7 +47,7 @@ def _watching(line: str) -> Iterator[None]:
 
 
 def _has_nan(value: object) -> bool:
-    array = raw(value)
+    array = kinds.concrete(raw(value))
     is_number = devices.is_array(array) or isinstance(array, float | np.floating)
     return is_number and bool(np.isnan(array).any())
 

@@ -1,12 +1,13 @@
-"""What an op may be given, and what it must return."""
+"""What an op or a backward pass may be given, and what an op must return."""
 
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from minigrad.arrays import devices
 from minigrad.arrays.types import Arguments, Keywords
-from minigrad.core import Node, Primitive, Tensor, is_recording, raw
+from minigrad.core import Node, Primitive, Tensor, is_recording, raw, recording
 from minigrad.guards.views import Scalar
 
 
@@ -46,6 +47,22 @@ def checked_result(op: Primitive, result: Tensor) -> Tensor:
             raise TypeError(f"{op.name} gave {out.dtype}, but a gradient needs real floats")
         node.out = out
     return result if out.ndim else Scalar(out, node)
+
+
+def checked_seed(output: Tensor, seed: ArrayLike | None) -> Tensor:
+    """The gradient that a backward pass starts from, with the shape and dtype of `output`."""
+    if seed is None:
+        if output.size != 1:
+            raise ValueError(
+                f"a gradient needs a scalar, but the output has shape {output.shape}: "
+                "sum it, or pass the weight of each entry"
+            )
+        return Tensor(np.ones_like(raw(output)))
+    start = seed if isinstance(seed, Tensor) else Tensor(devices.asarray(seed, output.device))
+    if start.shape != output.shape:
+        raise ValueError(f"the gradient has shape {start.shape}, but the output has {output.shape}")
+    with recording(True):
+        return start.astype(output.dtype)
 
 
 def check_one_device(name: str, values: Arguments) -> None:

@@ -47,7 +47,7 @@ def run_guarded(backward: BackwardPass, run: Callable[[BackwardPass], Found]) ->
     with np.errstate(invalid="ignore", divide="ignore"):
         # The graph of a gradient must leave out a branch that `where` did not take even if its
         # slope is finite, since its curvature may not be.
-        exact = isinstance(backward.seed, Tensor) and any(op.needs_values for op in choices)
+        exact = backward.create_graph and any(op.needs_values for op in choices)
         on_host = devices.device_of(backward.seed) == "cpu"
         if on_host and not exact and (found := _try_plainly(backward, run)) is not None:
             return found
@@ -57,7 +57,7 @@ def run_guarded(backward: BackwardPass, run: Callable[[BackwardPass], Found]) ->
 
 def _try_plainly(backward: BackwardPass, run: Callable[[BackwardPass], Found]) -> Found | None:
     trial = copy.copy(backward)
-    trial.retain, trial.seed = True, backward.seed.copy()
+    trial.retain = True
     with suppress(FloatingPointError):  # from `detect_anomaly`
         found = run(trial)
         if all(devices.surely_finite(raw(g)) for g in found.values()):
@@ -132,8 +132,7 @@ class _Guard:
             )
             guard = _Guard(inner, self.exact)
             inner.chain_rule = guard.chain_rule
-            with recording(higher_order):
-                found = inner.run()
+            found = inner.run()
         gradients = {at: found.get(x) for at, x in zip(wanted, nodes, strict=True)}
         return gradients, {at: guard.marker_of(x) for at, x in zip(wanted, nodes, strict=True)}
 

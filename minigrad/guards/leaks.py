@@ -14,6 +14,7 @@ from numpy.typing import DTypeLike
 from minigrad.arrays import HostArray
 from minigrad.arrays.types import Arguments
 from minigrad.core import Leaf, Node, Tensor, implements, is_recording, raw
+from minigrad.core.tensor import clock
 from minigrad.guards.views import Scalar, View
 
 
@@ -107,6 +108,13 @@ class Severed(Node):
 
     def __init__(self, time: int):
         self.parents, self.time = {}, time
+
+
+def severed(gradients: dict[Node, Tensor], create_graph: bool) -> dict[Node, Tensor]:
+    if not create_graph and is_recording.get():  # under `no_grad`, the cut is deliberate
+        for gradient in gradients.values():
+            gradient._severed = next(clock)
+    return gradients
 
 
 def pass_on_severance(args: Iterable[object], result: Tensor) -> None:

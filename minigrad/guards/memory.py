@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 
 from minigrad.arrays import Array, devices
-from minigrad.arrays.kinds import memory_of
+from minigrad.arrays.kinds import concrete, memory_of
 from minigrad.arrays.types import Arguments, Keywords
-from minigrad.core import Node, Primitive, Tensor, hooks
+from minigrad.core import Node, Primitive, Tensor, hooks, recording
 from minigrad.core.tensor import clock
 
 # id of a block of memory -> time of the last write into it. Python reuses the ids of dead arrays,
@@ -129,6 +129,21 @@ def check_unchanged(nodes: Iterable[Node]) -> None:
                     f"({cause}) before the backward pass: call backward first, or run the forward "
                     "pass again"
                 )
+
+
+def unshared(found: dict[Node, Array]) -> dict[Node, Tensor]:
+    """Gradients for the caller, who may write into them. So each has memory of its own."""
+    results, seen = {}, set()
+    for node, g in found.items():
+        if isinstance(g, Tensor):
+            with recording(True):
+                results[node] = g.copy()
+            continue
+        g = devices.asarray(g, devices.device_of(g))
+        alone = memory_of(g) is concrete(g) and concrete(g).flags.c_contiguous and id(g) not in seen
+        seen.add(id(g))
+        results[node] = Tensor(g if alone else g.copy())
+    return results
 
 
 def _same(a: Array, b: Array | None) -> bool:

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import minigrad as mg
+from minigrad.functional.trees import leaves
 
 X = np.array([[0.3, -0.7, 1.1], [0.9, 0.2, -0.4]])
 
@@ -63,9 +64,7 @@ NUMBER = st.integers(0, 20)
 PROGRAMS = st.lists(st.tuples(st.sampled_from([*NEW, *WRITES]), NUMBER, NUMBER), max_size=12)
 
 
-@settings(max_examples=150)
-@given(PROGRAMS)
-def test_random_programs_of_views_writes_and_reads(program):
+def as_function(program):
     def run(x):
         arrays = [x * 1, np.exp(x)]
         for name, i, j in program:
@@ -76,7 +75,24 @@ def test_random_programs_of_views_writes_and_reads(program):
                 WRITES[name](a, b)
         return sum(np.sum(np.sin(a) * np.arange(1.0, a.size + 1).reshape(a.shape)) for a in arrays)
 
-    assert_like_numpy(run)
+    return run
+
+
+@settings(max_examples=150)
+@given(PROGRAMS)
+def test_random_programs_of_views_writes_and_reads(program):
+    assert_like_numpy(as_function(program))
+
+
+@settings(max_examples=100)
+@given(PROGRAMS, st.booleans())
+def test_random_programs_replayed_on_other_values(program, differentiated):
+    f = mg.value_and_grad(as_function(program)) if differentiated else as_function(program)
+    fast = mg.jit(f)
+    for x in (X, np.cos(X)):
+        for found, expected in zip(leaves(fast(x)), leaves(f(x)), strict=True):
+            assert_allclose(found, expected, rtol=1e-10, atol=1e-12)
+    assert fast.replays == 2, fast.obstacle
 
 
 def normalised_rows(x):
