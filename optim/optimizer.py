@@ -110,7 +110,7 @@ class Optimizer(mg.Saveable):
         if name not in state:
             state[name] = Tensor(np.zeros_like(like))
         values = devices.asarray(mg.raw(state[name]), devices.device_of(like), like.dtype)
-        state[name].data = values  # it follows a parameter that has moved
+        state[name].data = Tensor(values)  # it follows a parameter that has moved
         if state.get("step", 0) % 64 == 63:
             values[...] = flushed(values)  # a dead unit's averages decay for ever
         return values

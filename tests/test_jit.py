@@ -8,14 +8,17 @@ import pickle
 import random
 import types
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
+import threadpoolctl
 from numpy.testing import assert_allclose, assert_array_equal
 
 import minigrad as mg
 from minigrad import nn, optim
 from minigrad.functional.trees import leaves
+from minigrad.replay import lanes
 from minigrad.replay.jit import MOST_RECORDINGS
 
 pytestmark = pytest.mark.filterwarnings("error:jit calls")
@@ -90,6 +93,21 @@ def test_large_arrays_go_piece_by_piece():
         return [take() for _ in range(6)], net.state_dict()
 
     compare(program, replays=3)
+
+
+def test_two_threads_share_large_products_and_chains(monkeypatch):
+    monkeypatch.setattr(lanes, "LEAST_PRODUCT", 2**18)
+
+    def program(wrap):
+        net, _, take = trainer(wrap, width=301)
+        return [take(1001) for _ in range(5)], net.state_dict()
+
+    with threadpoolctl.threadpool_limits(2):
+        if {library.num_threads for library in lanes._blas()} != {2}:
+            pytest.skip("BLAS cannot have two threads here")
+        with mock.patch.object(lanes, "_side_by_side", wraps=lanes._side_by_side) as shared:
+            compare(program, replays=2)
+        assert shared.called and {library.num_threads for library in lanes._blas()} == {2}
 
 
 CHANGES = {
@@ -180,6 +198,84 @@ def test_rebound_state_and_counters():
         return [step() for _ in range(12)], state, count
 
     compare(program, replays=9)
+
+
+def _jittered(a):
+    try:
+        return np.linalg.cholesky(a)
+    except np.linalg.LinAlgError:
+        return np.linalg.cholesky(a + 2 * np.eye(2))
+
+
+TURN = np.array([[0.0, 1.0], [-1.0, 0.0]])
+# Each is a function, and arguments on which it does different work.
+TRAPS = {
+    "a caught error": (_jittered, [np.eye(2), -np.eye(2), 2 * np.eye(2), np.zeros((2, 2))]),
+    "a dtype by value": (lambda a: abs(np.linalg.eigvals(a)), [np.eye(2), TURN]),
+    "a layout": (lambda a: a.ravel("K"), [X.T.copy(), X.T]),
+    "a type by value": (lambda k: mg.tensor([3]) * 2**k, [2, 1, 0, -1]),
+    "a signed zero": (lambda z: np.copysign(X, z), [0.0, -0.0]),
+    "views and copies": (lambda x: x * np.broadcast_arrays(x, 7.0)[1], [X, 2 * X]),
+    "a bool index": (mg.grad(lambda x: np.sum(x[True] ** 2)), [X, 2 * X]),
+}
+
+
+@pytest.mark.parametrize("trap", TRAPS)
+def test_work_that_depends_on_more_than_shapes(trap):
+    f, arguments = TRAPS[trap]
+    compare(lambda wrap: list(map(wrap(f), arguments)))
+
+
+def test_arrays_keep_their_identity():
+    def program(wrap):
+        a, b, wave = np.arange(4.0), np.ones(4), np.ones(1, complex)
+        pair = [a, b]
+
+        @wrap
+        def step():
+            old, new = pair
+            new[1:] = old[:-1] * 2
+            pair[:] = new, old
+            wave[:] *= 1j
+
+        for _ in range(7):
+            step()
+        return a, b, wave.real, wave.imag, int(pair[0] is b)
+
+    compare(program, replays=5)
+
+
+def test_classes_and_decorators_are_seen_through(monkeypatch):
+    @dataclasses.dataclass(frozen=True)
+    class Base:
+        gain = 1.0
+
+    def program(wrap):
+        class Settings(Base):
+            unused = {"a set"}, np.random.default_rng(0)
+
+        layer = nn.Tanh()
+
+        @wrap
+        @mg.no_grad()
+        def f(x, settings):
+            return layer(x) * settings.gain
+
+        results = [f(X, Settings()), f(X, Settings())]
+        Settings.gain = 2.0
+        results += [f(X, Settings()), f(X, Settings())]
+        with monkeypatch.context() as patch:
+            patch.setattr(nn.Tanh, "forward", lambda self, x: -x)
+            return results, f(X, Settings()), f(X, Settings())
+
+    compare(program, replays=4)
+
+
+def test_a_file_is_written_at_every_call(tmp_path):
+    fast = mg.jit(lambda x: (tmp_path / "log").touch(exist_ok=False) or x, strict=False)
+    for _ in range(6):
+        fast(X)
+        (tmp_path / "log").unlink()
 
 
 def test_results_belong_to_the_caller():

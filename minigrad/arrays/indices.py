@@ -28,9 +28,9 @@ def plain(index: Index, copy: Callable[[Array], Array]) -> Plain:
 
 
 def is_basic(where: Plain) -> bool:
-    """Whether an index has no array in it."""
-    for part in where:  # noqa: SIM110 (this is hot, and a generator takes twice as long)
-        if not isinstance(part, _BASIC):
+    """Whether an index has no array in it, nor a bool, which acts as one."""
+    for part in where:
+        if not isinstance(part, _BASIC) or part is True or part is False:
             return False
     return True
 

@@ -145,16 +145,20 @@ class ArrayMethods:
     def mT(self) -> Self:
         return self.swapaxes(-1, -2)
 
+    def conj(self) -> Self:
+        return self._conjugate() if self.dtype.kind == "c" else self
+
     @property
     def real(self) -> Self:
-        return self
+        return self._real() if self.dtype.kind == "c" else self
 
     _astype = _method(np.astype)
+    _conjugate = _method(np.conjugate)
+    _real = _method(np.real)
     _copy = _method(np.copy)
     _reshape = _method(np.reshape)
     _transpose = _method(np.transpose)
     clip = _method(np.clip)
-    conj = _method(np.conjugate)
     cumprod = _method(np.cumprod)
     cumsum = _method(np.cumsum)
     diagonal = _method(np.diagonal)

@@ -23,7 +23,9 @@ on_failure: Callable[[str, Arguments], None]
 # A user's function becomes an op or a rule.
 on_define: Callable[[Function], Function]
 
-# A NumPy function is given `out=`.
+# A NumPy function is not in the table, may have been given the wrong arguments, or is given `out=`.
+on_unknown: Callable[[Function, "Tensor"], Function]
+on_mismatch: Callable[[Function, Function, Arguments, Keywords], None]
 on_out: Callable[[Function, Arguments, Keywords], Array]
 
 # A tensor's memory is about to be written, is handed to the user, or is shared with another tensor.

@@ -78,6 +78,8 @@ class Tensor(Readable):
 
     @data.setter
     def data(self, array: Array) -> None:
+        if not isinstance(array, Tensor):
+            hooks.on_lend(array)  # its owner may go on writing into it
         self._array = raw(array)
 
     def edit(self) -> Array:
@@ -103,7 +105,7 @@ class Tensor(Readable):
         return self.node is None or type(self.node) is Leaf
 
     def detach(self) -> "Tensor":
-        """The same values, sharing memory, as a constant: no gradient flows through it."""
+        """The same values as a constant, sharing memory until either gets a tracked write."""
         hooks.on_share(self._array)
         return Tensor(self._array)
 

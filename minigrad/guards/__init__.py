@@ -1,13 +1,14 @@
 """The checks that stand around the core, so that no gradient is wrong in silence.
 
-arguments.py  what an op or a backward pass may be given, and what an op must return
-memory.py     a graph never sees its saved values change
-views.py      a view follows the tensor that it looks into
-writes.py     assignments, `+=` and `out=`, with NumPy's meaning
-leaks.py      a tracked value becomes a constant only on purpose
-custom.py     a user's op or rule cannot change its arguments
-ignored.py    the NaN of an entry that was not used stays out of the gradient
-anomaly.py    `detect_anomaly`
+arguments.py    what an op or a backward pass may be given, and what an op must return
+unsupported.py  a NumPy function that we lack is named, with the way out
+memory.py       a graph never sees its saved values change
+views.py        a view follows the tensor that it looks into
+writes.py       assignments, `+=` and `out=`, with NumPy's meaning
+leaks.py        a tracked value becomes a constant only on purpose
+custom.py       a user's op or rule cannot change its arguments
+ignored.py      the NaN of an entry that was not used stays out of the gradient
+anomaly.py      `detect_anomaly`
 
 This file attaches them to the points that `core/hooks.py` names.
 """
@@ -17,7 +18,7 @@ import numpy as np
 from minigrad.arrays.types import Arguments, Keywords
 from minigrad.core import Node, Primitive, Tensor, hooks, is_recording
 from minigrad.core.backward import BackwardPass
-from minigrad.guards import anomaly, arguments, custom, ignored, leaks, memory, writes
+from minigrad.guards import anomaly, arguments, custom, ignored, leaks, memory, unsupported, writes
 
 
 def _before_op(
@@ -50,6 +51,8 @@ hooks.before_op = _before_op
 hooks.after_op = _after_op
 hooks.on_failure = arguments.check_one_device
 hooks.on_define = custom.shielded
+hooks.on_unknown = unsupported.fallback
+hooks.on_mismatch = unsupported.check_arguments
 hooks.on_out = writes.call_with_out
 hooks.on_write = memory.note_write
 hooks.on_lend = memory.lend

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 from minigrad.arrays import devices
 from minigrad.arrays.types import Arguments, Keywords
 from minigrad.core import Node, Primitive, Tensor, is_recording, raw, recording
+from minigrad.core.tensor import clock
 from minigrad.guards.views import Scalar
 
 
@@ -45,7 +46,7 @@ def checked_result(op: Primitive, result: Tensor) -> Tensor:
     if node is not None:
         if out.dtype.kind != "f":
             raise TypeError(f"{op.name} gave {out.dtype}, but a gradient needs real floats")
-        node.out = out
+        node.out, node.time = out, next(clock)  # a node must be newer than its arrays
     return result if out.ndim else Scalar(out, node)
 
 

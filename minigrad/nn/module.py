@@ -197,7 +197,7 @@ class Module(Saveable):
             raise TypeError(f"a module's dtype must be a float type, not {np.dtype(dtype)}")
         for _, value in self._named_tensors():
             new_dtype = dtype if value.dtype.kind == "f" else None
-            value.data = devices.asarray(raw(value), device or value.device, new_dtype)
+            value.data = Tensor(devices.asarray(raw(value), device or value.device, new_dtype))
             value.grad = None
         return self
 

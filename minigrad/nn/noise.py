@@ -25,7 +25,7 @@ def _noise_like(x: Array, draw: Callable[[Array], Array]) -> Array:
 def _check_probability(p: float) -> float:
     if not 0 <= p <= 1:
         raise ValueError(f"the dropout probability must lie in [0, 1], got {p}")
-    return float(p)
+    return p.item() if isinstance(p, np.generic) else p  # a NumPy float64 would widen float32
 
 
 def _check_std(std: float | Tensor) -> float | Tensor:

@@ -13,7 +13,7 @@ from minigrad.arrays.kinds import StandIn
 from minigrad.arrays.types import Arguments, Function, Keywords
 from minigrad.core import Tensor, implements, primitive, raw, recording
 from minigrad.core.backward import between
-from minigrad.core.dispatch import unsupported
+from minigrad.guards.unsupported import unsupported
 from minigrad.ops.indexing import replace
 from minigrad.ops.operands import arrays, operands
 

@@ -8,8 +8,9 @@ from numpy.typing import DTypeLike
 
 from minigrad.arrays import Array, Shape, devices, kinds
 from minigrad.arrays.types import Function
-from minigrad.core import Tensor, dispatch, implements, raw
+from minigrad.core import Tensor, implements, raw
 from minigrad.guards import memory
+from minigrad.guards.unsupported import FALLBACKS
 
 
 def full(
@@ -71,4 +72,4 @@ def _made_like(function: Function, like: Tensor) -> Function | None:
     return make if function in _TAKE_LIKE else None
 
 
-dispatch.FALLBACKS.append(_made_like)
+FALLBACKS.append(_made_like)

@@ -11,8 +11,8 @@ from numpy.typing import ArrayLike
 from minigrad.arrays import Array, devices
 from minigrad.arrays.kinds import dispatched
 from minigrad.core import Primitive, implements, primitive
-from minigrad.core.dispatch import unsupported
 from minigrad.core.primitive import Gradients
+from minigrad.guards.unsupported import unsupported
 from minigrad.ops.operands import arrays
 from minigrad.ops.shapes import moveaxis
 

@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike
 
 from minigrad.arrays import Array, Axes, Shape, devices
 from minigrad.arrays.types import Function
-from minigrad.core import primitive, raw
-from minigrad.core.dispatch import implements, unsupported
+from minigrad.core import implements, primitive, raw
+from minigrad.guards.unsupported import unsupported
 from minigrad.guards.views import ViewOp, view_op
 from minigrad.ops.indexing import IndexPatch, replace
 from minigrad.ops.operands import along, arrays

@@ -9,6 +9,7 @@ import numpy as np
 from minigrad.arrays import Array, Axes, devices
 from minigrad.arrays.types import Function
 from minigrad.core import Tensor, dispatch, primitive
+from minigrad.guards.unsupported import FALLBACKS
 from minigrad.ops.reductions import without_axes
 from minigrad.ops.slopes import widened
 
@@ -143,4 +144,4 @@ def _scipys(function: Function, tensor: Tensor) -> Function | None:
     return dispatch.IMPLEMENTATIONS.get(function)
 
 
-dispatch.FALLBACKS.append(_scipys)
+FALLBACKS.append(_scipys)

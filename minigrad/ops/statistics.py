@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from minigrad.arrays import Array, Axes, Shape, devices
-from minigrad.core import is_tracked, raw
-from minigrad.core.dispatch import implements, unsupported
+from minigrad.core import implements, is_tracked, raw
+from minigrad.guards.unsupported import unsupported
 from minigrad.ops.indexing import take_along_axis
 from minigrad.ops.operands import arrays, operands, reduced_axes, reduced_last
 from minigrad.ops.slopes import with_value

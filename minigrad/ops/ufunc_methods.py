@@ -6,7 +6,8 @@ import numpy as np
 
 from minigrad.arrays import Array
 from minigrad.arrays.types import Function
-from minigrad.core import Tensor, dispatch, implements
+from minigrad.core import Tensor, implements
+from minigrad.guards.unsupported import FALLBACKS
 from minigrad.ops.operands import arrays
 from minigrad.ops.special import logsumexp
 
@@ -37,4 +38,4 @@ def _outer(method: Function, tensor: Tensor) -> Function | None:
     return outer
 
 
-dispatch.FALLBACKS.append(_outer)
+FALLBACKS.append(_outer)

@@ -9,5 +9,6 @@ numbers.py    the stand-in for a Python number that changes from call to call
 program.py    what is on the tape
 passes.py     making the program shorter
 chunks.py     running chains of elementwise calls in pieces that stay in cache
+lanes.py      sharing large products and chains between two threads
 binding.py    giving each value its memory, and each call its arrays
 """

@@ -3,6 +3,7 @@
 import bisect
 import functools
 import operator
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -10,9 +11,9 @@ import numpy as np
 
 from minigrad.arrays import Array, devices
 from minigrad.arrays.types import Arguments, Function, Keywords
-from minigrad.replay.program import Block, Call, Window, assign, replaced
+from minigrad.replay.program import Block, Call, Window, WrongAssumption, assign, replaced
 
-Arenas = dict[str, Array]  # a vector of bytes for each device
+Arenas = dict[tuple[str, int], Array]  # a vector of bytes for each device and lane
 
 # A ufunc's own method skips several microseconds of Python in NumPy's function.
 _REDUCTIONS: dict[Function, np.ufunc] = {
@@ -64,7 +65,7 @@ def reuse_buffers(calls: list[Call], results: list[Window], arenas: Arenas) -> N
     ]
     touched.append({w.block: None for w in results if w.block.role == "temporary"})
     last_use = {block: at for at, blocks in enumerate(touched) for block in blocks}
-    holes = {"cpu": _Holes(), "gpu": _Holes()}
+    holes: defaultdict[tuple[str, int], _Holes] = defaultdict(_Holes)
     start: dict[Block, int] = {}
     for at, blocks in enumerate(touched):
         dying = [block for block in blocks if last_use[block] == at < len(calls)]
@@ -74,16 +75,16 @@ def reuse_buffers(calls: list[Call], results: list[Window], arenas: Arenas) -> N
                 start[block] = start[donor]
                 dying.remove(donor)
             else:
-                start[block] = holes[block.device].take(_aligned(block))
+                start[block] = holes[block.device, block.lane].take(_aligned(block))
         for block in dying:
-            holes[block.device].give_back(start[block], _aligned(block))
+            holes[block.device, block.lane].give_back(start[block], _aligned(block))
 
-    for device, used in holes.items():
-        if used.end > len(arenas.get(device, ())):
+    for (device, lane), used in holes.items():
+        if used.end > len(arenas.get((device, lane), ())):
             memory = devices.array_module(device).empty(used.end + 64, np.uint8)
-            arenas[device] = memory[-memory.ctypes.data % 64 :] if device == "cpu" else memory
+            arenas[device, lane] = memory[-memory.ctypes.data % 64 :] if device == "cpu" else memory
     for block, offset in start.items():
-        block.storage = arenas[block.device][offset : offset + block.nbytes]
+        block.storage = arenas[block.device, block.lane][offset : offset + block.nbytes]
 
 
 def _aligned(block: Block) -> int:
@@ -97,7 +98,11 @@ def _overwritable(call: Call, new: Block, dying: list[Block], placed: dict[Block
         return None
     for block in dying:
         same = all(w[1:] == call.outs[0][1:] for w in call.reads if w.block is block)
-        if same and block in placed and (block.nbytes, block.device) == (new.nbytes, new.device):
+        if (
+            same
+            and block in placed
+            and (block.nbytes, block.device, block.lane) == (new.nbytes, new.device, new.lane)
+        ):
             return block
     return None
 
@@ -127,8 +132,6 @@ def _call_and_copy(function: Function, args: Arguments, kwargs: Keywords, outs: 
     for out, part in zip(
         outs, result if isinstance(result, list | tuple) else [result], strict=True
     ):
-        if out.shape != part.shape:
-            raise RuntimeError(
-                f"jit cannot replay {function.__name__}, whose shape depends on the values"
-            )
+        if out.shape != part.shape or out.dtype != part.dtype:  # as `eig` may give complex numbers
+            raise WrongAssumption
         out[...] = part

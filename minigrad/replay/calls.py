@@ -29,10 +29,13 @@ ABOUT_SHAPES = _numpy("shape ndim size result_type can_cast iscomplexobj isrealo
 # These only read, even when their result shares memory with an argument.
 VIEWS = {operator.getitem, reinterpret, devices.as_strided, devices.move} | _numpy(
     """reshape ravel transpose swapaxes moveaxis rollaxis matrix_transpose squeeze expand_dims
-    atleast_1d atleast_2d atleast_3d broadcast_to broadcast_arrays diagonal diag flip flipud fliplr
+    atleast_1d atleast_2d atleast_3d broadcast_to diagonal diag flip flipud fliplr
     rot90 split array_split hsplit vsplit dsplit unstack real astype diff"""
 )
 VIEWS.add(np.lib.stride_tricks.sliding_window_view)
+
+# A program may call these only to see whether they raise an error.
+MAY_FAIL = {np.linalg.cholesky, np.linalg.inv, np.linalg.solve}
 
 _SHAPED_BY_VALUES = _numpy(
     """nonzero flatnonzero argwhere compress extract trim_zeros bincount unique unique_all
@@ -119,6 +122,11 @@ def _filled(value: object, a: Array, *args: object, **kwargs: object) -> Any:
     return _assigned(np.empty_like(a, *args, **kwargs), value)  # type: ignore[call-overload]
 
 
+def _broadcast_arrays(*args: Any) -> tuple[Array, ...]:
+    shape = np.broadcast_shapes(*map(np.shape, args))
+    return tuple(np.broadcast_to(a, shape) for a in args)
+
+
 def _power(a: Any, b: Any, **options: Any) -> Any:
     """As NumPy's own `**` does, which is many times quicker than `np.power`."""
     if type(b) not in (int, float) or b not in (2, 0.5) or a.dtype.kind != "f":
@@ -155,6 +163,7 @@ REWRITES: dict[Function, Function] = {
     np.astype: lambda a, dtype, copy=True: (
         _filled(a, a, dtype) if copy or a.dtype != dtype else NotImplemented
     ),
+    np.broadcast_arrays: _broadcast_arrays,
     np.power: _power,
     np.mean: _mean,
     np.stack: _stack,

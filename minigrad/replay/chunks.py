@@ -4,10 +4,14 @@ Call by call, each result goes out to main memory and comes back for the next. A
 in the cache, and a value that is needed only within the chain never exists at full size.
 """
 
+import dataclasses
+import functools
 from collections.abc import Iterator
 
+from minigrad.replay import lanes
 from minigrad.replay.program import Block, Call, Window
 
+LANE = 4
 PIECE = 2**15  # entries: a handful of such float32 arrays fit in a core's L2 cache
 
 
@@ -29,12 +33,14 @@ def _continues(chain: list[Call], call: Call, least: int) -> bool:
         return False
     if call.outs[0].shape != first.outs[0].shape:
         return False
-    # A block that is written must be seen through one window only, or pieces would mix.
-    seen: dict[Block, set[Window]] = {}
-    for link in (*chain, call):
-        for window in (*link.reads, *link.outs):
-            seen.setdefault(window.block, set()).add(window)
-    return len(chain) < 64 and all(len(seen[link.outs[0].block]) == 1 for link in (*chain, call))
+    return len(chain) < 64 and not _mixes([*chain, call])
+
+
+def _mixes(chain: list[Call]) -> bool:
+    """Whether a block that is written is seen through two windows, so that pieces would mix."""
+    written = {link.outs[0].block: link.outs[0] for link in chain}
+    windows = [window for link in chain for window in (*link.reads, *link.outs)]
+    return any(written.get(window.block, window) != window for window in windows)
 
 
 def private_blocks(calls: list[Call], results: list[Window]) -> dict[Block, tuple[Call, Call]]:
@@ -49,40 +55,52 @@ def private_blocks(calls: list[Call], results: list[Window]) -> dict[Block, tupl
     return spans
 
 
-def in_pieces(calls: list[Call], results: list[Window]) -> list[Call]:
+def in_pieces(calls: list[Call], results: list[Window], two_lanes: bool) -> list[Call]:
+    """With `two_lanes`, the pieces of a chain and the halves of a product are shared out too."""
     spans, split = private_blocks(calls, results), []
     for chain in chains(calls, least=2 * PIECE):
-        if len(chain) == 1 or chain[0].outs[0].block.device != "cpu":
-            split += chain
+        first = chain[0]
+        is_large = first.is_elementwise and first.outs[0].size >= 2 * PIECE
+        gains = is_large and first.outs[0].block.device == "cpu" and (two_lanes or len(chain) > 1)
+        if not gains or _mixes(chain):
+            split += (two_lanes and lanes.halves(first)) or chain
             continue
         blocks = {link.outs[0].block for link in chain}
         inner = {b for b in blocks if b in spans and all(end in chain for end in spans[b])}
-        split += [call for piece in pieces(chain, inner, PIECE) for call in piece]
+        split += _pieces(chain, inner, two_lanes)
     return split
 
 
-def pieces(chain: list[Call], inner: set[Block], entries: int) -> Iterator[list[Call]]:
+def _pieces(chain: list[Call], inner: set[Block], two_lanes: bool) -> Iterator[Call]:
     """The chain for each run of rows along the axis that lies outermost in memory."""
     whole = chain[0].outs[0]
     axis = _outermost_axis(whole)
     length = whole.shape[axis]
-    count = min(length, round(whole.size / entries))
+    # Two threads pass Python's lock to and fro at each call, so they take larger pieces.
+    count = 2 * max(round(whole.size / PIECE / LANE), 1) if two_lanes else round(whole.size / PIECE)
+    count = min(count, length)
     for number in range(count):
         rows = range(length * number // count, length * (number + 1) // count)
-        small: dict[Block, Block] = {}
+        lane = 1 + (2 * number >= count) if two_lanes else 0
+        small = {
+            b: Block("temporary", b.nbytes // length * len(rows), "cpu", None, lane) for b in inner
+        }
+        piece = functools.partial(_piece, axis - len(whole.shape), rows, length, small)
+        for link in chain:
+            yield dataclasses.replace(link.with_windows(piece), lane=lane)
 
-        def piece(window: Window, rows: range = rows, small: dict[Block, Block] = small) -> Window:
-            block, offset, shape, strides, dtype = window
-            at = axis - len(whole.shape) + len(shape)  # broadcasting aligns the last axes
-            if at < 0 or shape[at] == 1:
-                return window
-            shape = (*shape[:at], len(rows), *shape[at + 1 :])
-            if block in inner and not offset and strides[at] * length == block.nbytes:
-                part = Block("temporary", strides[at] * len(rows), block.device)
-                return Window(small.setdefault(block, part), 0, shape, strides, dtype)
-            return Window(block, offset + rows.start * strides[at], shape, strides, dtype)
 
-        yield [link.with_windows(piece) for link in chain]
+def _piece(
+    axis: int, rows: range, length: int, small: dict[Block, Block], window: Window
+) -> Window:
+    """`axis` counts from the end, since broadcasting aligns the last axes."""
+    block, offset, shape, strides, dtype = window
+    if len(shape) < -axis or shape[axis] == 1:
+        return window
+    shape = (*shape[:axis], len(rows), *shape[len(shape) + axis + 1 :])
+    if block in small and not offset and strides[axis] * length == block.nbytes:
+        return Window(small[block], 0, shape, strides, dtype)
+    return Window(block, offset + rows.start * strides[axis], shape, strides, dtype)
 
 
 def _outermost_axis(window: Window) -> int:

@@ -1,9 +1,7 @@
 """Which code is safe to skip in a replay, and which names a function uses."""
 
 import dis
-import enum
 import functools
-import os
 import re
 import types
 from typing import Any
@@ -13,8 +11,8 @@ import numpy as np
 from minigrad.replay.program import Unreplayable
 
 IMMUTABLE = (
-    *(int, float, complex, str, bytes, type(None), type(...), slice, range, enum.Enum),
-    *(np.generic, np.dtype, np.ufunc, os.PathLike, re.Pattern, types.ModuleType),
+    *(int, float, complex, str, bytes, type(None), type(...), slice, range),
+    *(np.generic, np.dtype, np.ufunc, re.Pattern, types.ModuleType),
 )
 
 # Their results depend on their arguments alone. Any other Python code is looked into.
@@ -26,7 +24,9 @@ _WITH_EFFECTS = frozenset(
     """print open input eval exec globals breakpoint __import__ load save savez savez_compressed
     loadtxt savetxt genfromtxt fromfile memmap seterr set_device read_array""".split()  # noqa: SIM905
 )
+_tuplegetter = type(vars(dis.Positions)["lineno"])  # a named tuple's field
 _METHODS_OF_BUILTINS = types.MethodDescriptorType | types.WrapperDescriptorType
+_DESCRIPTORS_OF_BUILTINS = (types.MemberDescriptorType, types.GetSetDescriptorType, _tuplegetter)
 _DEFINED_IN_PYTHON, _CLOSED = 1 << 9, 1 << 8  # flags of a type
 
 
@@ -63,7 +63,8 @@ def check_unnamed(value: object) -> None:
 def shows_its_state(kind: type) -> bool:
     """Whether all the state of an instance is in its attributes, or its items."""
     return all(
-        cls in (object, dict, list, tuple, types.SimpleNamespace, Exception, BaseException)
+        cls in (object, dict, list, tuple, int, float, str, types.SimpleNamespace)
+        or issubclass(cls, BaseException)
         or (
             cls.__flags__ & (_DEFINED_IN_PYTHON | _CLOSED) == _DEFINED_IN_PYTHON
             and not isinstance(vars(cls).get("__new__"), types.BuiltinFunctionType)
@@ -81,11 +82,34 @@ def slot_names(kind: type) -> list[str]:
     ]
 
 
+@functools.cache
+def _methods(cls: type) -> list[str]:
+    return [name for name, member in vars(cls).items() if isinstance(member, types.FunctionType)]
+
+
+def patched_or_patchable(cls: type) -> list[str]:
+    """The methods of a trusted class that a user has replaced, and those that users do replace."""
+    if not cls.__module__.startswith("minigrad."):
+        return []
+    return [
+        name
+        for name in _methods(cls)
+        if name in ("forward", "loss", "update")
+        or (
+            not is_trusted(getattr(getattr(cls, name), "__globals__", {}).get("__name__"))
+            and not name.startswith("__")
+        )
+    ]
+
+
 def is_own_member(name: str, member: object) -> bool:
     """Whether a class's author wrote this member, and not Python or `dataclass`."""
+    if name in ("__repr__", "__str__"):
+        return False
     if name.startswith(("__", "_abc_", "_fields", "_field_defaults")):
         return isinstance(member, types.FunctionType)
-    return not hasattr(type(member), "__set__") or isinstance(member, property)
+    is_enums_own = name.startswith("_") and name.endswith("_")
+    return not (is_enums_own or isinstance(member, _DESCRIPTORS_OF_BUILTINS))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -41,10 +41,12 @@ def form_of(value: Any, leaves: list[Any], numbers: bool, kept: Container[int] =
         leaves.append(value)
         return "leaf", value.__class__
     if kind in _CONSTANT_TYPES:
-        return "constant", value, kind
+        return "constant", value, kind, value == 0 and repr(value)  # 0.0 equals −0.0
     if kind is np.ndarray or kind is Traced:
         leaves.append(value)
-        return "leaf", value.shape, value.dtype, value.__class__
+        return "leaf", value.shape, value.dtype, value.__class__, value.strides
+    if kind is Leaf:  # each `requires_grad = True` makes a new one
+        return "node", Same(value.tensor())
     if id(value) in kept:
         return "same", Same(value)
     if kind in (Tensor, Scalar, View) and type(node := value.node) is not Leaf:
@@ -62,7 +64,7 @@ def form_of(value: Any, leaves: list[Any], numbers: bool, kept: Container[int] =
         raise Unreplayable("it is given a batched array", lasting=False)
     if devices.device_of(value) == "gpu" and devices.is_array(value):
         leaves.append(value)
-        return "leaf", value.shape, value.dtype, kind
+        return "leaf", value.shape, value.dtype, kind, kinds.concrete(value).strides
     return "same", Same(value)
 
 
@@ -84,6 +86,8 @@ def built(form: Form, leaves: Iterator[Any]) -> Any:
         instance = object.__new__(form[1])
         vars(instance).update(built(form[2], leaves))
         return instance
+    if tag == "node":
+        return Leaf(form[1].value)
     return form[1].value if tag == "same" else form[1]
 
 

@@ -104,7 +104,7 @@ class Jitted(Generic[Parameters, Result]):
         return recording
 
     def _note(self, obstacle: Exception) -> None:
-        self.obstacle = str(obstacle) or "a value was not finite"
+        self.obstacle = str(obstacle) or "a value broke an assumption of the recording"
         self._gave_up = getattr(obstacle, "lasting", False)
         if self.strict and not self._warned and (self._gave_up or self._credit < 1):
             self._warned = True

@@ -109,6 +109,8 @@ class TracedNumber:
         if not self._is_live():
             return function(*[arg.value if type(arg) is TracedNumber else arg for arg in args])
         result = TracedNumber(self.tape, self.tape.arithmetic.step(function, args))
+        if function is operator.pow:  # 2**k is an int or a float, by the sign of k
+            self.tape.arithmetic.require(self.tape.arithmetic.step(type, (result,)))
         return result if type(result.value) in NUMBER_TYPES else result.required()
 
     def __getattr__(self, name: str) -> object:
@@ -153,7 +155,7 @@ class TracedNumber:
     __eq__, __ne__ = _operation(operator.eq), _operation(operator.ne)
     __bool__ = _operation(bool)
     __float__, __int__, __index__ = map(_conversion, (float, int, operator.index))
-    __hash__, __repr__, __format__ = map(_conversion, (hash, repr, format))
+    __hash__, __repr__, __str__, __format__ = map(_conversion, (hash, repr, str, format))
 
 
 def required(value: Any) -> Any:

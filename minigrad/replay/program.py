@@ -38,6 +38,7 @@ class Block:
     nbytes: int
     device: str
     storage: Any = None  # a vector of bytes
+    lane: int = 0  # if only one thread uses it, while another is running
 
 
 class Window(NamedTuple):
@@ -90,6 +91,7 @@ class Call:
     takes_out: bool = False
     changes: tuple[Block, ...] = ()
     effect: bool = False
+    lane: int = 0  # 1 or 2 for the halves of a stage that two threads share
     reads: list[Window] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -98,6 +100,12 @@ class Call:
     @property
     def writes(self) -> list[Block]:
         return [*[out.block for out in self.outs], *self.changes]
+
+    @property
+    def may_raise(self) -> bool:
+        """Whether other values could make it fail, as an index or a factorisation can."""
+        is_draw = self.effect and not self.reads
+        return not (self.takes_out or is_draw or self.function is np.where)
 
     @property
     def is_elementwise(self) -> bool:

@@ -5,6 +5,7 @@ Code that keeps state where no slot shows it, such as an iterator or a clock, is
 """
 
 import collections
+import contextlib
 import functools
 import itertools
 import operator
@@ -67,6 +68,9 @@ class Reach:
         self._containers: list[Any] = []
         self._contents: list[Any] = []
         self._sizes: list[int] = []
+        self._classes: dict[type, object] = {}
+        self._sets: list[tuple[set[object], frozenset[object]]] = []
+        self.generators: list[Any] = []  # NumPy's. They are harmless as long as nothing is drawn
 
     @property
     def slots(self) -> list[Slot]:
@@ -76,7 +80,9 @@ class Reach:
 
     def read(self) -> list[Any] | None:
         """What each slot holds now, or None if a container has grown or shrunk."""
-        if list(map(len, self._containers)) != self._sizes:
+        if list(map(len, self._containers)) != self._sizes or (
+            self._sets and any(now != before for now, before in self._sets)
+        ):
             return None
         missing = itertools.repeat(MISSING)
         return [
@@ -87,10 +93,17 @@ class Reach:
 
     def restore(self, values: list[Any]) -> None:
         """Put back what `read` gave when the containers were entered."""
+        for members, before in self._sets:
+            members.clear()
+            members.update(before)
         for container, contents in zip(self._containers, self._contents, strict=True):
             if isinstance(container, dict) and list(container) != list(contents):
                 container.clear()
                 container.update(contents)
+            elif isinstance(container, types.MappingProxyType):
+                (cls,) = [cls for cls, members in self._classes.items() if members is container]
+                for name in container.keys() - contents.keys():
+                    delattr(cls, name)
             elif len(container) != len(contents):
                 container.clear()
                 container.extend(contents)
@@ -105,7 +118,10 @@ class Reach:
             self._fixed(root)
         while self._queue:
             value = self._queue.pop()
-            if id(value) not in self.seen and not isinstance(value, code.IMMUTABLE):
+            is_builtin = code.is_trusted(type(value).__module__)  # and no IntEnum, say
+            if id(value) not in self.seen and not (
+                is_builtin and isinstance(value, code.IMMUTABLE)
+            ):
                 self.seen[id(value)] = value
                 self._enter(value)
             if len(self._named) > MOST_SLOTS:
@@ -141,7 +157,7 @@ class Reach:
             inner = ("_value", "base") if isinstance(value, View) else ("_array", "node")
             self._attributes(value, (*inner, "grad"))
         elif devices.is_array(value):
-            if type(value).__name__ != "ndarray" or value.dtype.hasobject:
+            if type(value).__name__ != "ndarray" or value.dtype.kind not in "biufc":
                 raise Unreplayable(f"it can reach a {type(value).__name__} of {value.dtype}")
         elif isinstance(value, types.FunctionType):
             self._enter_function(value)
@@ -152,6 +168,13 @@ class Reach:
                 self._fixed(value.__self__)
         elif isinstance(value, type):
             self._enter_class(value, skipped=())
+        elif isinstance(value, contextlib.ContextDecorator) and hasattr(value, "gen"):
+            self._attributes(value, ("func", "args", "kwds"))  # as a decorator, it makes a new one
+        elif isinstance(value, set):
+            self._sets.append((value, frozenset(value)))
+            self._queue.append(self._sets[-1][1])
+        elif type(value).__module__.startswith("numpy.random") and hasattr(value, "spawn"):
+            self.generators.append(getattr(value, "bit_generator", value))
         elif isinstance(value, property):
             self._queue += [value.fget, value.fset]
         elif not (value is MISSING or isinstance(value, Generator) or code.is_pure_function(value)):
@@ -175,7 +198,7 @@ class Reach:
             return
         self._queue += [vars(value)] if hasattr(value, "__dict__") else []
         self._attributes(value, code.slot_names(type(value)))
-        self._enter_class(type(value), skipped=("__init__", "__repr__", "__str__"))
+        self._enter_class(type(value), skipped=("__init__", "__post_init__", "__new__"))
 
     def _enter_container(self, container: Any) -> None:
         is_dict = isinstance(container, dict)
@@ -183,6 +206,8 @@ class Reach:
         self._contents.append(dict(container) if is_dict else list(container))
         self._sizes.append(len(container))
         for key, item in container.items() if is_dict else enumerate(container):
+            if key == "__annotations__":  # which `functools.wraps` copies
+                continue
             self._add(self._dicts if is_dict else self._lists, container, key, item)
             self._queue.append(key)
             code.check_unnamed(item)
@@ -190,9 +215,15 @@ class Reach:
     def _enter_class(self, kind: type, skipped: tuple[str, ...]) -> None:
         for cls in kind.__mro__:
             if code.is_trusted(cls.__module__):
+                self._attributes(cls, code.patched_or_patchable(cls))
                 continue
             if not code.shows_its_state(cls):
                 raise Unreplayable(f"it uses {cls.__module__}.{cls.__name__}")
+            if cls not in self._classes:  # a new name may hide a base's
+                self._classes[cls] = vars(cls)
+                self._containers.append(self._classes[cls])
+                self._contents.append(dict(vars(cls)))
+                self._sizes.append(len(vars(cls)))
             for name, member in vars(cls).items():
                 if isinstance(member, staticmethod | classmethod):
                     self._queue.append(member.__func__)

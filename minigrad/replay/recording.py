@@ -7,6 +7,7 @@ every slot, array and random stream is put back. Its effects come from the first
 import functools
 import itertools
 import operator
+import pickle
 import random
 import sys
 from collections.abc import Callable, Iterator
@@ -17,13 +18,13 @@ import numpy as np
 
 from minigrad.arrays import Array, devices, kinds
 from minigrad.arrays.types import Arguments, Function, Keywords
-from minigrad.core import dispatch, hooks
-from minigrad.replay import code, passes
+from minigrad.core import Leaf, dispatch, hooks
+from minigrad.replay import code, lanes, passes
 from minigrad.replay.binding import Arenas, bound, reuse_buffers
 from minigrad.replay.chunks import in_pieces
 from minigrad.replay.forms import Form, built, form_of, objects_in
 from minigrad.replay.numbers import TracedNumber
-from minigrad.replay.program import Block, Unreplayable, Window, WrongAssumption, assume, listing
+from minigrad.replay.program import Block, Unreplayable, Window, WrongAssumption, listing
 from minigrad.replay.reach import Reach, Slot
 from minigrad.replay.traced import Tape, Traced
 
@@ -76,14 +77,13 @@ class Recording:
     def record(self, n_args: int, arenas: Arenas) -> None:
         tape = Tape()
         try:
-            with _no_other_noise():
+            with _no_other_noise(self.reach.generators):
                 outputs = self._trace(tape, n_args)
         except Exception as error:
             raise (tape.refusal or error) from None
         finally:
             tape.undo()
             self.reach.restore(self.values)
-            self.example = []
         self._compile(tape, outputs, arenas)
 
     def _trace(self, tape: Tape, n_args: int) -> list[Any]:
@@ -105,17 +105,22 @@ class Recording:
             if new is not old:
                 slot.put(new)
         args = [named.pop(position) for position in range(n_args)]
+        given = self._inputs(args, named, placed)[0]
         with kinds.drawing_through(tape.draw), kinds.refusing_through(tape.refuse_because):
             result = self.f(*args, **named)
         if tape.refusal is not None:
             raise tape.refusal
 
         form, after = self._inputs(args, named, placed)
-        if form != self.form or any(map(operator.is_not, after, self.inputs)):
+        if form != given or any(map(operator.is_not, after, self.inputs)):
             raise Unreplayable("it changes a list, dict or tensor that it is given")
         if (now := self.reach.read()) is None:
             raise Unreplayable("it adds to a list or dict, or takes from one", lasting=False)
-        rebound = [at for at, value in enumerate(now) if value is not placed[at]]
+        rebound = [
+            at
+            for at, (old, new) in enumerate(zip(placed, now, strict=True))
+            if new is not old and not type(new) is type(old) is Leaf
+        ]
         self.rebound = [self.slots[at] for at in rebound]
         if not all(self.varies[at] for at in rebound):  # then this would never match again
             raise Unreplayable("it changes a new variable at each call", lasting=False)
@@ -129,27 +134,41 @@ class Recording:
         return outputs
 
     def _compile(self, tape: Tape, outputs: list[Any], arenas: Arenas) -> None:
-        arrays = {id(leaf): leaf for leaf in outputs if type(leaf) is not TracedNumber}
+        # A slot that is given an array from outside gets that very array, as in `u, v = v, u`.
+        passed_on: dict[int, tuple[str, Any]] = {}
+        inputs = {id(leaf): at for at, leaf in enumerate(self.inputs)}
+        kept: dict[Block, object] = {}
+        for at, leaf in enumerate(outputs):
+            if type(leaf) is TracedNumber:
+                passed_on[at] = "number", leaf.place
+            elif at >= self.n_returned and type(leaf) is Traced:
+                if id(leaf) in inputs:
+                    passed_on[at] = "input", inputs[id(leaf)]
+                elif id(leaf._array) in self.reach.seen:
+                    passed_on[at] = "state", leaf._array
+                elif kept.setdefault(block := leaf.window.block, leaf) is not leaf or (
+                    block.role != "temporary"
+                ):
+                    raise Unreplayable("it keeps a view of an array that has another name")
+        arrays = {id(leaf): leaf for at, leaf in enumerate(outputs) if at not in passed_on}
         windows = [a.window if type(a) is Traced else tape.constant(a) for a in arrays.values()]
-        for leaf in outputs[self.n_returned :]:
-            if type(leaf) is Traced and leaf.window.block in tape.before_writes:
-                raise Unreplayable("it gives a second name to an array that it writes into")
         calls, windows = passes.shortened(tape.calls, windows)
         self.calls, self.arithmetic = calls, tape.arithmetic
-        calls = in_pieces(calls, windows)
+        two_lanes = lanes.is_worthwhile(calls)
+        calls = in_pieces(calls, windows, two_lanes)
         reuse_buffers(calls, windows, arenas)
         array_at = functools.cache(Window.array)
         self.program = [bound(call, array_at) for call in calls]
+        if two_lanes:
+            self.program = [lanes.in_lanes(calls, self.program)]
 
-        # Each output is a number's place, or the position of an array among the copies handed out.
         self.results = [
             (array_at(window), getattr(leaf, "_is_scalar", False))
             for window, leaf in zip(windows, arrays.values(), strict=True)
         ]
         position = {key: at for at, key in enumerate(arrays)}
         self.outputs = [
-            (True, leaf.place) if type(leaf) is TracedNumber else (False, position[id(leaf)])
-            for leaf in outputs
+            passed_on.get(at) or ("copy", position[id(leaf)]) for at, leaf in enumerate(outputs)
         ]
 
         written = {block for call in calls for block in call.writes}
@@ -159,6 +178,8 @@ class Recording:
         self.number_inputs = [at for at, x in enumerate(self.inputs) if type(x) is not Traced]
         self.copied_in = [(at, x._array) for at, x in buffers if x.window.block in read]
         self.copied_back = [(at, x._array) for at, x in buffers if x.window.block in written]
+        if any(self.example[at].strides != kinds.concrete(b).strides for at, b in self.copied_back):
+            raise Unreplayable("it writes into an argument whose entries do not lie side by side")
         self.number_arrays = [
             (place, window.array()) for (place, *_), window in tape.numbers.items()
             if window.block in read
@@ -166,12 +187,12 @@ class Recording:
         self.state = {key: owner for key, (_, owner) in tape.state.items()}
         self.written = {key: owner for key, (b, owner) in tape.state.items() if b in written}
 
-        # If an assumption fails, what was done before it must be undone.
-        checked = max((at for at, c in enumerate(calls) if c.function is assume), default=0)
-        early: set[Block] = {b for c in calls[:checked] for b in c.writes if b.role == "state"}
+        # If a call fails, what was done before it must be undone, so that a plain call can follow.
+        checked = max((at for at, call in enumerate(calls) if call.may_raise), default=0)
+        early: set[Block] = {b for c in calls[: checked + 1] for b in c.writes if b.role == "state"}
         self.undone = [block.storage for block in early]
         self.streams = list(tape.before_draws) if checked else []
-        del self.inputs
+        del self.inputs, self.example
 
     # --------------------------------------------------------------------------------- replaying
 
@@ -202,7 +223,8 @@ class Recording:
             leaves[at][...] = buffer
 
         copies = [a[()] if is_scalar else a.copy(order="K") for a, is_scalar in self.results]
-        outputs = iter([numbers[at] if number else copies[at] for number, at in self.outputs])
+        sources = {"copy": copies, "number": numbers, "input": leaves}
+        outputs = iter([at if kind == "state" else sources[kind][at] for kind, at in self.outputs])
         result = built(self.result_form, outputs)
         for slot, slot_form in zip(self.rebound, self.rebound_forms, strict=True):
             slot.put(built(slot_form, outputs))
@@ -226,12 +248,14 @@ class Recording:
         try:
             for call in self.program:
                 call()
-        except WrongAssumption:
+        except Exception as error:
             for storage, memory in zip(self.undone, memories, strict=True):
                 storage[...] = memory
             for stream, state in zip(self.streams, states, strict=True):
                 stream.state = state
-            raise
+            if isinstance(error, WrongAssumption):
+                raise
+            raise Unreplayable(f"it met {error!r}", lasting=False) from None
 
     def __str__(self) -> str:
         return listing(self.calls)
@@ -246,22 +270,28 @@ def _with_stand_ins(value: Any, tape: Tape) -> object:
         items = [_with_stand_ins(item, tape) for item in value]
         same = all(map(operator.is_, items, value))
         return value if same else getattr(value, "_make", type(value))(items)
-    return tape.of_state(value) if devices.is_array(value) and value.dtype.kind in "biuf" else value
+    return tape.of_state(value) if devices.is_array(value) else value
 
 
 @contextmanager
-def _no_other_noise() -> Iterator[None]:
-    """Catch a draw from Python's or NumPy's global generator that no name gave away."""
-    generators: list[tuple[Callable[[], Any], Callable[[Any], None]]] = [
-        (random.getstate, random.setstate)
+def _no_other_noise(bit_generators: list[Any]) -> Iterator[None]:
+    """Catch a draw from one of these, or from Python's or NumPy's global generator."""
+    ways: list[tuple[Callable[[], Any], Callable[[Any], None]]] = [
+        (functools.partial(getattr, bits, "state"), functools.partial(setattr, bits, "state"))
+        for bits in bit_generators
     ]
+    ways.append((random.getstate, random.setstate))
     if "numpy.random" in sys.modules:
-        generators.append((np.random.get_state, np.random.set_state))
-    states = [get() for get, _ in generators]
+        ways.append((np.random.get_state, np.random.set_state))
+    states = [get() for get, _ in ways]
     try:
         yield
     finally:
-        for (get, put), state in zip(generators, states, strict=True):
-            if not all(map(np.array_equal, get(), state)):
-                put(state)
-                raise Unreplayable("it draws noise that is not from minigrad.random")
+        moved = [
+            pickle.dumps(get()) != pickle.dumps(old)
+            for (get, _), old in zip(ways, states, strict=True)
+        ]
+        for (_, put), state in itertools.compress(zip(ways, states, strict=True), moved):
+            put(state)
+        if any(moved):
+            raise Unreplayable("it draws noise that is not from minigrad.random")

@@ -90,6 +90,7 @@ class Tape:
         self.before_writes: dict[Block, Array] = {}
         self.before_draws: dict[Any, object] = {}
         self.refusal: Exception | None = None  # kept, in case the function catches it
+        self._stand_ins: dict[int, Traced] = {}
         self._constants: dict[object, tuple[Window, object]] = {}
 
     def is_open(self) -> bool:
@@ -106,8 +107,9 @@ class Tape:
     def refuse_read(self, what: str) -> NoReturn:
         self.refuse(
             ValueRead(
-                f"jit cannot record {what}, since a replay would find other values there. Return "
-                "the array and read it outside, or choose with np.where. "
+                f"jit cannot record {what}, since a replay would find other values there. Choose "
+                "with np.where; collect values with np.stack or in np.zeros_like(x, shape=...); "
+                "index a table as mg.tensor(table)[i]; or return the array and read it outside. "
                 f"It is at\n  {users_line()}"
             )
         )
@@ -127,7 +129,8 @@ class Tape:
         owner = kinds.memory_of(array)
         if id(owner) not in self.state:
             self.state[id(owner)] = _block_of(owner, "state"), owner
-        return Traced(self, array, _window(array, self.state[id(owner)][0], owner))
+        window = _window(array, self.state[id(owner)][0], owner)
+        return self._stand_ins.setdefault(id(array), Traced(self, array, window))  # so `is` works
 
     def of_input(self, example: Array) -> Traced:
         """An array that differs from call to call. The program has a buffer to copy it into."""
@@ -203,7 +206,7 @@ class Tape:
         changed = () if target is None else (self._will_write(target),)
         recorded = self._recorded(self._with_array_numbers(function, args, out), operands)
         options = {key: self._recorded(value, operands) for key, value in options.items()}
-        result = function(*_plain(args), **_plain(kwargs))
+        result = self._computed(function, args, kwargs)
 
         takes_out = calls.takes_out(function, options)
         if takes_out and out is not None:
@@ -216,6 +219,16 @@ class Tape:
             return self._with_results(call, result, operands)
         return out
 
+    def _computed(self, function: Function, args: Arguments, kwargs: Keywords) -> Any:
+        """An error may be caught, and what follows would then be on the tape with no condition."""
+        if "raise" in np.geterr().values():
+            self.refuse_because("it has NumPy raise floating-point errors")
+        try:
+            return function(*_plain(args), **_plain(kwargs))
+        except Exception as error:
+            self.refusal = self.refusal or Unreplayable(f"it met {error!r}", lasting=False)
+            raise
+
     def _with_results(self, call: Call, result: Any, operands: list[Traced]) -> Any:
         several = isinstance(result, list | tuple)
         parts = list(result) if several else [result]
@@ -223,11 +236,12 @@ class Tape:
             self.refuse_read(f"{call.function.__name__}, which gives a Python value")
         traced = [self._of_result(part, operands) for part in parts]
         known = {operand.window.block for operand in operands}
-        if not known.isdisjoint(part.window.block for part in traced):
-            if call.function not in calls.VIEWS:
+        if views := sum(part.window.block in known for part in traced):
+            if call.function not in calls.VIEWS or views < len(traced) or len(operands) > 1:
                 self.refuse_because(f"{call.function.__name__} returns its argument's memory")
         elif call.function is not np.empty_like:
             call.outs = tuple(part.window for part in traced)
+            call.effect = call.function in calls.MAY_FAIL
             self.calls.append(call)
         return getattr(result, "_make", type(result))(traced) if several else traced[0]
 

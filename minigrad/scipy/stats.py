@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from minigrad.arrays import Array
 from minigrad.arrays.devices import module_of
 from minigrad.core import raw
-from minigrad.core.dispatch import unsupported
+from minigrad.guards.unsupported import unsupported
 from minigrad.ops.operands import arrays
 from minigrad.ops.slopes import nan_where
 from minigrad.scipy import special

@@ -125,9 +125,11 @@ class EnergyModel(Model):
             if first_k and last_k and first_k != last_k:
                 self.sampler.k = round(first_k + done * (last_k - first_k))
 
-        def learn_scale() -> None:  # a caller's optimiser has moved it, so only its floor is left
+        # A caller's optimiser moves the scale itself, so that only its floor is left.
+        share = 0.1 if options.get("optimizer") is None else 0.0
+
+        def learn_scale() -> None:
             if self.scaler is not None:
-                share = 0.1 if options.get("optimizer") is None else 0.0
                 self.scaler.descend(share * sgd.param_groups[0]["lr"] * sgd.lr_scale)
 
         recipe = Recipe(

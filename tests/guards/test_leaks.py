@@ -126,6 +126,14 @@ class TestChangesBehindTheGraph:
         loss.backward()
         assert x.grad.tolist() == [2, 4]
 
+    def test_so_does_memory_that_was_assigned(self):
+        x, memory = leaf(), X.copy()
+        x.data = memory
+        loss = np.sum(x * x)
+        memory += 1
+        loss.backward()
+        assert x.grad.tolist() == [2, 4]
+
     def test_reading_and_updating_between_steps_are_harmless(self):
         x = leaf()
         for _ in range(2):

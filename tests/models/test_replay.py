@@ -26,11 +26,17 @@ def assert_close(model, expected):
         assert ours == pytest.approx(theirs)
 
 
+def noisy():
+    """It could not be replayed, but it is no part of the step."""
+    print("an epoch has ended")
+    return {"answer": 42}
+
+
 @every_iterative_model
 def test_a_replayed_and_resumed_fit_is_the_plain_one(row, steps, tmp_path):
-    plain = row.fit(row.new(dtype=np.float64), epochs=8, jit=False)
+    plain = row.fit(row.new(dtype=np.float64), epochs=8, jit=False, evaluate=noisy)
     assert not any(step.replays for step in steps)
-    options = {"epochs": 8, "checkpoint": tmp_path / "run", "resume": True}
+    options = {"epochs": 8, "checkpoint": tmp_path / "run", "resume": True, "evaluate": noisy}
     if row.cls is not models.DBN:  # whose `stop` would end each of its RBMs for good
         row.fit(row.new(dtype=np.float64), stop=lambda history: len(history) == 4, **options)
     assert_close(row.fit(row.new(dtype=np.float64), **options), plain)
