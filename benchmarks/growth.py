@@ -1,4 +1,4 @@
-"""What should not grow: the cost per row, a step's time during training, and the import.
+"""What should not grow: the cost per row, a step's time during training, recording, import.
 
 Two things that are compared take turns, and the median of their ratios is reported. Memory is the
 peak that `tracemalloc` sees in one call, inputs excluded.
@@ -14,6 +14,8 @@ import time
 import tracemalloc
 
 import numpy as np
+import workloads
+from run import builders
 from workloads.feedforward import network
 
 import minigrad as mg
@@ -102,6 +104,22 @@ def trainer(model, loss, batches):
     return train
 
 
+def recording_cost():
+    """What the first four calls take beyond four replays. The first ones show what varies."""
+    print("\n| work | recording, in plain steps |\n|---|---|")
+    for name in ["chain", "small-mlp", "mlp", "convnet", "lstm", "ladder"]:
+        costs = []
+        for _ in range(3):
+            times = {}
+            for replay in (False, True):
+                workloads.REPLAY = replay
+                step = builders()[name]("minigrad", "cpu").run
+                times[replay] = [seconds(step) for _ in range(7)]
+            plain, replayed = np.median(times[False]), np.median(times[True][4:])
+            costs.append((sum(times[True][:4]) - 4 * replayed) / plain)
+        print(f"| {name} | {np.median(costs):.0f} |")
+
+
 def import_time():
     """With compiled bytecode, as an installed package has. The first run compiles it."""
     program = "import numpy, time; t = time.time(); import minigrad; print(time.time() - t)"
@@ -116,4 +134,5 @@ if __name__ == "__main__":
     mg.seed(0)
     tenfold()
     late_steps()
+    recording_cost()
     import_time()

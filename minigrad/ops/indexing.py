@@ -42,7 +42,8 @@ class IndexPatch(Patch):
 
     def add_to(self, total: Array | None) -> Array:
         if total is None:
-            total = np.zeros_like(self.values, shape=self.shape, order="C")
+            total = np.zeros_like(self.values, shape=self.shape or 1, order="C")
+            total = total if self.shape else total.reshape(())  # CuPy ignores shape=()
         if isinstance(total, Tensor):  # the gradient is getting a graph of its own
             np.add.at(total, self.where, self.values)
             return total
