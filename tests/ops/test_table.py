@@ -122,10 +122,12 @@ def test_functions_without_a_gradient_give_plain_values(name, data):
 
 
 def test_the_gpu_path_agrees_with_the_cpu(gpu):
+    # With no card, the CUDA of CuPy's special functions, `lexsort` and `matrix_rank` cannot run.
+    # CuPy's `partition` orders the two sides in its own way, and sparse factors are the host's.
+    others = ("lexsort", "linalg.matrix_rank", "partition", "matmul-sparse")
     for name in ROWS:
-        # CuPy has some of SciPy's special functions, in CUDA that cannot be compiled with no card.
         special = re.match(r"scipy.(special|stats)", name) and "gammaln" not in name
-        if not special and name not in ("matmul-sparse", "lexsort", "linalg.matrix_rank"):
+        if not special and name not in others:
             check_on_the_gpu(name)
 
 
