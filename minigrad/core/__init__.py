@@ -5,7 +5,7 @@ primitive.py  calling a `Primitive` on tensors computes the result and adds a no
 backward.py   the backward pass visits the nodes, newest first, and applies the chain rule
 sums.py       adding up the gradients of a value that is used several times
 dispatch.py   how `np.tanh(x)` and `x * y` find their primitives
-hooks.py      where the guards attach. Each hook can be read as doing nothing
+hooks.py      where the guards attach. It says how to read past each hook
 """
 
 from minigrad.core.backward import ancestors, gradients

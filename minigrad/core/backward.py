@@ -18,7 +18,10 @@ Graph: TypeAlias = dict[Node, Parents]  # oldest first, each with the parents th
 
 
 class BackwardPass:
-    """One pass over a `graph`, whose last node is the output and has the gradient `seed`."""
+    """One pass over a `graph`, whose last node is the output and has the gradient `seed`.
+
+    If that is a tensor, so is every gradient, and the pass is recorded. Otherwise all are raw.
+    """
 
     def __init__(self, graph: Graph, seed: Array, targets: Collection[Node], retain: bool):
         self.graph, self.seed, self.targets, self.retain = graph, seed, targets, retain
@@ -107,7 +110,7 @@ def _propagate(
         return {}
     retain = create_graph if retain is None else retain
     one_pass = BackwardPass(graph, start if create_graph else raw(start), targets, retain)
-    return hooks.around_backward(one_pass)
+    return hooks.around_backward(one_pass)  # one_pass.run(), inside the guards
 
 
 def backward(
@@ -136,7 +139,7 @@ def gradients(
     if len(nodes) < len(inputs):
         raise RuntimeError("every input of gradients() needs requires_grad=True")
     found = {}
-    if output.node is not None or output._severed:
+    if output.node is not None or output._severed_at:
         found = _propagate(output, gradient, set(nodes), retain_graph, create_graph)
     return [
         found[node] if node in found else Tensor(np.zeros_like(raw(x)))

@@ -1,7 +1,8 @@
 """The points at which the guards attach. `guards/__init__.py` fills them in.
 
-A guard turns what would be a wrong gradient into the right one, or into an error. On a program
-that needs none, each hook does nothing, so skip them on a first reading.
+A guard turns what would be a wrong gradient into the right one, or into an error. On a first
+reading, take `around_backward(one_pass)` as `one_pass.run()`, `after_op` as giving back its
+`result`, `on_define(f)` as `f` and `on_seed` as 1, and skip the others.
 """
 
 from collections.abc import Callable
@@ -14,7 +15,8 @@ if TYPE_CHECKING:
     from minigrad.core.primitive import Primitive
     from minigrad.core.tensor import Node, Tensor
 
-# An op is called. The usual call, on tensors and numbers, passes no guard unless there is an alert.
+# An op is called. The usual call, from tensors and numbers to an array of floats, skips the
+# guards unless there is an alert.
 alerts: dict[object, Any] = {}
 before_op: Callable[["Primitive", Arguments, list[Any], dict[int, "Node"], Keywords], None]
 after_op: Callable[["Primitive", Arguments, "Tensor"], "Tensor"]

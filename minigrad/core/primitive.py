@@ -68,13 +68,14 @@ class Primitive:
     def __call__(self, /, *args: object, **kwargs: object) -> Array: ...
     def __call__(self, /, *args: object, **kwargs: object) -> Array:
         values, parents = list(args), {}
-        has_tensor, usual = False, not (kwargs or hooks.alerts)
+        has_tensor = False
+        usual = not (kwargs or hooks.alerts)  # whether the call can do without the guards
         for position, arg in enumerate(args):
             if isinstance(arg, Tensor):
                 values[position], has_tensor = arg._array, True
                 if (node := arg.node) is not None:
                     parents[position] = node
-                elif arg._severed:
+                elif arg._severed_at:
                     usual = False
             elif type(arg) not in _IMMUTABLE:
                 usual = False

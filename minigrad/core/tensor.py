@@ -62,13 +62,15 @@ class Tensor(Readable):
     None if it is not tracked. `backward` fills in `grad` on the leaves.
     """
 
-    __slots__ = ("__weakref__", "_array", "_severed", "_version", "grad", "node")
-    _apply = dispatch.call  # every operator, method and NumPy function ends here
+    __slots__ = ("__weakref__", "_array", "_severed_at", "_version", "grad", "node")
+    # The base class has the operators, the methods and NumPy's protocols. They all call this.
+    _apply = dispatch.call
 
     def __init__(self, data: Array, node: Node | None = None):
         self._array, self.node = data, node
         self.grad: Tensor | None = None
-        self._version = self._severed = 0  # for guards/views.py and guards/leaks.py
+        self._version = 0  # counts tracked writes, for the views of guards/views.py
+        self._severed_at = 0  # when a gradient was cut from its graph: see guards/leaks.py
 
     @property
     def data(self) -> Array:

@@ -67,7 +67,7 @@ def _as_it_is(value: object) -> object:
     if value.requires_grad and value.is_leaf:
         return value
     twin = value.detach()
-    twin.node, twin._severed = value.node, value._severed
+    twin.node, twin._severed_at = value.node, value._severed_at
     return twin
 
 

@@ -71,7 +71,7 @@ def _output(value: object, began: int) -> Tensor:
         raise TypeError("the result uses a value from inside vmap: return it from there")
     if isinstance(value, Tensor) and value.requires_grad:
         return value
-    if isinstance(value, Tensor) and value._severed > began:
+    if isinstance(value, Tensor) and value._severed_at > began:
         raise RuntimeError(
             "the function returned a gradient that was taken without create_graph=True: pass that "
             "to differentiate through it"

@@ -82,7 +82,7 @@ def duplicate(x: Tensor) -> Tensor:
         return x.copy()
     twin = Tensor.__new__(_public_class(x))
     Tensor.__init__(twin, raw(x).copy())
-    twin.requires_grad, twin._severed = x.requires_grad, x._severed
+    twin.requires_grad, twin._severed_at = x.requires_grad, x._severed_at
     return twin
 
 
@@ -98,7 +98,7 @@ def _public_class(x: Tensor) -> type[Tensor]:
 
 
 # A gradient that was taken without `create_graph` depends on the leaves, but has no graph to say
-# how. It is *severed*, and so is whatever is computed from it. `_severed` is the time of the cut.
+# how. It is *severed*, and so is whatever is computed from it. `_severed_at` is the time of the cut.
 
 
 class Severed(Node):
@@ -113,20 +113,20 @@ class Severed(Node):
 def severed(gradients: dict[Node, Tensor], create_graph: bool) -> dict[Node, Tensor]:
     if not create_graph and is_recording.get():  # under `no_grad`, the cut is deliberate
         for gradient in gradients.values():
-            gradient._severed = next(clock)
+            gradient._severed_at = next(clock)
     return gradients
 
 
 def pass_on_severance(args: Iterable[object], result: Tensor) -> None:
     for arg in args:
-        if isinstance(arg, Tensor) and arg._severed > result._severed and is_recording.get():
-            result._severed = arg._severed if result.dtype.kind == "f" else 0
+        if isinstance(arg, Tensor) and arg._severed_at > result._severed_at and is_recording.get():
+            result._severed_at = arg._severed_at if result.dtype.kind == "f" else 0
 
 
 def mark_severed_arguments(args: Arguments, parents: dict[int, Node]) -> None:
     for position, arg in enumerate(args):
-        if isinstance(arg, Tensor) and arg._severed and position not in parents:
-            parents[position] = Severed(arg._severed)
+        if isinstance(arg, Tensor) and arg._severed_at and position not in parents:
+            parents[position] = Severed(arg._severed_at)
 
 
 def check_whole(nodes: Iterable[Node]) -> None:

@@ -42,7 +42,7 @@ class View(Tensor):
     __slots__ = ("_base_version", "_value", "base", "followed", "step")
 
     def __init__(self, value: Tensor, source: Tensor, op: Primitive, options: Arguments):
-        self._value, self.grad, self._version, self._severed = value, None, 0, value._severed
+        self._value, self.grad, self._version, self._severed_at = value, None, 0, value._severed_at
         self.base: Tensor | None = source
         self.step, self.followed = Step(None, op, options), is_recording.get()
         if isinstance(source, View) and source.base is not None:

@@ -53,7 +53,7 @@ def form_of(value: Any, leaves: list[Any], numbers: bool, kept: Container[int] =
         if node is not None and reaches_a_leaf(node):
             raise Unreplayable("a tensor with a live graph goes in or out", lasting=False)
         inner = form_of(value._array, leaves, numbers)
-        return "tensor", inner, value._is_scalar, bool(value._severed)
+        return "tensor", inner, value._is_scalar, bool(value._severed_at)
     if kind is list or isinstance(value, tuple):
         return "items", kind, *[form_of(item, leaves, numbers, kept) for item in value]
     if kind is dict:
@@ -75,7 +75,7 @@ def built(form: Form, leaves: Iterator[Any]) -> Any:
         return next(leaves)
     if tag == "tensor":
         result = (Scalar if form[2] else Tensor)(built(form[1], leaves))
-        result._severed = next(clock) if form[3] else 0
+        result._severed_at = next(clock) if form[3] else 0
         return result
     if tag == "items":
         items = [built(item, leaves) for item in form[2:]]
