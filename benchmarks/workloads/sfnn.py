@@ -41,7 +41,7 @@ def with_minigrad(params, batches, noise, device):
     batches = [[mg.tensor(half) for half in batch] for batch in batches]
 
     def fingerprint():
-        with mock.patch.object(net.rng, "uniform", side_effect=list(mg.tensor(noise).data)):
+        with mock.patch.object(net.rng, "uniform", side_effect=list(mg.raw(mg.tensor(noise)))):
             value = net.loss(*batches[0])
         return [t.numpy() for t in [value, *mg.gradients(value, net.parameters())]]
 

@@ -106,7 +106,7 @@ class Reals(Steps, nn.Module):
         return [*np.split(a, [self.size, 2 * self.size], axis=-1), self.loadings * units[:, None]]
 
     def _factors(self, x: Array, a: Array, draw: bool = False) -> tuple[Array, Array]:
-        """The mean of f given the known channels of x, or a draw, and f's precision matrix."""
+        """The mean of f given the known channels of x, or a draw, and log det of its precision."""
         (mean, log_std, log_s, w), known = self._parts(a), ~np.isnan(x)
         weights, rng = known * np.exp(-log_std), mg.random.current()
         errors = (np.where(known, x, 0) - mean) * weights
@@ -117,17 +117,23 @@ class Reals(Steps, nn.Module):
         if draw:  # noise whose covariance is the precision
             noise = (rows * rng.normal_like(errors)[..., None]).sum(axis=-2)
             pull = pull + noise + prior * rng.normal_like(prior)
-        return np.linalg.solve(precision, pull[..., None])[..., 0], precision
+
+        # Gauss-Jordan elimination of this small matrix: `np.linalg.solve` would make a GPU wait.
+        system, pivots = np.concatenate([precision, pull[..., None]], axis=-1), []
+        for i in range(len(identity)):
+            row, column = system[..., i : i + 1, :], system[..., i : i + 1]
+            pivots.append(row[..., i])
+            system = system - (column - identity[:, i : i + 1]) * (row / pivots[-1][..., None])
+        return system[..., -1], np.log(abs(np.concatenate(pivots, axis=-1))).sum(axis=-1)
 
     def log_prob(self, x: Array, a: Array, known: Array | None = None) -> Array:
         """The log-density of the known channels: p(x) = p(x | f) p(f) / p(f | x), for any f."""
         mean, log_std, log_s, w = self._parts(a)
         if not w.size:
             return Gaussian(log_std).log_prob(x, mean, ~np.isnan(x))
-        f, precision = self._factors(x, a)
+        f, log_determinant = self._factors(x, a)
         joint = Gaussian(log_std).log_prob(x, mean + f @ w.T, ~np.isnan(x))
         joint = joint + Gaussian(log_s).log_prob(f, np.zeros_like(mg.raw(f)))
-        log_determinant: Array = np.linalg.slogdet(precision)[1]
         return joint - (log_determinant - w.shape[1] * math.log(2 * math.pi)) / 2
 
     def complete(self, x: Array, a: Array, means: bool = False) -> Array:

@@ -150,6 +150,16 @@ def test_results_follow_the_units(network, tmp_path):
     assert_allclose(results[1][1], results[0][1] - np.log(scale).sum(), atol=1e-5)
 
 
+def test_more_steps_make_no_more_transfers(transfers):
+    def count(batch_size):
+        model = new(models.OneWayRNN)
+        transfers.reset()
+        model.fit([HOLED], epochs=1, length=4, batch_size=batch_size)
+        return transfers.to_host
+
+    assert count(5) == count(10)
+
+
 def test_one_gram_is_each_channels_gaussian():
     expected = stats.norm(np.nanmean(HOLED, axis=0), np.nanstd(HOLED, axis=0)).logpdf(WALK).sum()
     assert_allclose(new(models.OneGram).fit([HOLED]).log_likelihood([WALK]), expected)
