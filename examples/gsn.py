@@ -92,16 +92,16 @@ def draw_centres(model: Scored, start: Array, n: int) -> Array:
         return model.chain(start, n, means=True)[:, 0]
     # A Gibbs chain, annealed into a mode first. A DBN runs it in its top RBM, and then descends.
     stack: list[Any] = list(model.rbms) if isinstance(model, models.DBN) else [model]
-    path = stack.pop().path()
+    scaler, path = stack[0].scaler, stack.pop().path()
     x = path.sample_base(1)
     for beta in np.linspace(0, 1, 1000).tolist():
         x = path.transition(x, beta)
     x = np.concatenate([x := path.transition(x) for _ in range(n)])
     means = path.conditional_mean(x)[:, : start.shape[1]]  # a DBM's states hold more layers
     for rbm in reversed(stack):
-        means = rbm.units[0].mean(x @ rbm.weight.data.T + rbm.visible_bias.data)
+        means = rbm.units[0].mean(x @ mg.raw(rbm.weight).T + mg.raw(rbm.visible_bias))
         x = mg.random.current().bernoulli(means)  # only hidden layers, which are binary, use it
-    return devices.asarray(means, "cpu")
+    return devices.asarray(means if scaler is None else scaler.restore(means), "cpu")
 
 
 def draw_pictures(run: Run, model: models.GSN | models.DAE, samples: Array, test: Array) -> None:

@@ -54,7 +54,7 @@ class DenoisingChain(Model):
 
     P(x | x̃) is factorial: Bernoulli with mean σ(a), or Gaussian with mean a and a learned standard
     deviation per column, where a is the network's output. The network sees real-valued columns
-    standardised; the chain, the loss and all results are in the data's units.
+    rescaled; the chain, the loss and all results are in the data's units.
     """
 
     starts_at_zero = "visible_bias"
@@ -109,9 +109,9 @@ class DenoisingChain(Model):
         return self.scaler(self.corruption(x, self.rng))
 
     def _distribution(self) -> Distribution:
-        return (
-            Bernoulli() if self.log_std is None else Gaussian(self.log_std + self.scaler.log_scale)
-        )
+        if self.log_std is None:
+            return Bernoulli()
+        return Gaussian(self.log_std + self.scaler.log_scale)
 
     def _walk(self, x: Array, known: Array | None = None) -> Iterator[Step]:
         """The endless chain from raw rows `x`. Entries where `known` is true keep their value.
@@ -214,9 +214,8 @@ class DenoisingChain(Model):
             last = self._after(steps, self._from_noise(unknown)[0])
             return last.mean if means else last.sample
 
-        return self._report(
-            draw, mg.raw(mg.full((n, self.n_visible), np.nan, self.dtype, self.device))
-        )
+        unknown = mg.full((n, self.n_visible), np.nan, self.dtype, self.device)
+        return self._report(draw, mg.raw(unknown))
 
     def impute(self, data: ArrayLike, *, steps: int = 200, means: bool = False) -> HostArray:
         """`data` with each NaN replaced by a draw from P(missing | known), or by its mean.
