@@ -98,7 +98,7 @@ def _public_class(x: Tensor) -> type[Tensor]:
 
 
 # A gradient that was taken without `create_graph` depends on the leaves, but has no graph to say
-# how. It is *severed*, and so is whatever is computed from it. `_severed_at` is the time of the cut.
+# how. It is *severed*, and so is whatever is computed from it. `_severed_at` says since when.
 
 
 class Severed(Node):

@@ -3,8 +3,9 @@
     E(v, h) = −vᵀWh − bᵀv − cᵀh        P(v, h) = exp(−E(v, h)) / Z        (Eq. 2.7)
 
 No two units of one layer are joined, so each layer's units are independent given the other layer.
-A step of `fit` takes a batch, computes `loss`, differentiates it, centres the gradient
-(centring.py), and lets SGD move W, b and c against it.
+A step of `fit` takes a batch, computes `loss`, differentiates it, and lets SGD move W, b and c
+against the gradient. That is first centred: taken as if v and h had their running means subtracted
+(centring.py). `fit(data, method="cd", k=1)` is CD-1.
 """
 
 import math
@@ -85,7 +86,7 @@ class RBM(EnergyModel):
         `sampler` gets the particles by k Gibbs steps: from the batch (CD), or from where the last
         call left them (PCD, tempering). They are constants, so the gradient lowers the energy of
         the data and raises that of the particles: the two phases of Eq. 3.70. The value itself does
-        not measure the fit.
+        not measure the fit, and each call moves the chains and the running means.
         """
         v = self._batch(batch)
         with self.rng, mg.no_grad():
@@ -97,12 +98,13 @@ class RBM(EnergyModel):
         )
 
     def path(self) -> BlockGibbs:
-        """What samplers and estimators get. Its `transition` is `_gibbs_step`."""
+        """The distributions from β = 0 to the model at β = 1. Its `transition` is `_gibbs_step`."""
         return BlockGibbs(*self._blocks(), self._gibbs_step)
 
     def _blocks(self) -> tuple[Block, Block]:
+        """Each layer as tempering and AIS see it: units, bias, bias at β = 0, and coupling."""
         w, b, c = map(mg.raw, (self.weight, self.visible_bias, self.hidden_bias))
-        gaussian = self.scaler is not None  # then h starts uniform, which favours no cluster
+        gaussian = self.scaler is not None  # then h is uniform at β = 0, which favours no cluster
         base = np.zeros_like(c) if gaussian else self._base_bias(1)
         return (
             Block(self.units[0], b, self._base_bias(0), lambda h: h @ w.T),
