@@ -15,6 +15,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from minigrad import random
+from minigrad.arrays import devices
 from minigrad.arrays.types import Array, Operand
 from minigrad.core import primitive, raw
 from minigrad.ops.special import log_softmax, sigmoid, softmax
@@ -55,9 +56,10 @@ class Distribution(Saveable):
 @primitive(elementwise=True)
 def _bernoulli_terms(x: Array, a: Array) -> Array:
     """x·a − softplus(a), arranged so that large terms cancel first and 0·∞ counts as 0."""
+    is_finite = devices.surely_finite(a)
     surprise = x - (a > 0)
-    certain = np.isinf(a) & (surprise == 0)  # a mask that is seldom true keeps `where` fast
-    return surprise * np.where(certain, 0, a) - np.log1p(np.exp(-np.abs(a)))
+    finite = a if is_finite else np.where(surprise == 0, 0, a)
+    return surprise * finite - np.log1p(np.exp(-np.abs(a)))
 
 
 _bernoulli_terms.vjp(0)(lambda g, out, x, a: g * a)

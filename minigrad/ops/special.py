@@ -38,7 +38,10 @@ def over_one_plus_exp(g: Array, a: Array) -> Array:
 @primitive(elementwise=True)
 def over_cosh_squared(g: Array, a: Array) -> Array:
     """g·(1 − tanh² a)."""
-    return g / np.square(np.cosh(widened(a)))
+    a = widened(a)
+    # NumPy vectorises exp on any CPU, but cosh only with AVX-512.
+    cosh = np.cosh(a) if a.size < 1000 else (np.exp(a) + np.exp(-a)) / 2
+    return g / np.square(cosh)
 
 
 sigmoid.vjp(lambda g, out, a: over_one_plus_exp(g * out, a))
