@@ -1,6 +1,7 @@
 """The code in the README, the manual and the docstrings runs. Each page gets an empty folder."""
 
 import doctest
+import importlib
 import re
 import subprocess
 import sys
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-import minigrad
+from tests.test_package import SOURCES
 
 ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -30,7 +31,10 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
 
 
 def test_the_examples_in_docstrings_hold():
-    modules = [module for name, module in sys.modules.items() if name.startswith(minigrad.__name__)]
+    names = [".".join(path.with_suffix("").parts).removeprefix("minigrad.") for path in SOURCES]
+    modules = [
+        importlib.import_module(f"minigrad.{name}".removesuffix(".__init__")) for name in names
+    ]
     results = [doctest.testmod(module) for module in modules]
     assert sum(result.attempted for result in results) > 0
     assert sum(result.failed for result in results) == 0

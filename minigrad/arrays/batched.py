@@ -139,8 +139,7 @@ class Batched(kinds.StandIn):
     def strides(self) -> tuple[int, ...]:
         return cast(Raw, self._array).strides[1:]
 
-    real = property(np.real)
-    imag = property(np.imag)
+    imag = property(np.imag, doc="The imaginary part.")
 
     @property
     def _is_scalar(self) -> bool:
