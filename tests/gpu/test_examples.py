@@ -55,7 +55,7 @@ def run(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in EXAMPLES.glob("[a-z]*.py")))
 def test_an_example_finishes(name, run, monkeypatch):
-    monkeypatch.setattr(stochastic, "audit", partial(stochastic.audit, runs=64))  # it has no flag
+    monkeypatch.setattr(stochastic, "audit", partial(stochastic.audit, runs=100))  # it has no flag
     images, labels = (array[:60] for array in data.digits())
     images = images.reshape(-1, 4, 2, 4, 2).mean(axis=(2, 4)).reshape(-1, 16)
     np.save("images.npy", images)

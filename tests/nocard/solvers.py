@@ -1,4 +1,4 @@
-"""Factorisations and sorts, which CuPy leaves to libraries that come compiled for the GPU."""
+"""Factorisations, sorts and FFTs, which CuPy leaves to libraries that come compiled for the GPU."""
 
 import inspect
 
@@ -67,4 +67,5 @@ def install():
         replace(name)
     # CuPy's own `solve` stays, since its rules for shapes are not NumPy's.
     cupy.cublas.batched_gesv, cupyx.lapack.gesv = solve_batch, solve_in_place
+    cupy._math.misc._fft_convolve = lambda a, v, mode: by_numpy(np.convolve, a, v, mode)
     thrust.sort, thrust.argsort = sort, argsort
