@@ -17,7 +17,7 @@ IMMUTABLE = (
 
 # Their results depend on their arguments alone. Any other Python code is looked into.
 _TRUSTED = re.compile(
-    r"(minigrad|(numpy|cupy)(?!\.random)|scipy\.(special|linalg)|builtins|c?math|_?operator|types"
+    r"(minigrad|numpy(?!\.random)|scipy\.(special|linalg)|builtins|c?math|_?operator|types"
     r"|_?functools|itertools|contextlib|collections|dataclasses|typing|abc|copy|enum|numbers)\b"
 )
 _WITH_EFFECTS = frozenset(

@@ -44,7 +44,8 @@ def form_of(value: Any, leaves: list[Any], numbers: bool, kept: Container[int] =
         return "constant", value, kind, value == 0 and repr(value)  # 0.0 equals −0.0
     if kind is np.ndarray or kind is Traced:
         leaves.append(value)
-        return "leaf", value.shape, value.dtype, value.__class__, value.strides
+        library = type(value.plain()) if kind is Traced else kind
+        return "leaf", value.shape, value.dtype, library, value.strides
     if kind is Leaf:  # each `requires_grad = True` makes a new one
         return "node", Same(value.tensor())
     if id(value) in kept:

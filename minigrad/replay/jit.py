@@ -31,9 +31,9 @@ _one_at_a_time = threading.RLock()  # recording puts stand-ins where another thr
 class Jitted(Generic[Parameters, Result]):
     """A function that `jit` returns. Printing it shows the program that it replayed last."""
 
-    def __init__(self, f: Callable[Parameters, Result], strict: bool):
+    def __init__(self, f: Callable[Parameters, Result], strict: bool, capture: bool = False):
         functools.update_wrapper(self, f, updated=())
-        self.f, self.strict = f, strict
+        self.f, self.strict, self.capture = f, strict, capture
         self.replays = 0
         self.obstacle: str | None = None  # why the last call was not replayed
         self._recordings: list[tuple[object, Recording]] = []  # the last used first
@@ -91,7 +91,7 @@ class Jitted(Generic[Parameters, Result]):
             raise Unreplayable("what it can reach keeps changing", lasting=False)
         self._credit -= 0.75
         try:
-            recording.record(len(args), self._arenas)
+            recording.record(len(args), self._arenas, self.capture)
         except Unreplayable:
             self._varying.update(slot.name for slot in recording.rebound)
             raise
@@ -119,7 +119,7 @@ class Jitted(Generic[Parameters, Result]):
         return self if instance is None else types.MethodType(self, instance)
 
     def __reduce__(self) -> str | tuple[object, ...]:
-        return reduced(self, (self.f, self.strict))
+        return reduced(self, (self.f, self.strict, self.capture))
 
     def _reach(self) -> list[object]:
         """Within another recording this is just its function."""
@@ -136,13 +136,16 @@ def _is_watched() -> bool:
     )
 
 
-def jit(f: Callable[Parameters, Result], *, strict: bool = True) -> Jitted[Parameters, Result]:
+def jit(
+    f: Callable[Parameters, Result], *, strict: bool = True, capture: bool = False
+) -> Jitted[Parameters, Result]:
     """`f`, made faster by recording its array work once and replaying it on fixed buffers.
 
     `f` may run a backward pass, a sampler and an optimiser. A replay gives what the plain call
     would: it draws fresh noise, and notices any change in the arguments or in what `f` can reach.
     Where that cannot be shown, `f` is called plainly, with a warning. Reading an array's value, by
     `if` or `.item()`, is an error. Without `strict` that too means a plain call, and nothing warns.
+    On the GPU, `capture` replays by CUDA graphs. That has not yet run on a card.
 
         >>> double = jit(lambda x: x + x)
         >>> double(np.ones(3))
@@ -150,4 +153,4 @@ def jit(f: Callable[Parameters, Result], *, strict: bool = True) -> Jitted[Param
         >>> print(double)
         t1[3] = add(i0[3], i0[3])
     """
-    return Jitted(f, strict)
+    return Jitted(f, strict, capture)

@@ -21,8 +21,10 @@ from minigrad.arrays.types import Arguments, Function, Keywords
 from minigrad.core import Leaf, dispatch, hooks
 from minigrad.replay import code, lanes, passes
 from minigrad.replay.binding import Arenas, bound, reuse_buffers
+from minigrad.replay.capture import as_graphs
 from minigrad.replay.chunks import in_pieces
 from minigrad.replay.forms import Form, built, form_of, objects_in
+from minigrad.replay.kernels import as_kernels
 from minigrad.replay.numbers import TracedNumber
 from minigrad.replay.program import Block, Unreplayable, Window, WrongAssumption, listing
 from minigrad.replay.reach import Reach, Slot
@@ -74,8 +76,8 @@ class Recording:
 
     # --------------------------------------------------------------------------------- recording
 
-    def record(self, n_args: int, arenas: Arenas) -> None:
-        tape = Tape()
+    def record(self, n_args: int, arenas: Arenas, capture: bool) -> None:
+        tape, self.capture = Tape(), capture
         try:
             with _no_other_noise(self.reach.generators):
                 outputs = self._trace(tape, n_args)
@@ -154,6 +156,7 @@ class Recording:
         windows = [a.window if type(a) is Traced else tape.constant(a) for a in arrays.values()]
         calls, windows = passes.shortened(tape.calls, windows)
         self.calls, self.arithmetic = calls, tape.arithmetic
+        calls = as_kernels(calls, windows, all_products=self.capture)
         two_lanes = lanes.is_worthwhile(calls)
         calls = in_pieces(calls, windows, two_lanes)
         reuse_buffers(calls, windows, arenas)
@@ -161,6 +164,8 @@ class Recording:
         self.program = [bound(call, array_at) for call in calls]
         if two_lanes:
             self.program = [lanes.in_lanes(calls, self.program)]
+        elif self.capture:
+            self.program = as_graphs(calls, self.program)
 
         self.results = [
             (array_at(window), getattr(leaf, "_is_scalar", False))

@@ -29,7 +29,7 @@ def _reading(what: str, function: Function) -> Function:
 
 
 class Traced(kinds.StandIn):
-    """A stand-in for `_array`, which lies at `window`. To `isinstance` it looks like that array."""
+    """A stand-in for `_array`, which lies at `window`. To `isinstance` it looks like NumPy's."""
 
     __slots__ = ("__weakref__", "_array", "_is_scalar", "tape", "window")
     level = 0
@@ -52,7 +52,8 @@ class Traced(kinds.StandIn):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return type(self.plain())
+        # CuPy's operators would believe it, and not hand the call over.
+        return type(self.plain()) if self.window.block.device == "cpu" else Traced
 
     def view(self, dtype: Any) -> Any:
         return self.apply(calls.reinterpret, (self, dtype), {})

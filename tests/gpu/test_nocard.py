@@ -9,6 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from minigrad.arrays import devices
+from tests.nocard import Counts
 
 WORK = {
     "a sum over many blocks": lambda x: x.reshape(-1, 3).sum(axis=1),
@@ -38,7 +39,7 @@ def test_transfers_are_counted(transfers, read):
 def test_plain_work_is_counted_and_moves_nothing(transfers):
     x = devices.array_module().ones((3, 3))
     np.tanh(x @ x)
-    assert vars(transfers) == {"kernels": 2, "products": 1, "to_host": 0, "to_device": 0}
+    assert transfers == Counts(kernels=2, products=1)
 
 
 def test_nvrtc_refuses_a_kernel_that_only_the_cpu_could_run(transfers, tmp_path):

@@ -7,7 +7,7 @@ lies below that is replaced:
     kernels.py     the compiler: g++ builds each kernel for the CPU, with the headers in include/
     threads.cpp    the threads of a block, which take turns
     products.py    cuBLAS, by NumPy
-    solvers.py     cuSOLVER and Thrust's sorts, by NumPy
+    solvers.py     cuSOLVER, Thrust's sorts and convolution by cuFFT, by NumPy
 
 All of it leans on CuPy's internals, so a new release of CuPy may need a change here.
 """
@@ -27,9 +27,10 @@ class Counts:
     products: int = 0
     to_host: int = 0
     to_device: int = 0
+    graphs: int = 0
 
     def reset(self):
-        self.kernels = self.products = self.to_host = self.to_device = 0
+        self.kernels = self.products = self.to_host = self.to_device = self.graphs = 0
 
 
 counts = Counts()

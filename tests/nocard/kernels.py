@@ -74,7 +74,13 @@ class Module:
         self.symbols = {name: f"kernel_{number}" for number, name in enumerate(names)}
         source = re.sub(r"extern (__shared__ .*)\[\]", r"\1[8192]", source)
         source += "".join(f"\nENTRY({s}, {name})" for name, s in self.symbols.items())
-        self.library = library(source)
+        self.source, self.library = source, library(source)
+
+    def count_pointers(self, name):
+        parameters = re.search(rf"void {name}\((.*?)\)", self.source)[1].split(",")
+        if not all("*" in parameter for parameter in parameters):
+            raise NotImplementedError("only a kernel that takes nothing but pointers is captured")
+        return len(parameters)
 
     def launch(self, name, grid, block, arguments):
         sizes = (1,) * 6 if self.one_thread else (*grid, *block)

@@ -8,7 +8,7 @@ import numpy as np
 from cupy_backends.cuda import libs
 
 from tests.nocard import counts
-from tests.nocard.runtime import memory_at
+from tests.nocard.runtime import captures, memory_at
 
 DTYPES = [np.dtype(name) for name in ("float32", "float64", "float16")]  # by cudaDataType
 
@@ -22,6 +22,8 @@ def multiply(dtype, transposed, sizes, addresses, leading):
         strides = (dtype.itemsize, step * dtype.itemsize)
         return memory_at(address, dtype, shape, strides[::-1] if turned else strides)
 
+    if captures:  # as the binding that this replaces does
+        raise NotImplementedError("calling cuBLAS API during stream capture is unsupported")
     counts.products += 1
     m, n, k = sizes
     for three in addresses:

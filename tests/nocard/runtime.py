@@ -8,6 +8,7 @@ import ctypes
 import inspect
 import os
 import traceback
+from functools import partial
 
 import numpy as np
 from cupy_backends.cuda.api import driver, runtime
@@ -20,6 +21,7 @@ python.PyCapsule_GetName.restype = ctypes.c_char_p
 python.PyCapsule_New.restype = ctypes.py_object
 
 modules = {}  # by the bytes that CuPy loads in place of a cubin; kernels.py fills it
+captures = {}  # for each stream that is capturing a graph, its launches so far
 handles = [None]  # CuPy holds a module or a kernel as a number, which is its place here
 
 
@@ -82,11 +84,34 @@ class Runtime:
     def eventCreateWithFlags():
         return 1
 
+    def streamCreateWithFlags():
+        return new_handle(None)
+
+    streamCreateWithPriority = streamCreateWithFlags
+
+    def streamBeginCapture(stream):
+        captures[stream] = []
+
+    def streamIsCapturing(stream):
+        return stream in captures
+
+    def streamEndCapture(stream):
+        return new_handle(captures.pop(stream))
+
+    def graphInstantiate(graph):
+        return graph
+
+    def graphLaunch(graph):
+        counts.graphs += 1
+        for launch in handles[graph]:
+            launch()
+
     def _ensure_context():
         """There is one device, and its work is done by the time a launch returns."""
 
     getDevice = setDevice = deviceSynchronize = pointerGetMemoryType = _ensure_context
-    streamSynchronize = streamWaitEvent = streamIsCapturing = _ensure_context
+    streamSynchronize = streamWaitEvent = streamDestroy = _ensure_context
+    graphDestroy = graphExecDestroy = _ensure_context
     eventRecord = eventQuery = eventSynchronize = eventDestroy = _ensure_context
 
 
@@ -101,9 +126,16 @@ class Driver:
         return new_handle((handles[module], name))
 
     def launchKernel(kernel, gx, gy, gz, bx, by, bz, shared_bytes, stream, arguments):
-        counts.kernels += 1
         module, name = handles[kernel]
-        module.launch(name, (gx, gy, gz), (bx, by, bz), arguments)
+        launch = partial(module.launch, name, (gx, gy, gz), (bx, by, bz))
+        if stream not in captures:
+            counts.kernels += 1
+            return launch(arguments)
+        # A graph keeps the values that the arguments have now.
+        places = memory_at(arguments, np.uintp, [module.count_pointers(name)])
+        values = np.array([memory_at(place, np.uintp, ()) for place in places])
+        copies = values.ctypes.data + values.itemsize * np.arange(len(values))
+        captures[stream].append(lambda alive=values: launch(copies.ctypes.data))
 
 
 def c_type(declaration):
