@@ -8,17 +8,14 @@ import pickle
 import random
 import types
 from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
 
 import numpy as np
 import pytest
-import threadpoolctl
 from numpy.testing import assert_allclose, assert_array_equal
 
 import minigrad as mg
 from minigrad import nn, optim
 from minigrad.functional.trees import leaves
-from minigrad.replay import lanes
 from minigrad.replay.jit import MOST_RECORDINGS
 
 pytestmark = pytest.mark.filterwarnings("error:jit calls")
@@ -93,21 +90,6 @@ def test_large_arrays_go_piece_by_piece():
         return [take() for _ in range(6)], net.state_dict()
 
     compare(program, replays=3)
-
-
-def test_two_threads_share_large_products_and_chains(monkeypatch):
-    monkeypatch.setattr(lanes, "LEAST_PRODUCT", 2**18)
-
-    def program(wrap):
-        net, _, take = trainer(wrap, width=301)
-        return [take(1001) for _ in range(5)], net.state_dict()
-
-    with threadpoolctl.threadpool_limits(2):
-        if {library.num_threads for library in lanes._blas()} != {2}:
-            pytest.skip("BLAS cannot have two threads here")
-        with mock.patch.object(lanes, "_side_by_side", wraps=lanes._side_by_side) as shared:
-            compare(program, replays=2)
-        assert shared.called and {library.num_threads for library in lanes._blas()} == {2}
 
 
 CHANGES = {

@@ -13,7 +13,7 @@ from minigrad.arrays import Array, devices
 from minigrad.arrays.types import Arguments, Function, Keywords
 from minigrad.replay.program import Block, Call, Window, WrongAssumption, assign, replaced
 
-Arenas = dict[tuple[str, int], Array]  # a vector of bytes for each device and lane
+Arenas = dict[str, Array]  # a vector of bytes for each device
 
 # A ufunc's own method skips several microseconds of Python in NumPy's function.
 _REDUCTIONS: dict[Function, np.ufunc] = {
@@ -65,7 +65,7 @@ def reuse_buffers(calls: list[Call], results: list[Window], arenas: Arenas) -> N
     ]
     touched.append({w.block: None for w in results if w.block.role == "temporary"})
     last_use = {block: at for at, blocks in enumerate(touched) for block in blocks}
-    holes: defaultdict[tuple[str, int], _Holes] = defaultdict(_Holes)
+    holes: defaultdict[str, _Holes] = defaultdict(_Holes)
     start: dict[Block, int] = {}
     for at, blocks in enumerate(touched):
         dying = [block for block in blocks if last_use[block] == at < len(calls)]
@@ -75,16 +75,16 @@ def reuse_buffers(calls: list[Call], results: list[Window], arenas: Arenas) -> N
                 start[block] = start[donor]
                 dying.remove(donor)
             else:
-                start[block] = holes[block.device, block.lane].take(_aligned(block))
+                start[block] = holes[block.device].take(_aligned(block))
         for block in dying:
-            holes[block.device, block.lane].give_back(start[block], _aligned(block))
+            holes[block.device].give_back(start[block], _aligned(block))
 
-    for (device, lane), used in holes.items():
-        if used.end > len(arenas.get((device, lane), ())):
+    for device, used in holes.items():
+        if used.end > len(arenas.get(device, ())):
             memory = devices.array_module(device).empty(used.end + 64, np.uint8)
-            arenas[device, lane] = memory[-memory.ctypes.data % 64 :] if device == "cpu" else memory
+            arenas[device] = memory[-memory.ctypes.data % 64 :] if device == "cpu" else memory
     for block, offset in start.items():
-        block.storage = arenas[block.device, block.lane][offset : offset + block.nbytes]
+        block.storage = arenas[block.device][offset : offset + block.nbytes]
 
 
 def _aligned(block: Block) -> int:
@@ -98,11 +98,7 @@ def _overwritable(call: Call, new: Block, dying: list[Block], placed: dict[Block
         return None
     for block in dying:
         same = all(w[1:] == call.outs[0][1:] for w in call.reads if w.block is block)
-        if (
-            same
-            and block in placed
-            and (block.nbytes, block.device, block.lane) == (new.nbytes, new.device, new.lane)
-        ):
+        if same and block in placed and (block.nbytes, block.device) == (new.nbytes, new.device):
             return block
     return None
 

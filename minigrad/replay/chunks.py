@@ -4,14 +4,11 @@ Call by call, each result goes out to main memory and comes back for the next. A
 in the cache, and a value that is needed only within the chain never exists at full size.
 """
 
-import dataclasses
 import functools
 from collections.abc import Iterator
 
-from minigrad.replay import lanes
 from minigrad.replay.program import Block, Call, Window
 
-LANE = 4
 PIECE = 2**15  # entries: a handful of such float32 arrays fit in a core's L2 cache
 
 
@@ -55,39 +52,33 @@ def private_blocks(calls: list[Call], results: list[Window]) -> dict[Block, tupl
     return spans
 
 
-def in_pieces(calls: list[Call], results: list[Window], two_lanes: bool) -> list[Call]:
-    """With `two_lanes`, the pieces of a chain and the halves of a product are shared out too."""
+def in_pieces(calls: list[Call], results: list[Window]) -> list[Call]:
     spans, split = private_blocks(calls, results), []
     for chain in chains(calls, least=2 * PIECE):
         first = chain[0]
         is_large = first.is_elementwise and first.outs[0].size >= 2 * PIECE
-        gains = is_large and first.outs[0].block.device == "cpu" and (two_lanes or len(chain) > 1)
+        gains = is_large and first.outs[0].block.device == "cpu" and len(chain) > 1
         if not gains or _mixes(chain):
-            split += (two_lanes and lanes.halves(first)) or chain
+            split += chain
             continue
         blocks = {link.outs[0].block for link in chain}
         inner = {b for b in blocks if b in spans and all(end in chain for end in spans[b])}
-        split += _pieces(chain, inner, two_lanes)
+        split += _pieces(chain, inner)
     return split
 
 
-def _pieces(chain: list[Call], inner: set[Block], two_lanes: bool) -> Iterator[Call]:
+def _pieces(chain: list[Call], inner: set[Block]) -> Iterator[Call]:
     """The chain for each run of rows along the axis that lies outermost in memory."""
     whole = chain[0].outs[0]
     axis = _outermost_axis(whole)
     length = whole.shape[axis]
-    # Two threads pass Python's lock to and fro at each call, so they take larger pieces.
-    count = 2 * max(round(whole.size / PIECE / LANE), 1) if two_lanes else round(whole.size / PIECE)
-    count = min(count, length)
+    count = min(round(whole.size / PIECE), length)
     for number in range(count):
         rows = range(length * number // count, length * (number + 1) // count)
-        lane = 1 + (2 * number >= count) if two_lanes else 0
-        small = {
-            b: Block("temporary", b.nbytes // length * len(rows), "cpu", None, lane) for b in inner
-        }
+        small = {b: Block("temporary", b.nbytes // length * len(rows), "cpu") for b in inner}
         piece = functools.partial(_piece, axis - len(whole.shape), rows, length, small)
         for link in chain:
-            yield dataclasses.replace(link.with_windows(piece), lane=lane)
+            yield link.with_windows(piece)
 
 
 def _piece(

@@ -38,7 +38,6 @@ class Block:
     nbytes: int
     device: str
     storage: Any = None  # a vector of bytes
-    lane: int = 0  # if only one thread uses it, while another is running
 
 
 class Window(NamedTuple):
@@ -91,7 +90,6 @@ class Call:
     takes_out: bool = False
     changes: tuple[Block, ...] = ()
     effect: bool = False
-    lane: int = 0  # 1 or 2 for the halves of a stage that two threads share
     reads: list[Window] = field(init=False)
 
     def __post_init__(self) -> None:

@@ -19,7 +19,7 @@ import numpy as np
 from minigrad.arrays import Array, devices, kinds
 from minigrad.arrays.types import Arguments, Function, Keywords
 from minigrad.core import Leaf, dispatch, hooks
-from minigrad.replay import code, lanes, passes
+from minigrad.replay import code, passes
 from minigrad.replay.binding import Arenas, bound, reuse_buffers
 from minigrad.replay.capture import as_graphs
 from minigrad.replay.chunks import in_pieces
@@ -157,14 +157,11 @@ class Recording:
         calls, windows = passes.shortened(tape.calls, windows)
         self.calls, self.arithmetic = calls, tape.arithmetic
         calls = as_kernels(calls, windows, all_products=self.capture)
-        two_lanes = lanes.is_worthwhile(calls)
-        calls = in_pieces(calls, windows, two_lanes)
+        calls = in_pieces(calls, windows)
         reuse_buffers(calls, windows, arenas)
         array_at = functools.cache(Window.array)
         self.program = [bound(call, array_at) for call in calls]
-        if two_lanes:
-            self.program = [lanes.in_lanes(calls, self.program)]
-        elif self.capture:
+        if self.capture:
             self.program = as_graphs(calls, self.program)
 
         self.results = [
