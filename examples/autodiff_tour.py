@@ -19,7 +19,8 @@ DECAY = 1e-3
 
 def loss(w: Array, x: Array, signs: Array) -> Array:
     """Logistic regression with weight decay. Nothing here knows about minigrad."""
-    return np.mean(np.logaddexp(0, -signs * (x @ w))) + DECAY / 2 * np.sum(w**2)
+    total: Array = np.mean(np.logaddexp(0, -signs * (x @ w))) + DECAY / 2 * np.sum(w**2)
+    return total
 
 
 def with_bias(rows: Array, labels: Array) -> tuple[Array, Array]:

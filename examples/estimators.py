@@ -6,7 +6,8 @@ taken from the importance weights changes the noise in their gradient.
 """
 
 import copy
-from typing import Any
+from collections.abc import Callable
+from typing import Any, cast
 
 import numpy as np
 from _common import Run, flags, launch
@@ -59,7 +60,9 @@ def main(run: Run) -> None:
     run.report(**metrics, **best)
 
 
-def examine(f: Any, logits: Array, name: str, **options: Any) -> tuple[stochastic.Audit, int]:
+def examine(
+    f: Callable[[Array], Array], logits: Array, name: str, **options: Any
+) -> tuple[stochastic.Audit, int]:
     """An estimator's audit, and its cost: at how many states h it evaluates f."""
     estimator, evaluations = stochastic.get_estimator(name), []
 
@@ -86,7 +89,7 @@ def baseline_curves(run: Run) -> dict[int, list[float]]:
         probe.estimator, norms = stochastic.ImportanceWeighted(centre), []
         for batch in np.array_split(mg.raw(mg.tensor(images[:500])), min(5, len(images))):
             pixels = probe.rng.bernoulli(batch)
-            loss = probe.loss(pixels[:, :half], pixels[:, half:])
+            loss = cast(mg.Tensor, probe.loss(pixels[:, :half], pixels[:, half:]))
             norms.append(np.linalg.norm(mg.gradients(loss, [probe.layers[0].weight])[0].numpy()))
         return float(np.mean(norms))
 

@@ -48,7 +48,8 @@ def predict(net: nn.Module, images: Array) -> Array:
     net.eval()
     with mg.no_grad():
         parts = [net(images[start : start + 200]).numpy() for start in range(0, len(images), 200)]
-    return np.concatenate(parts).argmax(axis=1)
+    classes: Array = np.concatenate(parts).argmax(axis=1)
+    return classes
 
 
 def main(run: Run) -> None:

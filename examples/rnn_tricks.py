@@ -75,7 +75,7 @@ class Network(nn.Module):
                 nn.init.spectral_radius_(block, 1.1)
         self.classifier = nn.Linear(UNITS, CLASSES)
 
-    def forward(self, x: Array) -> Array:
+    def forward(self, x: Array) -> mg.Tensor:
         return self.classifier(self.rnn(x)[0][-1])
 
     def loss(self, x: Array, classes: Array) -> Array:
@@ -91,11 +91,12 @@ class Network(nn.Module):
         with mg.no_grad():
             return float(np.mean(self(x).numpy().argmax(axis=1) == classes))
 
-    def gradient_norms(self, x: Array, classes: Array) -> Array:
+    def gradient_norms(self, rows: Array, classes: Array) -> Array:
         """‖∂loss/∂x_t‖ against the distance of t from the end."""
-        x = mg.tensor(x, requires_grad=True)
+        x = mg.tensor(rows, requires_grad=True)
         (gradient,) = mg.gradients(nn.cross_entropy(self(x), classes, reduction="sum"), [x])
-        return np.linalg.norm(gradient.numpy().astype(float), axis=2).mean(axis=1)[::-1]
+        norms: Array = np.linalg.norm(gradient.numpy().astype(float), axis=2).mean(axis=1)
+        return norms[::-1]
 
 
 def train(run: Run, name: str, net: Network) -> optim.History:

@@ -39,7 +39,8 @@ class TransformedMLP(Model):
     `rescale` also sets γ, to bring outputs and slopes toward unit size. `transformed=False` is the
     plain MLP, with no shortcuts; from the same seed it starts as the same function.
 
-    The first `fit` standardises the columns of a raw table. `input_noise` is in the data's units.
+    The first `fit` standardises the columns of a raw table. `input_noise` is in the data's units,
+    so with it the columns keep their proportions: stretching a quiet one would blow up its noise.
     """
 
     def __init__(
@@ -113,7 +114,7 @@ class TransformedMLP(Model):
     def initialize(self, data: ArrayLike, labels: ArrayLike | None = None) -> None:
         """Measure the columns, unless the weights have already learned from them as they are."""
         if np.allclose(self.layers[-1][0].bias.numpy(), self._first_bias, rtol=0, atol=1e-7):
-            self.scaler.adapt(self._rows(data, self.sizes[0]))
+            self.scaler.adapt(self._rows(data, self.sizes[0]), stretch=not self.input_noise)
 
     def reparametrize(self, data: ArrayLike) -> None:
         """Set the input's mean, α, β and perhaps γ from these rows. The outputs do not change.

@@ -154,3 +154,13 @@ def test_bad_input_is_named():
         net.fit(IMAGES, LABELS, refresh=0)
     with pytest.raises(ValueError, match="sizes"):
         TransformedMLP([64])
+
+
+@pytest.mark.parametrize("unit", [1, 255])
+def test_input_noise_is_not_blown_up_in_columns_that_hardly_vary(unit):
+    images, labels = data.digits()
+    centred = images - images.mean(axis=0)
+    components = unit * centred @ np.linalg.eigh(centred.T @ centred)[1]
+    net = TransformedMLP([64, 50, 10], input_noise=0.2 * unit, seed=0)
+    net.fit(components[:1400], labels[:1400], epochs=10)
+    assert np.mean(net.predict(components[1400:]) == labels[1400:]) > 0.85
