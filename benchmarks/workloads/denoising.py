@@ -179,7 +179,8 @@ def tagger(library, device):
     if library == "minigrad":
         import minigrad as mg
 
-        model, x = mg.models.Tagger([PIXELS, *TAGGER], norm="batch", seed=0), mg.tensor(x)
+        model = mg.models.Tagger([PIXELS, *TAGGER], norm="batch", foreground=False, seed=0)
+        x = mg.tensor(x)
 
         def quiet_loss():
             steps = model.iterate(x, mg.tensor(first), ITERATIONS)
