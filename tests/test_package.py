@@ -72,7 +72,7 @@ def test_import_loads_only_numpy_prints_nothing_and_changes_no_numpy_state():
         "import minigrad\n"
         "assert state() == before\n"
         "new = {name.split('.')[0] for name in set(sys.modules) - modules}\n"
-        "print(sorted(new - sys.stdlib_module_names - {'numpy'}))"
+        "print(sorted(new - sys.stdlib_module_names - {'numpy', '_missing_stdlib_info'}))"
     )
     result = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True)
     assert (result.stdout.strip(), result.stderr) == (b"['minigrad']", b"")

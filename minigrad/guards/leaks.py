@@ -3,6 +3,7 @@
 """
 
 import copy
+import inspect
 import itertools
 import traceback
 from collections.abc import Iterable
@@ -48,7 +49,7 @@ def as_float(x: Tensor) -> float:
 def _asked_by_a_sparse_product() -> bool:
     """SciPy hands `sparse @ x` over to x only if x converts to a 0-d array of objects. It asks just
     as `np.asarray(x)` does, so nothing but the caller tells the two apart."""
-    callers = itertools.islice(traceback.walk_stack(None), 5)
+    callers = itertools.islice(traceback.walk_stack(inspect.currentframe()), 8)
     return any(
         frame.f_code.co_name == "__matmul__"
         and frame.f_globals["__name__"].startswith("scipy.sparse")

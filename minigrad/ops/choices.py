@@ -99,6 +99,13 @@ def clip(
 ) -> Array:
     """Entries on a bound keep their whole gradient, as in PyTorch."""
     a, low, high = operands(a, min if a_min is None else a_min, max if a_max is None else a_max)
+    if not np.isscalar(a):
+        if a.dtype.kind in "iu":  # a bound that the integers cannot reach is no bound
+            low = None if type(low) is int and low <= np.iinfo(a.dtype).min else low
+            high = None if type(high) is int and high >= np.iinfo(a.dtype).max else high
+        # All three are promoted at once: two at a time can give a wider type.
+        given = [getattr(v, "dtype", v) for v in (a, low, high) if v is not None]
+        a = a.astype(np.result_type(*given), copy=False)
     if low is None and high is None:
         return +a
     if low is not None:

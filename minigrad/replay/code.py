@@ -104,7 +104,7 @@ def patched_or_patchable(cls: type) -> list[str]:
 
 def is_own_member(name: str, member: object) -> bool:
     """Whether a class's author wrote this member, and not Python or `dataclass`."""
-    if name in ("__repr__", "__str__"):
+    if name in ("__repr__", "__str__") or name.startswith("__annotate"):
         return False
     if name.startswith(("__", "_abc_", "_fields", "_field_defaults")):
         return isinstance(member, types.FunctionType)

@@ -191,3 +191,10 @@ def test_a_nan_that_is_used_is_not_hidden(device):
     assert_array_equal(gradient(lambda w: (rows @ w)[0], [1, 1]), [nan, 1])
     assert_array_equal(gradient(lambda w: (rows @ w)[1], [1, 1]), [2, 3])
     assert np.isnan(gradient(lambda x: mg.softmax(x)[0], [1, nan])[0])
+
+
+def test_clip_promotes_all_three_at_once_and_ignores_a_bound_out_of_range():
+    small = mg.tensor(np.array([0, 5, 200], np.uint8))
+    assert np.clip(small, -1, 100).numpy().tolist() == [0, 5, 100]
+    a, low, high = np.ones(2, np.int16), np.zeros(2, np.uint16), np.ones(2, np.float32)
+    assert np.clip(mg.tensor(a), low, high).dtype == np.clip(a, low, high).dtype
