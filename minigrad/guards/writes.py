@@ -42,6 +42,8 @@ class _Write(Primitive):
         self.name, self.adds, self.joint_rule = name, adds, self._rule
 
     def _write(self, base: Array, value: Array, where: indices.Plain) -> Array:
+        if not indices.is_basic(where) and devices.is_array(value):
+            value = value.copy()  # CuPy and NumPy 2.0.0 do not notice if it overlaps `base`
         if self.adds:
             indices.add_into(base, where, value)
         else:
