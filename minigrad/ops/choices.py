@@ -101,8 +101,8 @@ def clip(
     a, low, high = operands(a, min if a_min is None else a_min, max if a_max is None else a_max)
     if not np.isscalar(a):
         if a.dtype.kind in "iu":  # a bound that the integers cannot reach is no bound
-            low = None if type(low) is int and low <= np.iinfo(a.dtype).min else low
-            high = None if type(high) is int and high >= np.iinfo(a.dtype).max else high
+            low = None if isinstance(low, int) and low <= np.iinfo(a.dtype).min else low
+            high = None if isinstance(high, int) and high >= np.iinfo(a.dtype).max else high
         # All three are promoted at once: two at a time can give a wider type.
         given = [getattr(v, "dtype", v) for v in (a, low, high) if v is not None]
         a = a.astype(np.result_type(*given), copy=False)
