@@ -187,7 +187,7 @@ def linalg_errors(matrix: Array) -> AbstractContextManager[None]:
     return checking
 
 
-_BLOCK = 32768  # entries: a handful of such float32 blocks fit in a core's L2 cache
+PIECE = 32768  # entries: a handful of such float32 blocks fit in a core's L2 cache
 
 
 def in_one_pass(update: Callable[..., None]) -> Callable[..., None]:
@@ -208,12 +208,12 @@ def in_one_pass(update: Callable[..., None]) -> Callable[..., None]:
             kernel(array_module("gpu"))(*args)
             return
         arrays = [a for a in args if isinstance(a, np.ndarray)]
-        if args[0].size <= _BLOCK or not all(a.flags.c_contiguous for a in arrays):
+        if args[0].size <= PIECE or not all(a.flags.c_contiguous for a in arrays):
             update(*args)
             return
         flat, numbers = [a.reshape(-1) for a in arrays], args[len(arrays) :]
-        for start in range(0, args[0].size, _BLOCK):
-            update(*[a[start : start + _BLOCK] for a in flat], *numbers)
+        for start in range(0, args[0].size, PIECE):
+            update(*[a[start : start + PIECE] for a in flat], *numbers)
 
     return run
 

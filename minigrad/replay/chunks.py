@@ -7,9 +7,8 @@ in the cache, and a value that is needed only within the chain never exists at f
 import functools
 from collections.abc import Iterator
 
+from minigrad.arrays.devices import PIECE
 from minigrad.replay.program import Block, Call, Window
-
-PIECE = 2**15  # entries: a handful of such float32 arrays fit in a core's L2 cache
 
 
 def chains(calls: list[Call], least: int) -> Iterator[list[Call]]:
@@ -55,10 +54,8 @@ def private_blocks(calls: list[Call], results: list[Window]) -> dict[Block, tupl
 def in_pieces(calls: list[Call], results: list[Window]) -> list[Call]:
     spans, split = private_blocks(calls, results), []
     for chain in chains(calls, least=2 * PIECE):
-        first = chain[0]
-        is_large = first.is_elementwise and first.outs[0].size >= 2 * PIECE
-        gains = is_large and first.outs[0].block.device == "cpu" and len(chain) > 1
-        if not gains or _mixes(chain):
+        # Only large elementwise calls that do not mix ever share a chain.
+        if len(chain) == 1 or chain[0].outs[0].block.device != "cpu":
             split += chain
             continue
         blocks = {link.outs[0].block for link in chain}
