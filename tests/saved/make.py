@@ -91,6 +91,15 @@ def train(net, optimizer, **options):
     return net.eval()(X).numpy()
 
 
+def write_outputs(file_name, outputs):
+    """JSON with a line for each array."""
+    lines = [
+        f'"{name}": {json.dumps(out.astype(float).round(7).tolist())}'
+        for name, out in outputs.items()
+    ]
+    (FOLDER / file_name).write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
 def main():
     mg.seed(0)
     outputs = {}
@@ -103,12 +112,7 @@ def main():
     train(**run, epochs=2, checkpoint=FOLDER / "checkpoint.npz")
     mg.save(run, FOLDER / "net.npz")
     outputs["net"] = train(**run, epochs=1)  # one more step, from either file
-
-    lines = [
-        f'"{name}": {json.dumps(out.astype(float).round(7).tolist())}'
-        for name, out in outputs.items()
-    ]
-    (FOLDER / "outputs.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    write_outputs("outputs.json", outputs)
 
 
 if __name__ == "__main__":

@@ -5,13 +5,12 @@ computes is in `runs.json`.
 """
 
 import contextlib
-import json
 
 import numpy as np
 
 import minigrad as mg
 from minigrad import models, nn, optim, stochastic
-from tests.saved.make import BRIEFLY, FOLDER, LABELS, MODELS, TEXTS, X
+from tests.saved.make import BRIEFLY, FOLDER, LABELS, MODELS, TEXTS, X, write_outputs
 
 REAL = np.sin(np.arange(48, dtype=np.float32)).reshape(8, 6)
 ROLLS = np.eye(4, dtype=np.float32)[TEXTS]
@@ -192,11 +191,7 @@ def main():
     outputs |= {f"resumed {name}": train(name, folder, 4) for name in TRAININGS}
     for path, content in kept.items():
         path.write_bytes(content)
-    lines = [
-        f'"{name}": {json.dumps(out.astype(float).round(7).tolist())}'
-        for name, out in outputs.items()
-    ]
-    (FOLDER / "runs.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    write_outputs("runs.json", outputs)
 
 
 if __name__ == "__main__":
