@@ -7,13 +7,13 @@ regression (is the digit 5 or more?) by Newton's method and by --epochs steps of
 from typing import Any
 
 import numpy as np
-from _common import Run, flags, launch
-from _figures import figure, log_scale
 
 import minigrad as mg
+from harness import Flags, Folder, Metrics, flags, launch, load_images
+from harness.figures import figure, log_scale
 from minigrad.arrays import Array, devices
 
-parser = flags(__doc__)
+parser = flags(__doc__, paper="use the published set-up")
 DECAY = 1e-3
 
 
@@ -30,9 +30,9 @@ def with_bias(rows: Array, labels: Array) -> tuple[Array, Array]:
     return devices.asarray(x), devices.asarray(np.where(labels >= 5, 1.0, -1.0))
 
 
-def fit(run: Run) -> dict[str, Any]:
+def fit(args: Flags, out: Folder) -> dict[str, Any]:
     """Gradients and Hessians of plain NumPy code: arrays go in, and arrays come out."""
-    images = run.images(labelled=True)
+    images = load_images(args, out, labelled=True)
     x, signs = with_bias(images.train[:2000], images.train_labels[:2000])
     start = np.zeros_like(x[0])
 
@@ -44,12 +44,12 @@ def fit(run: Run) -> dict[str, Any]:
 
     v, descent = start, []
     largest_curvature = np.linalg.eigvalsh(mg.hessian(loss)(start, x, signs))[-1]
-    for _ in range(run.args.epochs or 200):
+    for _ in range(args.epochs or 200):
         value, gradient = mg.value_and_grad(loss)(v, x, signs)
         descent.append(float(value))
         v = v - gradient / largest_curvature
 
-    with figure(run.path("newton.png"), title="What second derivatives buy") as axes:
+    with figure(out.path("newton.png"), title="What second derivatives buy") as axes:
         for name, values in {"gradient descent": descent, "Newton's method": newton}.items():
             axes.plot(range(1, len(values) + 1), values, marker=".", label=name)
         log_scale(axes, "x")
@@ -67,7 +67,7 @@ def fit(run: Run) -> dict[str, Any]:
     }
 
 
-def higher_orders(run: Run) -> dict[str, Any]:
+def higher_orders(args: Flags, out: Folder) -> dict[str, Any]:
     """A derivative is a function like any other, so it can be differentiated again."""
 
     def derivative(f: Any) -> Any:  # each entry depends on its own input alone, so sum them
@@ -77,7 +77,7 @@ def higher_orders(run: Run) -> dict[str, Any]:
     functions: list[Any] = [np.tanh]
     for _ in range(4):
         functions.append(derivative(functions[-1]))
-    with figure(run.path("derivatives.png"), title="tanh and its derivatives") as axes:
+    with figure(out.path("derivatives.png"), title="tanh and its derivatives") as axes:
         for order, f in enumerate(functions):
             curve = devices.asarray(np.stack([x, f(x)]), "cpu")
             axes.plot(*curve, label=f"order {order}" if order else "tanh")
@@ -113,19 +113,19 @@ def custom_rule() -> dict[str, Any]:
     }
 
 
-def graph(run: Run) -> None:
+def graph(args: Flags, out: Folder) -> None:
     """Tensors record what is done to them. Draw the file with `dot -Tpng -O graph.dot`."""
     w = mg.tensor([1.0, 2.0], requires_grad=True)
     b = mg.tensor(0.5, requires_grad=True)
     y = np.sum(np.tanh(w + b) * w)
-    run.path("graph.dot").write_text(mg.to_dot(y, {"w": w, "b": b, "y": y}))
+    out.path("graph.dot").write_text(mg.to_dot(y, {"w": w, "b": b, "y": y}))
 
 
-def main(run: Run) -> None:
-    metrics = fit(run) | higher_orders(run) | custom_rule()
-    graph(run)
-    run.report(**metrics)
+def main(args: Flags, out: Folder) -> Metrics:
+    metrics = fit(args, out) | higher_orders(args, out) | custom_rule()
+    graph(args, out)
+    return dict(**metrics)
 
 
 if __name__ == "__main__":
-    launch(parser, main)
+    launch(main, parser)

@@ -10,16 +10,16 @@ on an RBM small enough to enumerate. --paper uses MNIST at 14x14, 500 epochs and
 import math
 
 import numpy as np
-from _binary import binarize
-from _common import Run, flags, launch, positive
-from _figures import figure
 
 import minigrad as mg
+from harness import Flags, Folder, Metrics, flags, launch, load_images, positive
+from harness.binary import binarize
+from harness.figures import figure
 from minigrad import models
 from minigrad.arrays import HostArray
 from minigrad.models.energy.partition import log_sum_over_states
 
-parser = flags(__doc__)
+parser = flags(__doc__, paper="use the published set-up")
 parser.add_argument("--seeds", type=positive, help="default: 3, or 10 with --paper")
 parser.add_argument("--rows", type=positive, default=10000, help="training rows to use, at most")
 
@@ -79,9 +79,8 @@ def bias(rbm: models.RBM, rows: HostArray) -> list[float]:
     return [math.sqrt(max(float((one[k] * two[k]).mean()), 0)) for k in KS]
 
 
-def main(run: Run) -> None:
-    args = run.args
-    grey = run.images().train[: args.rows]
+def main(args: Flags, out: Folder) -> Metrics:
+    grey = load_images(args, out).train[: args.rows]
     if grey.shape[1] == 784:
         grey = grey.reshape(-1, 14, 2, 14, 2).mean(axis=(2, 4)).reshape(-1, 196)
     rows, width = binarize(grey).astype(np.float32), grey.shape[1]
@@ -98,7 +97,7 @@ def main(run: Run) -> None:
                     method="cd",
                     lr=30 / max(width, 100),
                     schedule=None,
-                    **run.training(f"{seed}-{stage}-{name}"),
+                    **out.training(f"{seed}-{stage}-{name}"),
                 )
                 for name, n_hidden in (("square", width), ("small", 10))
             )
@@ -107,7 +106,7 @@ def main(run: Run) -> None:
                 results[panel, stage].append(values)
 
     metrics = {}
-    with figure(run.path("variance.png"), 2, 2, (10, 7), "Means and standard errors") as grid:
+    with figure(out.path("variance.png"), 2, 2, (10, 7), "Means and standard errors") as grid:
         for axes, (panel, title) in zip(grid.flat, PANELS.items(), strict=True):
             for stage, epochs in stages.items():
                 table = np.array(results[panel, stage])
@@ -119,8 +118,8 @@ def main(run: Run) -> None:
             axes.axhline(panel != "bias", color="gray", linestyle="--", label="exact sampling")
             axes.set(title=title, xlabel="k", ylim=(0, 1.1 * axes.get_ylim()[1]))
             axes.legend()
-    run.report(**metrics)
+    return dict(**metrics)
 
 
 if __name__ == "__main__":
-    launch(parser, main)
+    launch(main, parser)

@@ -12,10 +12,10 @@ import time
 from typing import Any, NamedTuple, cast
 
 import numpy as np
-from _common import Run, flags, launch
-from _figures import figure, log_scale
 
 import minigrad as mg
+from harness import Flags, Folder, Metrics, flags, launch, load_images
+from harness.figures import figure, log_scale
 from minigrad import models, nn, optim
 from minigrad.arrays import Array
 
@@ -28,7 +28,7 @@ TRIED = {  # learning rates, or dampings for the two second-order methods
 }
 ROUND = 5  # steps between two measurements of a second-order method, whose steps are slow
 
-parser = flags(__doc__)
+parser = flags(__doc__, paper="use the published set-up")
 parser.add_argument("--methods", nargs="+", choices=TRIED, default=list(TRIED))
 
 
@@ -40,21 +40,19 @@ class Curve(NamedTuple):
     losses: Array  # on training rows, with no noise
 
 
-def main(run: Run) -> None:
-    _, x, y, test, test_labels = run.images(labelled=True)
+def main(args: Flags, out: Folder) -> Metrics:
+    _, x, y, test, test_labels = load_images(args, out, labelled=True)
     x, y, mean = x[y >= 0], y[y >= 0], x.mean(axis=0)
     # Every method gets centred inputs, so that centring is not what decides the race.
     axes = np.linalg.eigh((x - mean).T @ (x - mean))[1][:, -200:]
     x, test = (x - mean) @ axes, (test - mean) @ axes
-    width, batch_size, noise, epochs = (
-        (200, 1000, 0.4, 10) if run.args.paper else (50, 250, 0.2, 40)
-    )
-    sizes, epochs = [x.shape[1], width, width, int(y.max()) + 1], run.args.epochs or epochs
+    width, batch_size, noise, epochs = (200, 1000, 0.4, 10) if args.paper else (50, 250, 0.2, 40)
+    sizes, epochs = [x.shape[1], width, width, int(y.max()) + 1], args.epochs or epochs
     per_epoch = math.ceil(len(x) / batch_size)
 
     def build(transformed: bool) -> models.TransformedMLP:
         return models.TransformedMLP(
-            sizes, transformed=transformed, input_noise=noise, seed=run.args.seed
+            sizes, transformed=transformed, input_noise=noise, seed=args.seed
         )
 
     def descend(method: str, value: float) -> Curve:
@@ -76,7 +74,7 @@ def main(run: Run) -> None:
             chosen = mg.random.current().integers(len(x), (ROUND, batch_size), "cpu")
             return [(x[rows], y[rows]) for rows in chosen]
 
-        options: Any = run.training(f"{method}-{value}") | {"evaluate": evaluate}
+        options: Any = out.training(f"{method}-{value}") | {"evaluate": evaluate}
         with net.rng:
             if method in ("sgd", "transformed"):
                 net.fit(x, y, epochs=epochs, batch_size=batch_size, lr=value, refresh=20, **options)
@@ -96,7 +94,7 @@ def main(run: Run) -> None:
 
     best: dict[str, Curve] = {}
     metrics: dict[str, Any] = {}
-    for method in run.args.methods:
+    for method in args.methods:
         curves = []
         for value in TRIED[method]:
             with contextlib.suppress(FloatingPointError), np.errstate(all="ignore"):  # it diverged
@@ -111,15 +109,15 @@ def main(run: Run) -> None:
             f"{method}_loss": curve.losses[-1],
             f"{method}_test_error": np.mean(curve.net.predict(test) != test_labels),
         }
-    plot_curves(run, best)
+    plot_curves(args, out, best)
 
     if "sgd" in best:
         for method, curve in best.items():
             there = curve.steps[curve.losses <= best["sgd"].losses[-1]]
             metrics[f"{method}_steps_to_sgd_loss"] = there[0] if len(there) else None
         stages = {"initial": build(transformed=False), "trained": best["sgd"].net}
-        metrics |= compare_fisher(run, stages, x[:1000], y[:1000])
-    run.report(**metrics)
+        metrics |= compare_fisher(args, out, stages, x[:1000], y[:1000])
+    return dict(**metrics)
 
 
 def fisher_cosines(net: models.TransformedMLP, x: Array, y: Array) -> tuple[float, float]:
@@ -140,12 +138,12 @@ def fisher_cosines(net: models.TransformedMLP, x: Array, y: Array) -> tuple[floa
 
 
 def compare_fisher(
-    run: Run, stages: dict[str, models.TransformedMLP], x: Array, y: Array
+    args: Flags, out: Folder, stages: dict[str, models.TransformedMLP], x: Array, y: Array
 ) -> dict[str, float]:
     """Measure F for each plain network, and for the very same function in three other forms."""
     metrics: dict[str, float] = {}
     labels = ["plain", "shortcuts", "and α, β", "and γ"]
-    with figure(run.path("fisher.png"), 1, 2, (10, 3.5), "One function, four forms") as panels:
+    with figure(out.path("fisher.png"), 1, 2, (10, 3.5), "One function, four forms") as panels:
         for at, (stage, plain) in enumerate(stages.items()):
             found = {"plain": fisher_cosines(plain, x, y)}
             for form in ("shortcuts", "transformed", "rescaled"):
@@ -164,9 +162,9 @@ def compare_fisher(
     return metrics
 
 
-def plot_curves(run: Run, best: dict[str, Curve]) -> None:
+def plot_curves(args: Flags, out: Folder, best: dict[str, Curve]) -> None:
     title = "Each method at its best learning rate or damping"
-    with figure(run.path("curves.png"), 1, 2, (10, 4), title) as (by_step, by_time):
+    with figure(out.path("curves.png"), 1, 2, (10, 4), title) as (by_step, by_time):
         for method, curve in best.items():
             label = f"{method.replace('_', ' ')} ({curve.value:g})"
             by_step.plot(curve.steps, curve.losses, label=label)
@@ -178,4 +176,4 @@ def plot_curves(run: Run, best: dict[str, Curve]) -> None:
 
 
 if __name__ == "__main__":
-    launch(parser, main)
+    launch(main, parser)

@@ -6,21 +6,20 @@
 `bound_nll` is the variational bound. `test_nll` tightens it by importance sampling.
 """
 
-from _binary import binarize
-from _boltzmann import add_stack_flags, load_rbm, score_stack
-from _common import Images, Run, flags, launch, positive
-from _figures import save_tiles
-
 import minigrad as mg
+from harness import Flags, Folder, Images, Metrics, flags, launch, load_images, positive
+from harness.binary import binarize
+from harness.boltzmann import add_stack_flags, load_rbm, score_stack
+from harness.figures import save_tiles
 from minigrad import models, nn, optim
 
-parser = flags(__doc__)
+parser = flags(__doc__, paper="use the published set-up")
 add_stack_flags(parser)
 parser.add_argument("--labels", type=positive, default=500, help="for the classifier (default 500)")
 
 
-def main(run: Run) -> None:
-    args, images = run.args, run.images()
+def main(args: Flags, out: Folder) -> Metrics:
+    images = load_images(args, out)
     test = binarize(images.test)
     large = test.shape[1] > 400
     hidden = args.hidden or ([500, 2000] if large else [20, 64])
@@ -29,33 +28,35 @@ def main(run: Run) -> None:
     epochs = [args.epochs] * len(hidden)
     if args.first_layer:
         dbn.rbms[0], epochs[0] = load_rbm(args.first_layer, dbn.sizes), 0
-    dbn.fit(images.train, epochs=epochs, lr=args.lr, k=args.k, **run.training())
-    mg.save(dbn, run.path("dbn.npz"))
+    dbn.fit(images.train, epochs=epochs, lr=args.lr, k=args.k, **out.training())
+    mg.save(dbn, out.path("dbn.npz"))
 
-    save_tiles(run.path("samples.png"), dbn.sample(100, means=True), "Samples of the DBN")
+    save_tiles(out.path("samples.png"), dbn.sample(100, means=True), "Samples of the DBN")
     metrics = score_stack(dbn, images.train, test, args)
     if images.train_labels.min() >= 0:  # a file of your own may have no labels
         untrained = models.DBN(dbn.sizes, seed=args.seed)
-        metrics["test_error"] = fine_tune(run, dbn, images, "classifier")
-        metrics["test_error_without_pretraining"] = fine_tune(run, untrained, images, "baseline")
-    run.report(**metrics)
+        metrics["test_error"] = fine_tune(args, out, dbn, images, "classifier")
+        metrics["test_error_without_pretraining"] = fine_tune(
+            args, out, untrained, images, "baseline"
+        )
+    return dict(**metrics)
 
 
-def fine_tune(run: Run, dbn: models.DBN, images: Images, name: str) -> float:
+def fine_tune(args: Flags, out: Folder, dbn: models.DBN, images: Images, name: str) -> float:
     """Train the unrolled net on the first few labels, and return its test error."""
     net = dbn.to_classifier(int(images.train_labels.max()) + 1)
     optim.train(
         net,
         lambda x, labels: nn.cross_entropy(net(x), labels),
         optim.Adam(net.parameters(), lr=0.3 / max(dbn.sizes) ** 0.75),
-        (images.train[: run.args.labels], images.train_labels[: run.args.labels]),
+        (images.train[: args.labels], images.train_labels[: args.labels]),
         epochs=100,
         schedule=optim.linear_decay(),
-        **run.training(name),
+        **out.training(name),
     )
     with mg.no_grad():
         return float((net(images.test).numpy().argmax(axis=1) != images.test_labels).mean())
 
 
 if __name__ == "__main__":
-    launch(parser, main)
+    launch(main, parser)

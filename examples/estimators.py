@@ -10,14 +10,14 @@ from collections.abc import Callable
 from typing import Any, cast
 
 import numpy as np
-from _common import Run, flags, launch
-from _figures import figure, log_scale
 
 import minigrad as mg
+from harness import Flags, Folder, Metrics, flags, launch, load_images
+from harness.figures import figure, log_scale
 from minigrad import models, nn, stochastic
 from minigrad.arrays import Array
 
-parser = flags(__doc__)
+parser = flags(__doc__, paper="use the published set-up")
 
 # A learned baseline is audited once it has settled; the others are the same at every call.
 WARM_UP = 20
@@ -26,15 +26,15 @@ FOR_THE_LIKELIHOOD = ["importance_weighted", "centred", "reinforce", "vimco", "s
 CENTRES = np.linspace(0, 2, 21)
 
 
-def main(run: Run) -> None:
-    curves = baseline_curves(run)
-    with figure(run.path("baseline.png"), title="Gradient noise against the baseline c") as axes:
+def main(args: Flags, out: Folder) -> Metrics:
+    curves = baseline_curves(args, out)
+    with figure(out.path("baseline.png"), title="Gradient noise against the baseline c") as axes:
         for epoch, norms in curves.items():
             axes.plot(CENTRES, norms, label=f"after {epoch} epoch{'s' * (epoch > 1)}")
         axes.set(xlabel="c·M  (0: Eq. 3.101, 1: Eq. 3.105)", ylabel="|gradient|, first layer")
         axes.legend()
 
-    rng = np.random.default_rng(run.args.seed)
+    rng = np.random.default_rng(args.seed)
     logits, pixels = rng.normal(size=3), mg.tensor(rng.integers(0, 2, 8), float)
     weight = mg.tensor(rng.normal(size=(3, 8)))
 
@@ -49,7 +49,7 @@ def main(run: Run) -> None:
         print(f"\nAgainst the gradient of {target}:")
         for name, (report, cost) in table.items():
             print(f"  {name:<20} cost {cost}, {report}")
-    draw_audits(run, tables)
+    draw_audits(args, out, tables)
 
     metrics: dict[str, Any] = {}
     for prefix, table in (("", mean), ("likelihood_", likelihood)):
@@ -57,7 +57,7 @@ def main(run: Run) -> None:
             metrics[f"{prefix}{name}_bias"] = np.linalg.norm(report.bias)
             metrics[f"{prefix}{name}_variance"] = report.variance.sum()
     best = {f"best_centre_epoch_{e}": CENTRES[np.argmin(norms)] for e, norms in curves.items()}
-    run.report(**metrics, **best)
+    return dict(**metrics, **best)
 
 
 def examine(
@@ -76,13 +76,13 @@ def examine(
     return stochastic.audit(f, logits, estimator, **options), sum(evaluations) // WARM_UP
 
 
-def baseline_curves(run: Run) -> dict[int, list[float]]:
+def baseline_curves(args: Flags, out: Folder) -> dict[int, list[float]]:
     """Train with Eq. 3.105. At three stages, measure the gradient's norm for each of `CENTRES`."""
-    images = run.images().train
+    images = load_images(args, out).train
     half = images.shape[1] // 2
     upper, lower = np.split(images, [half], axis=1)
     sizes = [half, *[200 if half > 128 else 48] * 2, lower.shape[1]]
-    model = models.SFNN(sizes, estimator="centred", seed=run.args.seed)
+    model = models.SFNN(sizes, estimator="centred", seed=args.seed)
 
     def gradient_norm(centre: float) -> float:
         probe = copy.deepcopy(model)  # with its generator, so that each centre sees the same noise
@@ -93,9 +93,9 @@ def baseline_curves(run: Run) -> dict[int, list[float]]:
             norms.append(np.linalg.norm(mg.gradients(loss, [probe.layers[0].weight])[0].numpy()))
         return float(np.mean(norms))
 
-    curves, done, last = {}, 0, run.args.epochs or 50
+    curves, done, last = {}, 0, args.epochs or 50
     for epoch in sorted({1, min(7, last), last}):
-        options = run.training(f"from_epoch_{done}")
+        options = out.training(f"from_epoch_{done}")
         model.fit(
             upper, lower, epochs=epoch - done, lr=3e-3, schedule=None, binarize=True, **options
         )
@@ -103,10 +103,12 @@ def baseline_curves(run: Run) -> dict[int, list[float]]:
     return curves
 
 
-def draw_audits(run: Run, tables: dict[str, dict[str, tuple[stochastic.Audit, int]]]) -> None:
+def draw_audits(
+    args: Flags, out: Folder, tables: dict[str, dict[str, tuple[stochastic.Audit, int]]]
+) -> None:
     """A row for each estimator: its bias and variance, relative to the truth, and its cost."""
     title = "Every estimator, audited (blue: exact; orange: sampled, with 99% margins)"
-    with figure(run.path("audit.png"), 2, 3, (10, 6.5), title) as grid:
+    with figure(out.path("audit.png"), 2, 3, (10, 6.5), title) as grid:
         grid[0, 0].get_gridspec().set_height_ratios([len(table) for table in tables.values()])
         for panels, (target, table) in zip(grid, tables.items(), strict=True):
             for row, (report, cost) in enumerate(table.values()):
@@ -127,4 +129,4 @@ def draw_audits(run: Run, tables: dict[str, dict[str, tuple[stochastic.Audit, in
 
 
 if __name__ == "__main__":
-    launch(parser, main)
+    launch(main, parser)

@@ -16,16 +16,16 @@ from collections import Counter
 from typing import Any
 
 import numpy as np
-from _common import Run, flags, launch, positive
-from _sequences import GAP, mean_and_error, random_gaps, read_corpus, save_rolls, save_scores
-from _series import fill_series, read_series
 
 import minigrad as mg
+from harness import Flags, Folder, Metrics, flags, launch, positive
+from harness.sequences import GAP, mean_and_error, random_gaps, read_corpus, save_rolls, save_scores
+from harness.series import fill_series, read_series
 from minigrad import data, models, optim
 from minigrad.arrays import HostArray
 from minigrad.models.sequence.model import SequenceModel
 
-parser = flags(__doc__)
+parser = flags(__doc__, paper="use the published set-up")
 parser.add_argument("--text", help="a line to complete, with _ for each missing character")
 parser.add_argument("--midi", action="store_true", help="write the filled music (needs mido)")
 parser.add_argument("--cell", choices=["gru", "lstm", "tanh", "relu"])
@@ -42,9 +42,9 @@ CHAINS = {
 }
 
 
-def build(run: Run, n_visible: int, is_text: bool, hidden: int) -> dict[str, Any]:
+def build(args: Flags, out: Folder, n_visible: int, is_text: bool, hidden: int) -> dict[str, Any]:
     """A model for each strategy. The one-way network gets as many parameters as the others."""
-    args, output = run.args, "categorical" if is_text else "bernoulli"
+    output = "categorical" if is_text else "bernoulli"
     dropout = args.dropout if args.dropout is not None else 0.0 if is_text or args.paper else 0.3
     options: dict[str, Any] = {
         "output": output,
@@ -93,10 +93,10 @@ def complete(model: Any, alphabet: models.Alphabet, text: str) -> list[tuple[str
     return [(lines[i], float(np.exp(scores[i]))) for i in np.argsort(-scores)[:8]]
 
 
-def main(run: Run) -> None:
-    if (series := read_series(run)) is not None:
-        return fill_series(run, series)
-    args, quick = run.args, not (run.args.data or run.args.data_dir or run.args.paper)
+def main(args: Flags, out: Folder) -> Metrics:
+    if (series := read_series(args, out)) is not None:
+        return fill_series(args, out, series)
+    quick = not (args.data or args.data_dir or args.paper)
     splits, alphabet = read_corpus(args)
     if args.text is not None and (alphabet is None or not 1 <= args.text.count("_") <= 20):
         raise ValueError("--text needs text as the data, and from 1 to 20 characters marked _")
@@ -108,7 +108,7 @@ def main(run: Run) -> None:
 
     kind = "quick" if quick else "text" if alphabet else "music"
     hidden = args.hidden or (684 if args.paper else {"quick": 40, "text": 96, "music": 64}[kind])
-    trained = build(run, len(alphabet) if alphabet else 88, alphabet is not None, hidden)
+    trained = build(args, out, len(alphabet) if alphabet else 88, alphabet is not None, hidden)
     n_steps = sum(map(len, splits["train"]))
     epochs = args.epochs or (100 if args.paper else 1 if quick else min(10**6 // n_steps + 1, 20))
     sizes = {"length": 250, "batch_size": 40, "lr": 5e-4} if args.paper else {}
@@ -116,8 +116,8 @@ def main(run: Run) -> None:
         sizes = {"length": 24, "batch_size": 12, "lr": 0.02}
     valid = random_gaps(splits["valid"], 100)[0]
     for name, model in trained.items():
-        train(model, splits["train"], valid, epochs=epochs, **sizes, **run.training(name))
-        mg.save({"model": model, "alphabet": alphabet}, run.path(f"{name}.npz"))
+        train(model, splits["train"], valid, epochs=epochs, **sizes, **out.training(name))
+        mg.save({"model": model, "alphabet": alphabet}, out.path(f"{name}.npz"))
 
     def gap_losses(model: SequenceModel, strategy: str) -> HostArray:
         share, chains, sweeps = CHAINS[kind].get(strategy, (1, 120, 1))
@@ -138,7 +138,7 @@ def main(run: Run) -> None:
             gain = mean_and_error(losses["one_way"][: len(values)] - values)
             metrics[f"{name}_gain"], metrics[f"{name}_gain_error"] = gain
         metrics[f"{name}_gaps"] = len(values)
-    save_scores(run.path("scores.png"), losses)
+    save_scores(out.path("scores.png"), losses)
 
     if alphabet:
         text = args.text or "the qu___ brown fox"
@@ -151,10 +151,10 @@ def main(run: Run) -> None:
             name: trained[name].fill(excerpts[0], masks[0])[0]
             for name in ("nade", "gsn", "one_way")
         }
-        save_rolls(run.path("filled.png"), rolls, masks[0])
+        save_rolls(out.path("filled.png"), rolls, masks[0])
         if args.midi:
-            data.write_midi(rolls["nade"], run.path("filled.mid"))
-    run.report(
+            data.write_midi(rolls["nade"], out.path("filled.mid"))
+    return dict(
         **metrics,
         gap_length=GAP,
         one_way_parameters=size_of(trained["one_way"]),
@@ -163,4 +163,4 @@ def main(run: Run) -> None:
 
 
 if __name__ == "__main__":
-    launch(parser, main)
+    launch(main, parser)

@@ -13,16 +13,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from _common import Run, flags, launch, positive
-from _figures import figure, save_curves, save_tiles, show_tiles
 
 import minigrad as mg
+from harness import Flags, Folder, Metrics, flags, launch, load_images, positive
+from harness.figures import figure, save_curves, save_tiles, show_tiles
 from minigrad import models, optim
 from minigrad.arrays import Array, devices
 
 Scored = models.GSN | models.DAE | models.RBM | models.DBN | models.DBM
 
-parser = flags(__doc__)
+parser = flags(__doc__, paper="use the published set-up")
 parser.add_argument("--model", choices=["gsn", "dae"], default="gsn")
 parser.add_argument("--hidden", type=positive, nargs="+", help="the hidden layers' widths")
 parser.add_argument("--walkback", type=positive, help="steps of the chain to train on")
@@ -35,8 +35,8 @@ parser.add_argument(
 )
 
 
-def train(run: Run, rows: Array, validation: Array) -> models.GSN | models.DAE:
-    args, width = run.args, rows.shape[1]
+def train(args: Flags, out: Folder, rows: Array, validation: Array) -> models.GSN | models.DAE:
+    width = rows.shape[1]
     binary = args.paper or np.isin(rows, (0, 1)).mean() > 0.5
     noise = 0.4 if args.paper and args.noise is None else args.noise
     process = models.SaltAndPepperCorruption if binary else models.GaussianCorruption
@@ -60,7 +60,7 @@ def train(run: Run, rows: Array, validation: Array) -> models.GSN | models.DAE:
             raise ValueError("a DAE has one hidden layer: give --hidden one width")
         walkback = args.walkback or 5
         model = models.DAE(width, units, corruption=corruption, output=output, walkback=walkback)
-    options = run.training()
+    options = out.training()
     options["evaluate"] = lambda: {"validation_loss": model.loss(validation).item()}
     if not args.paper and len(rows) <= 10_000:
         return model.fit(rows, epochs=args.epochs, **options)
@@ -104,10 +104,12 @@ def draw_centres(model: Scored, start: Array, n: int) -> Array:
     return devices.asarray(means if scaler is None else scaler.restore(means), "cpu")
 
 
-def draw_pictures(run: Run, model: models.GSN | models.DAE, samples: Array, test: Array) -> None:
+def draw_pictures(
+    args: Flags, out: Folder, model: models.GSN | models.DAE, samples: Array, test: Array
+) -> None:
     curves = {key: [epoch[key] for epoch in model.history] for key in ("loss", "validation_loss")}
-    save_curves(run.path("learning_curve.png"), curves, "denoising loss (nats)")
-    with figure(run.path("samples.png"), 1, 2, (10, 5.3)) as (left, right):
+    save_curves(out.path("learning_curve.png"), curves, "denoising loss (nats)")
+    with figure(out.path("samples.png"), 1, 2, (10, 5.3)) as (left, right):
         show_tiles(left, samples[:144], "Consecutive steps of one chain", columns=12)
         stride = max(1, len(samples) // 144)
         show_tiles(right, samples[::stride][:144], f"One step in every {stride}", columns=12)
@@ -115,11 +117,11 @@ def draw_pictures(run: Run, model: models.GSN | models.DAE, samples: Array, test
     steps = model.chain(test[:10], 64, known=known, means=True)[[0, 1, 3, 7, 15, 31, 63]]
     tiles = np.stack([test[:10], np.where(known, test[:10], 0.5), *steps], axis=1)
     title = "Original, top half given, then steps 1, 2, 4, ... 64"
-    save_tiles(run.path("inpainting.png"), tiles.reshape(-1, len(known)), title, columns=9)
+    save_tiles(out.path("inpainting.png"), tiles.reshape(-1, len(known)), title, columns=9)
 
 
-def main(run: Run) -> None:
-    images, n = run.images(), run.args.samples
+def main(args: Flags, out: Folder) -> Metrics:
+    images, n = load_images(args, out), args.samples
     if images.name == "digits":  # these are mostly grey, and sampling grey pixels adds much noise
         images = images._replace(train=images.train.round(), test=images.test.round())
     if len(images.train) < 2:
@@ -134,9 +136,9 @@ def main(run: Run) -> None:
         metrics[f"{prefix}parzen_standard_error"] = values.std() / len(values) ** 0.5
         metrics[f"{prefix}bandwidth"] = bandwidth
 
-    if run.args.score:
-        saved = {path.stem: mg.load(path) for path in run.args.score}
-        if len(saved) < len(run.args.score):
+    if args.score:
+        saved = {path.stem: mg.load(path) for path in args.score}
+        if len(saved) < len(args.score):
             raise ValueError("the files of --score need different names, which label the results")
         for name, model in saved.items():
             bottom: Any = model.rbms[0] if isinstance(model, models.DBN) else model
@@ -146,19 +148,19 @@ def main(run: Run) -> None:
                 )
         for name, model in saved.items():
             samples = draw_centres(model, rows[:1], n)
-            save_tiles(run.path(f"{name}_samples.png"), samples[:: max(1, n // 100)][:100], name)
+            save_tiles(out.path(f"{name}_samples.png"), samples[:: max(1, n // 100)][:100], name)
             score(f"{name}_", samples)
     else:
-        model = train(run, rows, validation)
-        mg.save(model, run.path(f"{run.args.model}.npz"))
+        model = train(args, out, rows, validation)
+        mg.save(model, out.path(f"{args.model}.npz"))
         samples = draw_centres(model, rows[:1], n)
-        draw_pictures(run, model, samples, images.test)
+        draw_pictures(args, out, model, samples, images.test)
         score("", samples)
     score("training_images_", rows[:n])
-    noise = np.random.default_rng(run.args.seed)
+    noise = np.random.default_rng(args.seed)
     score("independent_pixels_", noise.permuted(rows[:n], axis=0))
-    run.report(**metrics)
+    return dict(**metrics)
 
 
 if __name__ == "__main__":
-    launch(parser, main)
+    launch(main, parser)

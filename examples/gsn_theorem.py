@@ -9,10 +9,10 @@ All data are generated. The sizes are the talk's, so --paper changes nothing.
 """
 
 import numpy as np
-from _common import Run, flags, launch
-from _figures import figure, log_scale, save_curves
 
 import minigrad as mg
+from harness import Flags, Folder, Metrics, flags, launch
+from harness.figures import figure, log_scale, save_curves
 from minigrad import models
 from minigrad.arrays import HostArray
 
@@ -40,11 +40,11 @@ def total_variation(p: HostArray, q: HostArray) -> float:
     return float(np.abs(p - q).sum() / 2)
 
 
-def discrete(run: Run, rng: np.random.Generator) -> dict[str, float]:
+def discrete(args: Flags, out: Folder, rng: np.random.Generator) -> dict[str, float]:
     sizes = [10**power for power in range(2, 7)]
     cases = {"ergodic": CONNECTED, "not_ergodic": SEPARATED}
     metrics = {}
-    with figure(run.path("discrete.png"), 1, 3, (12, 3.6), "Corruption by up to ±2") as axes:
+    with figure(out.path("discrete.png"), 1, 3, (12, 3.6), "Corruption by up to ±2") as axes:
         for bars, (name, p) in zip(axes, cases.items(), strict=False):
             limits = [chain_limit(p, n, 2, rng) for n in sizes]
             errors = [total_variation(p, limit) for limit in limits]
@@ -70,7 +70,7 @@ def curve(n: int, rng: np.random.Generator) -> HostArray:
     return np.asarray(points + 0.05 * rng.standard_normal((n, 10)))
 
 
-def continuous(run: Run, rng: np.random.Generator) -> dict[str, float]:
+def continuous(args: Flags, out: Folder, rng: np.random.Generator) -> dict[str, float]:
     train, validation, test = curve(5000, rng), curve(200, rng), curve(1000, rng)
     noise, noisy_width, clean_width = 0.6, 0.3, 0.02
     noisy = train + noise * rng.standard_normal(train.shape)
@@ -86,7 +86,7 @@ def continuous(run: Run, rng: np.random.Generator) -> dict[str, float]:
         "gaussian": rng.multivariate_normal(train.mean(axis=0), np.cov(train.T), 5000),
     }
     metrics = {}
-    with figure(run.path("continuous.png"), 1, 3, (12, 4), "Two of ten dimensions") as axes:
+    with figure(out.path("continuous.png"), 1, 3, (12, 4), "Two of ten dimensions") as axes:
         for panel, (name, cloud) in zip(axes, clouds.items(), strict=True):
             bandwidth = models.parzen_bandwidth(cloud, validation)
             metrics[f"{name}_parzen"] = models.parzen_log_likelihood(cloud, test, bandwidth).mean()
@@ -95,7 +95,7 @@ def continuous(run: Run, rng: np.random.Generator) -> dict[str, float]:
     return metrics
 
 
-def vector_field(run: Run, rng: np.random.Generator) -> dict[str, float]:
+def vector_field(args: Flags, out: Folder, rng: np.random.Generator) -> dict[str, float]:
     angle, std = rng.uniform(np.pi, 4 * np.pi, 5000), 3.0
     spiral = 2.5 * angle[:, None] * np.stack([np.cos(angle), np.sin(angle)], axis=1)
     points = spiral[:500] + std * rng.standard_normal((500, 2))
@@ -105,12 +105,12 @@ def vector_field(run: Run, rng: np.random.Generator) -> dict[str, float]:
     exact = np.einsum("ij,ijk->ik", weights, offsets) / std**2
 
     dae = models.DAE(2, 100, corruption=models.GaussianCorruption(std), output="gaussian")
-    dae.fit(spiral, epochs=run.args.epochs or 300, lr=0.1, **run.training("dae"))
+    dae.fit(spiral, epochs=args.epochs or 300, lr=0.1, **out.training("dae"))
     losses = {"training": [epoch["loss"] for epoch in dae.history]}
-    save_curves(run.path("learning_curve.png"), losses, "denoising loss (nats)")
+    save_curves(out.path("learning_curve.png"), losses, "denoising loss (nats)")
 
     grid = np.stack(np.meshgrid(*[np.linspace(-34, 34, 35)] * 2), axis=2).reshape(-1, 2)
-    with figure(run.path("vector_field.png"), size=(6, 6), title="The learned r(x) − x") as axes:
+    with figure(out.path("vector_field.png"), size=(6, 6), title="The learned r(x) − x") as axes:
         axes.scatter(*spiral.T, s=2, color="C1", label="data")
         axes.quiver(
             *grid.T, *(dae.reconstruct(grid) - grid).T, angles="xy", scale_units="xy", scale=3
@@ -128,12 +128,14 @@ def vector_field(run: Run, rng: np.random.Generator) -> dict[str, float]:
     }
 
 
-def main(run: Run) -> None:
-    if run.args.data or run.args.data_dir:
+def main(args: Flags, out: Folder) -> Metrics:
+    if args.data or args.data_dir:
         raise ValueError("this example generates its data; gsn.py takes --data and --data-dir")
-    rng = np.random.default_rng(run.args.seed)
-    run.report(**discrete(run, rng), **continuous(run, rng), **vector_field(run, rng))
+    rng = np.random.default_rng(args.seed)
+    return dict(
+        **discrete(args, out, rng), **continuous(args, out, rng), **vector_field(args, out, rng)
+    )
 
 
 if __name__ == "__main__":
-    launch(flags(__doc__), main)
+    launch(flags(__doc__, paper="use the published set-up"), main)

@@ -9,14 +9,14 @@ A table of your own may have any units. Its last column is the class, or −1 wh
 from typing import Any
 
 import numpy as np
-from _common import Images, Run, flags, launch, positive
-from _figures import save_curves
-from _labels import keep_labels
 
 import minigrad as mg
+from harness import Flags, Folder, Images, Metrics, flags, launch, load_images, positive
+from harness.figures import save_curves
+from harness.labels import keep_labels
 from minigrad import data, models, optim
 
-parser = flags(__doc__)
+parser = flags(__doc__, paper="use the published set-up")
 parser.add_argument(
     "--network", choices=["mlp", "conv-fc", "conv-small", "conv-large"], default="mlp"
 )
@@ -46,16 +46,16 @@ def published(network: str, kind: str | None, n_labels: int) -> dict[str, Any]:
     return {"denoising": [bottom, first] + [rest] * 5, "hidden_noise": 0.2 if column == 2 else 0.3}
 
 
-def whitened_cifar(run: Run) -> Images:
-    train, train_labels = data.cifar10("train", run.args.data_dir)
-    test, test_labels = data.cifar10("test", run.args.data_dir)
+def whitened_cifar(args: Flags, out: Folder) -> Images:
+    train, train_labels = data.cifar10("train", args.data_dir)
+    test, test_labels = data.cifar10("test", args.data_dir)
     whiten = data.Whitening(train)
     return Images("cifar10", whiten(train), train_labels, whiten(test), test_labels)
 
 
-def main(run: Run) -> None:
-    args, large = run.args, run.args.network == "conv-large"
-    images = whitened_cifar(run) if large else run.images(labelled=True)
+def main(args: Flags, out: Folder) -> Metrics:
+    large = args.network == "conv-large"
+    images = whitened_cifar(args, out) if large else load_images(args, out, labelled=True)
     images = Images(images.name, *[array[: args.rows] for array in images[1:]])
     train, width = images.train, images.train[0].size
     usual = {"digits": 50, "mnist": 100, "fashion": 100, "cifar10": 4000}.get(images.name)
@@ -85,7 +85,7 @@ def main(run: Run) -> None:
             wrong = model.predict(images.test[scored]) != images.test_labels[scored]
             return {"test_error": 100 * wrong.mean()}
 
-        run_options = run.training(name) | {"evaluate": evaluate}
+        run_options = out.training(name) | {"evaluate": evaluate}
         schedule = optim.linear_decay(decay)
         return model.fit(
             train,
@@ -99,7 +99,7 @@ def main(run: Run) -> None:
 
     ladder = trained("ladder", settings, epochs, 0.86 if large else 0.67)
     epochs = len(ladder.history)
-    mg.save(ladder, run.path("ladder.npz"))
+    mg.save(ladder, out.path("ladder.npz"))
     short = args.network in ("conv-small", "conv-large")  # these baselines overfit after 20 epochs
     baseline = trained(
         "supervised", supervised, *((min(epochs, 20), 0.5) if short else (epochs, 0.67))
@@ -110,16 +110,16 @@ def main(run: Run) -> None:
         for name, model in [("Ladder", ladder), ("supervised", baseline)]
     }
     title = f"{n_labels} labels, {len(train)} rows"
-    save_curves(run.path("learning_curve.png"), curves, "test error, %", title)
-    run.report(
-        test_error=curves["Ladder"][-1],
-        supervised_error=curves["supervised"][-1],
-        first_epoch_loss=ladder.history[0]["loss"],
-        last_epoch_loss=ladder.history[-1]["loss"],
-        labels=n_labels,
-        epochs=epochs,
-    )
+    save_curves(out.path("learning_curve.png"), curves, "test error, %", title)
+    return {
+        "test_error": curves["Ladder"][-1],
+        "supervised_error": curves["supervised"][-1],
+        "first_epoch_loss": ladder.history[0]["loss"],
+        "last_epoch_loss": ladder.history[-1]["loss"],
+        "labels": n_labels,
+        "epochs": epochs,
+    }
 
 
 if __name__ == "__main__":
-    launch(parser, main)
+    launch(main, parser)

@@ -11,14 +11,14 @@ two networks, so --paper only selects MNIST.
 import math
 
 import numpy as np
-from _common import Run, flags, launch
-from _figures import figure, save_curves, save_tiles, show_tiles
 
 import minigrad as mg
+from harness import Flags, Folder, Metrics, flags, launch, load_images
+from harness.figures import figure, save_curves, save_tiles, show_tiles
 from minigrad import nn, optim
 from minigrad.arrays import Array
 
-parser = flags(__doc__)
+parser = flags(__doc__, paper="use the published set-up")
 parser.add_argument("--model", choices=["mlp", "conv"], default="mlp")
 parser.add_argument("--lr", type=float, default=2e-3, help="Adam's first rate; it falls to 0")
 
@@ -52,8 +52,8 @@ def predict(net: nn.Module, images: Array) -> Array:
     return classes
 
 
-def main(run: Run) -> None:
-    args, images = run.args, run.images(labelled=True)
+def main(args: Flags, out: Folder) -> Metrics:
+    images = load_images(args, out, labelled=True)
     x, y = (a[images.train_labels >= 0] for a in (images.train, images.train_labels))
     test_x, test_y = (a[images.test_labels >= 0] for a in (images.test, images.test_labels))
     if len(y) < 10 or not len(test_y):
@@ -64,7 +64,7 @@ def main(run: Run) -> None:
     epochs = args.epochs or {"mlp": 15 if large else 40, "conv": 8 if large else 40}[args.model]
 
     def fit(net: nn.Module, name: str, lr: float) -> optim.History:
-        options = run.training(name)
+        options = out.training(name)
         options["evaluate"] = lambda: {
             "validation_error": np.mean(predict(net, x[held_out]) != y[held_out])
         }
@@ -83,36 +83,36 @@ def main(run: Run) -> None:
     history = fit(net, args.model, args.lr)
     linear_history = fit(linear, "linear", 5e-3 if large else 1e-1)
     predicted = predict(net, test_x)
-    mg.save(net, run.path("model.npz"))
+    mg.save(net, out.path("model.npz"))
 
     curves = {
         name: [100 * epoch["validation_error"] for epoch in epochs]
         for name, epochs in [(args.model, history), ("linear baseline", linear_history)]
     }
-    save_curves(run.path("learning_curve.png"), curves, "validation error (%)")
+    save_curves(out.path("learning_curve.png"), curves, "validation error (%)")
     filters = next(net.parameters()).numpy()[:100]
     columns = 10 if len(filters) == 100 else 8
     save_tiles(
-        run.path("filters.png"), filters, "First-layer weights", signed=True, columns=columns
+        out.path("filters.png"), filters, "First-layer weights", signed=True, columns=columns
     )
     wrong = np.flatnonzero(predicted != test_y)[:24]
     with figure(
-        run.path("mistakes.png"), 3, 8, (9, 4.2), "Test mistakes: true → predicted"
+        out.path("mistakes.png"), 3, 8, (9, 4.2), "Test mistakes: true → predicted"
     ) as grid:
         for axes in grid.flat:
             axes.set_axis_off()
         for axes, row in zip(grid.flat, wrong, strict=False):
             show_tiles(axes, test_x[[row]], f"{test_y[row]} → {predicted[row]}")
 
-    run.report(
-        data=images.name,
-        model=args.model,
-        epochs=epochs,
-        validation_error=history[-1]["validation_error"],
-        test_error=np.mean(predicted != test_y),
-        baseline_test_error=np.mean(predict(linear, test_x) != test_y),
-    )
+    return {
+        "data": images.name,
+        "model": args.model,
+        "epochs": epochs,
+        "validation_error": history[-1]["validation_error"],
+        "test_error": np.mean(predicted != test_y),
+        "baseline_test_error": np.mean(predict(linear, test_x) != test_y),
+    }
 
 
 if __name__ == "__main__":
-    launch(parser, main)
+    launch(main, parser)

@@ -11,16 +11,16 @@ The gradient comes from differentiating a difference of free energies: see model
 from pathlib import Path
 
 import numpy as np
-from _binary import binarize, independent_log_likelihood
-from _boltzmann import add_ais_flags, load_rbm, log_partition
-from _common import Run, flags, launch, positive
-from _figures import figure, save_curves, save_tiles, show_tiles
 
 import minigrad as mg
+from harness import Flags, Folder, Metrics, flags, launch, load_images, positive
+from harness.binary import binarize, independent_log_likelihood
+from harness.boltzmann import add_ais_flags, load_rbm, log_partition
+from harness.figures import figure, save_curves, save_tiles, show_tiles
 from minigrad import models
 from minigrad.arrays import HostArray
 
-parser = flags(__doc__)
+parser = flags(__doc__, paper="use the published set-up")
 parser.add_argument("--hidden", type=positive, help="default: 16, or 500 for MNIST-sized rows")
 parser.add_argument("--method", choices=["cd", "pcd", "tempering"])
 parser.add_argument("--k", type=positive, default=1, help="Gibbs steps for each update")
@@ -31,8 +31,8 @@ parser.add_argument("--start", type=Path, metavar="FILE", help="train an earlier
 add_ais_flags(parser)
 
 
-def main(run: Run) -> None:
-    args, images = run.args, run.images()
+def main(args: Flags, out: Folder) -> Metrics:
+    images = load_images(args, out)
     test = binarize(images.test)  # `fit` samples the training pixels anew in each batch
     large = test.shape[1] > 400
     rbm = models.RBM(test.shape[1], args.hidden or (500 if large else 16), seed=args.seed)
@@ -48,7 +48,7 @@ def main(run: Run) -> None:
         scores = rbm.log_likelihood(test) if exact else rbm.pseudo_log_likelihood(test[:100])
         return {watched: scores.mean(), "bits_per_unit": rbm.mutual_information(test[:1000]).mean()}
 
-    options = run.training()  # a progress bar, and a checkpoint after each epoch
+    options = out.training()  # a progress bar, and a checkpoint after each epoch
     options["evaluate"] = evaluate
     rbm.fit(
         images.train,
@@ -59,36 +59,36 @@ def main(run: Run) -> None:
         gradient=args.gradient,
         **options,
     )
-    mg.save(rbm, run.path("rbm.npz"))
+    mg.save(rbm, out.path("rbm.npz"))
 
     log_z, reverse_log_z = log_partition(rbm, test, args)
     baseline = independent_log_likelihood(images.train, test)
     bits = rbm.mutual_information(test)
 
-    save_tiles(run.path("samples.png"), rbm.sample(100, means=True), "Samples of the RBM")
-    draw_filters(run, rbm, bits)
+    save_tiles(out.path("samples.png"), rbm.sample(100, means=True), "Samples of the RBM")
+    draw_filters(args, out, rbm, bits)
     save_curves(
-        run.path("learning_curve.png"),
+        out.path("learning_curve.png"),
         {"RBM": [epoch[watched] for epoch in rbm.history]},
         f"test {watched.replace('_', ' ')} (nats)",
         baselines={"independent pixels": baseline},
     )
-    run.report(
-        test_log_likelihood=rbm.log_likelihood(test, log_z).mean(),
-        independent_log_likelihood=baseline,
-        reverse_test_log_likelihood=rbm.log_likelihood(test, reverse_log_z).mean(),
-        log_partition=float(log_z),
-        log_partition_stderr=log_z.stderr,
-        log_partition_method=log_z.method,
-        useless_hidden_units=(bits < 0.01).sum(),
-    )
+    return {
+        "test_log_likelihood": rbm.log_likelihood(test, log_z).mean(),
+        "independent_log_likelihood": baseline,
+        "reverse_test_log_likelihood": rbm.log_likelihood(test, reverse_log_z).mean(),
+        "log_partition": float(log_z),
+        "log_partition_stderr": log_z.stderr,
+        "log_partition_method": log_z.method,
+        "useless_hidden_units": (bits < 0.01).sum(),
+    }
 
 
-def draw_filters(run: Run, rbm: models.RBM, bits: HostArray) -> None:
+def draw_filters(args: Flags, out: Folder, rbm: models.RBM, bits: HostArray) -> None:
     """Each hidden unit's weights, and what it says about the image (Berglund 2017, Eq. 3.73)."""
     order = np.argsort(-bits)
     shown = order[np.linspace(0, len(order) - 1, min(len(order), 64)).astype(int)]
-    with figure(run.path("filters.png"), 1, 2, size=(10, 5)) as (left, right):
+    with figure(out.path("filters.png"), 1, 2, size=(10, 5)) as (left, right):
         filters, columns = rbm.weight.numpy().T[shown], int(np.ceil(len(shown) ** 0.5))
         show_tiles(left, filters, "Filters, from most to least informative", columns, signed=True)
         right.bar(np.arange(len(bits)) + 1, bits[order], width=1)
@@ -97,4 +97,4 @@ def draw_filters(run: Run, rbm: models.RBM, bits: HostArray) -> None:
 
 
 if __name__ == "__main__":
-    launch(parser, main)
+    launch(main, parser)

@@ -14,10 +14,10 @@ from collections.abc import Collection
 from typing import Any
 
 import numpy as np
-from _common import Run, flags, launch, positive
-from _figures import figure, log_scale
 
 import minigrad as mg
+from harness import Flags, Folder, Metrics, flags, launch, positive
+from harness.figures import figure, log_scale
 from minigrad import models, nn, optim
 from minigrad.arrays import Array
 
@@ -35,7 +35,7 @@ TRICKS = [
 COMBINED = ["clipping", "momentum", "orthogonal", "regulariser"]
 CLASSES, SYMBOLS, UNITS, BATCH, STEPS_PER_EPOCH = 4, 8, 32, 16, 50
 
-parser = flags(__doc__)
+parser = flags(__doc__, paper="use the published set-up")
 parser.add_argument("--lag", type=positive, default=100)
 parser.add_argument("--lr", type=float, default=0.01)
 parser.add_argument("--tricks", nargs="+", choices=TRICKS, default=COMBINED, help="to combine")
@@ -99,16 +99,16 @@ class Network(nn.Module):
         return norms[::-1]
 
 
-def train(run: Run, name: str, net: Network) -> optim.History:
+def train(args: Flags, out: Folder, name: str, net: Network) -> optim.History:
     """Train on fresh examples, until a validation set is solved or the epochs run out."""
-    args, parameters, valid = run.args, list(net.parameters()), examples(200, run.args.lag)
+    parameters, valid = list(net.parameters()), examples(200, args.lag)
     # A change in the recurrent weights acts at every time step, so they move ten times more slowly.
     recurrent = net.rnn.weight_hh_l0
     groups = [
         {"params": [recurrent], "lr": args.lr / 10},
         {"params": [p for p in parameters if p is not recurrent]},
     ]
-    options = run.training(name)
+    options = out.training(name)
     options["evaluate"] = lambda: {"accuracy": net.accuracy(*valid)}
     options["stop"] = lambda history: history[-1]["accuracy"] == 1
     return optim.train(
@@ -122,8 +122,7 @@ def train(run: Run, name: str, net: Network) -> optim.History:
     )
 
 
-def main(run: Run) -> None:
-    args = run.args
+def main(args: Flags, out: Folder) -> Metrics:
     if args.data or args.data_dir:
         raise ValueError("this example generates its own data")
     if "lstm" in args.tricks and {"leak", "regulariser", "sparse_gradients"} & set(args.tricks):
@@ -140,13 +139,13 @@ def main(run: Run) -> None:
         with mg.random.Generator(args.seed + 1):  # so all plain RNNs start from the same draws
             net = Network(tricks, args.lag)
             before = net.gradient_norms(*few)
-            metrics[f"{name}_updates"] = STEPS_PER_EPOCH * len(train(run, name, net))
+            metrics[f"{name}_updates"] = STEPS_PER_EPOCH * len(train(args, out, name, net))
         metrics[f"{name}_accuracy"] = accuracies[name] = net.accuracy(*test)
         if not name.startswith("without"):  # there are colours for ten lines
             norms[name] = before, net.gradient_norms(*few)
 
     with figure(
-        run.path("accuracy.png"), title=f"Recalling a symbol after {args.lag} steps"
+        out.path("accuracy.png"), title=f"Recalling a symbol after {args.lag} steps"
     ) as axes:
         axes.bar_label(axes.barh(list(accuracies), list(accuracies.values())), fmt="%.2f")
         axes.axvline(1 / CLASSES, color="gray", linestyle="--", label="chance")
@@ -154,7 +153,7 @@ def main(run: Run) -> None:
         axes.invert_yaxis()
         axes.legend()
     with figure(
-        run.path("gradients.png"), 1, 2, (10, 4), "How far back the gradient reaches"
+        out.path("gradients.png"), 1, 2, (10, 4), "How far back the gradient reaches"
     ) as both:
         for when, (axes, title) in enumerate(zip(both, ["before training", "after"], strict=True)):
             for name, curves in norms.items():
@@ -165,8 +164,8 @@ def main(run: Run) -> None:
             log_scale(axes)
             axes.set(title=title, xlabel="lag", ylabel="‖∂loss/∂x‖ ÷ its largest", ylim=(1e-12, 3))
         both[1].legend(loc="center left", bbox_to_anchor=(1, 0.5))
-    run.report(**metrics, chance_accuracy=1 / CLASSES, lag=args.lag)
+    return dict(**metrics, chance_accuracy=1 / CLASSES, lag=args.lag)
 
 
 if __name__ == "__main__":
-    launch(parser, main)
+    launch(main, parser)

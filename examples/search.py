@@ -14,16 +14,16 @@ from multiprocessing import get_context
 from typing import Any, Literal
 
 import numpy as np
-from _common import Run, flags, launch, positive
-from _figures import figure, log_scale
 
 import minigrad as mg
+from harness import Flags, Folder, Metrics, flags, launch, load_images, positive
+from harness.figures import figure, log_scale
 from minigrad import nn, optim
 from minigrad.arrays import Array
 
 METHODS: tuple[Literal["grid", "random", "gp"], ...] = ("grid", "random", "gp")
 
-parser = flags(__doc__)
+parser = flags(__doc__, paper="use the published set-up")
 parser.add_argument("--trials", type=positive, help="per search (default: 40; 60 with --paper)")
 parser.add_argument("--workers", type=positive, default=1, help="processes to run trials in")
 parser.add_argument("--optuna", action="store_true", help="also run Optuna on the test functions")
@@ -92,20 +92,19 @@ def with_optuna(objective: Any, space: dict[str, Any], trials: int, seed: int) -
     return [trial.value for trial in study.trials]
 
 
-def main(run: Run) -> None:
+def main(args: Flags, out: Folder) -> Metrics:
     from tqdm import tqdm
 
-    args = run.args
     metrics: dict[str, Any] = {}
     trials, repeats = args.trials or (60 if args.paper else 40), 10 if args.paper else 2
-    _, x, y, test, test_labels = run.images(labelled=True)
+    _, x, y, test, test_labels = load_images(args, out, labelled=True)
     x, y = x[y >= 0][:5000], y[y >= 0][:5000]
 
     def search(name: str, objective: Any, space: Any, **options: Any) -> optim.SearchResult:
-        path = run.path(f"{name}.trials.jsonl")
+        path = out.path(f"{name}.trials.jsonl")
         return optim.search(objective, space, checkpoint=path, resume=args.resume, **options)
 
-    with figure(run.path("search.png"), 1, 3, (13, 4)) as panels:
+    with figure(out.path("search.png"), 1, 3, (13, 4)) as panels:
         for axes, (name, (objective, space, minimum)) in zip(
             panels, PROBLEMS.items(), strict=False
         ):
@@ -155,8 +154,8 @@ def main(run: Run) -> None:
             axes.set(xlabel="trials")
             log_scale(axes)
             axes.legend()
-    run.report(**metrics)
+    return dict(**metrics)
 
 
 if __name__ == "__main__":
-    launch(parser, main)
+    launch(main, parser)

@@ -9,16 +9,16 @@ With --data and a table of measurements, it models the last column given the oth
 from pathlib import Path
 
 import numpy as np
-from _binary import binarize, independent_log_likelihood
-from _common import Run, flags, launch, positive
-from _figures import figure, save_curves, show_tiles
-from _tables import read_table
 
 import minigrad as mg
+from harness import Flags, Folder, Metrics, flags, launch, load_images, positive
+from harness.binary import binarize, independent_log_likelihood
+from harness.figures import figure, save_curves, show_tiles
+from harness.tables import read_table
 from minigrad import models, stochastic
 from minigrad.arrays import HostArray
 
-parser = flags(__doc__)
+parser = flags(__doc__, paper="use the published set-up")
 parser.add_argument("--estimator", choices=stochastic.ESTIMATORS, help="default: the SFNN's own")
 parser.add_argument("--samples", type=positive, default=20, help="M, in training (default: 20)")
 parser.add_argument("--lr", type=float, help="Adam's first learning rate")
@@ -32,13 +32,12 @@ CURVES = {
 }
 
 
-def main(run: Run) -> None:
-    args = run.args
+def main(args: Flags, out: Folder) -> Metrics:
     if args.data and Path(args.data).is_file():
         table, _ = read_table(args, labelled=False)
         if (table != table.round()).any() and (table.min() < 0 or table.max() > 1):  # not pixels
-            return model_last_column(run, table)
-    images = run.images()
+            return model_last_column(args, out, table)
+    images = load_images(args, out)
     width = images.train.shape[1]
     half, large = width // 2, width > 256
     sizes = [half, *[200 if large else 48] * 2, width - half]
@@ -57,7 +56,7 @@ def main(run: Run) -> None:
             stochastic_fraction=fraction,
             seed=args.seed,
         )
-        options = run.training(name)
+        options = out.training(name)
         options["evaluate"] = lambda: randomness(model, test[:200, :half])
         return model.fit(upper, lower, epochs=epochs, lr=args.lr, binarize=True, **options)
 
@@ -65,25 +64,26 @@ def main(run: Run) -> None:
     if not args.alone:
         nets["one_sample"] = train("one_sample", "straight_through", 1, 1.0)
         nets["deterministic"] = train("deterministic", "straight_through", 1, 0.0)
-    mg.save(nets["test"], run.path("sfnn.npz"))
+    mg.save(nets["test"], out.path("sfnn.npz"))
 
     metrics = {}
     for name, net in nets.items():
         metrics[f"{name}_nll"] = -net.log_likelihood(test[:, :half], test[:, half:], 100).mean()
         if any(net.n_stochastic):
             metrics |= {f"{name}_{key}": net.history[-1][key] for key in ("entropy", "spread")}
-    run.report(**metrics, independent_pixels_nll=-independent_log_likelihood(lower, test[:, half:]))
+    return dict(
+        **metrics, independent_pixels_nll=-independent_log_likelihood(lower, test[:, half:])
+    )
 
     labelled = {label(net): net for net in nets.values()}
-    draw_completions(run, labelled, images.test[:8], test[:8, :half])
+    draw_completions(args, out, labelled, images.test[:8], test[:8, :half])
     for key, meaning in CURVES.items():
         curves = {name: [row[key] for row in net.history] for name, net in labelled.items()}
-        save_curves(run.path(f"{key}.png"), curves, meaning, f"The {key} during training")
+        save_curves(out.path(f"{key}.png"), curves, meaning, f"The {key} during training")
 
 
-def model_last_column(run: Run, table: HostArray) -> None:
+def model_last_column(args: Flags, out: Folder, table: HostArray) -> None:
     """P(last column | the others), in the table's units, beside a line with Gaussian errors."""
-    args = run.args
     if len(table) < 10 or table.shape[1] < 2:
         raise ValueError(f"{args.data} needs at least 10 rows and 2 columns, not {table.shape}")
     test, train = np.split(np.random.default_rng(0).permutation(table), [len(table) // 5])
@@ -96,9 +96,9 @@ def model_last_column(run: Run, table: HostArray) -> None:
         stochastic_fraction=args.stochastic,
         seed=args.seed,
     )
-    model.fit(x, y, epochs=args.epochs, lr=args.lr, **run.training())
-    mg.save(model, run.path("sfnn.npz"))
-    with figure(run.path("samples.png"), title="Held-out rows, and a sample for each") as axes:
+    model.fit(x, y, epochs=args.epochs, lr=args.lr, **out.training())
+    mg.save(model, out.path("sfnn.npz"))
+    with figure(out.path("samples.png"), title="Held-out rows, and a sample for each") as axes:
         axes.plot(test_x[:, 0], test_y[:, 0], "k.", label="data")
         axes.plot(test_x[:, 0], model.sample(test_x)[:, 0, 0], "x", label="sample")
         axes.set(xlabel="first column", ylabel="last column")
@@ -107,10 +107,10 @@ def model_last_column(run: Run, table: HostArray) -> None:
     design, test_design = (np.c_[rows, np.ones(len(rows))] for rows in (x, test_x))
     line = np.linalg.lstsq(design, y)[0]
     errors = mg.distributions.Gaussian(np.log(np.std(y - design @ line)))
-    run.report(
-        test_nll=-model.log_likelihood(test_x, test_y, 500).mean(),
-        linear_nll=-errors.log_prob(test_y, test_design @ line).mean(),
-    )
+    return {
+        "test_nll": -model.log_likelihood(test_x, test_y, 500).mean(),
+        "linear_nll": -errors.log_prob(test_y, test_design @ line).mean(),
+    }
 
 
 def randomness(net: models.SFNN, upper: HostArray) -> dict[str, float]:
@@ -126,12 +126,12 @@ def label(net: models.SFNN) -> str:
 
 
 def draw_completions(
-    run: Run, nets: dict[str, models.SFNN], images: HostArray, upper: HostArray
+    args: Flags, out: Folder, nets: dict[str, models.SFNN], images: HostArray, upper: HostArray
 ) -> None:
     """A panel for each network. Each row has a test image, then seven completions of its top."""
     title = "A test image (left), then E[lower half | h] for seven draws of h"
     size = (max(3.8 * len(nets), 6), 4.4)
-    with figure(run.path("completions.png"), 1, len(nets), size, title) as axes:
+    with figure(out.path("completions.png"), 1, len(nets), size, title) as axes:
         for panel, (name, net) in zip(np.atleast_1d(axes), nets.items(), strict=True):
             tiles = np.repeat(images[:, None], 8, axis=1).astype(float)
             tiles[:, 1:, upper.shape[1] :] = net.sample(upper, 7, means=True)
@@ -139,4 +139,4 @@ def draw_completions(
 
 
 if __name__ == "__main__":
-    launch(parser, main)
+    launch(main, parser)

@@ -14,16 +14,16 @@ import time
 from typing import Any
 
 import numpy as np
-from _common import Run, flags, launch, positive
-from _figures import figure
 
 import minigrad as mg
+from harness import Flags, Folder, Metrics, flags, launch, load_images, positive
+from harness.figures import figure
 from minigrad import nn, optim
 from minigrad.arrays import Array, devices
 
 NOISES, PENALTIES = (0.02, 1.0), (1e-6, 1e-2)  # the ranges of the map and of the random starts
 
-parser = flags(__doc__)
+parser = flags(__doc__, paper="use the published set-up")
 parser.add_argument("--hidden", type=positive, nargs="+", help="the hidden layers' sizes")
 parser.add_argument("--rows", type=positive, help="use only so many rows as T1")
 parser.add_argument("--starts", type=positive, default=10, help="random starts, for Figure 3.5")
@@ -62,9 +62,8 @@ class NoisyNet(nn.Module):
         return self.fit_loss(x, labels) + penalty.sum()
 
 
-def main(run: Run) -> None:
-    args = run.args
-    _, x, y, test, test_labels = run.images(labelled=True)
+def main(args: Flags, out: Folder) -> Metrics:
+    _, x, y, test, test_labels = load_images(args, out, labelled=True)
     x, y, mean = x[y >= 0], y[y >= 0], x.mean(axis=0)
     test, test_labels = test[test_labels >= 0] - mean, test_labels[test_labels >= 0]
     first, second = optim.holdout_split(len(x), min(0.25, 5000 / len(x)), labels=y)
@@ -96,7 +95,7 @@ def main(run: Run) -> None:
             noises, penalties = (np.exp(tensor.numpy()) for tensor in hyperparameters)
             return {"noise": noises[0], "penalty": penalties[0], "seconds": clock[-1] - clock[-2]}
 
-        options: Any = run.training(name) | {"evaluate": evaluate, "progress": tune}
+        options: Any = out.training(name) | {"evaluate": evaluate, "progress": tune}
         options |= {"epochs": epochs, "schedule": optim.linear_decay(decay_from)}
         history = optim.train(net, net.penalised_loss, optimizer, t1, **options)
         logits = net.eval()(test)
@@ -122,7 +121,7 @@ def main(run: Run) -> None:
         return np.array([result[key] for result in runs])
 
     initial, tuned = column(before, "loss"), column(after, "loss")
-    plot_scatter(run, initial, tuned, unregularised["loss"])
+    plot_scatter(args, out, initial, tuned, unregularised["loss"])
 
     if args.grid > 1:
         noises, penalties = np.geomspace(*NOISES, args.grid), np.geomspace(*PENALTIES, args.grid)
@@ -132,24 +131,26 @@ def main(run: Run) -> None:
         paths = [
             train(f"path-{i}", [n], [p], tune=True)["path"] for i, (n, p) in enumerate(corners)
         ]
-        plot_map(run, noises, penalties, column(grid, "loss").reshape(args.grid, -1), paths)
+        plot_map(args, out, noises, penalties, column(grid, "loss").reshape(args.grid, -1), paths)
 
     fixed_seconds = (column(before, "seconds") + column(after, "seconds")) / 2
-    run.report(
-        initial_loss=initial.mean(),
-        tuned_loss=tuned.mean(),
-        unregularised_loss=unregularised["loss"],
-        initial_error=column(before, "error").mean(),
-        tuned_error=column(after, "error").mean(),
-        unregularised_error=unregularised["error"],
-        starts=args.starts,
-        starts_improved=np.sum(tuned < initial),
-        extra_time_per_epoch=np.median(column(during, "seconds") / fixed_seconds) - 1,
-    )
+    return {
+        "initial_loss": initial.mean(),
+        "tuned_loss": tuned.mean(),
+        "unregularised_loss": unregularised["loss"],
+        "initial_error": column(before, "error").mean(),
+        "tuned_error": column(after, "error").mean(),
+        "unregularised_error": unregularised["error"],
+        "starts": args.starts,
+        "starts_improved": np.sum(tuned < initial),
+        "extra_time_per_epoch": np.median(column(during, "seconds") / fixed_seconds) - 1,
+    }
 
 
-def plot_scatter(run: Run, initial: Array, tuned: Array, unregularised: float) -> None:
-    with figure(run.path("before_after.png"), size=(5, 4.5), title="Retrained from scratch") as ax:
+def plot_scatter(
+    args: Flags, out: Folder, initial: Array, tuned: Array, unregularised: float
+) -> None:
+    with figure(out.path("before_after.png"), size=(5, 4.5), title="Retrained from scratch") as ax:
         ends = [0.9 * min(*initial, *tuned, unregularised), 1.1 * max(*initial, *tuned)]
         ax.plot(ends, ends, color="gray", label="no change")
         ax.axhline(unregularised, color="gray", linestyle="--", label="no regularisation")
@@ -158,9 +159,11 @@ def plot_scatter(run: Run, initial: Array, tuned: Array, unregularised: float) -
         ax.legend()
 
 
-def plot_map(run: Run, noises: Array, penalties: Array, losses: Array, paths: list[Any]) -> None:
+def plot_map(
+    args: Flags, out: Folder, noises: Array, penalties: Array, losses: Array, paths: list[Any]
+) -> None:
     title = "T1-T2 from square to star, over a grid search"
-    with figure(run.path("trajectories.png"), size=(6, 4.5), title=title) as ax:
+    with figure(out.path("trajectories.png"), size=(6, 4.5), title=title) as ax:
         top = min(losses.max(), 2 * losses.min())
         cells = ax.pcolormesh(np.log10(noises), np.log10(penalties), losses, vmax=top)
         ax.figure.colorbar(cells, label="test loss with fixed values", extend="max")
@@ -172,4 +175,4 @@ def plot_map(run: Run, noises: Array, penalties: Array, losses: Array, paths: li
 
 
 if __name__ == "__main__":
-    launch(parser, main)
+    launch(main, parser)

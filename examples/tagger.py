@@ -11,15 +11,15 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
-from _common import Run, flags, launch, positive
-from _figures import figure, save_curves, show_tiles
-from _labels import keep_labels
 
 import minigrad as mg
+from harness import Flags, Folder, Metrics, flags, launch, load_images, positive
+from harness.figures import figure, save_curves, show_tiles
+from harness.labels import keep_labels
 from minigrad import data, models, optim
 from minigrad.arrays import HostArray
 
-parser = flags(__doc__)
+parser = flags(__doc__, paper="use the published set-up")
 parser.add_argument("--widths", type=positive, nargs="+", help="the Ladder's, from the bottom up")
 parser.add_argument("--rows", type=positive, help="train and test on at most so many images")
 parser.add_argument("--batch-size", type=positive)
@@ -38,9 +38,8 @@ class Scenes(NamedTuple):
     groups: HostArray = np.empty(0)
 
 
-def load(run: Run, name: str) -> tuple[Scenes, Scenes]:
+def load(args: Flags, out: Folder, name: str) -> tuple[Scenes, Scenes]:
     """The training and the test scenes. They do not depend on --seed."""
-    args = run.args
     n_test = min(10000 if args.paper else 1000, args.rows or 10000)
     if name == "shapes":
         train, _ = data.shapes(args.rows or (50000 if args.paper else 12000), seed=0)
@@ -53,7 +52,7 @@ def load(run: Run, name: str) -> tuple[Scenes, Scenes]:
             return Scenes(*[array[:rows] for array in scenes])
 
         return textured("train", args.rows or 50000, 0), textured("test", n_test, 2)
-    own = run.images()
+    own = load_images(args, out)
     return Scenes(own.train[: args.rows]), Scenes(own.test)
 
 
@@ -62,12 +61,12 @@ def ami(model: models.Tagger, scenes: Scenes, n_iterations: int | None = None) -
     return float(models.adjusted_mutual_information(scenes.groups, found).mean())
 
 
-def draw(run: Run, model: models.Tagger, images: HostArray) -> None:
+def draw(args: Flags, out: Folder, model: models.Tagger, images: HostArray) -> None:
     """Left: images and their groupings. Right: each iteration's beliefs about the first image."""
     masks, means = (array[:6] for array in model.group(images, n_iterations=5))
     images = images[:6]  # the other rows were only there for their batch statistics
     _, steps, groups, width = masks.shape
-    with figure(run.path("iterations.png"), 1, 4, size=(12, 3.6)) as axes:
+    with figure(out.path("iterations.png"), 1, 4, size=(12, 3.6)) as axes:
         show_tiles(axes[0], images, "Inputs", columns=2)
         # One grid for each of red, green and blue. Dark pixels stay dark, to show the shapes.
         tinted = (masks[:, -1].mT @ COLOURS) * (0.15 + 0.85 * images[:, :, None])
@@ -85,8 +84,9 @@ def draw(run: Run, model: models.Tagger, images: HostArray) -> None:
             axis.set(xlabel=f"iteration 1 to {steps}", ylabel=f"{groups} groups")
 
 
-def classify(run: Run, grouper: models.Tagger, train: Scenes, test: Scenes) -> dict[str, float]:
-    args = run.args
+def classify(
+    args: Flags, out: Folder, grouper: models.Tagger, train: Scenes, test: Scenes
+) -> dict[str, float]:
     labels = keep_labels(train.labels, args.labels, args.seed)
     epochs = args.class_epochs or (50 if args.paper else 1)
     if args.paper:
@@ -95,7 +95,7 @@ def classify(run: Run, grouper: models.Tagger, train: Scenes, test: Scenes) -> d
     else:
         tagger = grouper.with_class_head(10)
         settings = {"lr": 2e-3, "batch_size": args.batch_size or 16}
-    tagger.fit(train.images, labels, epochs=epochs, **settings, **run.training("classes"))
+    tagger.fit(train.images, labels, epochs=epochs, **settings, **out.training("classes"))
     trained: dict[str, Any] = {"test_error": tagger}
 
     # A Ladder takes one label to a row, so a labelled image is listed once for each of its digits.
@@ -107,7 +107,7 @@ def classify(run: Run, grouper: models.Tagger, train: Scenes, test: Scenes) -> d
             [784, *tagger.sizes[1:], 10], denoising=denoising, noise=0.2, seed=args.seed
         )
         trained[f"{name}_error"] = ladder.fit(
-            rows, single, epochs=len(grouper.history) + epochs, lr=0.002, **run.training(name)
+            rows, single, epochs=len(grouper.history) + epochs, lr=0.002, **out.training(name)
         )
     return {
         name: 100 * models.top_k_error(model.predict_proba(test.images), test.labels).mean()
@@ -115,9 +115,8 @@ def classify(run: Run, grouper: models.Tagger, train: Scenes, test: Scenes) -> d
     }
 
 
-def main(run: Run) -> None:
-    args = run.args
-    train, test = load(run, args.data or "shapes")
+def main(args: Flags, out: Folder) -> Metrics:
+    train, test = load(args, out, args.data or "shapes")
     binary = bool(np.isin(train.images, [0, 1]).all() and np.isin(test.images, [0, 1]).all())
     if not args.paper:
         widths, batch_size, lr = [256, 128], 16, 4e-3
@@ -140,21 +139,21 @@ def main(run: Run) -> None:
         batch_size=args.batch_size or batch_size,
         lr=args.lr or lr,
         schedule=None if args.paper else optim.linear_decay(0.6),
-        **run.training("tagger"),
+        **out.training("tagger"),
     )
-    mg.save(model, run.path("tagger.npz"))
+    mg.save(model, out.path("tagger.npz"))
     losses = [epoch["loss"] for epoch in model.history]
-    save_curves(run.path("learning_curve.png"), {"training": losses}, "denoising cost per pixel")
-    draw(run, model, test.images[:100])
+    save_curves(out.path("learning_curve.png"), {"training": losses}, "denoising cost per pixel")
+    draw(args, out, model, test.images[:100])
     if test.groups.size:
         by_iteration = {f"ami_iteration_{n}": ami(model, test, n) for n in range(1, 6)}
         metrics = (
             {"ami": by_iteration[f"ami_iteration_{model.n_iterations}"]} | metrics | by_iteration
         )
     if test.labels.size:
-        metrics |= classify(run, model, train, test)
-    run.report(**metrics, denoising_cost=losses[-1])
+        metrics |= classify(args, out, model, train, test)
+    return dict(**metrics, denoising_cost=losses[-1])
 
 
 if __name__ == "__main__":
-    launch(parser, main)
+    launch(main, parser)

@@ -2,7 +2,9 @@
 
 import importlib
 import json
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,17 +18,19 @@ MEASURES = np.random.default_rng(0).normal([500, -3, 0], [100, 0.1, 0], (200, 3)
 
 @pytest.fixture
 def start(tmp_path, monkeypatch):
-    """Makes a `Run` from flags, and perhaps from a table for --data."""
+    """Makes a run's folder and data from flags, and perhaps from a table for --data."""
     monkeypatch.syspath_prepend(Path(__file__).parents[1] / "examples")
-    common = importlib.import_module("_common")
-    parser = common.flags("")
+    harness = importlib.import_module("harness")
+    parser = harness.flags("", paper="")
     parser.add_argument("--lr")
 
     def start(*flags, table=None):
         if table is not None:
             np.savetxt(tmp_path / "table.csv", table, "%.9g", ",")
             flags = (*flags, "--data", str(tmp_path / "table.csv"))
-        return common.Run(parser.parse_args(["--out", str(tmp_path / "out"), *flags]), "")
+        args = parser.parse_args(flags)
+        out = harness.Folder(tmp_path / "out", args)
+        return SimpleNamespace(path=out.path, images=partial(harness.load_images, args, out))
 
     return start
 

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from _figures import figure
 
+from harness.figures import figure
 from minigrad import data, models
 from minigrad.arrays import HostArray
 

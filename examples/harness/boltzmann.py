@@ -3,10 +3,9 @@
 import argparse
 from pathlib import Path
 
-from _binary import independent_log_likelihood
-from _common import positive
-
 import minigrad as mg
+from harness import positive
+from harness.binary import independent_log_likelihood
 from minigrad import models
 from minigrad.arrays import HostArray
 from minigrad.models.energy.partition import Estimate

@@ -3,11 +3,11 @@
 from pathlib import Path
 
 import numpy as np
-from _common import Run
-from _figures import figure
-from _sequences import GAP
 
 import minigrad as mg
+from harness import Flags, Folder
+from harness.figures import figure
+from harness.sequences import GAP
 from minigrad import data, models
 from minigrad.arrays import HostArray
 
@@ -25,9 +25,8 @@ def straight_lines(series: HostArray) -> HostArray:
     return np.stack(columns, axis=1)
 
 
-def fill_series(run: Run, series: HostArray) -> None:
+def fill_series(args: Flags, out: Folder, series: HostArray) -> None:
     """Train on four fifths, score gaps cut into the rest, and fill the table's own empty cells."""
-    args = run.args
     if args.text is not None or args.midi or args.paper:
         raise ValueError("--text, --midi and --paper are not for a table of numbers")
     if len(series) < 20 * GAP:
@@ -51,16 +50,16 @@ def fill_series(run: Run, series: HostArray) -> None:
             dropout=args.dropout or 0.0,
             seed=args.seed,
         )
-        model.fit([train], epochs=args.epochs, **run.training(name))
-        mg.save(model, run.path(f"{name}.npz"))
+        model.fit([train], epochs=args.epochs, **out.training(name))
+        mg.save(model, out.path(f"{name}.npz"))
         fillings[name] = model.impute(holed, means=True, n_samples=30)
         if name == "nade" and np.isnan(series).any():
             filled = model.impute(series, means=True)
-            np.savetxt(run.path("filled.csv"), filled, fmt="%s", delimiter=",")
+            np.savetxt(out.path("filled.csv"), filled, fmt="%s", delimiter=",")
 
     channels = min(series.shape[1], 4)
     with figure(
-        run.path("filled.png"), channels, size=(9, 2 * channels + 1), title="Gaps, filled"
+        out.path("filled.png"), channels, size=(9, 2 * channels + 1), title="Gaps, filled"
     ) as grid:
         for channel, axes in enumerate(np.atleast_1d(grid)):
             for name, x in fillings.items():
@@ -73,12 +72,11 @@ def fill_series(run: Run, series: HostArray) -> None:
         name: (x - test)[hidden] / np.where(scale > 0, scale, 1) for name, x in fillings.items()
     }
     print("Errors are root mean squares, in standard deviations of each column.")
-    run.report(**{f"{name}_error": np.sqrt(np.nanmean(e**2)) for name, e in errors.items()})
+    return dict(**{f"{name}_error": np.sqrt(np.nanmean(e**2)) for name, e in errors.items()})
 
 
-def read_series(run: Run) -> HostArray | None:
+def read_series(args: Flags, out: Folder) -> HostArray | None:
     """The table that --data names, with NaN for its empty cells, or None if it names no table."""
-    args = run.args
     path = Path(args.data_dir or "", args.data or "")
     if not args.data or not {".csv", ".tsv", ".npy"} & {suffix.lower() for suffix in path.suffixes}:
         return None

@@ -1,21 +1,13 @@
 """A table of your own, as the examples read it: which column is the label, and what the scale."""
 
-import argparse
-
 import numpy as np
 
+from harness.flags import Flags
 from minigrad import data
 from minigrad.arrays import HostArray
 
 
-def add_table_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("for a table of your own").add_argument
-    add("--last-column", choices=["label", "data"], help="default: a label if it looks like one")
-    add("--header", action=argparse.BooleanOptionalAction, help="whether the first row has names")
-    add("--decimal", choices=[".", ","], metavar="MARK", help="the decimal mark: . or ,")
-
-
-def read_table(args: argparse.Namespace, labelled: bool) -> tuple[HostArray, HostArray]:
+def read_table(args: Flags, labelled: bool) -> tuple[HostArray, HostArray]:
     """The rows and the labels in the file --data, with −1 for no label.
 
     The last column holds the labels if it looks like classes, or if the example is `labelled` and

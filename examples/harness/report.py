@@ -1,0 +1,20 @@
+"""A run's result, on the screen and in metrics.json."""
+
+import json
+import time
+from collections.abc import Mapping
+
+import numpy as np
+
+from harness.folder import Folder
+
+Metrics = Mapping[str, object]  # numbers, NumPy's too, or text
+
+
+def report(metrics: Metrics, out: Folder) -> None:
+    values = {name: np.asarray(value).item() for name, value in metrics.items()}
+    out.path("metrics.json").write_text(json.dumps(values, indent=2) + "\n")
+    width = max(map(len, values))
+    for name, value in values.items():
+        print(f"{name:<{width}}  {value:{'.5g' if isinstance(value, float) else ''}}")
+    print(f"Wrote {out.root} ({time.process_time():.0f} s of CPU time)")
