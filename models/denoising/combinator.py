@@ -100,6 +100,8 @@ def denoising_cost(denoised: Array, clean: Array) -> Array:
 
     z = (clean − m)/s with the batch's mean m and deviation s, and ẑ_BN = (ẑ − m)/s is put on the
     same scale, so m cancels. The gradient also flows into `clean`, and through s.
+
+    Some ports divide ẑ by the variance, in error.
     """
     variance = clean.var(axis=batch_axes(clean), keepdims=True)
     return ((denoised - clean) ** 2 / (variance + EPS)).mean()

@@ -26,6 +26,7 @@ from minigrad.models.denoising.combinator import (
 from minigrad.models.denoising.corruption import GaussianCorruption
 from minigrad.models.denoising.ladder_layers import (
     ARCHITECTURES,
+    ChannelMean,
     Description,
     Rung,
     input_shape,
@@ -155,6 +156,12 @@ class Ladder(Model):
 
     The published settings are for MNIST's pixels, so the columns are brought to their spread
     inside the model. If both `denoising` and `noise` are given, the data is taken as it is.
+
+    With w = min(columns / 784, 1), the default noise is 0.3·w^0.2 on that scale. A name sets only
+    the layers: `examples/ladder.py` has the published λ, noise and schedule for each.
+
+    Batch normalisation assumes that labelled and unlabelled rows come from one distribution, with
+    the same shares of the classes. With very few labels the error depends on which rows have them.
     """
 
     def __init__(
@@ -219,9 +226,19 @@ class Ladder(Model):
         for layer, denoised in self.network.decode(noisy).items():
             if weight := self.denoising[layer]:
                 error = denoising_cost if layer else nn.mse_loss  # the input is not normalised
-                costs.append(weight * error(denoised, clean.before[layer]))
+                costs.append(weight * error(denoised, self._target(clean, layer)))
         parts = {"supervised": supervised, "denoising": sum(costs[1:], costs[0])}
         return optim.sum_parts(**cast(dict[str, Tensor], parts))
+
+    def _target(self, clean: Pass, layer: int) -> Array:
+        """What the decoder must reproduce: a clean layer, on its scale before normalisation.
+
+        A mean over the image varies far less than other layers do, so the authors multiply it by
+        √3 and the image's width. The encoder normalises that away, and only this cost sees it.
+        """
+        if layer and isinstance(self.network.encoder[layer - 1].up, ChannelMean):
+            return clean.before[layer] * (math.sqrt(3) * self.network.shapes[layer - 1][-1])
+        return clean.before[layer]
 
     def _noise(self, *batches: Array) -> list[list[Array]]:
         """For each batch, Gaussian noise for the input and for every layer."""
@@ -254,6 +271,10 @@ class Ladder(Model):
         """Train with Adam. A label of −1 marks an unlabelled row.
 
         An epoch is one round through all rows. Each step also takes a batch of labelled ones.
+
+        By default there are at least 20 epochs, and enough for 200 updates and 4 more for each row,
+        up to 1,500. The rate is 3 over the largest fan-in, kept between 0.002 and 0.03, and falls
+        to 0 over the last third.
         """
         rows, batch_size = self._images(data), options.get("batch_size", 100)
         labels = check_labels(labels, len(rows), self.n_classes, allow_unlabelled=True)
@@ -277,6 +298,8 @@ class Ladder(Model):
         """Store the clean encoder's mean batch statistics on `data`, for `predict` to use.
 
         `fit` does this on the labelled rows. Call it after a training loop of your own.
+
+        Before such a loop, `initialize(rows)` measures the columns' scale.
         """
         self._calibrate(self._images(data), batch_size)
         return self

@@ -1,6 +1,7 @@
 """Tagger: a Ladder network, iterated, that learns to split its input into objects by denoising."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple, Self, Unpack, cast
 
@@ -20,6 +21,7 @@ from minigrad.models.denoising.paired_batches import PairedBatches, labelled_par
 from minigrad.models.denoising.rates import default_rate
 from minigrad.models.model import FitOptions, Model, Recipe
 from minigrad.models.standardizer import Standardizer
+from minigrad.saving.saveable import State
 
 
 class Beliefs(NamedTuple):
@@ -46,9 +48,17 @@ class Tagger(Model):
                 too, so a result then depends on the other rows in its batch of 100.
     foreground: for binary data whose objects are 1s on a background of 0s. Each z's logit is added
                 to its mask's, so a group claims the elements that it expects to be on. It is not
-                in the paper. Without it, small networks split images into regions, not objects.
+                in the paper. Without it, a network needs far longer to get from regions to objects.
                 By default binary data has it, with 0s as the objects if over 60% are 1s.
     n_classes:  adds a top layer with which each group names a class, or "no object".
+    head_start: the standard deviation of a random lead that a group's first mask has at every
+                element, in logits: by default 2 for real numbers, and 0, as in the paper, for
+                binary data. With none, the groups of a small network all learn the same picture.
+
+    A step costs `n_groups` × `n_iterations` passes through the network, and labels double that.
+
+    Against the authors' code: the inputs are centred, L(m) is doubled and uses the variance v + s²,
+    binary z goes in as a probability, v is learned as a logarithm, and the starting values differ.
     """
 
     starts_at_zero = "read_bias"
@@ -64,6 +74,7 @@ class Tagger(Model):
         norm: str = "layer",
         foreground: bool | None = None,
         n_classes: int | None = None,
+        head_start: float | None = None,
         seed: int | None = None,
         device: str | None = None,
         dtype: DTypeLike = np.float32,
@@ -79,6 +90,9 @@ class Tagger(Model):
         if n_classes is not None:
             check_counts(n_classes=n_classes)
         binary = output == "bernoulli"
+        head_start = (0 if binary else 2) if head_start is None else head_start
+        if not 0 <= head_start < math.inf:
+            raise ValueError(f"head_start must be 0 or more, got {head_start}")
         self.follows_data = foreground is None if binary else noise is None  # see `initialize`
         noise = 0.2 if noise is None else noise
         foreground = binary if foreground is None else foreground
@@ -87,6 +101,8 @@ class Tagger(Model):
         self.foreground, self.n_classes = foreground, n_classes
         self.data_mean = mg.full((), 0.5, dtype, device)  # where every z starts; `fit` measures it
         self.scaler = Standardizer(1, device, dtype)
+        self.head_start = mg.full((), head_start, dtype, device)
+        self.heat = 0.0  # falls from 1 to 0 during the first `fit` on real numbers: see `_anneal`
 
         n_visible, bottom = self.sizes[:2]
         self.mixture = BernoulliMixture(noise) if binary else GaussianMixture(noise, device, dtype)
@@ -99,7 +115,11 @@ class Tagger(Model):
             self.write_z = dense(bottom, n_visible, device, dtype)
             self.write_mask = dense(bottom, n_visible, device, dtype)
         self.read_bias = nn.Parameter(mg.zeros(bottom, dtype, device))
-        gain, bias = (2, -2) if foreground else (1, 0)  # a foreground group starts with few claims
+        # A Ladder's decoder starts at 0, and normalising that gives a first gradient so large that
+        # Adam's steps stay tiny for thousands of updates. So the lateral connections start open.
+        for combinator in self.network.combinators.values():
+            combinator.weight.edit()[4] = binary  # a bounded υ is open already, at σ(0) = ½
+        gain, bias = (2, -2 if foreground else -1.5) if binary else (0.25, 0.5)  # mostly off; grey
         self.z_gain = nn.Parameter(mg.full(n_visible, gain, dtype, device))
         self.z_bias = nn.Parameter(mg.full(n_visible, bias, dtype, device))
         self.mask_gain = nn.Parameter(mg.ones((), dtype, device))
@@ -135,6 +155,8 @@ class Tagger(Model):
         n_iterations = self.n_iterations if n_iterations is None else n_iterations
         check_counts(n_groups=n_groups, n_iterations=n_iterations)
         scores = self.rng.normal((n_groups, *x.shape), self.dtype, self.device)
+        lead = scores.sum(axis=2, keepdims=True) / math.sqrt(x.shape[1])  # standard normal too
+        scores = scores + mg.raw(self.head_start) * lead
         return list(self.iterate(self.as_input(x), Tensor(mg.softmax(scores, 0)), n_iterations))
 
     def loss(self, batch: ArrayLike) -> Array:
@@ -161,13 +183,30 @@ class Tagger(Model):
         return mg.logsumexp(mg.log_softmax(beliefs.logits)[:, :, : self._n_classes()], axis=0)
 
     def initialize(self, rows: Array, *labelled: Array) -> None:
-        """Bring the data to [0, 1], with objects as 1s. Every z starts at its mean."""
+        """Bring the data to [0, 1], with objects as 1s. z starts with its mean and spread."""
         low, high = rows.min(), rows.max()
         if self.follows_data and self.foreground and rows.mean() > 0.6:
             self.scaler.mean.edit()[...], self.scaler.scale.edit()[...] = 1, -1
         elif self.follows_data and (low < 0 or high > 1) and low < high:
             self.scaler.mean.edit()[...], self.scaler.scale.edit()[...] = low, high - low
         self.data_mean.edit()[...] = self.scaler(rows.mean())[0]
+        if self.output == "gaussian" and low < high:
+            self.z_bias.edit()[...] = mg.raw(self.data_mean)
+            self.z_gain.edit()[...] = 0.75 * rows.std() / mg.raw(self.scaler.scale)
+            self.heat = 1.0
+
+    def _anneal(self, data_variance: Array, done: float) -> None:
+        """Keep v above a floor that falls from ⅔ of the data's variance to 0, once.
+
+        Left alone, v drops within a few hundred steps. Then groups gain by lying just above and
+        just below each element, and never come to differ by whole objects.
+        """
+        self.heat = min(self.heat, 1 - done)
+        if self.heat and isinstance(self.mixture, GaussianMixture):
+            floor = self.heat * 2 / 3 * data_variance / mg.raw(self.scaler.scale)[0] ** 2
+            log_variance = self.mixture.log_variance
+            if log_variance.requires_grad:
+                log_variance.edit()[...] = np.maximum(mg.raw(log_variance), np.log(floor))
 
     def fit(
         self,
@@ -180,6 +219,9 @@ class Tagger(Model):
         """Train with Adam. With labels, each step adds `class_weight` × a batch's `class_loss`.
 
         `labels` has a class for each row, or a column for each object. −1 marks an unlabelled row.
+
+        By default there are at least 10 epochs and 600 updates. The rate is 3 over the largest
+        fan-in, kept between 0.001 and 0.03, and falls to 0 over the last 40%.
         """
         rows = self._checked(data)
         labelled: Sequence[Array] = ()
@@ -201,6 +243,7 @@ class Tagger(Model):
             schedule=optim.linear_decay(0.6),
             batches=partial(PairedBatches, rows, labelled),
             loss=with_labels if labelled else None,
+            on_progress=partial(self._anneal, rows.var()),
             settings={"class_weight": class_weight},
         )
         return self.fit_with(recipe, rows, *labelled, **options)
@@ -274,6 +317,15 @@ class Tagger(Model):
     def predict(self, data: ArrayLike) -> HostArray:
         """The most probable class of each row."""
         return np.asarray(self.predict_proba(data).argmax(axis=1))
+
+    # What was stored without a head start was trained with none.
+
+    def implied_state(self, given: Mapping[str, ArrayLike]) -> dict[str, ArrayLike]:
+        return super().implied_state(given) | {"head_start": 0.0}
+
+    def _from_format_1(self, state: State) -> State:
+        self.head_start.edit()[...] = 0
+        return super()._from_format_1(state)
 
     def _n_classes(self) -> int:
         if self.n_classes is None:

@@ -257,3 +257,14 @@ def test_steps_stay_on_the_device(sizes, transfers):
 def test_bad_input_is_refused(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_a_mean_layer_is_denoised_on_the_authors_scale():
+    sizes = [(2, 3, 5), "mean"]
+    model = Ladder(sizes, denoising=[0, 1], noise=0, seed=0, dtype=np.float64)
+    model.network.combinators["1"].mean.edit()[4] = 4.0  # so ẑ is 4, whatever the input
+    images = np.random.default_rng(0).random((12, 2, 3, 5))
+    target = images.mean(axis=(2, 3)) * 5 * np.sqrt(3)
+    plain = Ladder(sizes, denoising="supervised", noise=0, seed=0, dtype=np.float64)
+    with_cost, without = (m.loss(images, np.arange(12) % 2).item() for m in (model, plain))
+    assert with_cost - without == pytest.approx(np.mean((4 - target) ** 2 / target.var(axis=0)))

@@ -231,3 +231,38 @@ def test_steps_stay_on_the_device(output, norm, transfers):
 def test_bad_input_is_refused(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize(("head_start", "spread"), [(0, 0), (2, 2 * 2**0.5)])
+def test_a_head_start_gives_the_groups_uneven_shares(head_start, spread, monkeypatch):
+    """The band is over 6 standard errors, a chance of 10⁻⁹, and excludes the other case."""
+    model, seen = Tagger([400, 3, 2], head_start=head_start, n_groups=2, seed=0), []
+    monkeypatch.setattr(Tagger, "iterate", lambda self, x, masks, n: seen.append(masks) or ())
+    model._infer(np.zeros((2000, 400), np.float32))
+    first, second = np.log(seen[0].numpy())
+    assert (first - second).mean(axis=1).std() == pytest.approx(spread, abs=0.35)
+
+
+def test_weights_stored_without_a_head_start_get_none():
+    stored, model = tiny("gaussian").state_dict(), tiny("gaussian")
+    del stored["head_start"]
+    model.load_state_dict(stored)
+    assert model.head_start.item() == 0 and tiny("gaussian").head_start.item() == 2
+
+
+def test_the_variance_stays_above_a_floor_that_falls_once():
+    rows = np.tile(np.float32([0.1, 0.9]), (40, 3))  # so easy that v would drop at once
+    model, seen = tiny("gaussian"), []
+    options = {"epochs": 40, "lr": 0.1, "schedule": None, "jit": False}
+    options["before_step"] = lambda: seen.append(np.exp(model.mixture.log_variance.item()))
+    model.fit(rows, **options).fit(rows, **options)
+    floor = 2 / 3 * rows.var() * (1 - np.arange(40) / 40)
+    np.testing.assert_allclose(seen[15:30], floor[15:30], rtol=1e-4)  # later it falls too fast
+    assert min(np.array(seen[:40]) / floor) > 0.999 and max(seen[40:]) < floor[20]
+
+
+@pytest.mark.parametrize("output", ["bernoulli", "gaussian"])
+def test_the_first_gradient_is_of_ordinary_size(output):
+    model = tiny(output)
+    model.loss(X).backward()
+    assert 0 < max(abs(p.grad.numpy()).max() for p in model.parameters()) < 10
