@@ -147,50 +147,71 @@ class DBM(MeanFieldModel):
         data: ArrayLike,
         *,
         epochs: int | Sequence[int] | None = None,
+        doubled: bool | None = None,
         **options: Unpack[EnergyOptions],
     ) -> Self:
         """Set all parameters from a stack of RBMs. `options` go to the `fit` of each.
 
-        In the DBM a middle layer hears from two sides, so each RBM's weights are halved. The
-        bottom and top layers hear from one, so their RBMs hold two tied copies of them.
+        `doubled` is the published way. In the DBM a middle layer hears from two sides, so each
+        RBM's weights are halved. The bottom and top layers hear from one, so their RBMs hold two
+        tied copies of them. That leaves the machine far from the RBMs' likelihood, and without
+        tempering it takes hundreds of epochs to get back. So by default a machine of over 512
+        units trains ordinary RBMs, and is put together by `grow_from`.
         """
         rows, last = self._visible(data, missing=True), len(self.sizes) - 1
         if last == 1:
             raise ValueError("pre-training needs two hidden layers or more: call fit")
-        kinds = [Doubled() if level in (0, last) else Binary() for level in range(last + 1)]
+        doubled = sum(self.sizes) <= AFFORDABLE_UNITS if doubled is None else doubled
+        kinds = [Doubled() if doubled and n in (0, last) else Binary() for n in range(last + 1)]
         with self._training():
             rbms = [
                 RBM(*sizes, visible=below, hidden=above, device=self.device, dtype=self.dtype)
                 for sizes, (below, above) in zip(pairwise(self.sizes), pairwise(kinds), strict=True)
             ]
         self.history = train_stack(rbms, rows, epochs, options)
-        self._assemble(rbms, 0.5)
-        return self
-
-    def grow_from(self, rbm: RBM) -> Self:
-        """Take a trained RBM as the two lowest layers: the other way to pre-train.
-
-        The upper weights of a new DBM are near 0, so it then starts at about the RBM's likelihood.
-        """
-        if rbm.weight.shape != self.weights[0].shape or not all(u.binary for u in rbm.units):
-            raise ValueError(f"need a binary RBM of sizes {self.sizes[:2]}, got {rbm!r}")
-        self._assemble([rbm], 1.0)
-        if len(self.sizes) > 2 and self.biases[1].requires_grad:  # cancel the mean input from above
-            self.biases[1].edit()[...] -= self._input(1, {2: mg.raw(self.offsets[2])})
-        return self
-
-    def _assemble(self, rbms: Sequence[RBM], share: float) -> None:
-        """Set the lowest layers, unless frozen, to `share` times the sum of the RBMs' energies."""
+        if not doubled:
+            return self.grow_from(*rbms)
         state: dict[str, Array] = {}
-        for level, rbm in enumerate(rbms):
+        for level, rbm in enumerate(rbms):  # half of the sum of their energies
             own = rbm.state_dict()
+            state[f"weights.{level}"] = own["weight"] / 2
+            for at, bias in enumerate(("visible_bias", "hidden_bias"), start=level):
+                state[f"biases.{at}"] = state.get(f"biases.{at}", 0) + own[bias] / 2
+                state[f"offsets.{at}"] = own[f"offsets.{at - level}"]
+        return self._load_unfrozen(state)
+
+    def grow_from(self, rbm: RBM, *above: RBM) -> Self:
+        """Take a trained RBM as the two lowest layers, and any RBMs that were stacked `above` it.
+
+        The first keeps its whole weights, and with them its likelihood. The others' are halved,
+        since they model a layer that has a prior already. A layer's bias then cancels its mean
+        input from above. A layer with no RBM of its own starts idle, and tends to stay so.
+        """
+        stack = [rbm, *above]
+        shapes = [rbm.weight.shape for rbm in stack]
+        binary = all(kind.binary for rbm in stack for kind in rbm.units)
+        if shapes != list(pairwise(self.sizes))[: len(stack)] or not binary:
+            raise ValueError(
+                f"need a binary RBM of sizes {self.sizes[:2]}, and so on up: got {shapes}"
+            )
+        state, first = self.state_dict(), rbm.state_dict()
+        state |= {"biases.0": first["visible_bias"], "offsets.0": first["offsets.0"]}
+        for level, own in enumerate(rbm.state_dict() for rbm in stack):
+            share = 0.5 if level else 1.0
             state[f"weights.{level}"] = share * own["weight"]
-            for side, bias in enumerate(("visible_bias", "hidden_bias")):
-                at = level + side
-                state[f"biases.{at}"] = state.get(f"biases.{at}", 0) + share * own[bias]
-                state[f"offsets.{at}"] = own[f"offsets.{side}"]
+            state[f"biases.{level + 1}"] = share * own["hidden_bias"]
+            # Half the input leaves a unit nearer to a coin toss than it was in its RBM.
+            on = own["offsets.1"]
+            state[f"offsets.{level + 1}"] = on**share / (on**share + (1 - on) ** share)
+        for level in range(1, min(len(stack) + 1, len(self.sizes) - 1)):
+            state[f"biases.{level}"] -= state[f"weights.{level}"] @ state[f"offsets.{level + 1}"]
+        return self._load_unfrozen(state)
+
+    def _load_unfrozen(self, state: Mapping[str, ArrayLike]) -> Self:
         frozen = {name for name, p in self.named_parameters() if not p.requires_grad}
-        self.load_state_dict({key: state[key] for key in state.keys() - frozen}, strict=False)
+        wanted = {key: state[key] for key in state.keys() - frozen - {"initialized"}}
+        self.load_state_dict(wanted, strict=False)
+        return self
 
 
 class Doubled(Binary):

@@ -69,6 +69,10 @@ class DBN(Model):
         """Train the RBMs one at a time, from the bottom. `options` go to the `fit` of each.
 
         `epochs` may give each its own count, with 0 for one that is trained already.
+
+        An RBM with enough hidden units starts as the one below it upside down, so the bound starts
+        at that one's likelihood. Each has its own checkpoint: "run.npz" stands for "run.1.npz" and
+        so on.
         """
         rows = self.rbms[0]._visible(data, missing=True)
         with self._training():

@@ -156,6 +156,8 @@ class RBM(EnergyModel):
         """The bits, 0 to 1, that each hidden unit carries about a row of `data` (Eq. 3.73).
 
         It is H(h_j) − H(h_j | v). A unit near 0 is useless: always on, always off, or a coin toss.
+
+        It bounds a unit's use from above: identical units all score well.
         """
         if not self.units[1].binary:
             raise ValueError("the mutual information needs binary hidden units")

@@ -19,7 +19,10 @@ _LEAST_LOG_STD = -3.0  # on a column with few distinct values, the likelihood wo
 
 
 class LearnedScale(Standardizer):
-    """σ is the column's standard deviation, `scale`, times the learned exp(`log_std`)."""
+    """σ is the column's standard deviation, `scale`, times the learned exp(`log_std`).
+
+    That factor stops at 5%.
+    """
 
     def __init__(self, width: int, device: str | None, dtype: DTypeLike):
         super().__init__(width, device, dtype)

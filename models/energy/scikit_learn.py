@@ -18,6 +18,8 @@ class BernoulliRBM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
     `method`, `k` and `gradient` are those of `RBM.fit`. The fitted RBM is `rbm_`, and has the
     likelihood and the samples. Sparse input is made dense. Values outside [0, 1], which a scaler
     can give on new data, are clipped with a warning.
+
+    There is no `h_samples_`.
     """
 
     def __init__(

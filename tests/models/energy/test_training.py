@@ -252,6 +252,29 @@ def test_deep_models_grown_from_an_rbm_start_at_its_likelihood():
     np.testing.assert_allclose(dbn.lower_bound(v), rbm.log_likelihood(v), atol=1e-3)
 
 
+def test_a_dbm_from_ordinary_rbms_keeps_the_first_and_halves_the_second():
+    lower = models.RBM(6, 4, seed=0, dtype=np.float64).fit(ROWS, epochs=30, method="cd")
+    upper = models.RBM(4, 3, seed=1, dtype=np.float64)
+    upper.fit(lower.transform(ROWS), epochs=30, method="cd")
+    dbm = models.DBM([6, 4, 3], dtype=np.float64).grow_from(lower, upper)
+    (w, u), (_, c, d) = ([p.numpy() for p in group] for group in (dbm.weights, dbm.biases))
+    v, h = (ROWS > 0.5) * 1.0, lower.transform(ROWS > 0.5)
+    np.testing.assert_allclose(mg.sigmoid(v @ w + c + u @ dbm.offsets[2].numpy()), h)
+    np.testing.assert_allclose(
+        2 * (h @ u + d), h @ upper.weight.numpy() + upper.hidden_bias.numpy()
+    )
+    assert dbm.trained
+
+
+@pytest.mark.parametrize(("sizes", "doubled"), [([6, 4, 3], True), ([6, 4, 600], False)])
+def test_only_a_small_dbm_is_pretrained_with_doubled_ends(sizes, doubled):
+    default, given, other = (
+        models.DBM(sizes, seed=0).pretrain(ROWS, epochs=1, doubled=choice).weights[0].numpy()
+        for choice in (None, doubled, not doubled)
+    )
+    assert np.array_equal(default, given) and not np.allclose(default, other)
+
+
 def test_a_dbn_unrolls_into_a_copy_of_itself(device):
     dbn = build("dbn", SIZES["dbn"]).fit(ROWS, epochs=2)
     net, before = dbn.to_classifier(4), dbn.transform(ROWS)
