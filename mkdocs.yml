@@ -1,5 +1,6 @@
 site_name: minigrad
 use_directory_urls: false
+exclude_docs: "*.py"
 theme:
   name: material
   font: false
@@ -33,6 +34,15 @@ validation:
   anchors: warn
 nav:
   - index.md
+  - The course:
+      - course/01_reverse_mode.md
+      - course/02_training_loop.md
+      - course/03_backward_rule.md
+      - course/04_rbm.md
+      - course/05_coin_flip.md
+      - course/06_denoiser_to_sampler.md
+      - course/07_ladder_and_tagger.md
+      - course/08_jit_and_vmap.md
   - The engine:
       - engine.md
       - operations.md
@@ -66,6 +76,7 @@ nav:
       - limits.md
       - API:
           - minigrad: api/minigrad.md
+          - NumPy and SciPy functions: api/operations.md
           - nn: api/nn.md
           - optim: api/optim.md
           - models: api/models.md
