@@ -13,7 +13,6 @@ from harness import Flags, Folder, Metrics, flags, launch, load_images
 from harness.figures import figure, log_scale
 from minigrad.arrays import Array, devices
 
-parser = flags(__doc__, paper="use the published set-up")
 DECAY = 1e-3
 
 
@@ -67,7 +66,7 @@ def fit(args: Flags, out: Folder) -> dict[str, Any]:
     }
 
 
-def higher_orders(args: Flags, out: Folder) -> dict[str, Any]:
+def higher_orders(out: Folder) -> dict[str, Any]:
     """A derivative is a function like any other, so it can be differentiated again."""
 
     def derivative(f: Any) -> Any:  # each entry depends on its own input alone, so sum them
@@ -113,7 +112,7 @@ def custom_rule() -> dict[str, Any]:
     }
 
 
-def graph(args: Flags, out: Folder) -> None:
+def graph(out: Folder) -> None:
     """Tensors record what is done to them. Draw the file with `dot -Tpng -O graph.dot`."""
     w = mg.tensor([1.0, 2.0], requires_grad=True)
     b = mg.tensor(0.5, requires_grad=True)
@@ -122,10 +121,14 @@ def graph(args: Flags, out: Folder) -> None:
 
 
 def main(args: Flags, out: Folder) -> Metrics:
-    metrics = fit(args, out) | higher_orders(args, out) | custom_rule()
-    graph(args, out)
-    return dict(**metrics)
+    metrics = fit(args, out) | higher_orders(out) | custom_rule()
+    graph(out)
+    return metrics
 
 
 if __name__ == "__main__":
+    parser = flags(
+        __doc__,
+        paper="MNIST. Nothing here is a published experiment",
+    )
     launch(main, parser)

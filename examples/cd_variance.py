@@ -4,7 +4,7 @@
   2. The mean of k PCD steps varies more than that of k exact ones, as they resemble each other.
 
 Both should grow late in training, when the chains mix slowly. What CD pays is bias, measured here
-on an RBM small enough to enumerate. --paper uses MNIST at 14x14, 500 epochs and 10 seeds.
+on an RBM small enough to enumerate.
 """
 
 import math
@@ -18,10 +18,6 @@ from harness.figures import figure
 from minigrad import models
 from minigrad.arrays import HostArray
 from minigrad.models.energy.partition import log_sum_over_states
-
-parser = flags(__doc__, paper="use the published set-up")
-parser.add_argument("--seeds", type=positive, help="default: 3, or 10 with --paper")
-parser.add_argument("--rows", type=positive, default=10000, help="training rows to use, at most")
 
 KS = range(1, 11)
 BURN_IN = 1000  # so many Gibbs steps stand in for exact sampling
@@ -118,8 +114,17 @@ def main(args: Flags, out: Folder) -> Metrics:
             axes.axhline(panel != "bias", color="gray", linestyle="--", label="exact sampling")
             axes.set(title=title, xlabel="k", ylim=(0, 1.1 * axes.get_ylim()[1]))
             axes.legend()
-    return dict(**metrics)
+    return metrics
 
 
 if __name__ == "__main__":
+    parser = flags(
+        __doc__,
+        paper="MNIST at 14x14, 500 epochs and 10 seeds. The text gives only the findings, so these "
+        "sizes and the learning rate are ours",
+    )
+    parser.add_argument("--seeds", type=positive, help="default: 3, or 10 with --paper")
+    parser.add_argument(
+        "--rows", type=positive, default=10000, help="training rows to use, at most"
+    )
     launch(main, parser)

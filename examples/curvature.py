@@ -1,9 +1,12 @@
 """Five ways down one loss: SGD, Adam, Newton, natural gradient and the transformed MLP.
 
 All train the same tanh network from the same start, each at the best of a few learning rates or
-dampings (Berglund 2017, §3.3.1). The script also measures how far the transformation moves the
-Fisher matrix toward the identity. --paper takes MNIST's first 200 principal components, two
-hidden layers of 200 units, input noise of 0.4 and batches of 1,000.
+dampings, with steps that shrink to 0 (Berglund 2017, §3.3.1). Newton uses the Hessian, which may be
+indefinite. The natural gradient's Fisher matrix is the Gauss-Newton matrix of this loss.
+
+A second-order step is slow, so those two methods get few steps, on large batches. To compare by
+step, the others also run for just that many: `*_short_loss`. To compare by time, see `*_seconds`.
+The script also measures how far the transformation moves the Fisher matrix toward the identity.
 """
 
 import contextlib
@@ -14,7 +17,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 import minigrad as mg
-from harness import Flags, Folder, Metrics, flags, launch, load_images
+from harness import Flags, Folder, Metrics, fill_in, flags, launch, load_images
 from harness.figures import figure, log_scale
 from minigrad import models, nn, optim
 from minigrad.arrays import Array
@@ -22,14 +25,12 @@ from minigrad.arrays import Array
 TRIED = {  # learning rates, or dampings for the two second-order methods
     "sgd": [0.2, 0.3, 0.45, 0.7, 1.0],
     "adam": [0.003, 0.007, 0.015],
-    "newton": [0.1, 0.4],
-    "natural_gradient": [0.01, 0.05],
+    "newton": [0.03, 0.2],
+    "natural_gradient": [0.002, 0.01],
     "transformed": [0.7, 1.0, 1.5, 2.2, 3.3],
 }
-ROUND = 5  # steps between two measurements of a second-order method, whose steps are slow
-
-parser = flags(__doc__, paper="use the published set-up")
-parser.add_argument("--methods", nargs="+", choices=TRIED, default=list(TRIED))
+SECOND_ORDER = {"newton": optim.Newton, "natural_gradient": optim.NaturalGradient}
+LARGE_BATCH = 2000  # curvature from a small batch misses most directions, and steps far along them
 
 
 class Curve(NamedTuple):
@@ -45,17 +46,19 @@ def main(args: Flags, out: Folder) -> Metrics:
     x, y, mean = x[y >= 0], y[y >= 0], x.mean(axis=0)
     # Every method gets centred inputs, so that centring is not what decides the race.
     axes = np.linalg.eigh((x - mean).T @ (x - mean))[1][:, -200:]
-    x, test = (x - mean) @ axes, (test - mean) @ axes
+    x, test = (x - mean) @ axes, (test[test_labels >= 0] - mean) @ axes
+    test_labels = test_labels[test_labels >= 0]
     width, batch_size, noise, epochs = (200, 1000, 0.4, 10) if args.paper else (50, 250, 0.2, 40)
-    sizes, epochs = [x.shape[1], width, width, int(y.max()) + 1], args.epochs or epochs
-    per_epoch = math.ceil(len(x) / batch_size)
+    fill_in(args, epochs=epochs)
+    sizes, per_epoch = [x.shape[1], width, width, int(y.max()) + 1], math.ceil(len(x) / batch_size)
+    short = min(math.ceil(24 / per_epoch), args.epochs)  # the epochs of a short run
 
     def build(transformed: bool) -> models.TransformedMLP:
         return models.TransformedMLP(
             sizes, transformed=transformed, input_noise=noise, seed=args.seed
         )
 
-    def descend(method: str, value: float) -> Curve:
+    def descend(method: str, value: float, epochs: int) -> Curve:
         net, stride = build(method == "transformed"), per_epoch
         first_loss, clock = net.eval().loss(x[:5000], y[:5000]).item(), [time.process_time()]
 
@@ -70,38 +73,45 @@ def main(args: Flags, out: Folder) -> Metrics:
             value = nn.cross_entropy(logits, labels)
             return (value, logits) if method == "natural_gradient" else value
 
-        def one_round() -> list[tuple[Array, Array]]:
-            chosen = mg.random.current().integers(len(x), (ROUND, batch_size), "cpu")
+        def large_batches() -> list[tuple[Array, Array]]:
+            chosen = mg.random.current().integers(len(x), (stride, min(LARGE_BATCH, len(x))), "cpu")
             return [(x[rows], y[rows]) for rows in chosen]
 
-        options: Any = out.training(f"{method}-{value}") | {"evaluate": evaluate}
+        options: Any = out.training(f"{method}-{value}-{epochs}", evaluate)
+        options |= {"epochs": epochs, "schedule": optim.linear_decay()}
         with net.rng:
-            if method in ("sgd", "transformed"):
-                net.fit(x, y, epochs=epochs, batch_size=batch_size, lr=value, refresh=20, **options)
-                history = net.history
+            if method in SECOND_ORDER:
+                stride = math.gcd(per_epoch, 20)  # the steps between two measurements
+                options["epochs"] = epochs * per_epoch // stride
+                optimizer = SECOND_ORDER[method](net.parameters(), damping=value)
+                history = optim.train(net, loss, optimizer, large_batches, **options)
             elif method == "adam":
                 adam = optim.Adam(net.parameters(), lr=value)
-                options |= {"epochs": epochs, "batch_size": batch_size}
-                history = optim.train(net, loss, adam, (x, y), **options)
+                history = optim.train(net, loss, adam, (x, y), batch_size=batch_size, **options)
             else:
-                kind = optim.Newton if method == "newton" else optim.NaturalGradient
-                stride, rounds = ROUND, math.ceil(epochs * per_epoch / 10 / ROUND)
-                optimizer = kind(net.parameters(), damping=value)
-                history = optim.train(net, loss, optimizer, one_round, epochs=rounds, **options)
+                history = net.fit(
+                    x, y, batch_size=batch_size, lr=value, refresh=20, **options
+                ).history
         seconds = np.cumsum([0, *(record["seconds"] for record in history)])
         losses = np.array([first_loss, *(record["clean"] for record in history)])
         return Curve(value, net, stride * np.arange(len(losses)), seconds, losses)
 
-    best: dict[str, Curve] = {}
-    metrics: dict[str, Any] = {}
-    for method in args.methods:
+    def tuned(method: str, epochs: int) -> Curve:
         curves = []
         for value in TRIED[method]:
             with contextlib.suppress(FloatingPointError), np.errstate(all="ignore"):  # it diverged
-                curves.append(descend(method, value))
+                curves.append(descend(method, value, epochs))
         if not curves:
             raise FloatingPointError(f"{method} diverged with each of {TRIED[method]}")
-        best[method] = curve = min(curves, key=lambda curve: curve.losses[-1])
+        return min(curves, key=lambda curve: curve.losses[-1])
+
+    best = {method: tuned(method, short) for method in args.methods}
+    metrics: dict[str, object] = {"short_steps": short * per_epoch}
+    for method in args.methods:
+        metrics[f"{method}_short_loss"] = best[method].losses[-1]
+        if method not in SECOND_ORDER and args.epochs > short:
+            best[method] = tuned(method, args.epochs)
+        curve = best[method]
         metrics |= {
             f"{method}_setting": curve.value,
             f"{method}_steps": curve.steps[-1],
@@ -109,15 +119,15 @@ def main(args: Flags, out: Folder) -> Metrics:
             f"{method}_loss": curve.losses[-1],
             f"{method}_test_error": np.mean(curve.net.predict(test) != test_labels),
         }
-    plot_curves(args, out, best)
+    plot_curves(out, best)
 
     if "sgd" in best:
         for method, curve in best.items():
             there = curve.steps[curve.losses <= best["sgd"].losses[-1]]
             metrics[f"{method}_steps_to_sgd_loss"] = there[0] if len(there) else None
         stages = {"initial": build(transformed=False), "trained": best["sgd"].net}
-        metrics |= compare_fisher(args, out, stages, x[:1000], y[:1000])
-    return dict(**metrics)
+        metrics |= compare_fisher(out, stages, x[:1000], y[:1000])
+    return metrics
 
 
 def fisher_cosines(net: models.TransformedMLP, x: Array, y: Array) -> tuple[float, float]:
@@ -138,7 +148,7 @@ def fisher_cosines(net: models.TransformedMLP, x: Array, y: Array) -> tuple[floa
 
 
 def compare_fisher(
-    args: Flags, out: Folder, stages: dict[str, models.TransformedMLP], x: Array, y: Array
+    out: Folder, stages: dict[str, models.TransformedMLP], x: Array, y: Array
 ) -> dict[str, float]:
     """Measure F for each plain network, and for the very same function in three other forms."""
     metrics: dict[str, float] = {}
@@ -162,18 +172,26 @@ def compare_fisher(
     return metrics
 
 
-def plot_curves(args: Flags, out: Folder, best: dict[str, Curve]) -> None:
+def plot_curves(out: Folder, best: dict[str, Curve]) -> None:
     title = "Each method at its best learning rate or damping"
     with figure(out.path("curves.png"), 1, 2, (10, 4), title) as (by_step, by_time):
         for method, curve in best.items():
             label = f"{method.replace('_', ' ')} ({curve.value:g})"
-            by_step.plot(curve.steps, curve.losses, label=label)
-            by_time.plot(curve.seconds, curve.losses)
+            by_step.plot(curve.steps[1:], curve.losses[1:], label=label)
+            by_time.plot(curve.seconds[1:], curve.losses[1:])
         for axes, xlabel in ((by_step, "steps"), (by_time, "CPU seconds")):
             axes.set(xlabel=xlabel, ylabel="training cross-entropy")
-            log_scale(axes)
+            log_scale(axes, "xy")
         by_step.legend()
 
 
 if __name__ == "__main__":
+    parser = flags(
+        __doc__,
+        paper="the smaller set-up of the transformed MLP's authors: MNIST's first 200 principal "
+        "components, two hidden layers of 200, input noise of 0.4 and batches of 1,000. The "
+        "10 epochs and the schedule are ours, there is no weight decay, and the text has no "
+        "figure for the other methods",
+    )
+    parser.add_argument("--methods", nargs="+", choices=TRIED, default=list(TRIED))
     launch(main, parser)

@@ -1,52 +1,65 @@
 """Train a deep Boltzmann machine: pre-train a stack of RBMs, then train all layers together.
 
-  python examples/dbm.py            8x8 digits, layers 64-16-10, exact likelihood: seconds
-  python examples/dbm.py --paper    MNIST, layers 784-500-1000, a bound by mean field and AIS
+  python examples/dbm.py                 8x8 digits, layers 64-16-10, exact likelihood: seconds
+  python examples/dbm.py --data mnist    layers 784-500-1000, a bound by mean field and AIS
 
 `test_nll` is exact for a small machine. For a large one it is the variational bound, `bound_nll`.
+A layer is in use if its units' means vary from image to image: `layer_N_spread` is how much.
 """
 
 import minigrad as mg
-from harness import Flags, Folder, Metrics, flags, launch, load_images
+from harness import Flags, Folder, Metrics, fill_in, flags, launch, load_images, non_negative
 from harness.binary import binarize
 from harness.boltzmann import add_stack_flags, load_rbm, score_stack
 from harness.figures import save_curves, save_tiles
 from minigrad import models
-
-parser = flags(__doc__, paper="use the published set-up")
-add_stack_flags(parser)
-parser.add_argument("--pretrain-epochs", type=int, help="for each RBM; 0 starts from noise")
 
 
 def main(args: Flags, out: Folder) -> Metrics:
     images = load_images(args, out)
     test = binarize(images.test)
     large = test.shape[1] > 400
-    hidden = args.hidden or ([500, 1000] if large else [16, 10])
-    dbm = models.DBM([test.shape[1], *hidden], seed=args.seed)
+    if args.paper:
+        fill_in(args, pretrain_epochs=100, epochs=500)
+    fill_in(args, hidden=[500, 1000] if large else [16, 10])
+    fill_in(args, pretrain_epochs=10 if large else args.epochs)
+    dbm = models.DBM([test.shape[1], *args.hidden], seed=args.seed)
 
     if args.first_layer:
-        dbm.grow_from(load_rbm(args.first_layer, dbm.sizes))
+        stack = [load_rbm(args.first_layer, dbm.sizes)]
+        for size in args.hidden[1:] if args.pretrain_epochs != 0 else ():
+            rows = binarize(images.train)
+            for rbm in stack:
+                rows = rbm.transform(rows)
+            above, options = models.RBM(rows.shape[1], size), out.training(f"rbm-{len(stack) + 1}")
+            stack.append(above.fit(rows, epochs=args.pretrain_epochs, **options))
+        dbm.grow_from(*stack)
     elif args.pretrain_epochs != 0:
-        epochs = args.pretrain_epochs or (10 if large else args.epochs)
-        dbm.pretrain(images.train, epochs=epochs, **out.training("pretraining"))
+        doubled, options = args.paper or None, out.training("pretraining")
+        dbm.pretrain(images.train, epochs=args.pretrain_epochs, doubled=doubled, **options)
 
-    def evaluate() -> dict[str, float]:
-        """Mean-field means that vary from image to image show that a layer is in use."""
-        layers = range(1, len(dbm.sizes))
-        return {f"layer {i}": dbm.transform(test[:200], layer=i).std(axis=0).mean() for i in layers}
+    def spreads() -> dict[str, float]:
+        means = {n: dbm.transform(test[:500], layer=n) for n in range(1, len(dbm.sizes))}
+        return {f"layer_{n}_spread": layer.std(axis=0).mean() for n, layer in means.items()}
 
-    options = out.training()
-    options["evaluate"] = evaluate
+    options = out.training(evaluate=spreads)
     dbm.fit(images.train, pretrain=False, epochs=args.epochs, lr=args.lr, k=args.k, **options)
     mg.save(dbm, out.path("dbm.npz"))
 
     save_tiles(out.path("samples.png"), dbm.sample(100, means=True), "Samples of the DBM")
-    curves = {name: [epoch[name] for epoch in dbm.history] for name in evaluate()}
+    curves = {name: [epoch[name] for epoch in dbm.history] for name in spreads()}
     ylabel = "standard deviation of a unit's mean over images"
     save_curves(out.path("layers.png"), curves, ylabel, "How much each hidden layer responds")
-    return dict(**score_stack(dbm, images.train, test, args))
+    return score_stack(dbm, images.train, test, args) | spreads()
 
 
 if __name__ == "__main__":
+    parser = flags(
+        __doc__,
+        paper="MNIST, 784-500-1000, RBMs with doubled ends and halved weights, then 500 epochs "
+        "(Salakhutdinov and Hinton 2009). Centred PCD, the rates and the 100 epochs of "
+        "pre-training are ours, and there is no sparsity penalty",
+    )
+    add_stack_flags(parser)
+    parser.add_argument("--pretrain-epochs", type=non_negative, help="for each RBM; 0 for none")
     launch(main, parser)

@@ -17,8 +17,6 @@ from harness.figures import figure, log_scale
 from minigrad import models, nn, stochastic
 from minigrad.arrays import Array
 
-parser = flags(__doc__, paper="use the published set-up")
-
 # A learned baseline is audited once it has settled; the others are the same at every call.
 WARM_UP = 20
 FOR_THE_MEAN = [n for n in stochastic.ESTIMATORS if n not in ("importance_weighted", "centred")]
@@ -49,7 +47,7 @@ def main(args: Flags, out: Folder) -> Metrics:
         print(f"\nAgainst the gradient of {target}:")
         for name, (report, cost) in table.items():
             print(f"  {name:<20} cost {cost}, {report}")
-    draw_audits(args, out, tables)
+    draw_audits(out, tables)
 
     metrics: dict[str, Any] = {}
     for prefix, table in (("", mean), ("likelihood_", likelihood)):
@@ -57,7 +55,7 @@ def main(args: Flags, out: Folder) -> Metrics:
             metrics[f"{prefix}{name}_bias"] = np.linalg.norm(report.bias)
             metrics[f"{prefix}{name}_variance"] = report.variance.sum()
     best = {f"best_centre_epoch_{e}": CENTRES[np.argmin(norms)] for e, norms in curves.items()}
-    return dict(**metrics, **best)
+    return metrics | best
 
 
 def examine(
@@ -103,9 +101,7 @@ def baseline_curves(args: Flags, out: Folder) -> dict[int, list[float]]:
     return curves
 
 
-def draw_audits(
-    args: Flags, out: Folder, tables: dict[str, dict[str, tuple[stochastic.Audit, int]]]
-) -> None:
+def draw_audits(out: Folder, tables: dict[str, dict[str, tuple[stochastic.Audit, int]]]) -> None:
     """A row for each estimator: its bias and variance, relative to the truth, and its cost."""
     title = "Every estimator, audited (blue: exact; orange: sampled, with 99% margins)"
     with figure(out.path("audit.png"), 2, 3, (10, 6.5), title) as grid:
@@ -129,4 +125,9 @@ def draw_audits(
 
 
 if __name__ == "__main__":
+    parser = flags(
+        __doc__,
+        paper="MNIST and the 392-200-200-392 network for Figure 3.6. Adam and its rate are ours, "
+        "and so is the audit",
+    )
     launch(main, parser)

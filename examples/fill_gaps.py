@@ -7,8 +7,6 @@ strategies of Table 2.6 on held-out gaps of five steps. By default the text is m
     python examples/fill_gaps.py --data book.txt            # or --data-dir, for all its .txt files
     python examples/fill_gaps.py --data jsb_chorales.json --midi
     python examples/fill_gaps.py --data sensors.csv         # a row for each step; fills empty cells
-
---paper uses large tanh networks with only the connections of Figure 2.8. It takes days on a CPU.
 """
 
 import bisect
@@ -18,21 +16,13 @@ from typing import Any
 import numpy as np
 
 import minigrad as mg
-from harness import Flags, Folder, Metrics, flags, launch, positive
+from harness import Flags, Folder, Metrics, fill_in, flags, launch, positive, refuse
+from harness.flags import TABLE_FLAGS
 from harness.sequences import GAP, mean_and_error, random_gaps, read_corpus, save_rolls, save_scores
 from harness.series import fill_series, read_series
 from minigrad import data, models, optim
 from minigrad.arrays import HostArray
 from minigrad.models.sequence.model import SequenceModel
-
-parser = flags(__doc__, paper="use the published set-up")
-parser.add_argument("--text", help="a line to complete, with _ for each missing character")
-parser.add_argument("--midi", action="store_true", help="write the filled music (needs mido)")
-parser.add_argument("--cell", choices=["gru", "lstm", "tanh", "relu"])
-parser.add_argument("--hidden", type=positive, help="units in each direction of a two-way network")
-parser.add_argument("--dropout", type=float)
-parser.add_argument("--gaps", type=positive, help="to score; the Markov chains take a part of them")
-parser.add_argument("--split", choices=["valid", "test"], default="test", help="tune on valid")
 
 # The Markov chains cost far more than the other strategies: (share of the gaps, chains, sweeps).
 CHAINS = {
@@ -42,7 +32,7 @@ CHAINS = {
 }
 
 
-def build(args: Flags, out: Folder, n_visible: int, is_text: bool, hidden: int) -> dict[str, Any]:
+def build(args: Flags, n_visible: int, is_text: bool, hidden: int) -> dict[str, Any]:
     """A model for each strategy. The one-way network gets as many parameters as the others."""
     output = "categorical" if is_text else "bernoulli"
     dropout = args.dropout if args.dropout is not None else 0.0 if is_text or args.paper else 0.3
@@ -94,8 +84,10 @@ def complete(model: Any, alphabet: models.Alphabet, text: str) -> list[tuple[str
 
 
 def main(args: Flags, out: Folder) -> Metrics:
-    if (series := read_series(args, out)) is not None:
+    if (series := read_series(args)) is not None:
         return fill_series(args, out, series)
+    refuse(args, *TABLE_FLAGS, because="the data is text or music")
+    fill_in(args, split="test", effort=1)
     quick = not (args.data or args.data_dir or args.paper)
     splits, alphabet = read_corpus(args)
     if args.text is not None and (alphabet is None or not 1 <= args.text.count("_") <= 20):
@@ -108,7 +100,7 @@ def main(args: Flags, out: Folder) -> Metrics:
 
     kind = "quick" if quick else "text" if alphabet else "music"
     hidden = args.hidden or (684 if args.paper else {"quick": 40, "text": 96, "music": 64}[kind])
-    trained = build(args, out, len(alphabet) if alphabet else 88, alphabet is not None, hidden)
+    trained = build(args, len(alphabet) if alphabet else 88, alphabet is not None, hidden)
     n_steps = sum(map(len, splits["train"]))
     epochs = args.epochs or (100 if args.paper else 1 if quick else min(10**6 // n_steps + 1, 20))
     sizes = {"length": 250, "batch_size": 40, "lr": 5e-4} if args.paper else {}
@@ -121,6 +113,8 @@ def main(args: Flags, out: Folder) -> Metrics:
 
     def gap_losses(model: SequenceModel, strategy: str) -> HostArray:
         share, chains, sweeps = CHAINS[kind].get(strategy, (1, 120, 1))
+        if strategy in CHAINS[kind]:
+            chains, sweeps = args.effort * chains, args.effort * sweeps
         count = max(round(share * len(masks)), 2)
         return -model.gap_log_likelihood(
             excerpts[:count], masks[:count], chains, strategy=strategy, sweeps=sweeps, lookahead=8
@@ -137,6 +131,9 @@ def main(args: Flags, out: Folder) -> Metrics:
         if name not in ("one_way", "one_gram"):  # on the same gaps, so most of the noise cancels
             gain = mean_and_error(losses["one_way"][: len(values)] - values)
             metrics[f"{name}_gain"], metrics[f"{name}_gain_error"] = gain
+        if name in CHAINS[kind]:
+            lead = mean_and_error(losses["nade"][: len(values)] - values)
+            metrics[f"{name}_gain_over_nade"], metrics[f"{name}_gain_over_nade_error"] = lead
         metrics[f"{name}_gaps"] = len(values)
     save_scores(out.path("scores.png"), losses)
 
@@ -163,4 +160,18 @@ def main(args: Flags, out: Folder) -> Metrics:
 
 
 if __name__ == "__main__":
+    parser = flags(
+        __doc__,
+        paper="large tanh networks with only the connections of Figure 2.8: days on a CPU. The text"
+        " gives neither sizes nor training, so those are ours, as is the choice of gaps",
+    )
+    add = parser.add_argument
+    add("--text", help="a line to complete, with _ for each missing character")
+    add("--midi", action="store_true", help="write the filled music (needs mido)")
+    add("--cell", choices=["gru", "lstm", "tanh", "relu"])
+    add("--hidden", type=positive, help="units in each direction of a two-way network")
+    add("--dropout", type=float)
+    add("--gaps", type=positive, help="to score; the Markov chains take a part of them")
+    add("--split", choices=["valid", "test"], help="default: test; tune on valid")
+    add("--effort", type=positive, help="take so many times the chains, and the sweeps")
     launch(main, parser)

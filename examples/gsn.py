@@ -5,8 +5,8 @@
     python examples/gsn.py --data-dir datasets/mnist --model dae --walkback 1
     python examples/gsn.py --data-dir datasets/mnist --score rbm.npz dbn.npz
 
---paper is the published 784-1500-1500 GSN, or 784-2000 DAE, trained by SGD. A table of your own
-gets a Gaussian output, unless most of its values lie at the ends of their range, as pixels do.
+A table of your own gets a Gaussian output, unless most of its values lie at the ends of their
+range, as pixels do.
 """
 
 from pathlib import Path
@@ -15,24 +15,12 @@ from typing import Any
 import numpy as np
 
 import minigrad as mg
-from harness import Flags, Folder, Metrics, flags, launch, load_images, positive
+from harness import Flags, Folder, Metrics, fill_in, flags, launch, load_images, positive, refuse
 from harness.figures import figure, save_curves, save_tiles, show_tiles
 from minigrad import models, optim
 from minigrad.arrays import Array, devices
 
 Scored = models.GSN | models.DAE | models.RBM | models.DBN | models.DBM
-
-parser = flags(__doc__, paper="use the published set-up")
-parser.add_argument("--model", choices=["gsn", "dae"], default="gsn")
-parser.add_argument("--hidden", type=positive, nargs="+", help="the hidden layers' widths")
-parser.add_argument("--walkback", type=positive, help="steps of the chain to train on")
-parser.add_argument(
-    "--noise", type=float, help="the share of pixels replaced by a coin, or a deviation"
-)
-parser.add_argument("--samples", type=positive, default=10_000, help="Parzen centres")
-parser.add_argument(
-    "--score", type=Path, nargs="+", metavar="FILE", help="train nothing: score these saved models"
-)
 
 
 def train(args: Flags, out: Folder, rows: Array, validation: Array) -> models.GSN | models.DAE:
@@ -60,8 +48,7 @@ def train(args: Flags, out: Folder, rows: Array, validation: Array) -> models.GS
             raise ValueError("a DAE has one hidden layer: give --hidden one width")
         walkback = args.walkback or 5
         model = models.DAE(width, units, corruption=corruption, output=output, walkback=walkback)
-    options = out.training()
-    options["evaluate"] = lambda: {"validation_loss": model.loss(validation).item()}
+    options = out.training(evaluate=lambda: {"validation_loss": model.loss(validation).item()})
     if not args.paper and len(rows) <= 10_000:
         return model.fit(rows, epochs=args.epochs, **options)
     if not args.paper:
@@ -104,9 +91,7 @@ def draw_centres(model: Scored, start: Array, n: int) -> Array:
     return devices.asarray(means if scaler is None else scaler.restore(means), "cpu")
 
 
-def draw_pictures(
-    args: Flags, out: Folder, model: models.GSN | models.DAE, samples: Array, test: Array
-) -> None:
+def draw_pictures(out: Folder, model: models.GSN | models.DAE, samples: Array, test: Array) -> None:
     curves = {key: [epoch[key] for epoch in model.history] for key in ("loss", "validation_loss")}
     save_curves(out.path("learning_curve.png"), curves, "denoising loss (nats)")
     with figure(out.path("samples.png"), 1, 2, (10, 5.3)) as (left, right):
@@ -129,14 +114,20 @@ def main(args: Flags, out: Folder) -> Metrics:
     rows, validation = np.split(images.train, [-min(1000, -(-len(images.train) // 6))])
     metrics = {}
 
-    def score(prefix: str, centres: Array) -> None:
-        bandwidth = models.parzen_bandwidth(centres, validation)
-        values = models.parzen_log_likelihood(centres, images.test, bandwidth)
+    def score(prefix: str, centres: Array, binary: bool = False) -> None:
+        centres, tuning, test = (
+            x > 0.5 if binary else x for x in (centres, validation, images.test)
+        )
+        bandwidth = models.parzen_bandwidth(centres, tuning)
+        values = models.parzen_log_likelihood(centres, test, bandwidth)
         metrics[f"{prefix}parzen"] = values.mean()
         metrics[f"{prefix}parzen_standard_error"] = values.std() / len(values) ** 0.5
         metrics[f"{prefix}bandwidth"] = bandwidth
 
     if args.score:
+        refuse(
+            args, "model", "hidden", "walkback", "noise", "epochs", because="--score trains nothing"
+        )
         saved = {path.stem: mg.load(path) for path in args.score}
         if len(saved) < len(args.score):
             raise ValueError("the files of --score need different names, which label the results")
@@ -151,16 +142,38 @@ def main(args: Flags, out: Folder) -> Metrics:
             save_tiles(out.path(f"{name}_samples.png"), samples[:: max(1, n // 100)][:100], name)
             score(f"{name}_", samples)
     else:
+        fill_in(args, model="gsn")
         model = train(args, out, rows, validation)
         mg.save(model, out.path(f"{args.model}.npz"))
         samples = draw_centres(model, rows[:1], n)
-        draw_pictures(args, out, model, samples, images.test)
+        draw_pictures(out, model, samples, images.test)
         score("", samples)
     score("training_images_", rows[:n])
+    score("binary_training_images_", rows[:n], binary=True)  # the protocol of the talk's 24
     noise = np.random.default_rng(args.seed)
     score("independent_pixels_", noise.permuted(rows[:n], axis=0))
-    return dict(**metrics)
+    return metrics
 
 
 if __name__ == "__main__":
+    parser = flags(
+        __doc__,
+        paper="MNIST, and the 784-1500-1500 GSN for 1,000 epochs of SGD, or the 784-2000 DAE for "
+        "500, as in the authors' code. Still ours: 1,000 training rows are held out to choose"
+        " the Parzen bandwidth, which theirs fixes at 0.2, and the chain starts at a training"
+        " image",
+    )
+    add = parser.add_argument
+    add("--model", choices=["gsn", "dae"], help="default: gsn")
+    add("--hidden", type=positive, nargs="+", help="the hidden layers' widths")
+    add("--walkback", type=positive, help="steps of the chain to train on")
+    add("--noise", type=float, help="the share of pixels replaced by a coin, or a deviation")
+    add("--samples", type=positive, default=10_000, help="Parzen centres")
+    add(
+        "--score",
+        type=Path,
+        nargs="+",
+        metavar="FILE",
+        help="train nothing: score these saved models",
+    )
     launch(main, parser)

@@ -5,14 +5,15 @@
 2. A curve in ten dimensions, denoised by a Parzen estimator.
 3. A spiral, denoised by an autoencoder, whose r(x) − x points up the density.
 
-All data are generated. The sizes are the talk's, so --paper changes nothing.
+All data are generated.
 """
 
 import numpy as np
 
 import minigrad as mg
-from harness import Flags, Folder, Metrics, flags, launch
+from harness import Flags, Folder, Metrics, flags, launch, refuse
 from harness.figures import figure, log_scale, save_curves
+from harness.flags import DATA_FLAGS
 from minigrad import models
 from minigrad.arrays import HostArray
 
@@ -40,7 +41,7 @@ def total_variation(p: HostArray, q: HostArray) -> float:
     return float(np.abs(p - q).sum() / 2)
 
 
-def discrete(args: Flags, out: Folder, rng: np.random.Generator) -> dict[str, float]:
+def discrete(out: Folder, rng: np.random.Generator) -> dict[str, float]:
     sizes = [10**power for power in range(2, 7)]
     cases = {"ergodic": CONNECTED, "not_ergodic": SEPARATED}
     metrics = {}
@@ -70,7 +71,7 @@ def curve(n: int, rng: np.random.Generator) -> HostArray:
     return np.asarray(points + 0.05 * rng.standard_normal((n, 10)))
 
 
-def continuous(args: Flags, out: Folder, rng: np.random.Generator) -> dict[str, float]:
+def continuous(out: Folder, rng: np.random.Generator) -> dict[str, float]:
     train, validation, test = curve(5000, rng), curve(200, rng), curve(1000, rng)
     noise, noisy_width, clean_width = 0.6, 0.3, 0.02
     noisy = train + noise * rng.standard_normal(train.shape)
@@ -129,13 +130,14 @@ def vector_field(args: Flags, out: Folder, rng: np.random.Generator) -> dict[str
 
 
 def main(args: Flags, out: Folder) -> Metrics:
-    if args.data or args.data_dir:
-        raise ValueError("this example generates its data; gsn.py takes --data and --data-dir")
+    refuse(args, *DATA_FLAGS, because="this example generates its data; gsn.py reads yours")
     rng = np.random.default_rng(args.seed)
-    return dict(
-        **discrete(args, out, rng), **continuous(args, out, rng), **vector_field(args, out, rng)
-    )
+    return discrete(out, rng) | continuous(out, rng) | vector_field(args, out, rng)
 
 
 if __name__ == "__main__":
-    launch(flags(__doc__, paper="use the published set-up"), main)
+    parser = flags(
+        __doc__,
+        paper="changes nothing: the sizes are the talk's already, and the distributions are ours",
+    )
+    launch(main, parser)

@@ -1,8 +1,7 @@
 """Classify from a few labels with a Ladder network (Berglund 2017, Tables 2.2 to 2.4).
 
 The baseline is the same encoder on the same labels, with no denoising cost. Errors are in percent.
-With no flags: the 8×8 digits and 50 labels. On MNIST the networks and weights are the published
-ones, and --paper also trains for the published number of epochs. conv-large reads CIFAR-10.
+With no flags: the 8×8 digits and 50 labels. conv-large reads CIFAR-10.
 A table of your own may have any units. Its last column is the class, or −1 where that is unknown.
 """
 
@@ -11,21 +10,22 @@ from typing import Any
 import numpy as np
 
 import minigrad as mg
-from harness import Flags, Folder, Images, Metrics, flags, launch, load_images, positive
+from harness import (
+    Flags,
+    Folder,
+    Images,
+    Metrics,
+    fill_in,
+    flags,
+    launch,
+    load_images,
+    positive,
+    refuse,
+)
 from harness.figures import save_curves
+from harness.flags import TABLE_FLAGS
 from harness.labels import keep_labels
 from minigrad import data, models, optim
-
-parser = flags(__doc__, paper="use the published set-up")
-parser.add_argument(
-    "--network", choices=["mlp", "conv-fc", "conv-small", "conv-large"], default="mlp"
-)
-parser.add_argument(
-    "--denoising", choices=["full", "gamma", "bottom"], help="default: as published"
-)
-parser.add_argument("--labels", type=positive, help="how many labels to keep")
-parser.add_argument("--rows", type=positive, help="train and test on at most so many rows")
-parser.add_argument("--batch-size", type=positive, default=100)
 
 
 def published(network: str, kind: str | None, n_labels: int) -> dict[str, Any]:
@@ -46,7 +46,8 @@ def published(network: str, kind: str | None, n_labels: int) -> dict[str, Any]:
     return {"denoising": [bottom, first] + [rest] * 5, "hidden_noise": 0.2 if column == 2 else 0.3}
 
 
-def whitened_cifar(args: Flags, out: Folder) -> Images:
+def whitened_cifar(args: Flags) -> Images:
+    refuse(args, "data", *TABLE_FLAGS, because="conv-large is for CIFAR-10")
     train, train_labels = data.cifar10("train", args.data_dir)
     test, test_labels = data.cifar10("test", args.data_dir)
     whiten = data.Whitening(train)
@@ -55,7 +56,7 @@ def whitened_cifar(args: Flags, out: Folder) -> Images:
 
 def main(args: Flags, out: Folder) -> Metrics:
     large = args.network == "conv-large"
-    images = whitened_cifar(args, out) if large else load_images(args, out, labelled=True)
+    images = whitened_cifar(args) if large else load_images(args, out, labelled=True)
     images = Images(images.name, *[array[: args.rows] for array in images[1:]])
     train, width = images.train, images.train[0].size
     usual = {"digits": 50, "mnist": 100, "fashion": 100, "cifar10": 4000}.get(images.name)
@@ -70,6 +71,8 @@ def main(args: Flags, out: Folder) -> Metrics:
         settings = published(sizes, args.denoising, n_labels) | {"noise": 0.3}
         epochs = args.epochs or ((70 if large else 150) if args.paper else 20)
         lr = 0.002
+    elif args.paper:
+        raise ValueError("the published MLP is for 784 pixels and 10 classes: leave out --paper")
     else:
         sizes, settings = [width, 128, 64, n_classes], {"denoising": args.denoising}
         epochs, lr = args.epochs, None
@@ -85,25 +88,22 @@ def main(args: Flags, out: Folder) -> Metrics:
             wrong = model.predict(images.test[scored]) != images.test_labels[scored]
             return {"test_error": 100 * wrong.mean()}
 
-        run_options = out.training(name) | {"evaluate": evaluate}
-        schedule = optim.linear_decay(decay)
         return model.fit(
             train,
             labels,
             epochs=epochs,
             batch_size=args.batch_size,
             lr=lr,
-            schedule=schedule,
-            **run_options,
+            schedule=optim.linear_decay(decay),
+            **out.training(name, evaluate),
         )
 
     ladder = trained("ladder", settings, epochs, 0.86 if large else 0.67)
     epochs = len(ladder.history)
     mg.save(ladder, out.path("ladder.npz"))
     short = args.network in ("conv-small", "conv-large")  # these baselines overfit after 20 epochs
-    baseline = trained(
-        "supervised", supervised, *((min(epochs, 20), 0.5) if short else (epochs, 0.67))
-    )
+    fill_in(args, baseline_epochs=min(epochs, 20) if short else epochs)
+    baseline = trained("supervised", supervised, args.baseline_epochs, 0.5 if short else 0.67)
 
     curves = {
         name: [epoch["test_error"] for epoch in model.history]
@@ -122,4 +122,17 @@ def main(args: Flags, out: Folder) -> Metrics:
 
 
 if __name__ == "__main__":
+    parser = flags(
+        __doc__,
+        paper="the published networks, costs, rates and epochs, on MNIST or, for conv-large, "
+        "CIFAR-10. No departure is known. Without it, MNIST gets the same set-up for 20 "
+        "epochs",
+    )
+    add = parser.add_argument
+    add("--network", choices=["mlp", "conv-fc", "conv-small", "conv-large"], default="mlp")
+    add("--denoising", choices=["full", "gamma", "bottom"], help="default: as published")
+    add("--labels", type=positive, help="how many labels to keep")
+    add("--rows", type=positive, help="train and test on at most so many rows")
+    add("--batch-size", type=positive, default=100)
+    add("--baseline-epochs", type=positive, help="default: as many as the Ladder's")
     launch(main, parser)

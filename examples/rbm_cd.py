@@ -2,71 +2,59 @@
 
   python examples/rbm_cd.py                 8x8 digits, 16 hidden units, exact likelihood: seconds
   python examples/rbm_cd.py --data mnist    500 hidden units, 20 epochs, likelihood by AIS: minutes
-  python examples/rbm_cd.py --paper         the same for 80 epochs
 
-Those train by PCD. A table of your own gets the defaults of `RBM.fit`: tempering, if it is small.
-The gradient comes from differentiating a difference of free energies: see models/energy/rbm.py.
+examples/tutorial/04_rbm.py writes the training out from the equations.
 """
 
-from pathlib import Path
-
-import numpy as np
-
 import minigrad as mg
-from harness import Flags, Folder, Metrics, flags, launch, load_images, positive
+from harness import Flags, Folder, Metrics, fill_in, flags, launch, load_images
 from harness.binary import binarize, independent_log_likelihood
-from harness.boltzmann import add_ais_flags, load_rbm, log_partition
-from harness.figures import figure, save_curves, save_tiles, show_tiles
+from harness.boltzmann import add_rbm_flags, class_shares, load_rbm, log_partition, save_filters
+from harness.figures import save_curves, save_tiles
 from minigrad import models
-from minigrad.arrays import HostArray
-
-parser = flags(__doc__, paper="use the published set-up")
-parser.add_argument("--hidden", type=positive, help="default: 16, or 500 for MNIST-sized rows")
-parser.add_argument("--method", choices=["cd", "pcd", "tempering"])
-parser.add_argument("--k", type=positive, default=1, help="Gibbs steps for each update")
-parser.add_argument("--final-k", type=positive, help="let k rise to this during training")
-parser.add_argument("--gradient", choices=["centred", "enhanced", "plain"], default="centred")
-parser.add_argument("--lr", type=float, help="default: chosen from the number of pixels")
-parser.add_argument("--start", type=Path, metavar="FILE", help="train an earlier rbm.npz further")
-add_ais_flags(parser)
 
 
 def main(args: Flags, out: Folder) -> Metrics:
+    # The data. `fit` samples the training pixels from their grey levels anew in each batch.
     images = load_images(args, out)
-    test = binarize(images.test)  # `fit` samples the training pixels anew in each batch
-    large = test.shape[1] > 400
-    rbm = models.RBM(test.shape[1], args.hidden or (500 if large else 16), seed=args.seed)
-    if args.start:
-        rbm = load_rbm(args.start, [rbm.n_visible, rbm.n_hidden])
+    test = binarize(images.test)
+    n_pixels = test.shape[1]
 
-    # The true likelihood is watched if it is cheap. If not, a stand-in that needs no log Z.
-    # A file with few rows gets many short epochs, and then nothing else is cheap enough.
-    exact = rbm.n_hidden <= 16 and not large and len(images.train) >= 1000
+    # The model
+    if args.paper:
+        fill_in(args, epochs=80, method="cd", final_k=25, gradient="plain")
+    elif images.name == "digits":
+        fill_in(args, epochs=100, method="pcd")  # it mixes well there, and needs no tempering
+    fill_in(args, hidden=500 if n_pixels > 400 else 16, k=1)
+    rbm = models.RBM(n_pixels, args.hidden, seed=args.seed)
+    if args.start:
+        rbm = load_rbm(args.start, [n_pixels, args.hidden])
+
+    # Training. The true likelihood is watched if it is cheap, or else a stand-in that needs no Z.
+    exact = args.hidden <= 16 and n_pixels <= 400 and len(images.train) >= 1000
     watched = "log_likelihood" if exact else "pseudo_log_likelihood"
 
     def evaluate() -> dict[str, float]:
         scores = rbm.log_likelihood(test) if exact else rbm.pseudo_log_likelihood(test[:100])
         return {watched: scores.mean(), "bits_per_unit": rbm.mutual_information(test[:1000]).mean()}
 
-    options = out.training()  # a progress bar, and a checkpoint after each epoch
-    options["evaluate"] = evaluate
     rbm.fit(
         images.train,
-        epochs=args.epochs or (80 if args.paper else 100 if images.name == "digits" else None),
+        epochs=args.epochs,
         lr=args.lr,
-        method=args.method or ("pcd" if images.name == "digits" else None),  # it mixes well there
+        method=args.method,
         k=(args.k, args.final_k or args.k),
         gradient=args.gradient,
-        **options,
+        **out.training(evaluate=evaluate),
     )
     mg.save(rbm, out.path("rbm.npz"))
 
+    # The result
     log_z, reverse_log_z = log_partition(rbm, test, args)
     baseline = independent_log_likelihood(images.train, test)
-    bits = rbm.mutual_information(test)
-
-    save_tiles(out.path("samples.png"), rbm.sample(100, means=True), "Samples of the RBM")
-    draw_filters(args, out, rbm, bits)
+    samples, bits = rbm.sample(500, means=True), rbm.mutual_information(test)
+    save_tiles(out.path("samples.png"), samples[:100], "Samples of the RBM", columns=20)
+    save_filters(out.path("filters.png"), rbm, bits)
     save_curves(
         out.path("learning_curve.png"),
         {"RBM": [epoch[watched] for epoch in rbm.history]},
@@ -81,20 +69,15 @@ def main(args: Flags, out: Folder) -> Metrics:
         "log_partition_stderr": log_z.stderr,
         "log_partition_method": log_z.method,
         "useless_hidden_units": (bits < 0.01).sum(),
+        **class_shares(samples, images),
     }
 
 
-def draw_filters(args: Flags, out: Folder, rbm: models.RBM, bits: HostArray) -> None:
-    """Each hidden unit's weights, and what it says about the image (Berglund 2017, Eq. 3.73)."""
-    order = np.argsort(-bits)
-    shown = order[np.linspace(0, len(order) - 1, min(len(order), 64)).astype(int)]
-    with figure(out.path("filters.png"), 1, 2, size=(10, 5)) as (left, right):
-        filters, columns = rbm.weight.numpy().T[shown], int(np.ceil(len(shown) ** 0.5))
-        show_tiles(left, filters, "Filters, from most to least informative", columns, signed=True)
-        right.bar(np.arange(len(bits)) + 1, bits[order], width=1)
-        right.set(title="A unit near 0 is useless", xlabel="hidden unit, by rank", ylim=(0, 1))
-        right.set(ylabel="mutual information with the image (bits)")
-
-
 if __name__ == "__main__":
+    parser = flags(
+        __doc__,
+        paper="MNIST, 500 units, and plain CD with k rising from 1 to 25, as in Salakhutdinov and "
+        "Murray (2008). The learning rate and the 80 epochs are ours",
+    )
+    add_rbm_flags(parser)
     launch(main, parser)

@@ -5,9 +5,6 @@ which the network must name the signal: chance is 25%. A plain tanh network is c
 trick alone and with several together. All are trained by Adam, whose momentum is one of the tricks.
 
     python examples/rnn_tricks.py --lag 200 --tricks clipping momentum lstm
-
-The talk gives no experiment, so --paper only trains for longer and also leaves each trick out of
-the combination in turn.
 """
 
 from collections.abc import Collection
@@ -16,8 +13,9 @@ from typing import Any
 import numpy as np
 
 import minigrad as mg
-from harness import Flags, Folder, Metrics, flags, launch, positive
+from harness import Flags, Folder, Metrics, fill_in, flags, launch, positive, refuse
 from harness.figures import figure, log_scale
+from harness.flags import DATA_FLAGS
 from minigrad import models, nn, optim
 from minigrad.arrays import Array
 
@@ -34,14 +32,6 @@ TRICKS = [
 ]
 COMBINED = ["clipping", "momentum", "orthogonal", "regulariser"]
 CLASSES, SYMBOLS, UNITS, BATCH, STEPS_PER_EPOCH = 4, 8, 32, 16, 50
-
-parser = flags(__doc__, paper="use the published set-up")
-parser.add_argument("--lag", type=positive, default=100)
-parser.add_argument("--lr", type=float, default=0.01)
-parser.add_argument("--tricks", nargs="+", choices=TRICKS, default=COMBINED, help="to combine")
-parser.add_argument(
-    "--only", nargs="+", choices=["plain", *TRICKS, "combined"], help="run no others"
-)
 
 
 def examples(count: int, lag: int) -> tuple[Array, Array]:
@@ -108,8 +98,7 @@ def train(args: Flags, out: Folder, name: str, net: Network) -> optim.History:
         {"params": [recurrent], "lr": args.lr / 10},
         {"params": [p for p in parameters if p is not recurrent]},
     ]
-    options = out.training(name)
-    options["evaluate"] = lambda: {"accuracy": net.accuracy(*valid)}
+    options = out.training(name, lambda: {"accuracy": net.accuracy(*valid)})
     options["stop"] = lambda history: history[-1]["accuracy"] == 1
     return optim.train(
         net,
@@ -123,13 +112,15 @@ def train(args: Flags, out: Folder, name: str, net: Network) -> optim.History:
 
 
 def main(args: Flags, out: Folder) -> Metrics:
-    if args.data or args.data_dir:
-        raise ValueError("this example generates its own data")
+    refuse(args, *DATA_FLAGS, because="this example generates its own data")
+    if args.only and "combined" not in args.only:
+        refuse(args, "tricks", because="--only leaves out the combination")
+    fill_in(args, tricks=COMBINED)
     if "lstm" in args.tricks and {"leak", "regulariser", "sparse_gradients"} & set(args.tricks):
         raise ValueError("leak, regulariser and sparse_gradients are for the plain RNN, not lstm")
     trials = {"plain": [], **{trick: [trick] for trick in TRICKS}, "combined": args.tricks}
     if args.paper:
-        trials |= {f"without_{out}": [t for t in args.tricks if t != out] for out in args.tricks}
+        trials |= {f"without_{one}": [t for t in args.tricks if t != one] for one in args.tricks}
     trials = {name: trials[name] for name in args.only or trials}
 
     metrics: dict[str, float] = {}
@@ -168,4 +159,14 @@ def main(args: Flags, out: Folder) -> Metrics:
 
 
 if __name__ == "__main__":
+    parser = flags(
+        __doc__,
+        paper="the talk gives no experiment: this trains for longer, and also leaves each trick out"
+        " of the combination in turn",
+    )
+    add = parser.add_argument
+    add("--lag", type=positive, default=100)
+    add("--lr", type=float, default=0.01)
+    add("--tricks", nargs="+", choices=TRICKS, help="to combine")
+    add("--only", nargs="+", choices=["plain", *TRICKS, "combined"], help="run no others")
     launch(main, parser)

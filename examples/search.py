@@ -1,8 +1,7 @@
 """Grid, random and Gaussian-process search, with the same number of trials (Berglund 2017, §3.5.1).
 
 The methods first minimise two standard test functions whose minima are known, and then tune a
-small classifier on validation rows. --paper repeats the test functions over 10 seeds, 60 trials
-each, and --optuna adds that library's default sampler. --workers runs trials in a process pool.
+small classifier on validation rows.
 """
 
 import math
@@ -22,11 +21,6 @@ from minigrad import nn, optim
 from minigrad.arrays import Array
 
 METHODS: tuple[Literal["grid", "random", "gp"], ...] = ("grid", "random", "gp")
-
-parser = flags(__doc__, paper="use the published set-up")
-parser.add_argument("--trials", type=positive, help="per search (default: 40; 60 with --paper)")
-parser.add_argument("--workers", type=positive, default=1, help="processes to run trials in")
-parser.add_argument("--optuna", action="store_true", help="also run Optuna on the test functions")
 
 
 def branin(x: float, y: float) -> float:
@@ -154,8 +148,17 @@ def main(args: Flags, out: Folder) -> Metrics:
             axes.set(xlabel="trials")
             log_scale(axes)
             axes.legend()
-    return dict(**metrics)
+    return metrics
 
 
 if __name__ == "__main__":
+    parser = flags(
+        __doc__,
+        paper="the text gives no experiment: this takes MNIST, 60 trials, and 10 seeds on the test "
+        "functions",
+    )
+    add = parser.add_argument
+    add("--trials", type=positive, help="per search (default: 40; 60 with --paper)")
+    add("--workers", type=positive, default=1, help="processes to run trials in")
+    add("--optuna", action="store_true", help="also run Optuna on the test functions")
     launch(main, parser)

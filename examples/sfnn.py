@@ -11,19 +11,12 @@ from pathlib import Path
 import numpy as np
 
 import minigrad as mg
-from harness import Flags, Folder, Metrics, flags, launch, load_images, positive
+from harness import Flags, Folder, Metrics, flags, launch, load_images, positive, refuse
 from harness.binary import binarize, independent_log_likelihood
 from harness.figures import figure, save_curves, show_tiles
 from harness.tables import read_table
 from minigrad import models, stochastic
 from minigrad.arrays import HostArray
-
-parser = flags(__doc__, paper="use the published set-up")
-parser.add_argument("--estimator", choices=stochastic.ESTIMATORS, help="default: the SFNN's own")
-parser.add_argument("--samples", type=positive, default=20, help="M, in training (default: 20)")
-parser.add_argument("--lr", type=float, help="Adam's first learning rate")
-parser.add_argument("--stochastic", type=float, help="the share of binary units")
-parser.add_argument("--alone", action="store_true", help="skip the two networks for comparison")
 
 CURVES = {
     "loss": "training criterion (nats)",
@@ -56,11 +49,12 @@ def main(args: Flags, out: Folder) -> Metrics:
             stochastic_fraction=fraction,
             seed=args.seed,
         )
-        options = out.training(name)
-        options["evaluate"] = lambda: randomness(model, test[:200, :half])
+        options = out.training(name, lambda: randomness(model, test[:200, :half]))
         return model.fit(upper, lower, epochs=epochs, lr=args.lr, binarize=True, **options)
 
     nets = {"test": train("model", args.estimator, args.samples, args.stochastic)}
+    if args.paper and not args.alone:
+        nets |= {name: train(name, name, 20, 1.0) for name in ("importance_weighted", "centred")}
     if not args.alone:
         nets["one_sample"] = train("one_sample", "straight_through", 1, 1.0)
         nets["deterministic"] = train("deterministic", "straight_through", 1, 0.0)
@@ -71,19 +65,20 @@ def main(args: Flags, out: Folder) -> Metrics:
         metrics[f"{name}_nll"] = -net.log_likelihood(test[:, :half], test[:, half:], 100).mean()
         if any(net.n_stochastic):
             metrics |= {f"{name}_{key}": net.history[-1][key] for key in ("entropy", "spread")}
-    return dict(
-        **metrics, independent_pixels_nll=-independent_log_likelihood(lower, test[:, half:])
-    )
 
     labelled = {label(net): net for net in nets.values()}
-    draw_completions(args, out, labelled, images.test[:8], test[:8, :half])
+    draw_completions(out, labelled, images.test[:500], test[:500, :half])
     for key, meaning in CURVES.items():
         curves = {name: [row[key] for row in net.history] for name, net in labelled.items()}
         save_curves(out.path(f"{key}.png"), curves, meaning, f"The {key} during training")
+    return metrics | {"independent_pixels_nll": -independent_log_likelihood(lower, test[:, half:])}
 
 
-def model_last_column(args: Flags, out: Folder, table: HostArray) -> None:
+def model_last_column(args: Flags, out: Folder, table: HostArray) -> Metrics:
     """P(last column | the others), in the table's units, beside a line with Gaussian errors."""
+    refuse(args, "data_dir", because="the table is a file of your own")
+    if args.paper:
+        raise ValueError("--paper is for images, not a table of measurements")
     if len(table) < 10 or table.shape[1] < 2:
         raise ValueError(f"{args.data} needs at least 10 rows and 2 columns, not {table.shape}")
     test, train = np.split(np.random.default_rng(0).permutation(table), [len(table) // 5])
@@ -126,9 +121,12 @@ def label(net: models.SFNN) -> str:
 
 
 def draw_completions(
-    args: Flags, out: Folder, nets: dict[str, models.SFNN], images: HostArray, upper: HostArray
+    out: Folder, nets: dict[str, models.SFNN], images: HostArray, upper: HostArray
 ) -> None:
     """A panel for each network. Each row has a test image, then seven completions of its top."""
+    # Most tops leave no doubt about the digit. Show those whose completions differ most.
+    doubt = next(iter(nets.values())).sample(upper, 20, means=True).var(axis=1).sum(axis=1)
+    images, upper = (rows[np.argsort(-doubt)[:8]] for rows in (images, upper))
     title = "A test image (left), then E[lower half | h] for seven draws of h"
     size = (max(3.8 * len(nets), 6), 4.4)
     with figure(out.path("completions.png"), 1, len(nets), size, title) as axes:
@@ -139,4 +137,15 @@ def draw_completions(
 
 
 if __name__ == "__main__":
+    parser = flags(
+        __doc__,
+        paper="MNIST, 392-200-200-392 and all five rows of Table 3.1. The text does not say how "
+        "they were optimised: Adam, its rate and the 24 epochs are ours",
+    )
+    add = parser.add_argument
+    add("--estimator", choices=stochastic.ESTIMATORS, help="default: the SFNN's own")
+    add("--samples", type=positive, default=20, help="M, in training (default: 20)")
+    add("--lr", type=float, help="Adam's first learning rate")
+    add("--stochastic", type=float, help="the share of binary units")
+    add("--alone", action="store_true", help="skip the networks for comparison")
     launch(main, parser)

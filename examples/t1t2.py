@@ -4,49 +4,59 @@ Figure 3.4: from several starts, input noise and one L2 penalty follow their hyp
 a map made by grid search. Figure 3.5: from random starts, each layer's noise and penalty are
 tuned, and the network is then trained afresh with the initial and with the tuned values.
 
-Weights learn on T1, hyperparameters on T2, and every reported loss is on the test rows.
---paper takes MNIST and the published network, 784-1000-1000-1000-10 with batch normalisation, for
-100 epochs a run: that is a day or more of CPU time.
+Weights learn on T1, hyperparameters on T2, and every reported figure is on the test rows.
+Regularisation helps only a network that overfits, so of a large set T1 takes 4,000 rows.
 """
 
 import itertools
 import time
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 import minigrad as mg
-from harness import Flags, Folder, Metrics, flags, launch, load_images, positive
+from harness import (
+    Flags,
+    Folder,
+    Metrics,
+    fill_in,
+    flags,
+    launch,
+    load_images,
+    non_negative,
+    positive,
+)
+from harness.classifiers import logits
 from harness.figures import figure
 from minigrad import nn, optim
-from minigrad.arrays import Array, devices
+from minigrad.arrays import Array, HostArray
 
 NOISES, PENALTIES = (0.02, 1.0), (1e-6, 1e-2)  # the ranges of the map and of the random starts
 
-parser = flags(__doc__, paper="use the published set-up")
-parser.add_argument("--hidden", type=positive, nargs="+", help="the hidden layers' sizes")
-parser.add_argument("--rows", type=positive, help="use only so many rows as T1")
-parser.add_argument("--starts", type=positive, default=10, help="random starts, for Figure 3.5")
-parser.add_argument("--grid", type=int, default=4, help="side of Figure 3.4's map; 0 for none")
-
 
 class NoisyNet(nn.Module):
-    """A ReLU network. Its hyperparameters are tracked tensors, but not `Parameter`s.
+    """A ReLU network. Its hyperparameters, `knobs`, are tracked tensors but not `Parameter`s.
 
-    They are logarithms, so that a step is a factor. With one noise level, only the input is noisy;
-    with one penalty, all layers share it.
+    The authors' has batch normalisation, and knobs that are the noise levels and the penalties.
+    Ours are their logarithms, so that a step is a factor. With one noise level, only the input is
+    noisy; with one penalty, all layers share it.
     """
 
-    def __init__(self, sizes: list[int], noise: Any, penalty: Any, normalised: bool):
+    def __init__(self, sizes: list[int], noise: ArrayLike, penalty: ArrayLike, published: bool):
         self.layers = nn.ModuleList(nn.Linear(*pair) for pair in itertools.pairwise(sizes))
-        self.norms = nn.ModuleList(nn.BatchNorm1d(size) for size in sizes[1:-1] if normalised)
-        self.log_noise = mg.tensor(np.log(noise), np.float32, requires_grad=True)
-        self.log_penalty = mg.tensor(np.log(penalty), np.float32, requires_grad=True)
+        self.norms = nn.ModuleList(nn.BatchNorm1d(size) for size in sizes[1:-1] if published)
+        self.published = published
+        values = [noise, penalty] if published else [np.log(noise), np.log(penalty)]
+        self.knobs = [mg.tensor(value, np.float32) for value in values]
+
+    def noise_and_penalty(self) -> list[mg.Tensor]:
+        return self.knobs if self.published else [mg.exp(knob) for knob in self.knobs]
 
     def forward(self, x: Array) -> Array:
-        x, noise = self.as_input(x), np.exp(self.log_noise)
+        x, (noise, _) = self.as_input(x), self.noise_and_penalty()
         for depth, layer in enumerate(self.layers):
-            if depth and len(self.norms):
+            if depth and self.published:
                 x = self.norms[depth - 1](x)
             if depth < len(noise):
                 x = nn.gaussian_noise(x, noise[depth], self.training)
@@ -58,116 +68,136 @@ class NoisyNet(nn.Module):
 
     def penalised_loss(self, x: Array, labels: Array) -> Array:
         squares = np.stack([optim.l2_penalty(layer.weight) for layer in self.layers])
-        penalty: Array = np.exp(self.log_penalty) * squares
+        penalty: Array = self.noise_and_penalty()[1] * squares
         return self.fit_loss(x, labels) + penalty.sum()
 
 
+class Result(NamedTuple):
+    loss: float
+    error: float
+    seconds: float  # for an epoch
+    path: HostArray  # the first layer's noise and penalty, at the start and after each epoch
+    end: list[HostArray]  # all noise levels, and all penalties
+
+
 def main(args: Flags, out: Folder) -> Metrics:
+    if args.grid == 1:
+        raise ValueError("--grid must be 2 or more, or 0 for no map")
     _, x, y, test, test_labels = load_images(args, out, labelled=True)
+    if args.paper:
+        fill_in(args, hidden=[1000] * 3, epochs=100, rows=len(x))
+        lr, hyper_lr, decay_from, batch_size = 0.002, 0.001, 0.86, 128
+    elif len(x) > 10_000:
+        fill_in(args, hidden=[100, 100], epochs=40, rows=4000)
+        lr, hyper_lr, decay_from, batch_size = 0.002, 0.1, 0.0, 100
+    else:
+        fill_in(args, hidden=[64], epochs=25)
+        lr, hyper_lr, decay_from, batch_size = 0.01, 0.4, 0.0, 100
     x, y, mean = x[y >= 0], y[y >= 0], x.mean(axis=0)
     test, test_labels = test[test_labels >= 0] - mean, test_labels[test_labels >= 0]
     first, second = optim.holdout_split(len(x), min(0.25, 5000 / len(x)), labels=y)
-    first = first[: args.rows]
-    t1, t2 = (x[first] - mean, y[first]), (x[second] - mean, y[second])
-    if args.paper:
-        hidden, epochs, lr, hyper_lr, decay_from = [1000] * 3, 100, 0.002, 0.01, 0.86
-    elif len(x) > 10_000:
-        hidden, epochs, lr, hyper_lr, decay_from = [100, 100], 3, 0.002, 0.1, 0.0
-    else:
-        hidden, epochs, lr, hyper_lr, decay_from = [64], 25, 0.01, 0.4, 0.0
-    sizes, epochs = [x.shape[1], *(args.hidden or hidden), int(y.max()) + 1], args.epochs or epochs
+    t1, t2 = ((x[rows] - mean, y[rows]) for rows in (first[: args.rows], second))
+    sizes = [x.shape[1], *args.hidden, int(y.max()) + 1]
 
-    def train(name: str, noise: Any, penalty: Any, tune: bool = False) -> dict[str, Any]:
-        """One run, always from the same weights. Returns its test loss, time and trajectory."""
+    def train(name: str, noise: ArrayLike, penalty: ArrayLike, tune: bool = False) -> Result:
+        """One run, always from the same weights."""
         mg.seed(args.seed)
-        net = NoisyNet(sizes, noise, penalty, normalised=args.paper)
-        hyperparameters = [net.log_noise, net.log_penalty]
+        net = NoisyNet(sizes, noise, penalty, published=args.paper)
         optimizer: optim.Optimizer = optim.Adam(net.parameters(), lr=lr)
         if tune:
-            tuner, anywhere = optim.Adam(hyperparameters, lr=hyper_lr), (-np.inf, np.inf)
-            optimizer = optim.T1T2(net, optimizer, tuner, net.fit_loss, t2, bounds=anywhere)
-        for tensor in hyperparameters:
-            tensor.requires_grad = tune
+            for knob in net.knobs:
+                knob.requires_grad = True
+            # A penalty is about a thousandth of a noise level, and so are its steps.
+            rates = [hyper_lr, hyper_lr / 1000 if args.paper else hyper_lr]
+            groups = [{"params": [k], "lr": r} for k, r in zip(net.knobs, rates, strict=True)]
+            tuner, bounds = optim.Adam(groups), (0 if args.paper else -np.inf, np.inf)
+            optimizer = optim.T1T2(net, optimizer, tuner, net.fit_loss, t2, bounds=bounds)
         clock = [time.process_time()]
 
-        def evaluate() -> dict[str, float]:
+        def watch() -> dict[str, float]:
             clock.append(time.process_time())
-            noises, penalties = (np.exp(tensor.numpy()) for tensor in hyperparameters)
+            noises, penalties = (tensor.numpy() for tensor in net.noise_and_penalty())
             return {"noise": noises[0], "penalty": penalties[0], "seconds": clock[-1] - clock[-2]}
 
-        options: Any = out.training(name) | {"evaluate": evaluate, "progress": tune}
-        options |= {"epochs": epochs, "schedule": optim.linear_decay(decay_from)}
-        history = optim.train(net, net.penalised_loss, optimizer, t1, **options)
-        logits = net.eval()(test)
-        return {
-            "loss": nn.cross_entropy(logits, test_labels).item(),
-            "error": np.mean(devices.asarray(logits.argmax(axis=1), "cpu") != test_labels),
-            "seconds": np.median([record["seconds"] for record in history]),
-            "path": [(noise[0], penalty[0])] + [(r["noise"], r["penalty"]) for r in history],
-            "end": [np.exp(tensor.numpy()) for tensor in hyperparameters],
-        }
+        history = [watch()]
+        history += optim.train(
+            net,
+            net.penalised_loss,
+            optimizer,
+            t1,
+            epochs=args.epochs,
+            batch_size=batch_size,
+            schedule=optim.linear_decay(decay_from),
+            **out.training(name, watch),
+        )
+        scores = logits(net, test)
+        return Result(
+            loss=nn.cross_entropy(scores, test_labels).item(),
+            error=float(np.mean(scores.argmax(axis=1) != test_labels)),
+            seconds=float(np.median([epoch["seconds"] for epoch in history[1:]])),
+            path=np.array([(epoch["noise"], epoch["penalty"]) for epoch in history]),
+            end=[tensor.numpy() for tensor in net.noise_and_penalty()],
+        )
 
+    # Figure 3.5
     rng, depth = np.random.default_rng(args.seed), len(sizes) - 1
-    before, during, after = [], [], []
+    initial, tuning, tuned = [], [], []
     for start in range(args.starts):
         noise = rng.uniform(*NOISES, depth)
         penalty = np.exp(rng.uniform(np.log(PENALTIES[0]), np.log(PENALTIES[1]), depth))
-        before.append(train(f"before-{start}", noise, penalty))
-        during.append(train(f"tuning-{start}", noise, penalty, tune=True))
-        after.append(train(f"after-{start}", *during[-1]["end"]))
-    unregularised = train("unregularised", [1e-12], [1e-12])
+        initial.append(train(f"initial-{start}", noise, penalty))
+        tuning.append(train(f"t1t2-{start}", noise, penalty, tune=True))
+        tuned.append(train(f"tuned-{start}", *tuning[-1].end))
+    plain = train("plain", [1e-12], [1e-12])
+    before, during, after = (
+        np.array([run[:3] for run in runs]).T for runs in (initial, tuning, tuned)
+    )
+    plot_scatter(out, before[1], after[1], plain.error)
 
-    def column(runs: list[dict[str, Any]], key: str) -> Array:
-        return np.array([result[key] for result in runs])
-
-    initial, tuned = column(before, "loss"), column(after, "loss")
-    plot_scatter(args, out, initial, tuned, unregularised["loss"])
-
-    if args.grid > 1:
+    # Figure 3.4
+    if args.grid:
         noises, penalties = np.geomspace(*NOISES, args.grid), np.geomspace(*PENALTIES, args.grid)
-        cells = itertools.product(penalties, noises)
-        grid = [train(f"grid-{i}", [noise], [penalty]) for i, (penalty, noise) in enumerate(cells)]
-        corners = itertools.product((0.03, 0.8), (3e-6, 5e-3))
-        paths = [
-            train(f"path-{i}", [n], [p], tune=True)["path"] for i, (n, p) in enumerate(corners)
-        ]
-        plot_map(args, out, noises, penalties, column(grid, "loss").reshape(args.grid, -1), paths)
+        cells = enumerate(itertools.product(penalties, noises))
+        errors = [train(f"map-{i}", [noise], [penalty]).error for i, (penalty, noise) in cells]
+        corners = enumerate(itertools.product((0.03, 0.8), (3e-6, 5e-3)))
+        paths = [train(f"walk-{i}", [n], [p], tune=True).path for i, (n, p) in corners]
+        plot_map(out, noises, penalties, np.reshape(errors, (args.grid, -1)), paths)
 
-    fixed_seconds = (column(before, "seconds") + column(after, "seconds")) / 2
     return {
-        "initial_loss": initial.mean(),
-        "tuned_loss": tuned.mean(),
-        "unregularised_loss": unregularised["loss"],
-        "initial_error": column(before, "error").mean(),
-        "tuned_error": column(after, "error").mean(),
-        "unregularised_error": unregularised["error"],
+        "initial_loss": before[0].mean(),
+        "tuned_loss": after[0].mean(),
+        "unregularised_loss": plain.loss,
+        "initial_error": before[1].mean(),
+        "initial_error_std": before[1].std(),
+        "tuned_error": after[1].mean(),
+        "tuned_error_std": after[1].std(),
+        "unregularised_error": plain.error,
         "starts": args.starts,
-        "starts_improved": np.sum(tuned < initial),
-        "extra_time_per_epoch": np.median(column(during, "seconds") / fixed_seconds) - 1,
+        "starts_improved": np.sum(after[1] < before[1]),
+        "starts_below_unregularised": np.sum(after[1] < plain.error),
+        "extra_time_per_epoch": np.median(2 * during[2] / (before[2] + after[2])) - 1,
     }
 
 
-def plot_scatter(
-    args: Flags, out: Folder, initial: Array, tuned: Array, unregularised: float
-) -> None:
+def plot_scatter(out: Folder, initial: HostArray, tuned: HostArray, unregularised: float) -> None:
     with figure(out.path("before_after.png"), size=(5, 4.5), title="Retrained from scratch") as ax:
         ends = [0.9 * min(*initial, *tuned, unregularised), 1.1 * max(*initial, *tuned)]
         ax.plot(ends, ends, color="gray", label="no change")
         ax.axhline(unregularised, color="gray", linestyle="--", label="no regularisation")
         ax.plot(initial, tuned, "o", label="one random start")
-        ax.set(xlabel="test loss, initial values", ylabel="test loss, values tuned by T1-T2")
+        ax.set(xlabel="test error, initial values", ylabel="test error, values tuned by T1-T2")
         ax.legend()
 
 
 def plot_map(
-    args: Flags, out: Folder, noises: Array, penalties: Array, losses: Array, paths: list[Any]
+    out: Folder, noises: HostArray, penalties: HostArray, errors: HostArray, paths: list[HostArray]
 ) -> None:
     title = "T1-T2 from square to star, over a grid search"
     with figure(out.path("trajectories.png"), size=(6, 4.5), title=title) as ax:
-        top = min(losses.max(), 2 * losses.min())
-        cells = ax.pcolormesh(np.log10(noises), np.log10(penalties), losses, vmax=top)
-        ax.figure.colorbar(cells, label="test loss with fixed values", extend="max")
-        for path in np.log10(paths):
+        top = min(errors.max(), 2 * errors.min())
+        cells = ax.pcolormesh(np.log10(noises), np.log10(penalties), errors, vmax=top)
+        ax.figure.colorbar(cells, label="test error with fixed values", extend="max")
+        for path in np.log10(np.maximum(paths, [1e-3, 1e-8])):  # a raw value may reach 0
             ax.plot(*path.T, color="tab:red")
             ax.plot(*path[0], "s", color="white", markeredgecolor="tab:red")
             ax.plot(*path[-1], "*", color="white", markeredgecolor="tab:red", markersize=15)
@@ -175,4 +205,15 @@ def plot_map(
 
 
 if __name__ == "__main__":
+    parser = flags(
+        __doc__,
+        paper="all of MNIST, 784-1000-1000-1000-10 with batch normalisation, 100 epochs a run, and "
+        "steps on the values and not their logarithms: a day or more of CPU time. Still ours: no "
+        "gradient is clipped, and the tuner's rate falls with the weights' in the last 14%",
+    )
+    add = parser.add_argument
+    add("--hidden", type=positive, nargs="+", help="the hidden layers' sizes")
+    add("--rows", type=positive, help="use at most so many rows as T1")
+    add("--starts", type=positive, default=10, help="random starts, for Figure 3.5")
+    add("--grid", type=non_negative, default=4, help="side of Figure 3.4's map; 0 for none")
     launch(main, parser)

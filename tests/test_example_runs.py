@@ -76,6 +76,27 @@ def test_a_flag_says_what_the_last_column_is(start):
             start(table=np.column_stack([MEASURES, last])).images(labelled=True)
 
 
+def test_a_flag_is_used_or_refused(start):
+    harness, args = importlib.import_module("harness"), SimpleNamespace(lr=0.0, k=None)
+    harness.fill_in(args, lr=0.1, k=5)
+    assert (args.lr, args.k) == (0, 5)
+    with pytest.raises(ValueError, match="--lr does not apply: it is fixed"):
+        harness.refuse(args, "lr", because="it is fixed")
+    with pytest.raises(ValueError, match="--header does not apply: digits"):
+        start("--no-header").images()
+    with pytest.raises(ValueError, match="--data-dir does not apply"):
+        start("--data-dir", ".", table=PIXELS).images()
+
+
+def test_the_baselines_and_shares_count_right(start):
+    images = start().images()
+    boltzmann, scenes = (importlib.import_module(f"harness.{n}") for n in ("boltzmann", "scenes"))
+    shares = boltzmann.class_shares(images.train[:50], images)
+    assert_allclose(list(shares.values()), np.bincount(images.train_labels[:50], minlength=10) / 50)
+    halves = scenes.Scenes(np.zeros((3, 16)), groups=np.tile([0, 0, 1, 1], (3, 4)))
+    assert scenes.fixed_partition_ami(halves, halves) == pytest.approx(1)
+
+
 def test_raw_columns_are_rescaled_by_the_training_rows(start):
     run = start(table=MEASURES)
     images, scale = run.images(), json.loads(run.path("scale.json").read_text())

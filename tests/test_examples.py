@@ -33,8 +33,8 @@ LESS_THAN = {
     "rnn_tricks": ("plain_accuracy", "combined_accuracy"),
     "search": ("hartmann6_gp_regret", "hartmann6_random_regret"),
     "sfnn": ("test_nll", "deterministic_nll"),
-    "t1t2": ("tuned_loss", "initial_loss"),
-    "tagger": ("untrained_ami", "ami"),
+    "t1t2": ("tuned_error", "initial_error"),
+    "tagger": ("fixed_partition_ami", "ami"),
 }
 
 
@@ -77,6 +77,28 @@ def test_resuming_gives_the_result_of_an_unbroken_run(interruption, tmp_path):
     assert not (broken / "metrics.json").exists()
     assert "--seed 0, not 1" in run("rbm_cd", broken, *flags, "--resume", "--seed", "1").stderr
     assert metrics("rbm_cd", broken, *flags, "--resume") == metrics("rbm_cd", tmp_path, *flags)
+
+
+def test_a_rate_of_zero_learns_nothing_and_an_exact_answer_promises_no_wait(tmp_path):
+    result = run("dbm", tmp_path, "--lr", "0", "--pretrain-epochs", "0", "--epochs", "2")
+    found = json.loads((tmp_path / "metrics.json").read_text())
+    assert found["test_nll"] == pytest.approx(found["independent_nll"], abs=0.1)
+    assert "Estimating" not in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("gsn", "--epochs 2 --score a.npz"),
+        ("gsn_theorem", "--decimal ,"),
+        ("rnn_tricks", "--tricks leak --only plain"),
+        ("tagger", "--labels 10"),
+    ],
+)
+def test_a_flag_that_the_run_cannot_use_is_refused(name, flags, tmp_path):
+    result = run(name, tmp_path / "out", *flags.split())
+    assert result.stderr.startswith(f"error: {flags.split()[0]} does not apply")
+    assert not (tmp_path / "out").exists()
 
 
 def test_a_missing_gpu_ends_in_one_line(tmp_path, monkeypatch):

@@ -1,29 +1,46 @@
-"""What the Boltzmann-machine examples share: flags, a saved first layer, and log Z."""
+"""What the Boltzmann-machine examples share: flags, a saved first layer, scores and pictures."""
 
 import argparse
 from pathlib import Path
 
+import numpy as np
+
 import minigrad as mg
-from harness import positive
 from harness.binary import independent_log_likelihood
+from harness.datasets import Images
+from harness.figures import figure, show_tiles
+from harness.flags import Flags, fill_in, positive
 from minigrad import models
 from minigrad.arrays import HostArray
-from minigrad.models.energy.partition import Estimate
+from minigrad.models.energy.partition import CHEAP_UNITS, Estimate
+
+Machine = models.RBM | models.DBM | models.DBN
 
 
-def add_ais_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--ais-steps", type=positive, default=14500, help="default: 14500")
-    parser.add_argument("--ais-chains", type=positive, default=100, help="default: 100")
-    parser.add_argument("--check-ais", action="store_true", help="print AIS beside an exact log Z")
+def add_machine_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--lr", type=float, help="default: depends on the layers' sizes")
+    add("--k", type=positive, help="Gibbs steps per update (default: 1; 5 for a large deep model)")
+    add("--ais-steps", type=positive, help="default: 14500")
+    add("--ais-chains", type=positive, help="default: 100")
+    add("--check-ais", action="store_true", help="print AIS beside an exact log Z")
+
+
+def add_rbm_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--hidden", type=positive, help="default: 16, or 500 for MNIST-sized rows")
+    add("--method", choices=["cd", "pcd", "tempering"], help="default: pcd; tempering if small")
+    add("--final-k", type=positive, help="let k rise to this during training")
+    add("--gradient", choices=["centred", "enhanced", "plain"], help="default: centred")
+    add("--start", type=Path, metavar="FILE", help="train an earlier rbm.npz further")
+    add_machine_flags(parser)
 
 
 def add_stack_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--hidden", type=positive, nargs="+", metavar="SIZE", help="the hidden layers, upwards")
-    add("--lr", type=float, help="default: depends on the layers' sizes")
-    add("--k", type=positive, help="Gibbs steps per update (default: 1; 5 for a large model)")
     add("--first-layer", type=Path, metavar="FILE", help="start from the rbm.npz of rbm_cd.py")
-    add_ais_flags(parser)
+    add_machine_flags(parser)
 
 
 def load_rbm(path: Path, sizes: list[int]) -> models.RBM:
@@ -33,30 +50,26 @@ def load_rbm(path: Path, sizes: list[int]) -> models.RBM:
     return rbm
 
 
-def log_partition(
-    model: models.RBM | models.DBM | models.DBN, held_out: HostArray, args: argparse.Namespace
-) -> tuple[Estimate, Estimate]:
+def log_partition(model: Machine, held_out: HostArray, args: Flags) -> tuple[Estimate, Estimate]:
     """log Z by AIS and by reverse AIS, which err in opposite directions. Or exactly, twice."""
-
-    def estimate(method: str, start: HostArray | None = None) -> Estimate:
-        result = model.log_partition(
-            method, steps=args.ais_steps, n_chains=args.ais_chains, start=start
-        )
-        print(f"log Z = {result}")
-        return result
-
-    print("Computing log Z. Without a small layer to enumerate, this takes a minute or more.")
-    first = estimate("auto")
-    if first.method == "ais":
-        return first, estimate("reverse_ais", held_out)
-    if args.check_ais:
-        estimate("ais")
-        estimate("reverse_ais", held_out)
-    return first, first
+    top = model.rbms[-1] if isinstance(model, models.DBN) else model
+    exact = model.log_partition("exact") if top.path().enumerable()[0] <= CHEAP_UNITS else None
+    if exact is not None:
+        print(f"log Z = {exact}")
+        if not (args.check_ais or args.ais_steps or args.ais_chains):
+            return exact, exact
+    fill_in(args, ais_steps=14500, ais_chains=100)
+    print(f"Estimating log Z with {args.ais_chains} chains of {args.ais_steps} steps, each way.")
+    forward, reverse = (
+        model.log_partition(method, steps=args.ais_steps, n_chains=args.ais_chains, start=start)
+        for method, start in (("ais", None), ("reverse_ais", held_out))
+    )
+    print(f"log Z = {forward}\nlog Z = {reverse}")
+    return (forward, reverse) if exact is None else (exact, exact)
 
 
 def score_stack(
-    model: models.DBM | models.DBN, train: HostArray, test: HostArray, args: argparse.Namespace
+    model: models.DBM | models.DBN, train: HostArray, test: HostArray, args: Flags
 ) -> dict[str, float]:
     """A deep model's negative log-likelihood and its bound, in nats, beside the baseline's."""
     log_z, reverse_log_z = log_partition(model, test, args)
@@ -69,3 +82,25 @@ def score_stack(
         "log_partition": float(log_z),
         "log_partition_stderr": log_z.stderr,
     }
+
+
+def class_shares(samples: HostArray, images: Images) -> dict[str, float]:
+    """How many samples fall to each class, if each takes that of the nearest training image."""
+    known = np.flatnonzero(images.train_labels >= 0)[:20_000]
+    if not len(known):
+        return {}
+    rows, labels = images.train[known], images.train_labels[known]
+    nearest = labels[((rows**2).sum(axis=1) - 2 * samples @ rows.T).argmin(axis=1)]
+    return {f"share_of_class_{c}": float(np.mean(nearest == c)) for c in np.unique(labels)}
+
+
+def save_filters(path: Path, rbm: models.RBM, bits: HostArray) -> None:
+    """Each hidden unit's weights, and what it says about the image (Berglund 2017, Eq. 3.73)."""
+    order = np.argsort(-bits)
+    shown = order[np.linspace(0, len(order) - 1, min(len(order), 64)).astype(int)]
+    with figure(path, 1, 2, size=(10, 5)) as (left, right):
+        filters, columns = rbm.weight.numpy().T[shown], int(np.ceil(len(shown) ** 0.5))
+        show_tiles(left, filters, "Filters, from most to least informative", columns, signed=True)
+        right.bar(np.arange(len(bits)) + 1, bits[order], width=1)
+        right.set(title="A unit near 0 is useless", xlabel="hidden unit, by rank", ylim=(0, 1))
+        right.set(ylabel="mutual information with the image (bits)")

@@ -44,32 +44,41 @@ def show_tiles(
     columns: int = 10,
     shape: tuple[int, int] | None = None,
     signed: bool = False,
+    coloured: bool = False,
 ) -> None:
     """Draw rows as a grid of images: grey levels in [0, 1], or `signed` weights, each rescaled.
 
-    Without `shape`, a row is folded into a square, padded if it has to be.
+    Without `shape`, a row is folded into a square, padded if it has to be. `coloured` rows have a
+    last axis of red, green and blue.
     """
-    images = np.asarray(images, float).reshape(len(images), -1)
+    images = np.asarray(images, float).reshape(len(images), -1, 3 if coloured else 1)
     if signed:
         images = images / np.maximum(np.abs(images).max(axis=1, keepdims=True), 1e-12)
-    side = math.ceil(math.sqrt(images.shape[1]))
-    height, width = shape or (math.ceil(images.shape[1] / side), side)
-    columns = min(columns, len(images))
-    rows = math.ceil(len(images) / columns)
-    cells = np.full((rows * columns, height * width), np.nan)
-    cells[: len(images), : images.shape[1]] = images
-    cells = cells.reshape(rows, columns, height, width)
-    cells = np.pad(cells, [(0, 0), (0, 0), (0, 1), (0, 1)], constant_values=np.nan)
-    grid = cells.swapaxes(1, 2).reshape(rows * (height + 1), columns * (width + 1))[:-1, :-1]
+    count, size, channels = images.shape
+    side = math.ceil(math.sqrt(size))
+    height, width = shape or (math.ceil(size / side), side)
+    columns = min(columns, count)
+    rows = math.ceil(count / columns)
+    cells = np.full((rows * columns, height * width, channels), np.nan)
+    cells[:count, :size] = images
+    cells = cells.reshape(rows, columns, height, width, channels)
+    cells = np.pad(cells, [(0, 0), (0, 0), (0, 1), (0, 1), (0, 0)], constant_values=np.nan)
+    grid = cells.swapaxes(1, 2).reshape(rows * (height + 1), -1, channels)[:-1, :-1]
+    if coloured:
+        grid = np.nan_to_num(grid, nan=1).clip(0, 1)
     colours = "RdBu_r" if signed else "gray"
     axes.imshow(grid, cmap=colours, vmin=-1 if signed else 0, vmax=1, interpolation="nearest")
     axes.set(title=title, xticks=[], yticks=[])
 
 
-def save_tiles(path: Path, images: Array, title: str, **options: Any) -> None:
+def save_tiles(
+    path: Path, images: Array, title: str, columns: int = 10, signed: bool = False
+) -> None:
     """`show_tiles` as a picture of its own."""
-    with figure(path, size=(6, 6)) as axes:
-        show_tiles(axes, images, title, **options)
+    width = max(6, columns / 2)
+    height = min(width * math.ceil(len(images) / columns) / min(columns, len(images)) + 0.4, 8)
+    with figure(path, size=(width, height)) as axes:
+        show_tiles(axes, images, title, columns, signed=signed)
 
 
 def save_curves(

@@ -50,10 +50,7 @@ def fill_in(args: Flags, **defaults: object) -> None:
 
 
 def refuse(args: Flags, *names: str, because: str) -> None:
-    """Stop if one of these flags was given, since this run has no use for it.
-
-    A flag counts as given unless it is None, so declare a switch with `default=None`.
-    """
+    """Stop if one of these flags is not None, since this run has no use for it."""
     for name in names:
         if getattr(args, name) is not None:
             raise ValueError(f"{spelling(name)} does not apply: {because}")

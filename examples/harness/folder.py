@@ -6,10 +6,17 @@ from pathlib import Path
 
 from harness.flags import Flags, spelling
 from minigrad import optim
+from minigrad.optim.training import Evaluate
 
 # Flags that may differ between a run and its resumption.
 _FREE_FLAGS = {"resume", "out", "epochs", "lr", "device", "data_dir"}
-_FREE_FLAGS |= {"text", "midi", "gaps", "split"}  # these choose what to do with a trained model
+_FREE_FLAGS |= {
+    "text",
+    "midi",
+    "gaps",
+    "split",
+    "effort",
+}  # these choose what to do with a trained model
 
 
 class Folder:
@@ -43,10 +50,15 @@ class Folder:
         self._claim(name)
         return self.root / name
 
-    def training(self, name: str = "model") -> optim.TrainOptions:
+    def training(self, name: str = "model", evaluate: Evaluate | None = None) -> optim.TrainOptions:
         """Arguments for `fit` or `train`: a progress bar, and a checkpoint under that name."""
-        path = self.path(f"{name}.checkpoint.npz")
-        return {"checkpoint": path, "resume": self.resume, "progress": True, "comm": self.comm}
+        return {
+            "checkpoint": self.path(f"{name}.checkpoint.npz"),
+            "resume": self.resume,
+            "progress": True,
+            "comm": self.comm,
+            "evaluate": evaluate,
+        }
 
     def _claim(self, name: str) -> None:
         """Move an earlier run's file of that name aside, unless that run is being resumed."""

@@ -1,12 +1,12 @@
 """The data and pictures of `fill_gaps.py`."""
 
-import argparse
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from harness.figures import figure
+from harness.flags import Flags
 from minigrad import data, models
 from minigrad.arrays import HostArray
 
@@ -32,7 +32,7 @@ def made_up_sentences(count: int) -> str:
     return " ".join(" ".join(words) + "." for words in zip(*columns, strict=True))
 
 
-def read_corpus(args: argparse.Namespace) -> Corpus:
+def read_corpus(args: Flags) -> Corpus:
     """Piano rolls, or text cut 90:5:5, in 96 symbols of which one stands for all rare ones."""
     if args.data:
         paths = [Path(args.data_dir or "", args.data).expanduser()]

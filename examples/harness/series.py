@@ -5,8 +5,10 @@ from pathlib import Path
 import numpy as np
 
 import minigrad as mg
-from harness import Flags, Folder
 from harness.figures import figure
+from harness.flags import Flags, refuse
+from harness.folder import Folder
+from harness.report import Metrics
 from harness.sequences import GAP
 from minigrad import data, models
 from minigrad.arrays import HostArray
@@ -25,10 +27,11 @@ def straight_lines(series: HostArray) -> HostArray:
     return np.stack(columns, axis=1)
 
 
-def fill_series(args: Flags, out: Folder, series: HostArray) -> None:
+def fill_series(args: Flags, out: Folder, series: HostArray) -> Metrics:
     """Train on four fifths, score gaps cut into the rest, and fill the table's own empty cells."""
-    if args.text is not None or args.midi or args.paper:
-        raise ValueError("--text, --midi and --paper are not for a table of numbers")
+    refuse(args, "text", "gaps", "split", "effort", because="the data is a table of numbers")
+    if args.midi or args.paper:
+        raise ValueError("--midi and --paper are not for a table of numbers")
     if len(series) < 20 * GAP:
         raise ValueError(f"{args.data} has {len(series)} rows, but at least {20 * GAP} are needed")
     train, test = np.split(series, [len(series) * 4 // 5])
@@ -72,10 +75,10 @@ def fill_series(args: Flags, out: Folder, series: HostArray) -> None:
         name: (x - test)[hidden] / np.where(scale > 0, scale, 1) for name, x in fillings.items()
     }
     print("Errors are root mean squares, in standard deviations of each column.")
-    return dict(**{f"{name}_error": np.sqrt(np.nanmean(e**2)) for name, e in errors.items()})
+    return {f"{name}_error": np.sqrt(np.nanmean(e**2)) for name, e in errors.items()}
 
 
-def read_series(args: Flags, out: Folder) -> HostArray | None:
+def read_series(args: Flags) -> HostArray | None:
     """The table that --data names, with NaN for its empty cells, or None if it names no table."""
     path = Path(args.data_dir or "", args.data or "")
     if not args.data or not {".csv", ".tsv", ".npy"} & {suffix.lower() for suffix in path.suffixes}:
