@@ -6,33 +6,22 @@ Prints the table of docs/defaults.md. The jobs are in jobs/, and need scikit-lea
 import argparse
 import importlib
 import pkgutil
-import time
 
 import jobs
 import numpy as np
 
-COLUMNS = ["Model", "Data", "Measure", "Ours", "Baseline", "Its score", "Verdict", "Seconds"]
+COLUMNS = ["Model: data", "Measure", "Ours", "Baseline"]
 
 
 def row(job, seeds):
-    """A job's cells. It is level with its baseline if the ranges over the seeds overlap."""
-    start = time.process_time()
     ours, theirs = np.array([job.run(seed) for seed in range(seeds)], float).T
-    seconds = (time.process_time() - start) / seeds
-    if not np.isfinite([ours, theirs]).all():
-        verdict = "**failed**"
-    elif ours.min() <= theirs.max() and theirs.min() <= ours.max():
-        verdict = "level"
-    else:
-        verdict = "better" if (ours[0] > theirs[0]) == job.higher_is_better else "**worse**"
     measure = f"{job.measure} {'↑' if job.higher_is_better else '↓'}"
-    scores = [summary(ours), job.baseline, summary(theirs)]
-    return [job.model, job.data, measure, *scores, verdict, f"{seconds:.0f}"]
+    return [f"{job.model}: {job.data}", measure, summary(ours), f"{job.baseline} {summary(theirs)}"]
 
 
 def summary(scores):
     mean = f"{scores.mean():.2f}".replace("-", "−")
-    return f"{mean} ± {scores.std():.2f}" if scores.std() >= 0.005 else mean
+    return f"{mean}±{scores.std():.2f}" if scores.std() >= 0.005 else mean
 
 
 def main():

@@ -3,7 +3,9 @@
     import minigrad.numpy as np
 
 Lists that hold tensors count as tensors, in `np.array([x, y])` and in every other function.
-`zeros` and its kin can be filled with tracked values. With no tensor about, all is NumPy's own.
+Inside a transform, and while a tensor made with `requires_grad=True` is alive, `zeros` and its kin
+can be filled with tracked values. A model's parameters do not count: in a layer, pass `like=x`.
+With no tensor about, all is NumPy's own.
 """
 
 import functools

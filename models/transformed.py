@@ -41,6 +41,9 @@ class TransformedMLP(Model):
 
     The first `fit` standardises the columns of a raw table. `input_noise` is in the data's units,
     so with it the columns keep their proportions: stretching a quiet one would blow up its noise.
+
+    The gain comes from the larger learning rate that it bears, twice the plain network's or more.
+    It is greatest with large batches and input noise, and slight when memorising a small set.
     """
 
     def __init__(

@@ -75,7 +75,10 @@ def max_norm_(weights: Tensors, max_norm: float, dim: int = 0) -> None:
 
 
 def l1_penalty(weights: Tensors) -> Tensor:
-    """Σ |θ|, to be scaled and added to a loss. It pulls small and large weights equally."""
+    """Σ |θ|, to be scaled and added to a loss. It pulls small and large weights equally.
+
+    Gradient steps on it bring weights near 0, not exactly to it.
+    """
     first, *others = (abs(weight).sum() for weight in _listed(weights))
     return sum(others, first)
 

@@ -94,6 +94,8 @@ def implicit_hypergradient(
 
     Conjugate gradients solve for the row vector, in at most `iterations` products with the Hessian
     H. It is a ValueError if they meet negative curvature, or do not reach `tolerance`.
+
+    Most networks have such curvature unless `damping` is positive.
     """
     if not (damping >= 0 and iterations >= 1 and 0 <= tolerance < 1):
         raise ValueError(
@@ -149,6 +151,10 @@ def unrolled_hypergradient(
 
     The chain rule needs the steps last to first. Only `snapshots` copies of θ and v are kept, and
     one step's graph; the steps in between are run again, with the noise that they first had.
+
+    With 20 snapshots a step runs about three times for up to 2,024 steps, and four for up to
+    12,650; batch normalisation's running averages see each repeat. The terms that Eq. 3.53 drops as
+    O(η²) are included.
     """
     if steps < 1 or snapshots < 0:
         raise ValueError(f"need steps ≥ 1 and snapshots ≥ 0, got {steps} and {snapshots}")

@@ -18,6 +18,9 @@ class Optimizer(mg.Saveable):
 
     `params` is an iterable of tensors, or of dicts that give some `"params"` their own settings.
     `lr_scale` multiplies every group's learning rate; a schedule sets it.
+
+    A parameter with no gradient is skipped. Every 64 steps, float32 running averages under 5·10⁻²⁹
+    are set to 0, before those of dead units turn subnormal and slow.
     """
 
     fixed: ClassVar[dict[str, bool]] = {"maximize": False}  # PyTorch's switches that we lack

@@ -84,6 +84,16 @@ def search(
 
     A trial that raises an exception, or gives no finite number, is recorded and the search goes on.
     A warning at the end says how many did, and why.
+
+    The Gaussian process counts such a trial as the worst so far, and compresses values above the
+    median, so that one diverged run does not flatten the rest. Its cost is cubic in the trials.
+    They depend on `at_once`, but not on the executor. If that fails, its error is raised and the
+    finished trials stay in the checkpoint.
+
+    Resuming gives the result of an unbroken search, and `trials` may be raised, except for a grid.
+    Another method, seed or space is refused, as are other arrays in the objective's closure,
+    globals or `partial`. Its code is not compared, so start a new file after an edit. Run one
+    search at a time on a file.
     """
     if method not in _MOST_TRIALS:
         raise ValueError(f'method must be "grid", "random" or "gp", got {method!r}')

@@ -25,6 +25,14 @@ class Newton(Optimizer):
     The damping λ is never below `damping`. Each step is tried on its batch, with the same noise:
     if the loss rises, the step is undone, and if it falls much less than H predicts, λ grows.
     The solver stops after `iterations` products, or at a relative residual of `tolerance`.
+
+    The printed plain inverse fails on a network, whose H is huge and has negative eigenvalues. Use
+    a damping of 0 for a loss with no noise. Otherwise use batches of thousands and a falling `lr`,
+    since a small batch's curvature fits only that batch.
+
+    The loss runs twice per step, and so do batch normalisation's running averages. There is one
+    parameter group, no preconditioner and no MPI. A GPU always runs all `iterations`, since
+    stopping early would need a transfer.
     """
 
     _caches = ("_pending",)
@@ -106,6 +114,9 @@ class NaturalGradient(Newton):
     """`Newton`, with the model's Fisher matrix in place of H (Berglund 2017, Eq. 3.42).
 
     The loss function returns a pair: the loss, and the logits or means that it was computed from.
+
+    F is then the Gauss-Newton matrix, which is never indefinite. A weight penalty enters g but not
+    F: `damping` stands in for it.
     """
 
     def _loss(self, result: object) -> Tensor:

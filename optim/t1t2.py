@@ -24,6 +24,13 @@ class T1T2(Optimizer):
 
     `validation_loss(*batch)` is the loss with no penalty. It runs with `model` in eval mode, on
     `batch_size` random rows of `validation_data`, the tuple of arrays that is T2.
+
+    For hyperparameters that are logarithms, pass `bounds=(-inf, inf)`.
+
+    It looks one step ahead, and need not converge to the best values. It corrects too much
+    regularisation more reliably than too little, and settles on too much noise while the weights'
+    rate is large. A hyperparameter must act on the loss smoothly; one that gets no gradient is an
+    error. They overfit T2 as weights overfit T1, so report results on a third set.
     """
 
     _settings = ("_model", "_validation", "_weights", "_hyper")

@@ -83,6 +83,19 @@ def train(
 
     Random numbers come from the current generator. Losses stay on the device until an epoch ends.
     If one is not finite, FloatingPointError names the step, and the checkpoint is left as it was.
+
+    The model is left in training mode. A layer in eval mode stays so if none of its parameters is
+    trained, or if it is a single layer, such as a batch norm, whose parent is in training mode.
+
+    On resuming, the optimiser's settings, `epochs`, the schedule, callbacks and frozen layers may
+    change; a schedule stretches over the new total. Other data, batch size, classes, shapes or
+    model settings are refused by name. A checkpoint of format 1 can compare only the classes,
+    shapes, batch size and number of rows, and of the optimiser's settings takes only a given `lr`.
+
+    With `comm`, every rank must load the same tuple of arrays, and the loss must be a mean over
+    rows. Each takes every n-th row and its own noise and batch statistics; a batch with under two
+    rows per rank is not shared out. All take rank 0's state at the start and after each epoch, so
+    `after_step` must do the same on every rank. If one raises, its exit aborts the job.
     """
     if not isinstance(epochs, int | np.integer) or epochs < 0:
         raise ValueError(f"epochs must be a whole number, at least 0, got {epochs!r}")

@@ -1,6 +1,7 @@
 """The package as a whole: what it imports, and that it works once installed."""
 
 import ast
+import re
 import shutil
 import subprocess
 import sys
@@ -102,4 +103,7 @@ def test_an_installed_copy_works_beside_a_users_own_modules(origin, tmp_path):
     run(python, "-E", "-m", "pip", "install", "-q", requirement, f"numpy=={np.__version__}")
     for name in ("models", "optim"):
         (tmp_path / f"{name}.py").write_text("raise SystemExit('the wrong module was imported')")
-    run(python, "-E", "-c", SNIPPET)
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    (program,) = re.findall(r"^```python\n(.*?)^```", readme, re.MULTILINE | re.DOTALL)
+    (tmp_path / "program.py").write_text(program + SNIPPET, encoding="utf-8")
+    run(python, "-E", "program.py")

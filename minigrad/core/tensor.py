@@ -85,7 +85,10 @@ class Tensor(Readable):
         self._array = raw(array)
 
     def edit(self) -> Array:
-        """The raw array, to be changed at once. A graph that holds the old values will object."""
+        """The raw array, to be changed at once. A graph that holds the old values will object.
+
+        Do not keep the array for a later write: that one would go unnoticed.
+        """
         hooks.on_write(self._array)
         return self._array
 

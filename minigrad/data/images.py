@@ -42,6 +42,10 @@ def mnist(split: str = "train", folder: FilePath | None = None) -> Labelled:
     """MNIST's "train" or "test" images (N, 784), float32 in [0, 1], and their int64 labels.
 
     `folder` holds the IDX files, gzipped or not. Without it they are downloaded, once.
+
+    Their names are `train-images-idx3-ubyte`, `train-labels-idx1-ubyte` and the same with `t10k-`;
+    `.idx` may stand for `-idx`. Only downloads are held to a checksum. pooch announces each on
+    stderr, unless you set its logger's level to "WARNING".
     """
     return _idx_set("mnist", split, folder)
 

@@ -35,6 +35,16 @@ def read_array(
     A table's separator, header and decimal mark are recognised. Where they could be read in two
     ways, an error asks for `header` (does the first row hold names?) or `decimal` ("." or ",").
     With `missing`, an empty cell, NA or NaN becomes NaN. Without, it is an error.
+
+    - Read: commas, semicolons, tabs, bars or spaces between cells; quotes; any line ending; a
+      byte-order mark; decimal commas; True and False.
+    - Skipped: one header row, titles above it, blank rows, `#` comments, empty columns at the
+      right, and a first column with an empty name, as pandas and R write their index.
+    - Missing: an empty cell, NaN, NA, N/A, #N/A, `<NA>`, null, None and ?. With `missing`, so is a
+      blank line within a single column.
+    - Asked about: thousands separators, only values like 1,234, and a first row of numbers that may
+      be names, such as 0,1,2 or years. Lines like 0,5 with no header are two columns.
+    - Refused with the line and the value: text among the data, and a row of another length.
     """
     if decimal not in (None, ".", ","):
         raise ValueError(f'decimal must be "." or ",", not {decimal!r}')

@@ -50,6 +50,16 @@ def vmap(f: Function, in_axes: Tree = 0, out_axes: Tree = 0) -> Function:
               Keyword arguments have their rows on axis 0.
     out_axes: where the rows go in the results, in the same way.
 
+    Each row draws its own noise from `minigrad.random`, but all share that of `np.random`. A
+    function with no batching rule is called row by row. What needs one value where each row has its
+    own is a TypeError:
+
+    - `if x > 0`, `float(x)`, `np.asarray(x)`, `x[x > 0]`: use `np.where`, or return the value.
+    - `np.array([a, b])`: use `np.stack`.
+    - `table[i]` or `table += x`, for a plain array that all rows share: use `mg.tensor(table)[i]`,
+      `table = table + x`, or start from `np.zeros_like(x, shape=...)`.
+    - Batch normalisation that updates its running averages: use `.eval()`.
+
         >>> vmap(np.dot, in_axes=(0, None))(np.eye(2), np.array([3.0, 4.0])).tolist()
         [3.0, 4.0]
     """

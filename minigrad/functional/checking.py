@@ -33,6 +33,8 @@ def gradcheck(
     the same way, which covers forward mode too. Noise from `minigrad.random` is held fixed.
 
     `atol` excuses only noise: a difference that other steps confirm counts, however small.
+
+    Choose a point away from kinks.
     """
     if order < 1:
         raise ValueError(f"order must be at least 1, got {order}")

@@ -29,6 +29,13 @@ def checkpoint(f: Function) -> Function:
 
     The backward pass calls `f` again. That call sees the same noise from `minigrad.random`, and its
     writes into tensors, such as batch normalisation's running statistics, are undone.
+
+    Cutting T steps into segments of √T makes the graph's memory grow as √T. `f` may close over
+    parameters, return several values and hold other checkpoints.
+
+    Other side effects happen twice. Noise from `np.random`, a rebound variable or a switch to eval
+    mode makes the second call differ. That is an error on the CPU. On the GPU the values are not
+    compared, since the host would have to wait.
     """
     return Transformed(_checkpointed, f)
 

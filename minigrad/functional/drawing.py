@@ -9,7 +9,10 @@ _MOST_LINES_DRAWN = 2000  # laying out more would hold up a notebook for minutes
 
 
 class Dot(str):
-    """DOT text. A notebook shows it as a picture if Graphviz's `dot` program is installed."""
+    """DOT text. A notebook shows it as a picture if Graphviz's `dot` program is installed.
+
+    A graph of over about 2,000 nodes and edges is shown as text.
+    """
 
     def _repr_svg_(self) -> str | None:
         import shutil

@@ -23,6 +23,11 @@ def jacobian(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Functi
     """All first derivatives, of shape `f(x).shape + x.shape`. It calls `f` once.
 
     For trees, each leaf of the result of `f` is replaced by a tree in the form of `x`.
+
+    The backward pass is batched over the entries of the result, or forward mode over those of `x`
+    if they are far fewer. Either goes in chunks, whose gradients hold at most 2²⁴ numbers, or one
+    row's. An infinite slope stays in its own entry. For a small function that is called often,
+    `jit(jacobian(f))` saves building the graph.
     """
     return Transformed(_jacobian, f, argnums, has_aux)
 

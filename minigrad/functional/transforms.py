@@ -245,6 +245,11 @@ def grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
     `argnums` picks the argument, or a tuple of them. With `has_aux`, `f` returns `(scalar, aux)`
     and the new function returns `(gradient, aux)`.
 
+    A list of numbers is a tree, not a vector. Integers are differentiated as float64. A dataclass
+    is copied field by field, so one that computes attributes in `__post_init__` is refused. No
+    transform touches a `.grad`. A result that depends on a tracked tensor, even one that `f` closes
+    over, is tracked itself, except under `no_grad`.
+
         >>> float(grad(grad(lambda x: x**3))(2))
         12.0
     """
@@ -276,6 +281,8 @@ def jvp(f: Function, x: Tree, v: Tree, has_aux: bool = False) -> Tree:
 
     The pullback u ↦ Jᵀu is linear, so its own pullback, at any u, is v ↦ Jv. Two reverse passes
     therefore give forward mode with no second table of rules.
+
+    So, like reverse mode, it keeps the whole graph in memory.
     """
     trace = Trace(f, x, has_aux)
     tangents = leaves(map_leaves(_direction, trace.x, v))

@@ -25,6 +25,9 @@ def detect_anomaly() -> Iterator[None]:
 
     Run the forward pass inside the `with` block; the backward pass may come later. Every result is
     inspected, so this is slow, and it makes a GPU wait.
+
+    The error names the op and your line that called it. Infinities pass. A NaN is reported even if
+    a later `where` would have dropped it.
     """
     with _watching(""):
         yield

@@ -57,6 +57,8 @@ def scaled_dot_product_attention(
     `scale` is 1/√E by default. `attn_mask` broadcasts to (..., L, S): floats are added, and True
     marks a key that a query *may* see. A query that sees none gives zeros. With `enable_gqa`,
     each head of K and V, on axis −3, serves several of Q's.
+
+    Memory grows as L × S.
     """
     if enable_gqa:
         key, value = (np.repeat(x, query.shape[-3] // x.shape[-3], axis=-3) for x in (key, value))

@@ -110,6 +110,10 @@ def conv2d(
 
     H′ = ⌊(H + 2·padding − dilation·(KH − 1) − 1) / stride⌋ + 1. `padding` may also be "same" or
     "valid". As in Eq. 2.21 and in PyTorch, the kernel is not flipped.
+
+    The batch axis may be left out. The result is a view of memory that holds the batch last, the
+    order in which NumPy runs these layers fastest. Arithmetic with a large array in another order
+    is slower.
     """
     x = as_batch(input, 2, "conv2d")
     _check_filters(x, weight, bias, groups, transposed=False)

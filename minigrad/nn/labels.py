@@ -27,6 +27,8 @@ def deferred_checks() -> Iterator[None]:
 
     The device keeps their running extremes meanwhile. `optim.train` runs each epoch in such a
     block, so a bad label raises its ValueError before that epoch is saved.
+
+    The model in memory has taken the epoch's steps by then.
     """
     seen: _Extremes = {}
     token = _deferred.set(seen)

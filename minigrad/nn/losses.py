@@ -128,6 +128,9 @@ def cross_entropy(
     `target` holds labels, without the axis C, or probabilities, with it. `weight` scales each
     class, and the mean over labels then divides by their total weight. A logit of −∞ masks its
     class. A label out of range, other than `ignore_index`, is an error: see `deferred_checks`.
+
+    The gradient takes a float32 probability under 5·10⁻²⁹ as 0, which keeps slow subnormals out of
+    the backward pass.
     """
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"label_smoothing must lie in [0, 1], got {label_smoothing}")

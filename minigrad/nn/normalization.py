@@ -140,6 +140,8 @@ class BatchNorm1d(_BatchNorm):
 
     Eval mode uses running averages of the mean and the unbiased variance. They move by `momentum`
     at each training batch, or are plain averages if that is None (Ioffe and Szegedy 2015).
+
+    Training on one value per channel is an error, so do not leave a last batch of one row.
     """
 
     _layouts = ("NC", "NCL")

@@ -86,6 +86,8 @@ def max_pool2d(
     """The largest value in each window of images (N, C, H, W). By default windows do not overlap.
 
     With `ceil_mode`, windows that hang over the bottom or right edge are kept.
+
+    At a tie the first pixel gets the whole gradient, where `np.max` would share it.
     """
     x = _float_images(input, "max_pool2d")
     stride = kernel_size if stride is None else stride

@@ -1,4 +1,10 @@
-"""Recurrent layers, which run a cell along whole sequences (Berglund 2017, Eqs. 2.37 to 2.40)."""
+"""Recurrent layers, which run a cell along whole sequences (Berglund 2017, Eqs. 2.37 to 2.40).
+
+In place of packed sequences they take `lengths`. Padding then affects nothing, its outputs are 0,
+and the last state is that of a sequence's last real step. A layer is one node of the graph for each
+direction. On its way back, a float32 gradient below 5·10⁻²⁹ is set to 0, before it turns subnormal
+and slow.
+"""
 
 from typing import cast
 

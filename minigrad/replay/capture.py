@@ -2,6 +2,9 @@
 
 Only the program's own kernels are captured. They neither allocate nor transfer, and all that varies
 reaches them through fixed arrays. CuPy's calls and the host's checks run between the graphs.
+
+CuPy refuses cuBLAS during a capture, so matrix products become plain loops in the kernels, which
+will be slower for large matrices. That is why capture is off by default.
 """
 
 import itertools

@@ -29,7 +29,22 @@ _one_at_a_time = threading.RLock()  # recording puts stand-ins where another thr
 
 
 class Jitted(Generic[Parameters, Result]):
-    """A function that `jit` returns. Printing it shows the program that it replayed last."""
+    """A function that `jit` returns. Printing it shows the program that it replayed last.
+
+    A replay gives the plain call's results to rounding, in arrays that are the caller's, but not
+    NumPy's warnings. First it looks at the arguments and at all that `f` can reach:
+
+    - New values in an array change nothing: the program reads that memory.
+    - The arithmetic on a number that keeps changing, such as a learning rate, is replayed too. Each
+      side of a branch on it has its own recording. `math.cos(t)` would need one for each t, so use
+      NumPy's functions.
+    - A new shape, dtype, training mode or other attribute means a new recording. The last 12 are
+      kept. After the first dozen, at most one call in 50 is recorded, and the rest run plainly.
+
+    While it is recorded, `f` sees stand-ins: test them by `isinstance`, not by `type`. Inside
+    `vmap`, `detect_anomaly` or another recording the call is plain. `replays` counts the replays,
+    and `obstacle` says why the last call was none.
+    """
 
     def __init__(self, f: Callable[Parameters, Result], strict: bool, capture: bool = False):
         functools.update_wrapper(self, f, updated=())

@@ -1,4 +1,27 @@
-"""Values as JSON and a list of arrays, and back. `docs/file-format.md` has the table."""
+"""Values as JSON and a list of arrays, and back.
+
+The file is an uncompressed .npz archive. Its member `minigrad` holds the JSON header `{"format": 2,
+"value": …}` as bytes, and the members `0`, `1`, … hold arrays. Python's numbers, with NaN and
+Infinity, text, booleans and null stand for themselves. The entries from "list" down also have an
+"id".
+
+- One met before: `{"same": id}`.
+- NumPy's number, dtype and type: `{"number": "cdcccc3d", "dtype": "<f4"}`, `{"dtype": "<f4"}` and
+  `{"type": "numpy.float32"}`.
+- `{"tuple": [...]}` and `{"list": [...]}`; likewise set, frozenset, deque, range, slice, complex,
+  bytes and path, by their parts.
+- NumPy's generator: `{"generator": {...}}`, the state of its PCG64.
+- `{"dict": [[key, value], ...], "kind": "dict", "factory": []}`.
+- `{"array": "0", "host": true}`. One that was on a GPU goes to the loading device. A CPU array
+  within another has the other's entry, with `"view": [shape, offset, strides]` in bytes.
+- `{"tensor": array, "requires_grad": false, "grad": null}`, or with the key "parameter".
+- An object: `{"class": "minigrad.nn.Linear", "state": {...}}`, with a "value" if it is a tuple or a
+  float.
+- `{"class": "palette.Colour", "member": "RED"}` and `{"function": "numpy.tanh"}`.
+
+Built-in classes are named `minigrad.<part>.<Class>`, wherever their source lies in that part. A
+user's are `<module>.<Class>`, and are still found after a move if the class name is unique.
+"""
 
 import enum
 from collections import Counter, OrderedDict, defaultdict, deque

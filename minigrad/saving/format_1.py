@@ -1,4 +1,11 @@
-"""Reading format 1, in which an object is its constructor's arguments and public attributes."""
+"""Reading format 1, in which an object is its constructor's arguments and public attributes.
+
+An object is `{"class", "id", "args", "kwargs", "state"}`. Lists stand for themselves, and a tensor
+names its member directly. `read` calls the constructor, passes the stored attributes through the
+class's `_from_format_1`, and sets them. The constructors may make at most 8 times as many entries
+as the file holds, plus 100,000. A warning names any layer with a `_private` name, whose weights
+such a file lacks.
+"""
 
 import importlib
 import inspect

@@ -1,4 +1,4 @@
-"""Saving and loading. `docs/file-format.md` describes the file.
+"""Saving and loading. `encoding.py` describes the file.
 
 A file is an `.npz` archive: the arrays, and a JSON header that says how they fit together.
 """
@@ -59,6 +59,14 @@ def save(value: object, path: PathLike | IO[bytes]) -> None:
     Objects saved in one call stay connected: `{"net": net, "optimizer": optimizer}` loads as an
     optimiser of the loaded net. What a file cannot hold is refused by name before any writing. A
     failed or killed save leaves an earlier file as it was.
+
+    A file holds numbers, text, bytes, None, paths, ranges, slices, dtypes and NumPy's default
+    generator; arrays, and tensors with their `.grad`; the standard containers; `Saveable` objects,
+    dataclasses, named tuples, enums and `SimpleNamespace`. By name it holds NumPy's ufuncs,
+    minigrad's functions, and top-level functions from the module of a `Saveable` class that comes
+    earlier in the file.
+
+    A killed save can leave a hidden `.<name>.<random>.partial` file, which is safe to delete.
     """
     _check_place(path, "write")
     import zipfile

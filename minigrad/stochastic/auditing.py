@@ -126,6 +126,10 @@ def network_audit(
 
     against: with `log`, what counts as the truth: the gradient of the "expectation",
              log E exp f, or of the mean M-sample "criterion", E log (1/M) Σ exp f.
+
+    A sampled audit misses an outcome that is too rare to occur in `runs` draws, as at a saturated
+    unit. A generator of your own cannot be scripted, and is noticed only if repeated runs differ.
+    Make the parameters float64 to see a bias of 10⁻¹⁵ and not 10⁻⁷.
     """
     parameters, chosen = list(parameters), get_estimator(estimator)
     objective = objective_for(chosen, network, n_samples, log, categorical)

@@ -12,7 +12,14 @@ from minigrad.stochastic.objective import Objective
 
 
 class Estimator(Saveable):
-    """A way to estimate the gradient of an expectation. A subclass writes `estimate`."""
+    """A way to estimate the gradient of an expectation. A subclass writes `estimate`.
+
+    In it, `objective.run()` gives a trace, with `(units, h)` for each of its `layers` and f as its
+    `values`. `objective.terms(values)` is the criterion, and `units.spread` gives such a signal the
+    shape of h. `objective.result(trace, estimates)` attaches an estimate for each layer's logits.
+    For an exact audit, draw by `units.sample()`, or by `bernoulli` or `categorical` of the current
+    generator. `Reinforce` is a short example.
+    """
 
     min_samples = 1  # it also is the default number of samples
     why_several = "it compares each sample with the others"  # shown if there are too few

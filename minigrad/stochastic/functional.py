@@ -124,6 +124,10 @@ def network_expectation(
     `network(draw)` calls `draw(logits)` to get each layer's states, and returns f. For two layers,
     that is `lambda draw: f(draw(second(draw(first(x)))))`. The first draw adds the axis of the M
     samples, so all that comes before it is computed once. An estimator may call `network` again.
+
+    The layers are all binary or all categorical: to mix them, nest two calls. Only "exact" has true
+    higher derivatives. A backward rule's are those of the rule at a fixed sample, and the others
+    raise an error.
     """
     chosen = get_estimator(estimator)
     if isinstance(estimator, str) and isinstance(chosen, scores.Reinforce) and chosen.baseline:

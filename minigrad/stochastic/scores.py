@@ -126,6 +126,10 @@ class ImportanceWeighted(ScoreFunction):
     centred one (Eq. 3.105). It changes only the variance. The dissertation calls both unbiased, but
     this is self-normalised importance sampling: the mean reaches the gradient of log E exp f only
     as M → ∞, and it is not the gradient of the M-sample criterion either.
+
+    For one unit with a = 0.3, P(y | h = 0) = 0.1 and P(y | h = 1) = 0.7, the true gradient is
+    0.3299. At M = 1, 2, 4 and 8 the mean is 0, 0.1833, 0.2801 and 0.3115, and the criterion's
+    gradient 0.4757, 0.4456, 0.3884 and 0.3557.
     """
 
     min_samples = 2

@@ -55,6 +55,14 @@ class DenoisingChain(Model):
     P(x | x̃) is factorial: Bernoulli with mean σ(a), or Gaussian with mean a and a learned standard
     deviation per column, where a is the network's output. The network sees real-valued columns
     rescaled; the chain, the loss and all results are in the data's units.
+
+    Weights are tied, so the scale of real-valued data matters. With the default noise the network
+    sees standardised columns. With a `corruption` of yours it sees them centred, and rescaled only
+    as far as to a standard deviation between ¼ and 16.
+
+    With the default noise, imputation on a thin curved manifold is worse than by nearest
+    neighbours, and the spread of Gaussian samples can be off by a third where columns are nearly
+    collinear. Missing entries are taken to be missing at random.
     """
 
     starts_at_zero = "visible_bias"
@@ -161,6 +169,9 @@ class DenoisingChain(Model):
 
         A Bernoulli output takes rows in [0, 1]; grey levels need not be binarised. NaN marks a
         missing entry. Each step draws those from the model and scores the others: stochastic EM.
+
+        By default there are at least 20 epochs and 3,000 updates, at a rate of 3 over the largest
+        fan-in, kept between 0.003 and 0.03.
         """
         rows = self._visible(data, missing=True)
         holes = devices.asarray(np.isnan(rows).sum(axis=0), "cpu")

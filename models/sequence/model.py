@@ -26,6 +26,11 @@ class SequenceModel(Model):
     "bernoulli" it is a (T, n_visible) roll of zeros and ones, and with "gaussian" a (T, n_visible)
     series of real numbers in any units. Sequences may differ in length. Calling the model on
     vectors x (T, B, n_visible) gives the logits of every step.
+
+    A real-valued step has one mode, and its channels depend on each other linearly, through up to 8
+    factors. It needs `shortcut`. Networks for symbols and rolls read a missing value as its
+    average, except where NADE's token marks a whole step. Before a loop of your own, call
+    `initialize`.
     """
 
     strategies: ClassVar[dict[str, type[Strategy]]]  # the first is the default
@@ -126,6 +131,9 @@ class SequenceModel(Model):
         With `means`, by its conditional mean: for symbols, their probabilities (T, n_visible).
         NaN may mark a whole step or single channels. Each sees at least `context` steps on both
         sides. `n_samples` counts chains or particles, for the models that need them.
+
+        A long series is filled in overlapping stretches, so the cost is linear. `OneWayRNN` uses a
+        particle filter, which weighs the next `context` / 4 steps.
         """
         check_counts(n_samples=n_samples, sweeps=sweeps, context=context)
         if getattr(data, "ndim", 0) > 2 or (isinstance(data, list) and np.ndim(data[:1]) > 2):

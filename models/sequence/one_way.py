@@ -88,6 +88,8 @@ class BayesianMCMC(OneWay):
     """Gibbs sampling in the one-way model: P(x_t = a | rest) ∝ Π_{τ ≥ t} P(x_τ | x_{<τ}, x_t = a).
 
     Every update tries every symbol a and reads on from there, which is why it is costly.
+
+    An update costs up to (the gap + `lookahead`) × the size of the alphabet steps of the cell.
     """
 
     fill, score = Sweeping.fill, Sweeping.score

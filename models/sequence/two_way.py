@@ -116,6 +116,10 @@ class BidirectionalRNN(RecurrentModel):
 
     The output at t reads the forward state at t − 1 and the backward state at t + 1, of `n_hidden`
     units each. See `SequenceModel` for the data and methods, and `NetworkOptions` for the options.
+
+    Its conditionals need not belong to any one joint distribution. Its chain has a stationary one
+    all the same, which depends on the order of the sweep. Changing one step at a time, it moves
+    slowly between words or chords.
     """
 
     strategies: ClassVar[dict[str, type[Strategy]]] = {"gsn": GSN}
@@ -140,6 +144,8 @@ class BidirectionalNADE(BidirectionalRNN):
     In training, a stretch of `gap` steps in every `spacing` has a random number of them marked
     missing. Longer gaps are new to the model: to sample whole sequences, make both as long as the
     training windows. The loss is taken at all steps, or if `masked` at the missing ones only.
+
+    Filling costs the square of the span, so `OneWayRNN` is the model for long samples.
     """
 
     strategies: ClassVar[dict[str, type[Strategy]]] = {"nade": NADE}

@@ -10,6 +10,9 @@ lies below that is replaced:
     solvers.py     cuSOLVER, Thrust's sorts and convolution by cuFFT, by NumPy
 
 All of it leans on CuPy's internals, so a new release of CuPy may need a change here.
+
+CUB is off, and a CUDA graph is a list of launches. Compiled kernels stay in build/nocard, or in
+$NOCARD_CACHE.
 """
 
 import os

@@ -171,6 +171,6 @@ def test_every_op_has_a_row():
 
 
 def test_the_manual_lists_every_op():
-    manual = (Path(__file__).parents[2] / "docs/operations.md").read_text(encoding="utf-8")
+    manual = (Path(__file__).parents[2] / "docs/api/operations.md").read_text(encoding="utf-8")
     listed = set(re.findall(r"`(?:mg)?\.?(\w+)`", manual)) | {"getitem"}
     assert {row.function.__name__ for row in ROWS.values()} - listed == set()
