@@ -115,9 +115,8 @@ def main(args: Flags, out: Folder) -> Metrics:
     metrics = {}
 
     def score(prefix: str, centres: Array, binary: bool = False) -> None:
-        centres, tuning, test = (
-            x > 0.5 if binary else x for x in (centres, validation, images.test)
-        )
+        rounded = np.round if binary else np.asarray
+        centres, tuning, test = rounded(centres), rounded(validation), rounded(images.test)
         bandwidth = models.parzen_bandwidth(centres, tuning)
         values = models.parzen_log_likelihood(centres, test, bandwidth)
         metrics[f"{prefix}parzen"] = values.mean()

@@ -10,7 +10,7 @@ Regularisation helps only a network that overfits, so of a large set T1 takes 4,
 
 import itertools
 import time
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -51,7 +51,9 @@ class NoisyNet(nn.Module):
         self.knobs = [mg.tensor(value, np.float32) for value in values]
 
     def noise_and_penalty(self) -> list[mg.Tensor]:
-        return self.knobs if self.published else [mg.exp(knob) for knob in self.knobs]
+        return (
+            self.knobs if self.published else [cast(mg.Tensor, np.exp(knob)) for knob in self.knobs]
+        )
 
     def forward(self, x: Array) -> Array:
         x, (noise, _) = self.as_input(x), self.noise_and_penalty()
@@ -147,7 +149,7 @@ def main(args: Flags, out: Folder) -> Metrics:
         penalty = np.exp(rng.uniform(np.log(PENALTIES[0]), np.log(PENALTIES[1]), depth))
         initial.append(train(f"initial-{start}", noise, penalty))
         tuning.append(train(f"t1t2-{start}", noise, penalty, tune=True))
-        tuned.append(train(f"tuned-{start}", *tuning[-1].end))
+        tuned.append(train(f"tuned-{start}", tuning[-1].end[0], tuning[-1].end[1]))
     plain = train("plain", [1e-12], [1e-12])
     before, during, after = (
         np.array([run[:3] for run in runs]).T for runs in (initial, tuning, tuned)

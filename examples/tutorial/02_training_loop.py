@@ -18,19 +18,23 @@ x = rng.uniform(-3, 3, (1000, 1))
 y = np.sin(2 * x) + 0.1 * rng.normal(size=x.shape)
 
 # A layer is a `Module`. Set its parameters and inner layers as attributes, and write `forward` in
-# NumPy. There is no backward pass to write, and `parameters()`, `mg.save` and `.to("gpu")` find
-# the attributes by themselves. `as_input` gives a plain array the layer's dtype and device.
+# NumPy. `parameters()`, `.to("gpu")`, `mg.save` and `mg.load` find the attributes by themselves.
+# `as_input` gives a plain array the layer's dtype and device. Draw from `mg.random`, which gives
+# float32 on the right device. `self.training` is true until you call `net.eval()`.
 
 
 class Bumps(nn.Module):
-    """exp(−(xWᵀ + b)²), times a learned height for each unit."""
+    """exp(−(xWᵀ + b)²) times a learned height, with a little noise inside during training."""
 
     def __init__(self, n_in, n_out):
         self.linear = nn.Linear(n_in, n_out)
-        self.height = nn.Parameter(mg.ones(n_out))
+        self.height = nn.Parameter(1 + 0.1 * mg.random.normal((n_out,)))
 
     def forward(self, x):
-        return self.height * np.exp(-(self.linear(self.as_input(x)) ** 2))
+        a = self.linear(self.as_input(x))
+        if self.training:
+            a = a + 0.01 * mg.random.normal(a.shape)
+        return self.height * np.exp(-(a**2))
 
 
 net = nn.Sequential(Bumps(1, 24), nn.Linear(24, 1))
@@ -53,13 +57,13 @@ for step in range(steps):
     batch = rng.integers(len(x), size=50)
     optimizer.zero_grad()
     nn.mse_loss(net(x[batch]), y[batch]).backward()
-    optimizer.lr_scale = 1 - step / steps  # shorter steps average out the batches' noise
+    optimizer.lr_scale = 1 - step / steps  # a factor on lr: short steps average out noise
     optimizer.step()
 
 # The fit is nearer to the true curve than the data is, whose noise is 0.1.
 
 grid = np.linspace(-3, 3, 200)[:, None]
-fit, exact = net(grid).numpy(), np.sin(2 * grid)
+fit, exact = net.eval()(grid).numpy(), np.sin(2 * grid)
 distance = np.sqrt(np.mean((fit - exact) ** 2))
 print("distance from the true curve:", distance)
 assert distance < 0.05

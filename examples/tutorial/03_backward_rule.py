@@ -20,10 +20,11 @@ def smooth_abs(a, width):
     return np.sqrt(a * a + width * width)
 
 
-# Each argument gets a rule. It takes g, the gradient for the result, then the result and the
-# arguments, and gives the gradient for its own argument. The engine sums that back to the shape of
-# an argument that was broadcast. Write rules in `np.*` calls, with no `if` on values and no writes
-# into arguments. Then they can be differentiated too, and run on the GPU.
+# Each argument that needs a gradient gets a rule, or vector-Jacobian product: `.vjp` for the first,
+# `.vjp(1)` for the second. Pass those by position. A rule takes g, the gradient for the result, the
+# result, and then all of the op's arguments, options and their defaults included. The engine undoes
+# broadcasting. Write rules in `np.*` calls, with no `if` on values and no writes into arguments.
+# Then they can be differentiated too, and run on the GPU.
 
 
 @smooth_abs.vjp
@@ -37,7 +38,7 @@ def _(g, out, a, width):
 
 
 # `gradcheck` compares the rules with finite differences, up to the given order, and raises an
-# `AssertionError` if they differ. Hypothesis chooses the inputs, with a taste for awkward ones.
+# `AssertionError` if they differ. Fix keyword options with a lambda. Hypothesis chooses the inputs.
 
 inputs = arrays(float, st.integers(1, 4), elements=st.floats(-5, 5))
 repeatable = settings(derandomize=True, database=None, deadline=None, max_examples=50)

@@ -33,7 +33,8 @@ def log_likelihood():
 
 
 # The gradient of −log P(v) is that of F(v), minus its mean over the model's own samples (Eq. 3.70).
-# Contrastive divergence makes do with the ends of k Gibbs steps from the data (Eqs. 3.71, 3.72).
+# Contrastive divergence makes do with k Gibbs steps from the data: each draws h given v, and then
+# v given h (Eqs. 3.71 and 3.72).
 
 
 def gibbs(v, k):

@@ -27,7 +27,8 @@ for name, estimate in estimates.items():
     deviation = np.sqrt((chances * (estimate - mean) ** 2).sum(axis=0))
     plt.plot(a, mean, label=name)
     plt.fill_between(a, mean - deviation, mean + deviation, alpha=0.2)
-    # `audit` does the same sums for any estimator, by running it once on every outcome.
+    # `audit` does the same sums for any estimator, by running it once on every outcome. Its
+    # angle is that between the estimator's mean and the true gradient.
     report = stochastic.audit(f, [a[20]], name)
     assert np.allclose([report.mean[0], report.variance[0]], [mean[20], deviation[20] ** 2])
     print(f"{name} at a = −2: {report}")
@@ -37,7 +38,8 @@ for name, estimate in estimates.items():
 #
 # To add an estimator, subclass one of two. A `ScoreFunction` gives what multiplies each sample's
 # h − p, from the `values` of f, which have the M samples on their first axis. A `BackwardRule`
-# gives the gradient for a, from g = f′(h), the sample h and its mean p.
+# gives the gradient for a, from g = f′(h), the sample h and its mean p. Most can ignore their last
+# argument: `objective.n_samples` is M, and `units.logits` is a.
 
 
 class MeanBaseline(stochastic.ScoreFunction):
@@ -52,8 +54,9 @@ class Halfway(stochastic.BackwardRule):
         return abs(h - p) / 2 * g
 
 
-# A baseline that includes a sample's own value shrinks the mean by (M − 1)/M. `Halfway` averages
-# f′ at 0 and at 1, which is exact for a quadratic f. The audit shows both.
+# Subtracting a baseline from f lowers the variance, but one that includes a sample's own value
+# shrinks the mean by (M − 1)/M. `Halfway` has the mean σ′(a)·(f′(0) + f′(1))/2, since |h − p| is
+# the chance of the other outcome. That is exact for a quadratic f. The audit shows both.
 
 logits = mg.tensor([0.3, -1.0], requires_grad=True)
 report = stochastic.audit(f, logits, MeanBaseline(), n_samples=4)
@@ -61,9 +64,10 @@ assert report.exact and np.allclose(report.mean, 3 / 4 * report.gradient)
 assert np.allclose(stochastic.audit(f, logits, Halfway()).bias, 0)
 
 # In training, `expectation` estimates E f for each row, with the estimator's gradient. A rule can
-# also be a layer, `stochastic.Bernoulli(Halfway())`, and `models.SFNN` takes either kind.
+# also be a layer, `stochastic.Bernoulli(Halfway())`, which samples in evaluation too.
+# `models.SFNN([32, 8, 32], estimator=...)` is a whole network, and takes either kind.
 
-stochastic.expectation(f, logits, MeanBaseline(), n_samples=4).backward()
+stochastic.expectation(f, logits, MeanBaseline(), n_samples=4).mean().backward()
 assert logits.grad.shape == (2,)
 
 plt.plot(a, exact, "k--", label="the true gradient")

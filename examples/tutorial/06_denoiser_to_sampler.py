@@ -1,7 +1,8 @@
 """From a denoiser to a sampler
 
 Corrupt the data, and learn P(x | x̃), the distribution of the clean value given the corrupted one.
-Then corrupt and denoise in turn. That chain samples the data (Bengio's GSN talk, 2013, Theorem 1).
+Then corrupt and denoise in turn. That chain samples the data. This is Theorem 1 of Bengio's talk
+on generative stochastic networks, or GSNs (2013).
 """
 
 import matplotlib.pyplot as plt

@@ -40,8 +40,8 @@ for step in range(1500):
     optimizer.lr_scale = 1 - step / 1500
     optimizer.step()
 
-# With only a denoising cost, the top layer has learned Bayes's classifier. One label for each
-# cluster would be enough to name its units, and that is why a Ladder needs so few.
+# With only a denoising cost, the top layer has learned P(cluster | z̃), as Bayes's rule gives it.
+# One label for each cluster would be enough to name its units. That is why a Ladder needs so few.
 
 grid, variance = np.linspace(-4, 4, 200)[:, None], spread**2 + noise**2
 posterior = mg.softmax(-((grid - centres) ** 2) / (2 * variance))
@@ -54,7 +54,8 @@ assert abs(denoised[:, 0] - best).max() < 0.05 and abs(cluster - posterior).max(
 # Tagger asks "which cluster?" of every pixel of one image, where the clusters are its objects. Each
 # group has a guess z at the pixels, and a mask m of those that it claims. The hint L(m) says which
 # group explains a pixel best, and δz = m·(x̃ − z) which way to move z (Eqs. 2.34 and 2.35). Follow
-# them by a fixed rule, on an image of two flat objects, and you have EM. Tagger learns the rule.
+# them by a fixed rule, with m = L(m), and you have expectation-maximisation. Here it splits an
+# image of two flat objects. Tagger learns the rule instead.
 
 objects = np.arange(400) < 150
 image = np.where(objects, 0.2, 0.8) + 0.05 * rng.normal(size=400)

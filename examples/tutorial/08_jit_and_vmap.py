@@ -21,7 +21,7 @@ def loss(w, x, y):
 
 # `jit` runs a function once on stand-ins that write down each call. What is left is a list of NumPy
 # calls on fixed buffers. There are no tensors, no graph, and nothing that went unread, such as the
-# loss's own value. Later calls replay that list.
+# loss's own value. Later calls replay that list, with fresh draws if its noise is from `mg.random`.
 
 
 @mg.jit
