@@ -66,9 +66,8 @@ def size_of(model: mg.nn.Module) -> int:
 def train(model: Any, sequences: list[HostArray], valid: list[HostArray], **options: Any) -> None:
     """Keep the epoch with the best validation loss, since a small set is soon memorised."""
     best = optim.EarlyStopping(model, patience=4)
-    model.fit(
-        sequences, evaluate=lambda: {"validation_loss": model.loss(valid)}, stop=best, **options
-    )
+    options["evaluate"] = lambda: {"validation_loss": model.loss(valid)}
+    model.fit(sequences, stop=best, **options)
     if model.history:  # the one-gram model only counts
         best.restore_best()
 

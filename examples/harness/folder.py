@@ -10,13 +10,7 @@ from minigrad.optim.training import Evaluate
 
 # Flags that may differ between a run and its resumption.
 _FREE_FLAGS = {"resume", "out", "epochs", "lr", "device", "data_dir"}
-_FREE_FLAGS |= {
-    "text",
-    "midi",
-    "gaps",
-    "split",
-    "effort",
-}  # these choose what to do with a trained model
+_FREE_FLAGS |= {"text", "midi", "gaps", "split", "effort"}  # what to do with a trained model
 
 
 class Folder:
