@@ -9,8 +9,8 @@ examples/tutorial/04_rbm.py writes the training out from the equations.
 import minigrad as mg
 from harness import Flags, Folder, Metrics, fill_in, flags, launch, load_images
 from harness.binary import binarize, independent_log_likelihood
-from harness.boltzmann import add_rbm_flags, class_shares, load_rbm, log_partition, save_filters
-from harness.figures import save_curves, save_tiles
+from harness.boltzmann import add_rbm_flags, load_rbm, log_partition, save_filters, save_samples
+from harness.figures import save_curves
 from minigrad import models
 
 
@@ -52,8 +52,8 @@ def main(args: Flags, out: Folder) -> Metrics:
     # The result
     log_z, reverse_log_z = log_partition(rbm, test, args)
     baseline = independent_log_likelihood(images.train, test)
-    samples, bits = rbm.sample(500, means=True), rbm.mutual_information(test)
-    save_tiles(out.path("samples.png"), samples[:100], "Samples of the RBM", columns=20)
+    shares = save_samples(out.path("samples.png"), rbm.sample(500, means=True), images)
+    bits = rbm.mutual_information(test)
     save_filters(out.path("filters.png"), rbm, bits)
     save_curves(
         out.path("learning_curve.png"),
@@ -69,7 +69,7 @@ def main(args: Flags, out: Folder) -> Metrics:
         "log_partition_stderr": log_z.stderr,
         "log_partition_method": log_z.method,
         "useless_hidden_units": (bits < 0.01).sum(),
-        **class_shares(samples, images),
+        **shares,
     }
 
 

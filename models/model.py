@@ -241,8 +241,9 @@ class Model(nn.Module):
     def _report(self, compute: Callable[..., Array], *arrays: Array, rows: int = 1000) -> HostArray:
         """`compute` on so many rows at a time, with no graph, as one NumPy array."""
         with self._inference():
+            # Copied, since BLAS may round differently for another layout of the same numbers.
             parts = [
-                compute(*[array[start : start + rows] for array in arrays])
+                compute(*[array[start : start + rows].copy() for array in arrays])
                 for start in range(0, len(arrays[0]), rows)
             ]
         return np.concatenate([devices.asarray(mg.raw(part), "cpu") for part in parts])

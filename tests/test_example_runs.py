@@ -88,10 +88,10 @@ def test_a_flag_is_used_or_refused(start):
         start("--data-dir", ".", table=PIXELS).images()
 
 
-def test_the_baselines_and_shares_count_right(start):
+def test_the_baselines_and_shares_count_right(start, tmp_path):
     images = start().images()
     boltzmann, scenes = (importlib.import_module(f"harness.{n}") for n in ("boltzmann", "scenes"))
-    shares = boltzmann.class_shares(images.train[:50], images)
+    shares = boltzmann.save_samples(tmp_path / "samples.png", images.train[:50], images)
     assert_allclose(list(shares.values()), np.bincount(images.train_labels[:50], minlength=10) / 50)
     halves = scenes.Scenes(np.zeros((3, 16)), groups=np.tile([0, 0, 1, 1], (3, 4)))
     assert scenes.fixed_partition_ami(halves, halves) == pytest.approx(1)

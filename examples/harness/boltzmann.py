@@ -8,7 +8,7 @@ import numpy as np
 import minigrad as mg
 from harness.binary import independent_log_likelihood
 from harness.datasets import Images
-from harness.figures import figure, show_tiles
+from harness.figures import figure, save_tiles, show_tiles
 from harness.flags import Flags, fill_in, positive
 from minigrad import models
 from minigrad.arrays import HostArray
@@ -84,14 +84,19 @@ def score_stack(
     }
 
 
-def class_shares(samples: HostArray, images: Images) -> dict[str, float]:
-    """How many samples fall to each class, if each takes that of the nearest training image."""
-    known = np.flatnonzero(images.train_labels >= 0)[:20_000]
-    if not len(known):
-        return {}
-    rows, labels = images.train[known], images.train_labels[known]
-    nearest = labels[((rows**2).sum(axis=1) - 2 * samples @ rows.T).argmin(axis=1)]
-    return {f"share_of_class_{c}": float(np.mean(nearest == c)) for c in np.unique(labels)}
+def save_samples(path: Path, samples: HostArray, images: Images) -> dict[str, float]:
+    """Draw every fifth sample, by class, and return each class's share of them all.
+
+    A sample takes the class of the nearest training image.
+    """
+    title, shares = "Samples of the RBM", {}
+    if len(known := np.flatnonzero(images.train_labels >= 0)[:20_000]):
+        rows, labels = images.train[known], images.train_labels[known]
+        nearest = labels[((rows**2).sum(axis=1) - 2 * samples @ rows.T).argmin(axis=1)]
+        shares = {f"share_of_class_{c}": float(np.mean(nearest == c)) for c in np.unique(labels)}
+        samples, title = samples[np.argsort(nearest, kind="stable")], f"{title}, sorted by class"
+    save_tiles(path, samples[::5], title, columns=20)
+    return shares
 
 
 def save_filters(path: Path, rbm: models.RBM, bits: HostArray) -> None:
