@@ -4,15 +4,14 @@ import json
 import time
 from collections.abc import Mapping
 
-import numpy as np
-
 from harness.folder import Folder
+from minigrad.arrays import devices
 
-Metrics = Mapping[str, object]  # numbers, NumPy's too, or text
+Metrics = Mapping[str, object]  # numbers on any device, or text
 
 
 def report(metrics: Metrics, out: Folder) -> None:
-    values = {name: np.asarray(value).item() for name, value in metrics.items()}
+    values = {name: devices.asarray(value, "cpu").item() for name, value in metrics.items()}
     out.path("metrics.json").write_text(json.dumps(values, indent=2) + "\n")
     width = max(map(len, values))
     for name, value in values.items():
