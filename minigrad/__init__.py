@@ -45,7 +45,7 @@ else:
         return _import(f"minigrad.{name}")
 
 
-__version__ = "0.1.0"
+__version__ = "0.3.0.dev0"
 
 __all__ = [
     "DeviceError",

@@ -1,8 +1,9 @@
-"""Files of format 1, kept in `saved/`, still open and compute what they did when written."""
+"""The files in `saved/`, of each released format, still open and compute what they did."""
 
 import json
 import re
 import shutil
+from functools import cache
 
 import numpy as np
 import pytest
@@ -10,42 +11,64 @@ import pytest
 import minigrad as mg
 from minigrad import models
 from minigrad.saving.saveable import attributes
-from tests.saved import make, runs
+from tests.saved import make, runs, second_format
 
-SAVED = make.MODELS | runs.VARIANTS
-RECORDED = json.loads((make.FOLDER / "outputs.json").read_text())
-RECORDED |= json.loads((make.FOLDER / "runs.json").read_text())
+FOLDERS = {"format 1": make.FOLDER, "format 2": second_format.FOLDER}
+SAVED = make.MODELS | runs.VARIANTS | second_format.ADDED
+MODEL_FILES = [
+    pytest.param(stored, name, id=f"{format_}-{name}")
+    for format_, stored in FOLDERS.items()
+    for name in SAVED
+    if (stored / f"{name}.npz").exists()
+]
+
+
+@pytest.fixture(params=FOLDERS)
+def stored(request):
+    """The folder of one format's files."""
+    return FOLDERS[request.param]
 
 
 @pytest.fixture
-def folder(tmp_path):
+def folder(stored, tmp_path):
     """A copy of the interrupted runs, since resuming rewrites them."""
-    return shutil.copytree(make.FOLDER / "runs", tmp_path / "runs")
+    return shutil.copytree(stored / "runs", tmp_path / "runs")
 
 
-def assert_recorded(actual, name):
-    np.testing.assert_allclose(actual, RECORDED[name], rtol=1e-4, atol=1e-5)
+@cache
+def recorded(stored):
+    outputs, more = (json.loads((stored / n).read_text()) for n in ("outputs.json", "runs.json"))
+    return outputs | more
 
 
-def test_every_model_has_a_file():
-    saved = {type(mg.load(make.FOLDER / f"{name}.npz")) for name in make.MODELS}
+def assert_recorded(actual, stored, name):
+    np.testing.assert_allclose(actual, recorded(stored)[name], rtol=1e-4, atol=1e-5)
+
+
+def test_no_file_has_gone_missing():
+    """Format 1 is older than the added kinds, and format 2 refuses a class that holds a lambda."""
+    assert len(MODEL_FILES) == 2 * len(SAVED) - len(second_format.ADDED) - 1
+
+
+def test_every_model_has_a_file(stored):
+    saved = {type(mg.load(stored / f"{name}.npz")) for name in make.MODELS}
     classes = [value for value in vars(models).values() if isinstance(value, type)]
     assert saved == {cls for cls in classes if issubclass(cls, models.Model)} - {models.Model}
 
 
-@pytest.mark.parametrize("name", SAVED)
-def test_a_saved_model_gives_its_recorded_output_and_trains_on(name):
+@pytest.mark.parametrize(("stored", "name"), MODEL_FILES)
+def test_a_saved_model_gives_its_recorded_output_and_trains_on(stored, name):
     _, data, output = SAVED[name]
-    model = mg.load(make.FOLDER / f"{name}.npz")
-    assert_recorded(output(model), name)
+    model = mg.load(stored / f"{name}.npz")
+    assert_recorded(output(model), stored, name)
     if data is not None:
         assert np.isfinite(output(model.fit(*data, **make.BRIEFLY))).all()
 
 
-@pytest.mark.parametrize("name", sorted(set(SAVED) - {"own_class"}))
-def test_a_saved_model_can_be_saved_in_todays_format(name, tmp_path):
-    mg.save(mg.load(make.FOLDER / f"{name}.npz"), tmp_path / "new.npz")
-    assert_recorded(SAVED[name][2](mg.load(tmp_path / "new.npz")), name)
+@pytest.mark.parametrize(("stored", "name"), [f for f in MODEL_FILES if "own_class" not in f.id])
+def test_a_saved_model_can_be_saved_in_todays_format(stored, name, tmp_path):
+    mg.save(mg.load(stored / f"{name}.npz"), tmp_path / "new.npz")
+    assert_recorded(SAVED[name][2](mg.load(tmp_path / "new.npz")), stored, name)
 
 
 def layout(value, path=""):
@@ -61,11 +84,11 @@ def layout(value, path=""):
             yield from layout(item, f"{path}.{number}")
 
 
-@pytest.mark.parametrize("name", SAVED)
-def test_a_saved_model_has_todays_attributes(name):
+@pytest.mark.parametrize(("stored", "name"), MODEL_FILES)
+def test_a_saved_model_has_todays_attributes(stored, name):
     """A renamed parameter would load in silence: beside the new one, which would stay untrained."""
     new, data, _ = SAVED[name]
-    model, fresh = mg.load(make.FOLDER / f"{name}.npz"), new()
+    model, fresh = mg.load(stored / f"{name}.npz"), new()
     today = fresh if data is None else new().fit(*data, **make.BRIEFLY)
     assert list(model.state_dict()) == list(today.state_dict())
     known = {*layout(fresh), *layout(today)}
@@ -73,55 +96,58 @@ def test_a_saved_model_has_todays_attributes(name):
     assert set(layout(model)) <= known
 
 
-def test_a_saved_untrained_model_starts_from_the_data():
-    model = mg.load(make.FOLDER / "untrained_rbm.npz").fit(make.X, epochs=1, lr=1e-9)
+def test_a_saved_untrained_model_starts_from_the_data(stored):
+    model = mg.load(stored / "untrained_rbm.npz").fit(make.X, epochs=1, lr=1e-9)
     np.testing.assert_allclose(mg.sigmoid(model.visible_bias).numpy(), make.X.mean(0), atol=0.01)
 
 
-def test_a_saved_alphabet_encodes_as_it_did():
-    assert mg.load(make.FOLDER / "alphabet.npz").encode("barz").tolist() == [1, 0, 2, 3]
+def test_a_saved_alphabet_encodes_as_it_did(stored):
+    assert mg.load(stored / "alphabet.npz").encode("barz").tolist() == [1, 0, 2, 3]
 
 
-def test_a_saved_net_and_optimiser_take_the_recorded_step():
-    assert_recorded(make.train(**mg.load(make.FOLDER / "net.npz"), epochs=1), "net")
+def test_a_saved_net_and_optimiser_take_the_recorded_step(stored):
+    assert_recorded(make.train(**mg.load(stored / "net.npz"), epochs=1), stored, "net")
 
 
-def test_a_saved_checkpoint_resumes(tmp_path):
-    path = shutil.copy(make.FOLDER / "checkpoint.npz", tmp_path)
-    assert_recorded(make.train(**make.new_net(), epochs=3, checkpoint=path, resume=True), "net")
+def test_a_saved_checkpoint_resumes(stored, tmp_path):
+    path = shutil.copy(stored / "checkpoint.npz", tmp_path)
+    assert_recorded(
+        make.train(**make.new_net(), epochs=3, checkpoint=path, resume=True), stored, "net"
+    )
 
 
 @pytest.mark.parametrize("name", runs.FITS)
-def test_an_interrupted_fit_resumes(name, folder):
+def test_an_interrupted_fit_resumes(name, stored, folder):
     """It goes on from the stored weights. Where it ends depends on how noise is drawn."""
     file = f"{name}.2.npz" if name == "dbn" else f"{name}.npz"
-    stored = mg.load(folder / file)["history"]
+    before = mg.load(folder / file)["history"]
     model, output = runs.fit(name, folder)
     assert model.history[-1]["epoch"] == 3
-    assert [epoch["loss"] for epoch in model.history[-3:-1]] == [epoch["loss"] for epoch in stored]
-    released = np.array(RECORDED[f"resumed {name}"])
+    before = [epoch if isinstance(epoch, dict) else json.loads(epoch) for epoch in before]
+    assert [epoch["loss"] for epoch in model.history[-3:-1]] == [epoch["loss"] for epoch in before]
+    released = np.array(recorded(stored)[f"resumed {name}"])
     assert np.abs(output - released).max() < 0.1 * np.abs(released).max()
     assert set(layout(model)) <= set(layout(runs.fit(name, folder / "new")[0]))
 
 
 @pytest.mark.parametrize("name", runs.TRAININGS)
-def test_an_interrupted_training_ends_where_it_would_have(name, folder):
-    assert_recorded(runs.train(name, folder, 4), f"resumed {name}")
+def test_an_interrupted_training_ends_where_it_would_have(name, stored, folder):
+    assert_recorded(runs.train(name, folder, 4), stored, f"resumed {name}")
 
 
 @pytest.mark.parametrize("method", ["gp", "grid"])
-def test_a_trial_log_resumes(method, folder):
+def test_a_trial_log_resumes(method, stored, folder):
     calls = []
     with pytest.warns(RuntimeWarning, match="too wide"):
         found = runs.search(folder, method, 12, lambda **settings: calls.append(settings))
     assert not calls
-    assert_recorded([trial.value for trial in found.trials], method)
+    assert_recorded([trial.value for trial in found.trials], stored, method)
     assert runs.objective(**found.best.settings) == found.best.value
 
 
-def test_a_trial_log_is_extended(folder):
+def test_a_trial_log_is_extended(stored, folder):
     with pytest.warns(RuntimeWarning, match="too wide"):
         results = [runs.search(folder, "gp", trials) for trials in (13, 13)]
     np.testing.assert_equal(*results)
-    assert_recorded([trial.value for trial in results[0].trials[:12]], "gp")
+    assert_recorded([trial.value for trial in results[0].trials[:12]], stored, "gp")
     assert len((folder / "gp.jsonl").read_text().splitlines()) == 14
