@@ -36,6 +36,7 @@ def fresh_state():
 
 def pytest_addoption(parser):
     parser.addoption("--no-card", action="store_true", help="run the real CuPy on the CPU, by g++")
+    parser.addoption("--need-gpu", action="store_true", help="stop if GPU tests would be skipped")
 
 
 def pytest_configure(config):
@@ -43,6 +44,8 @@ def pytest_configure(config):
         nocard.start()
         # CuPy 14.0 ignores an error in compiling a reduction, and leaves its result unwritten.
         config.addinivalue_line("filterwarnings", "error::pytest.PytestUnraisableExceptionWarning")
+    if config.getoption("need_gpu") and (reason := why_no_gpu()):
+        raise pytest.UsageError(reason)
 
 
 @functools.cache
@@ -80,9 +83,28 @@ def device(request):
 
 
 @pytest.fixture
-def transfers(gpu, pytestconfig):
-    """Runs a test on CuPy. Gives `nocard.counts`, from 0."""
+def no_card(gpu, pytestconfig):
+    """Skips a test on a card. It is for tests of `tests/nocard` itself, or of counts alone."""
     if not pytestconfig.getoption("no_card"):
-        pytest.skip("transfers are counted only with --no-card")
-    nocard.counts.reset()
-    return nocard.counts
+        pytest.skip("runs only with --no-card")
+
+
+class Uncounted:
+    """`Counts` on a card. No count equals anything, so an unguarded assertion on one fails."""
+
+    counted = False
+    kernels = products = to_host = to_device = graphs = property(lambda self: object())
+
+    def reset(self):
+        pass
+
+
+@pytest.fixture
+def transfers(gpu, pytestconfig):
+    """Runs a test on CuPy. Gives `nocard.counts`, from 0.
+
+    Nothing is counted on a card, so put assertions on counts under `if transfers.counted:`.
+    """
+    counts = nocard.counts if pytestconfig.getoption("no_card") else Uncounted()
+    counts.reset()
+    return counts

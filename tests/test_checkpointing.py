@@ -47,7 +47,8 @@ def test_the_backward_pass_sees_the_same_noise(device):
 def test_no_value_is_read_back_from_the_gpu(transfers):
     x = mg.tensor(X, requires_grad=True)
     mg.checkpoint(lambda x: np.tanh(x) * mg.random.normal(3))(x).sum().backward()
-    assert transfers.to_host == 0
+    if transfers.counted:
+        assert transfers.to_host == 0
 
 
 def tangled(wrap):

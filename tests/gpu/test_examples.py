@@ -87,12 +87,13 @@ def test_evaluation_is_under_a_fifth_of_the_headlines_launches(run, transfers, m
         def counted():
             before = transfers.kernels
             metrics = evaluate()
-            in_evaluation.append(transfers.kernels - before)
+            in_evaluation.append((before, transfers.kernels))
             return metrics
 
         transfers.reset()
         model = fit(*args, evaluate=counted, **options)
-        assert 0 < sum(in_evaluation) < transfers.kernels / 5
+        if transfers.counted:
+            assert 0 < sum(end - start for start, end in in_evaluation) < transfers.kernels / 5
         return model
 
     monkeypatch.setattr(models.RBM, "fit", counting_fit)

@@ -31,18 +31,18 @@ def test_results_are_numpys(gpu, case):
 
 
 @pytest.mark.parametrize("read", [lambda x: x.get(), lambda x: bool(x.any()), lambda x: x[x > 0]])
-def test_transfers_are_counted(transfers, read):
+def test_transfers_are_counted(no_card, transfers, read):
     read(devices.asarray([0.0, 1.0, 2.0]))
     assert (transfers.to_device, transfers.to_host) == (1, 1)
 
 
-def test_plain_work_is_counted_and_moves_nothing(transfers):
+def test_plain_work_is_counted_and_moves_nothing(no_card, transfers):
     x = devices.array_module().ones((3, 3))
     np.tanh(x @ x)
     assert transfers == Counts(kernels=2, products=1)
 
 
-def test_nvrtc_refuses_a_kernel_that_only_the_cpu_could_run(transfers, tmp_path):
+def test_nvrtc_refuses_a_kernel_that_only_the_cpu_could_run(no_card, tmp_path):
     script = tmp_path / "script.py"
     script.write_text("import cupy\ncupy.ElementwiseKernel('', 'int32 y', 'y = END')(size=1)")
     command = [sys.executable, "-m", "tests.nocard", "--nvrtc", script]

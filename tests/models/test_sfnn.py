@@ -205,7 +205,8 @@ def test_every_estimator_trains_with_no_transfer_in_a_step(estimator, transfers)
         transfers.reset()
         model.fit(X, Y, epochs=1, batch_size=batch_size, binarize=True)
         counts.append((transfers.to_host, transfers.to_device))
-    assert counts[0] == counts[1]
+    if transfers.counted:
+        assert counts[0] == counts[1]
     assert np.all(model.layers[0].weight.numpy() != before)
 
 

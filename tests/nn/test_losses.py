@@ -132,7 +132,8 @@ def test_deferred_checks_wait_for_nothing_and_forget_nothing(transfers):
         for labels in [0, 1, 2], [0, 7, 2], [3, 3, 3]:
             nn.cross_entropy(logits, mg.tensor(labels))
         waits = transfers.to_host
-    assert waits == 0
+    if transfers.counted:
+        assert waits == 0
 
 
 def test_training_on_a_bad_label_fails_before_it_saves(device, tmp_path):

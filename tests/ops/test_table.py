@@ -121,14 +121,17 @@ def test_functions_without_a_gradient_give_plain_values(name, data):
     assert not any(isinstance(result, mg.Tensor) for result in check_values(Case(name, data)))
 
 
-def test_the_gpu_path_agrees_with_the_cpu(gpu):
+def is_compared_on_the_gpu(name):
     # With no card, the CUDA of CuPy's special functions, `lexsort` and `matrix_rank` cannot run.
     # CuPy's `partition` orders the two sides in its own way, and sparse factors are the host's.
     others = ("lexsort", "linalg.matrix_rank", "partition", "matmul-sparse")
-    for name in ROWS:
-        special = re.match(r"scipy.(special|stats)", name) and "gammaln" not in name
-        if not special and name not in others:
-            check_on_the_gpu(name)
+    special = re.match(r"scipy.(special|stats)", name) and "gammaln" not in name
+    return not special and name not in others
+
+
+@pytest.mark.parametrize("name", [name for name in ROWS if is_compared_on_the_gpu(name)])
+def test_the_gpu_path_agrees_with_the_cpu(gpu, name):
+    check_on_the_gpu(name)
 
 
 @settings(max_examples=3)

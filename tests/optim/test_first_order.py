@@ -52,7 +52,9 @@ def test_finds_the_minimum_in_place_and_on_the_device(kind, options, transfers):
     p = parameter([3, -0.5], np.float32)
     memory = p.data
     descend(kind([p], **options), 130)
-    assert transfers.to_host == 0 and p.data is memory
+    if transfers.counted:
+        assert transfers.to_host == 0
+    assert p.data is memory
     np.testing.assert_allclose(p.numpy(), 1, atol=0.02)
     assert p.grad.dtype == np.float32
 
@@ -166,14 +168,16 @@ def test_clipping_an_exploded_gradient_keeps_its_direction(transfers):
     (3e30 * a - 4e30 * b).backward()
     norm = optim.clip_grad_norm_([a, b, unused], 10)
     optim.clip_grad_value_(b, 7)
-    assert transfers.to_host == 0
+    if transfers.counted:
+        assert transfers.to_host == 0
     assert [norm.item(), a.grad.item(), b.grad.item()] == pytest.approx([5e30, 6, -7])
 
 
 def test_max_norm_shrinks_only_the_units_that_exceed_it(transfers):
     weight, bias = parameter([[3, 4], [0.3, 0.4], [0, 0]]), parameter([9, 9, 9])
     optim.max_norm_([weight, bias], 1)
-    assert transfers.to_host == 0
+    if transfers.counted:
+        assert transfers.to_host == 0
     np.testing.assert_allclose(weight.numpy(), [[0.6, 0.8], [0.3, 0.4], [0, 0]])
     assert bias.tolist() == [9, 9, 9]
     optim.max_norm_(weight, 0.5, dim=1)

@@ -142,7 +142,8 @@ def test_more_steps_make_no_more_transfers(transfers, kind):
             net, loss, optimizer, (images[:30], labels[:30]), epochs=1, batch_size=batch_size
         )
         counts.append(transfers.to_host)
-    assert counts[0] == counts[1]
+    if transfers.counted:
+        assert counts[0] == counts[1]
 
 
 def test_misuse_is_explained():

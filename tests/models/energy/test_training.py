@@ -184,7 +184,8 @@ def test_a_step_makes_no_transfer(kind, method, transfers):
         transfers.reset()
         model.fit(ROWS, epochs=1, batch_size=batch_size, method=method)
         counts.append((transfers.to_host, transfers.to_device))
-    assert counts[0] == counts[1]
+    if transfers.counted:
+        assert counts[0] == counts[1]
 
 
 @every_kind
