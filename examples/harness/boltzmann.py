@@ -8,7 +8,7 @@ import numpy as np
 import minigrad as mg
 from harness.binary import independent_log_likelihood
 from harness.datasets import Images
-from harness.figures import figure, save_tiles, show_tiles
+from harness.figures import figure, needs_matplotlib, save_tiles, show_tiles
 from harness.flags import Flags, fill_in, positive
 from minigrad import models
 from minigrad.arrays import HostArray
@@ -99,6 +99,7 @@ def save_samples(path: Path, samples: HostArray, images: Images) -> dict[str, fl
     return shares
 
 
+@needs_matplotlib
 def save_filters(path: Path, rbm: models.RBM, bits: HostArray) -> None:
     """Each hidden unit's weights, and what it says about the image (Berglund 2017, Eq. 3.73)."""
     order = np.argsort(-bits)

@@ -1,14 +1,35 @@
 """The pictures that several examples draw."""
 
+import functools
+import importlib.util
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Concatenate, ParamSpec
 
 import numpy as np
 
 from minigrad.arrays import Array
+
+Parameters = ParamSpec("Parameters")
+
+
+def needs_matplotlib(
+    save: Callable[Concatenate[Path, Parameters], None],
+) -> Callable[Concatenate[Path, Parameters], None]:
+    """Without matplotlib, make `save(path, ...)` say so, and let the run go on to its result."""
+
+    @functools.wraps(save)
+    def save_if_possible(
+        path: Path, /, *args: Parameters.args, **kwargs: Parameters.kwargs
+    ) -> None:
+        if importlib.util.find_spec("matplotlib"):
+            save(path, *args, **kwargs)
+        else:
+            print(f"Not drawing {path.name}: pip install matplotlib")
+
+    return save_if_possible
 
 
 @contextmanager
@@ -71,6 +92,7 @@ def show_tiles(
     axes.set(title=title, xticks=[], yticks=[])
 
 
+@needs_matplotlib
 def save_tiles(
     path: Path, images: Array, title: str, columns: int = 10, signed: bool = False
 ) -> None:
@@ -81,6 +103,7 @@ def save_tiles(
         show_tiles(axes, images, title, columns, signed=signed)
 
 
+@needs_matplotlib
 def save_curves(
     path: Path,
     curves: Mapping[str, Sequence[float]],

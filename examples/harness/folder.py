@@ -1,5 +1,6 @@
 """A run's output folder. It never overwrites another run's files, nor resumes another run."""
 
+import importlib.util
 import itertools
 import json
 from pathlib import Path
@@ -45,11 +46,11 @@ class Folder:
         return self.root / name
 
     def training(self, name: str = "model", evaluate: Evaluate | None = None) -> optim.TrainOptions:
-        """Arguments for `fit` or `train`: a progress bar, and a checkpoint under that name."""
+        """Arguments for `fit` or `train`: a checkpoint under that name, and tqdm's bar if any."""
         return {
             "checkpoint": self.path(f"{name}.checkpoint.npz"),
             "resume": self.resume,
-            "progress": True,
+            "progress": importlib.util.find_spec("tqdm") is not None,
             "comm": self.comm,
             "evaluate": evaluate,
         }

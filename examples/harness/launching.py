@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 def launch(experiment: Callable[[Flags, Folder], Metrics], parser: argparse.ArgumentParser) -> None:
     """Run an experiment. A problem that the user can fix ends in one line, not a traceback.
 
+    `python -X dev` shows the traceback.
     Under `mpiexec` the ranks train together, and what any but rank 0 writes or prints is dropped.
     """
     args = parser.parse_args()
@@ -37,6 +38,8 @@ def launch(experiment: Callable[[Flags, Folder], Metrics], parser: argparse.Argu
             out = Folder(root, args, comm)
             report(experiment(args, out), out)
     except (mg.DeviceError, ValueError, OSError, FloatingPointError) as error:
+        if sys.flags.dev_mode:
+            raise
         sys.exit(f"error: {error}")
     except ModuleNotFoundError as error:
         sys.exit(f"error: {error}: pip install {str(error.name).split('.')[0]}")
