@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from minigrad.arrays import devices, indices, kinds
+from minigrad.arrays import bounds, devices, indices, kinds
 from minigrad.arrays.batched import RULES, Batch, Batched, batches_of, call
 from minigrad.arrays.types import Array, Axes, Function, Index, Raw, Shape
 
@@ -265,8 +265,7 @@ def _by_numpys_own_code(batch: Batch, function: Function, *args: Any, **kwargs: 
 # --------------------------------------------------------------------------------------- indexing
 
 
-def _is_mask(part: object) -> bool:
-    return isinstance(part, bool) or getattr(part, "dtype", None) == np.bool_
+on_rows(bounds.check_bounds)(call)
 
 
 def _rows_index(batch: Batch, a: Array, index: Index) -> tuple[Index, list[int] | None] | None:
@@ -279,11 +278,11 @@ def _rows_index(batch: Batch, a: Array, index: Index) -> tuple[Index, list[int] 
     if indices.is_basic(given):
         return (ALL, *given), None
     parts = indices.plain(given, lambda array: array)
-    if any(_is_mask(p) and (batch.holds(p) or not _ndim(p)) for p in parts):
+    if any(indices.is_mask(p) and (batch.holds(p) or not _ndim(p)) for p in parts):
         return None
     picks = {i: p for i, p in enumerate(parts) if not (p is None or p is ... or type(p) is slice)}
-    depth = max(1 if _is_mask(p) else _ndim(p) for p in picks.values())
-    n_kept = a.ndim - sum(p.ndim if _is_mask(p) else 1 for p in picks.values())
+    depth = max(1 if indices.is_mask(p) else _ndim(p) for p in picks.values())
+    n_kept = a.ndim - sum(p.ndim if indices.is_mask(p) else 1 for p in picks.values())
     unnamed = n_kept - sum(type(p) is slice for p in parts)  # what `...` stands for
     together = max(picks) - min(picks) == len(picks) - 1
     before = sum(unnamed if p is ... else 1 for p in parts[: min(picks)]) if together else 0

@@ -1,4 +1,4 @@
-"""Indices of raw arrays: reading a part, and adding into one."""
+"""Indices of raw arrays: checking one, reading a part, and adding into one."""
 
 import operator
 from collections.abc import Callable
@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from minigrad.arrays import devices, kinds
+from minigrad.arrays.bounds import Bounds, check_bounds
 from minigrad.arrays.reading import Readable
 from minigrad.arrays.types import Array, Index
 
@@ -38,6 +39,63 @@ def is_basic(where: Plain) -> bool:
 def may_repeat(where: Plain) -> bool:
     """Whether an index could name an entry twice: whether it has an array of integers."""
     return any(not isinstance(part, _BASIC) and part.dtype != bool for part in where)
+
+
+def is_mask(part: object) -> bool:
+    return isinstance(part, bool) or getattr(part, "dtype", None) == np.bool_
+
+
+def check(a: Array, where: Plain) -> None:
+    """Raise NumPy's IndexError if `a` is on the GPU and `where` is out of its bounds.
+
+    CuPy checks a basic index, but wraps round every integer of one that has an array in it. For an
+    array on the GPU the error may come later: see `deferred_checks`.
+    """
+    if devices.device_of(a) == "cpu" or is_basic(where):
+        return
+    widths = [_n_axes(part) for part in where]
+    unnamed, axis = a.ndim - sum(widths), 0  # `...` stands for the unnamed axes
+    if unnamed < 0:
+        raise IndexError(f"too many indices for array: it has {a.ndim} axes, not {sum(widths)}")
+    # An empty array of integers leaves no entry to read, so NumPy passes the other arrays.
+    is_empty = any(_is_integer_array(part) and not part.size for part in where)
+    for part, width in zip(where, widths, strict=True):
+        if is_mask(part):
+            if width and part.shape != (axes := a.shape[axis : axis + width]):
+                raise IndexError(f"boolean index did not match: shape {part.shape} for {axes}")
+        elif isinstance(part, int | np.integer):
+            _axis_bounds(a, axis).check(operator.index(part))
+        elif _is_integer_array(part) and not is_empty:
+            check_along(a, part, axis)
+        if part is ...:
+            width, unnamed = unnamed, 0
+        axis += width
+
+
+def check_along(a: Array, positions: Array, axis: int) -> None:
+    """`check`, for one array of integers that indexes `axis`."""
+    if devices.device_of(a) == "cpu":
+        return
+    if positions.size and not a.shape[axis]:  # not deferred, since there is nowhere to wrap to
+        raise IndexError(f"every index is out of bounds for axis {axis} with size 0")
+    check_bounds(positions, _axis_bounds(a, axis))
+
+
+def _axis_bounds(a: Array, axis: int) -> Bounds:
+    size = a.shape[axis]
+    message = f"index {{}} is out of bounds for axis {axis} with size {size}"
+    return Bounds(-size, size - 1, IndexError, message)
+
+
+def _n_axes(part: Any) -> int:
+    """How many of an array's axes one part of an index names."""
+    if is_mask(part):
+        return getattr(part, "ndim", 0)
+    return 0 if part is None or part is ... else 1
+
+
+def _is_integer_array(part: object) -> bool:
+    return devices.is_array(part) and part.dtype.kind in "iu"
 
 
 def pick(a: Array, where: Plain) -> Array:

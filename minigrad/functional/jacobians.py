@@ -14,6 +14,7 @@ from minigrad.functional.batching import stacked
 from minigrad.functional.transforms import Argnums, Trace, trace_call, variable
 from minigrad.functional.trees import Tree, map_leaves, with_leaves
 from minigrad.functional.wrapping import Transformed
+from minigrad.ops.indexing import gather
 
 _CHUNK = 2**24  # entries: what the gradients of all a graph's values may hold, for all rows
 _NODE = 20_000  # entries: arithmetic on so many costs as much as differentiating one node's rule
@@ -73,7 +74,7 @@ def _rows(y: Tensor, xs: list[Tensor], create_graph: bool, n_entries: int) -> li
 
     def gradients_at(i: Array | int) -> list[Array]:
         with recording(True):
-            entry = y[i]  # an index tells the NaN guard that the other entries are ignored
+            entry = gather(y, i)  # an index tells the NaN guard that the other entries are ignored
         found = gradients(entry, xs, None, True, create_graph)
         return [g if create_graph else raw(g) for g in found]
 

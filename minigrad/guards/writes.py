@@ -63,8 +63,14 @@ class _Write(Primitive):
 assignment, accumulation = _Write("assignment", adds=False), _Write("add.at", adds=True)
 
 
-def _write(op: _Write, x: Array, index: Index, value: Any) -> None:
-    value, where = devices.operand(value, x), indices.plain(index, memory.frozen)
+def _checked_write(op: _Write, x: Array, index: Index, value: Any) -> None:
+    indices.check(x, where := indices.plain(index, memory.frozen))
+    write(op, x, where, value)
+
+
+def write(op: _Write, x: Array, where: indices.Plain, value: Any) -> None:
+    """`x[where] = value`, or `+=`, for an index that is known to be in bounds."""
+    value = devices.operand(value, x)
     if not isinstance(x, Tensor):
         op.forward(x, _for_plain_array(value), where)
         return
@@ -78,8 +84,8 @@ def _write(op: _Write, x: Array, index: Index, value: Any) -> None:
     leaks.pass_on_severance([value], base)
 
 
-implements(operator.setitem)(functools.partial(_write, assignment))
-implements(np.add.at)(functools.partial(_write, accumulation))
+implements(operator.setitem)(functools.partial(_checked_write, assignment))
+implements(np.add.at)(functools.partial(_checked_write, accumulation))
 
 
 def _base_of(x: Tensor) -> Tensor:
@@ -155,7 +161,7 @@ def _fitted(value: Any, x: Tensor, where: indices.Plain, keep_repeats: bool) -> 
     scratch[where] = order
     staying = indices.pick(scratch, where)
     value = np.broadcast_to(value, shape)
-    return np.where(staying == order, value, value.detach().ravel()[staying])
+    return np.where(staying == order, value, indices.pick(raw(value).ravel(), (staying,)))
 
 
 def _in_base(x: View, base: Tensor, where: indices.Plain, alert: memory.Unsteady) -> indices.Plain:
@@ -195,7 +201,7 @@ def call_with_out(function: Function, args: Arguments, kwargs: Keywords) -> Any:
         _move(out, result._array)  # so `h += x` costs no more than `h = h + x`
         out.node = result.node
     else:
-        _write(assignment, out, ..., result)
+        write(assignment, out, (...,), result)
     return out
 
 
@@ -209,12 +215,12 @@ def _can_replace(out: object, result: Tensor) -> bool:
 
 @implements(np.subtract.at)
 def subtract_at(a: Array, indices: Index, b: Array) -> None:
-    _write(accumulation, a, indices, -devices.operand(b, a))
+    _checked_write(accumulation, a, indices, -devices.operand(b, a))
 
 
 @implements(np.copyto)
 def copyto(dst: Array, src: ArrayLike, *, where: Any = True) -> None:
-    _write(assignment, dst, ..., src if where is True else np.where(where, src, dst))
+    write(assignment, dst, (...,), src if where is True else np.where(where, src, dst))
 
 
 @implements(np.fill_diagonal)
@@ -222,4 +228,5 @@ def fill_diagonal(a: Tensor, val: Any) -> None:
     if a.ndim < 2 or (a.ndim > 2 and len(set(a.shape)) > 1):
         raise ValueError(f"fill_diagonal takes a matrix or a cube, not shape {a.shape}")
     steps, val = devices.module_of(a).arange(min(a.shape)), devices.operand(val, a)
-    a[(steps,) * a.ndim] = val.ravel()[steps % val.size] if np.ndim(val) else val
+    val = val.ravel()[steps % val.size] if np.ndim(val) else val
+    write(assignment, a, (steps,) * a.ndim, val)

@@ -1,5 +1,6 @@
 """Layers and losses, with PyTorch's names, arguments and state-dict keys."""
 
+from minigrad.arrays.bounds import deferred_checks
 from minigrad.nn import init
 from minigrad.nn.activations import (
     ELU,
@@ -22,7 +23,7 @@ from minigrad.nn.cells import GRUCell, LSTMCell, RNNCell
 from minigrad.nn.containers import ModuleDict, ModuleList, ParameterList, Sequential
 from minigrad.nn.conv_modules import Conv1d, Conv2d, ConvTranspose2d
 from minigrad.nn.convolution import conv1d, conv2d, conv_transpose2d
-from minigrad.nn.labels import deferred_checks, one_hot
+from minigrad.nn.labels import one_hot
 from minigrad.nn.linear import Embedding, Linear
 from minigrad.nn.loss_modules import (
     BCELoss,

@@ -13,6 +13,7 @@ from minigrad.core import Rule, Tensor
 from minigrad.functional.fusion import fused
 from minigrad.nn.labels import as_indices
 from minigrad.nn.module import Module, Parameter
+from minigrad.ops.indexing import gather
 
 
 @fused
@@ -91,7 +92,7 @@ class Embedding(Module):
 
     def forward(self, indices: ArrayLike) -> Tensor:
         indices = as_indices(indices, len(self.weight), self.weight.device, "embedding index")
-        rows = self.weight[indices]
+        rows: Tensor = gather(self.weight, indices)
         if self.padding_idx is None:
             return rows
         return cast(Tensor, np.where((indices == self.padding_idx)[..., None], rows.detach(), rows))

@@ -11,10 +11,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from minigrad.arrays import Array, devices
+from minigrad.arrays.bounds import check_range
 from minigrad.arrays.subnormals import flushed
 from minigrad.core import Rule, Tensor, primitive, raw
 from minigrad.distributions import Bernoulli, Categorical
-from minigrad.nn.labels import as_indices, check_range, indicators
+from minigrad.nn.labels import as_indices, indicators
 from minigrad.nn.signatures import keeps_tensors
 from minigrad.ops.special import log_softmax, softmax, softplus
 

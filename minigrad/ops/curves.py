@@ -9,8 +9,8 @@ from numpy.typing import ArrayLike
 
 from minigrad.arrays import Array, Axes, devices
 from minigrad.arrays.devices import module_of
-from minigrad.arrays.indices import pick
 from minigrad.core import implements, raw
+from minigrad.ops.indexing import gather
 from minigrad.ops.linalg import least_squares
 from minigrad.ops.operands import along, arrays
 from minigrad.ops.slopes import ratio, with_value
@@ -91,7 +91,7 @@ def interp(
     if xp.ndim != 1 or xp.shape != fp.shape or xp.size == 0:
         raise ValueError(f"xp and fp must be vectors of one length, not {xp.shape} and {fp.shape}")
     end = np.minimum(np.searchsorted(raw(xp), raw(x), side="right"), len(xp) - 1)
-    x0, x1, f0, f1 = (pick(a, (i,)) for a in (xp, fp) for i in (np.maximum(end - 1, 0), end))
+    x0, x1, f0, f1 = (gather(a, i) for a in (xp, fp) for i in (np.maximum(end - 1, 0), end))
     slope = ratio(f1 - f0, x1 - x0)
     line = f0 + slope * (x - x0)
     # NumPy's value is exact at a knot, and starts from the other end if one is infinite.

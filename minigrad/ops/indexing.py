@@ -1,7 +1,7 @@
 """Reading parts of a tensor, and its transpose: adding parts into an array of zeros."""
 
 import operator
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
@@ -13,7 +13,10 @@ from minigrad.arrays.devices import asarray, device_of, module_of, operand
 from minigrad.core import Patch, Tensor, implements, raw
 from minigrad.guards.memory import frozen
 from minigrad.guards.views import ViewOp
+from minigrad.guards.writes import accumulation, write
 from minigrad.ops.operands import along, arrays
+
+Part = TypeVar("Part", bound=Array)
 
 
 def _part(a: Array, where: raw_indices.Plain) -> Array:
@@ -30,7 +33,17 @@ index.name = "index"
 @implements(operator.getitem)
 def getitem(x: Array, where: Index) -> Array:
     """`x[where]`, for any index. An entry that is read twice gets both gradients."""
-    part: Array = index(x, (where,) if type(where) is int else raw_indices.plain(where, frozen))
+    if type(where) is int:
+        where = (where,)
+    else:
+        raw_indices.check(x, where := raw_indices.plain(where, frozen))
+    part: Array = index(x, where)
+    return part
+
+
+def gather(x: Part, where: Index) -> Part:
+    """`x[where]`, for an index that is known to be in bounds. This spares a GPU the check."""
+    part: Part = index(x, raw_indices.plain(where, frozen))
     return part
 
 
@@ -45,7 +58,7 @@ class IndexPatch(Patch):
             total = np.zeros_like(self.values, shape=self.shape or 1, order="C")
             total = total if self.shape else total.reshape(())  # CuPy ignores shape=()
         if isinstance(total, Tensor):  # the gradient is getting a graph of its own
-            np.add.at(total, self.where, self.values)
+            write(accumulation, total, self.where, self.values)
             return total
         if isinstance(self.values, kinds.StandIn) or not raw_indices.is_basic(self.where):
             total = kinds.able_to_hold(total, self.values, self.where)
@@ -76,18 +89,21 @@ def replace(x: ArrayLike, index: Index, values: ArrayLike) -> Array:
 def take(a: Array, indices: Any, axis: int | None = None, *, mode: str = "raise") -> Array:
     if axis is None:
         a, axis = a.ravel(), 0
-    length = a.shape[normalize_axis_index(axis, a.ndim)]
-    indices = asarray(raw(indices), device_of(a))
+    axis = normalize_axis_index(axis, a.ndim)
+    length = a.shape[axis]
+    indices = asarray(raw(indices), device_of(indices))  # the host checks its own with no wait
     if indices.size == 0 or indices.dtype == bool:  # here booleans are 0 and 1, not a mask
         indices = indices.astype(np.intp)
-    if mode == "wrap":
-        indices = indices % length
-    elif mode == "clip":
-        indices = np.clip(indices, 0, length - 1)
-    elif mode != "raise":
+    if mode not in ("raise", "wrap", "clip"):
         raise ValueError(f'mode must be "raise", "wrap" or "clip", not {mode!r}')
-    part = a[along(axis, a.ndim, indices)]
-    return part.copy() if axis % a.ndim else part  # in C order, as NumPy's
+    if mode == "raise" or not length:
+        raw_indices.check_along(a, indices, axis)
+    elif mode == "wrap":
+        indices = indices % length
+    else:
+        indices = np.clip(indices, 0, length - 1)
+    part = gather(a, along(axis, a.ndim, asarray(indices, device_of(a))))
+    return part.copy() if axis else part  # in C order, as NumPy's
 
 
 @implements(np.take_along_axis)
@@ -96,12 +112,20 @@ def take_along_axis(arr: Array, indices: Array, axis: int | None = -1) -> Array:
         arr, axis = arr.ravel(), 0
     if indices.ndim != arr.ndim or indices.dtype.kind not in "iu":
         raise ValueError(f"take_along_axis needs integer indices with {arr.ndim} axes")
+    raw_indices.check_along(arr, raw(indices), normalize_axis_index(axis, arr.ndim))
+    return gather_along_axis(arr, indices, axis)
+
+
+def gather_along_axis(arr: Array, indices: Array, axis: int | None = -1) -> Array:
+    """`take_along_axis`, for indices that are known to be in bounds, such as those of `argsort`."""
+    if axis is None:
+        arr, axis = arr.ravel(), 0
     grid = [
         module_of(arr).arange(n).reshape((n,) + (1,) * (arr.ndim - 1 - i))
         for i, n in enumerate(arr.shape)
     ]
     grid[normalize_axis_index(axis, arr.ndim)] = raw(indices)
-    return arr[tuple(grid)]
+    return gather(arr, tuple(grid))
 
 
 @implements(np.compress)
@@ -111,4 +135,6 @@ def compress(condition: Any, a: Array, axis: int | None = None) -> Array:
 
 @implements(np.delete)
 def delete(arr: Array, obj: Any, axis: int | None = None) -> Array:
-    return take(arr, np.delete(module_of(arr).arange(np.size(arr, axis)), raw(obj)), axis)
+    positions = module_of(arr).arange(np.size(arr, axis))
+    raw_indices.check(positions, raw_indices.plain((obj,), frozen))
+    return take(arr, np.delete(positions, raw(obj)), axis)

@@ -11,6 +11,7 @@ from minigrad.arrays import Array, Axes, HostArray, devices
 from minigrad.arrays.devices import module_of
 from minigrad.core import Tensor, implements, primitive, raw
 from minigrad.core.primitive import Gradients
+from minigrad.ops.indexing import gather
 from minigrad.ops.operands import arrays, reduced_axes, with_axes_kept
 from minigrad.ops.reductions import without_axes
 from minigrad.ops.scans import product_of_others
@@ -141,7 +142,7 @@ def _(g: Array, out: Array, a: Array) -> Array:
     # Small enough for the definition, signed minors, which is right at every order.
     i, j = module_of(a).arange(n)[:, None], module_of(a).arange(n - 1)
     others = j + (j >= i)
-    minors = a[..., others[:, None, :, None], others[None, :, None, :]]
+    minors = gather(a, (..., others[:, None, :, None], others[None, :, None, :]))
     return cast(Array, g[..., None, None] * det(minors) * (1 - 2 * ((i + i.T) % 2)).astype(a.dtype))
 
 

@@ -197,9 +197,10 @@ def diagonal(a: Array, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Array
 
 @implements(np.diagflat)
 def diagflat(v: Array, k: int = 0) -> Array:
-    steps, n = devices.module_of(v).arange(v.size), v.size + abs(k)
-    places = (steps + max(-k, 0), steps + max(k, 0))
-    return replace(np.zeros_like(raw(v), shape=(n, n), order="C"), places, v.ravel())
+    n = v.size + abs(k)
+    start = k if k >= 0 else -k * n
+    places = np.s_[start : start + v.size * (n + 1) : n + 1]  # in the flattened matrix
+    return replace(np.zeros_like(raw(v), shape=n * n), places, v.ravel()).reshape(n, n)
 
 
 @implements(np.diag)

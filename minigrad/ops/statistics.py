@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from minigrad.arrays import Array, Axes, Shape, devices
 from minigrad.core import implements, is_tracked, raw
 from minigrad.guards.unsupported import unsupported
-from minigrad.ops.indexing import take_along_axis
+from minigrad.ops.indexing import gather_along_axis
 from minigrad.ops.operands import arrays, operands, reduced_axes, reduced_last
 from minigrad.ops.slopes import with_value
 
@@ -18,14 +18,14 @@ def sort(
     a: Array, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None
 ) -> Array:
     """Always stable: tied entries keep their order, and each gets the gradient of its place."""
-    return take_along_axis(a, np.argsort(raw(a), axis, kind="stable"), axis)
+    return gather_along_axis(a, np.argsort(raw(a), axis, kind="stable"), axis)
 
 
 @implements(np.partition)
 def partition(a: Array, kth: Shape, axis: int | None = -1) -> Array:
     """`argpartition` may order the two sides otherwise, so match NumPy's result by rank."""
     ranks = np.argsort(np.argsort(np.partition(raw(a), kth, axis), axis, kind="stable"), axis)
-    return take_along_axis(sort(a, axis), ranks, axis)
+    return gather_along_axis(sort(a, axis), ranks, axis)
 
 
 def _ordered(a: Array, axis: Axes, keepdims: bool) -> Array:
