@@ -16,6 +16,7 @@ from minigrad.data import check_counts
 from minigrad.optim.gaussian_process import propose
 from minigrad.optim.ranges import Range, Space
 from minigrad.optim.trial_log import Entry, TrialLog
+from minigrad.optim.workers import worker_device
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -76,14 +77,17 @@ def search(
                 a Gaussian process expects the most improvement.
     seed:       decides the settings, and each trial's own seed. A trial runs with
                 `minigrad.random.Generator(trial.seed)` as the current generator, wherever it runs.
-    executor:   any `concurrent.futures` executor to run the trials on.
+    executor:   any `concurrent.futures` executor to run the trials on. Its workers use the
+                caller's default device. `with` blocks around the search, such as `no_grad` and
+                `detect_anomaly`, do not reach them: open those in the objective.
     at_once:    how many trials "gp" proposes before it waits for their results. The other methods
                 never wait.
     checkpoint: a file that gets a line as each trial ends. With `resume`, the trials that it holds
                 are not run again; without, an existing file is an error.
 
     A trial that raises an exception, or gives no finite number, is recorded and the search goes on.
-    A warning at the end says how many did, and why.
+    A warning at the end says how many did, and why. Only a `DeviceError`, as from a worker with no
+    GPU, ends the search: it is no fault of the settings, so resuming runs that trial again.
 
     The Gaussian process counts such a trial as the worst so far, and compresses values above the
     median, so that one diverged run does not flatten the rest. Its cost is cubic in the trials.
@@ -177,11 +181,20 @@ def _run_trial(
         with mg.random.Generator(seed):
             result = objective(**settings)
             value = float(result.item() if isinstance(result, mg.Tensor) else result)
+    except mg.DeviceError:
+        raise
     except Exception as error:
         return Entry(point, math.nan, f"{type(error).__name__}: {error}")
     if not math.isfinite(value):
         return Entry(point, math.nan, f"the objective gave {value}")
     return Entry(point, value, None)
+
+
+def _run_in_worker(
+    device: str, objective: Objective, point: list[float], settings: dict[str, Any], seed: int
+) -> Entry:
+    with worker_device.set_to(device):
+        return _run_trial(objective, point, settings, seed)
 
 
 def _run_all(
@@ -197,10 +210,10 @@ def _run_all(
         return
     from concurrent.futures import as_completed
 
-    running = {}
+    running, device = {}, mg.get_device()
     try:
         for number, job in jobs.items():
-            running[executor.submit(_run_trial, objective, *job)] = number
+            running[executor.submit(_run_in_worker, device, objective, *job)] = number
         for future in as_completed(running):
             entry = future.result()
             record(running.pop(future), entry)

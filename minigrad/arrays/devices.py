@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from minigrad.arrays import kinds
+from minigrad.arrays.cards import select_card
 from minigrad.arrays.methods import ArrayMethods
 from minigrad.arrays.types import Array, HostArray, Shape
 
@@ -28,7 +29,10 @@ class DeviceError(RuntimeError):
 
 
 def set_device(device: str) -> None:
-    """Make new tensors, layers and models on `device`, "cpu" or "gpu". There is no fallback."""
+    """Make new tensors, layers and models on `device`, "cpu" or "gpu". There is no fallback.
+
+    The MPI ranks of one machine take its cards in turn.
+    """
     global _default_device
     if device == "gpu":
         _require_card()
@@ -47,7 +51,8 @@ def array_module(device: str | None = None) -> Any:
     if device == "cpu":
         return np
     if device == "gpu":
-        return sys.modules.get("cupy") or _require_card()
+        select_card(cupy := sys.modules.get("cupy") or _require_card())
+        return cupy
     raise ValueError(f'unknown device {device!r}: use "cpu" or "gpu"')
 
 
