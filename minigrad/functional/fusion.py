@@ -15,6 +15,10 @@
 The definition is the test oracle of the fast pass, as `affine.plain`. It also supplies the higher
 derivatives, so the fast pass is free to work in place. It must not write into its arguments, `g`
 or its result, and `backward` may be called more than once.
+
+If only some entries of the result are used, the NaN guard goes through the definition. A fast pass
+can spare it that by returning a third function, `masked_backward(g, wanted, used)`. Given the mask
+of those entries, it returns the gradients, and for each argument the mask of its used entries.
 """
 
 import functools
@@ -65,12 +69,16 @@ class _FusedCall(Primitive):
         saved: list[Rule] = []
 
         def forward(*args: object, **kwargs: object) -> object:
-            out, backward = fast_pass(*args, **kwargs)
-            saved.append(hooks.on_define(backward))
+            out, *rules = fast_pass(*args, **kwargs)
+            saved.extend(map(hooks.on_define, rules))
             return out
 
         super().__init__(forward)
         self.name, self.plain, self.saved = plain.__name__, plain, saved
+
+    @property
+    def masked_backward(self) -> Rule | None:
+        return self.saved[1] if len(self.saved) > 1 else None
 
     def pullback(
         self, g: Array, out: Array, wanted: Collection[int], args: Arguments, kwargs: Keywords

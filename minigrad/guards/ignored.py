@@ -85,7 +85,12 @@ class _Guard:
         if marker is None and not op.selects:
             self.whole.update(wanted.values())
             return self.unguarded(node, g, wanted)
-        if isinstance(op, Composite):
+        if (masked := getattr(op, "masked_backward", None)) and not is_recording.get():
+            gradients, used = masked(g, wanted, np.broadcast_to(np.isnan(marker), g.shape))
+            markers = {
+                at: np.where(used[at], np.nan, np.zeros_like(node.args[at])) for at in wanted
+            }
+        elif isinstance(op, Composite):
             gradients, markers = self._through(op, node, g, marker, wanted)
         else:
             marker = np.full_like(node.out, np.nan) if marker is None else marker

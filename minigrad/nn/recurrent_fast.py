@@ -11,11 +11,12 @@ the input's part of the pre-activations, and `states`, which is (S, T + 1, B, H)
 reaches state t without passing through W_hh.
 """
 
+import functools
 from collections.abc import Callable, Collection
 
 import numpy as np
 
-from minigrad.arrays import buffers
+from minigrad.arrays import buffers, devices
 from minigrad.arrays.devices import in_one_pass
 from minigrad.arrays.subnormals import flushed
 from minigrad.arrays.types import Raw
@@ -48,7 +49,7 @@ def _plain_steps(gates: Raw, h: Raw, kind: str, leak: Raw | None) -> Steps:
 
 
 def _gru_steps(gates: Raw, h: Raw, n_bias: Raw) -> Steps:
-    n_h, n_bias = np.empty_like(gates[2]), np.zeros_like(h[0]) + n_bias
+    n_h, n_bias = gates[3], np.zeros_like(h[0]) + n_bias
 
     def forward(t: int, a_h: Raw) -> None:
         both, r_and_z, n = a_h[:2], gates[:2, t], gates[2, t]
@@ -61,7 +62,7 @@ def _gru_steps(gates: Raw, h: Raw, n_bias: Raw) -> Steps:
         np.add(n, r_and_z[1] * (h[t] - n), out=h[t + 1])
 
     def backward(t: int, d_state: Raw, d_gates: Raw) -> None:
-        _gru_backward(*d_gates, d_state[0], *gates[:, t], n_h[t], h[t])
+        _gru_backward(*d_gates, d_state[0], *gates[:, t], h[t])
 
     return forward, backward
 
@@ -111,7 +112,21 @@ def _lstm_backward(*arrays: Raw) -> None:
     d_f[...] = d_c * c * (1 - f)
 
 
-def fast_unroll(*arrays: Raw, leak: Raw | None, real: Raw | None, kind: str) -> tuple[Raw, Rule]:
+def _needed_units(used: Raw) -> Raw:
+    """Which units (T, B, H) the `used` states (S, T, B, H) depend on.
+
+    They are the used ones, and all at each step that comes before a sequence's last used step.
+    """
+    units: Raw = np.any(used, axis=0)
+    steps = devices.module_of(used).arange(len(units))[:, None, None]
+    last = np.where(units.any(axis=2, keepdims=True), steps, 0).max(axis=0)
+    needed: Raw = units | (steps < last)
+    return needed
+
+
+def fast_unroll(
+    *arrays: Raw, leak: Raw | None, real: Raw | None, kind: str
+) -> tuple[Raw, Rule, Rule]:
     x, start, w_ih, w_hh, b_ih, b_hh = arrays
     (n_steps, batch, n_inputs), size = x.shape, w_hh.shape[1]
     n_gates, n_rows = len(w_hh) // size, n_steps * batch
@@ -129,25 +144,30 @@ def fast_unroll(*arrays: Raw, leak: Raw | None, real: Raw | None, kind: str) -> 
         from_h[sigmoid_gate] *= 0.5
 
     sources = [a for a in (*arrays, leak, real) if a is not None]
-    gates = buffers.empty((n_gates, n_steps, batch, size), *sources)
+    # The GRU's reset gate scales n_h but not n_x, so those two take a slot each.
+    gates = buffers.empty((n_gates + (kind == "gru"), n_steps, batch, size), *sources)
     states = buffers.empty((len(start), n_steps + 1, batch, size), *sources)
     states[:, 0] = start
-    if kind == "lstm":
-        step, step_back = _lstm_steps(gates, *states)
-    elif kind == "gru":
-        step, step_back = _gru_steps(gates, states[0], b_hh[folded:])
-    else:
-        step, step_back = _plain_steps(gates, states[0], kind, leak)
 
-    np.matmul(inputs, from_x, out=gates.reshape(n_gates, n_rows, size))
+    def steps_on(gates: Raw, states: Raw) -> Steps:
+        if kind == "lstm":
+            return _lstm_steps(gates, *states)
+        if kind == "gru":
+            return _gru_steps(gates, states[0], b_hh[folded:])
+        return _plain_steps(gates, states[0], kind, leak)
+
+    step, _ = steps_on(gates, states)
+    np.matmul(inputs, from_x, out=gates[:n_gates].reshape(n_gates, n_rows, size))
     for t in range(n_steps):
         step(t, states[0, t] @ from_h)
         if real is not None:
             states[:, t + 1] = np.where(real[t], states[:, t + 1], states[:, t])
 
-    def backward(g: Raw, wanted: Collection[int]) -> tuple[Raw | None, ...]:
-        # The GRU's reset gate scales n_h but not n_x, so their gradients take a slot each.
-        d_gates = buffers.empty((n_gates + (kind == "gru"), n_steps, batch, size), g, states)
+    def through_time(
+        inputs: Raw, gates: Raw, states: Raw, g: Raw, wanted: Collection[int]
+    ) -> tuple[Raw | None, ...]:
+        _, step_back = steps_on(gates, states)
+        d_gates = buffers.empty(gates.shape, g, states)
         d_state = buffers.zeros(start.shape, g, states)
         d_h, h_is_kept = d_state[0], kind == "gru" or leak is not None
         for t in reversed(range(n_steps)):
@@ -177,4 +197,13 @@ def fast_unroll(*arrays: Raw, leak: Raw | None, real: Raw | None, kind: str) -> 
             d_x = (d_a @ w_ih.reshape(n_gates, size, n_inputs)).sum(axis=0).reshape(x.shape)
         return d_x, d_state, d_w_ih[:, :-1], d_w_hh, d_w_ih[:, -1], d_b_hh
 
-    return states[:, 1:], backward
+    def masked_backward(g: Raw, wanted: Collection[int], used: Raw) -> tuple[object, object]:
+        """What no used state depends on is set to 0 first, so that a NaN there does not spread."""
+        units = _needed_units(used)
+        rows: Raw = np.any(units, axis=2, keepdims=True)
+        with_start = np.concatenate([np.broadcast_to(rows[:1], units[:1].shape), units])
+        needed = np.where(rows.reshape(n_rows, 1), inputs, 0), np.where(units, gates, 0)
+        gradients = through_time(*needed, np.where(with_start, states, 0), g, wanted)
+        return gradients, (rows, rows[0], *[rows[0].any()] * 4)  # x, the start, and the weights
+
+    return states[:, 1:], functools.partial(through_time, inputs, gates, states), masked_backward
