@@ -9,7 +9,8 @@ numbers.py    the stand-in for a Python number that changes from call to call
 program.py    what is on the tape
 passes.py     making the program shorter
 chunks.py     running chains of elementwise calls in pieces that stay in cache
-kernels.py    on the GPU, merging calls into few kernels, which cuda_source.py writes
+kernels.py    on the GPU, merging calls into few kernels: stages.py groups them, and
+              cuda_source.py writes their code
 capture.py    on the GPU, launching a run of those kernels as one CUDA graph
 binding.py    giving each value its memory, and each call its arrays
 """

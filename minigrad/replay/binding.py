@@ -96,6 +96,8 @@ def _overwritable(call: Call, new: Block, dying: list[Block], placed: dict[Block
     """An argument's block that an elementwise call may put its result into."""
     if not call.is_elementwise or call.outs[0].block is not new:
         return None
+    if new.device == "gpu":  # CuPy would first copy the argument, since it overlaps the result
+        return None
     for block in dying:
         same = all(w[1:] == call.outs[0][1:] for w in call.reads if w.block is block)
         if same and block in placed and (block.nbytes, block.device) == (new.nbytes, new.device):
@@ -119,7 +121,7 @@ def bound(call: Call, array_at: Callable[[Window], Array] = Window.array) -> Cal
         reduce: Function = _REDUCTIONS[function].reduce
         return functools.partial(reduce, *args, **axis | kwargs, out=out)
     if isinstance(function, np.ufunc) and function not in (np.maximum, np.minimum):
-        return functools.partial(function, *args, out)  # which is quicker than by keyword
+        return functools.partial(function, *args, out, **kwargs)  # which is quicker than by keyword
     return functools.partial(function, *args, **kwargs, out=out)
 
 

@@ -63,8 +63,9 @@ def writes_first_argument(function: Function) -> bool:
 def takes_out(function: Function, options: Keywords) -> bool:
     """Whether a call can write its whole result straight into a buffer."""
     if isinstance(function, np.ufunc):
-        return function.nout == 1 and not options
-    return function in _TAKE_OUT and not {"where", "dtype"} & set(options)
+        return function.nout == 1 and set(options) <= {"dtype"}
+    refused = {"where", "dtype"} if function is np.concatenate else {"where"}
+    return function in _TAKE_OUT and not refused & set(options)
 
 
 def dtypes_of_operands(function: Function, values: Arguments, out: Array | None) -> Any:

@@ -14,7 +14,7 @@ from minigrad.arrays.types import Function
 from minigrad.replay.program import Block, Call, Window, assign
 
 TYPES = {"bool": "bool", "int64": "long long", "float32": "float", "float64": "double"}
-LONGEST_SUM = 1024  # entries that one thread may add up alone
+LONGEST_SUM = 1024  # entries that one thread may reduce alone
 
 FORMULAS: dict[Function, str] = {
     assign: "{0}",
@@ -38,13 +38,22 @@ FORMULAS: dict[Function, str] = {
     np.logical_or: "{0} || {1}",
     np.bitwise_and: "{0} & {1}",
     np.bitwise_or: "{0} | {1}",
+    np.invert: "sizeof({0}) == 1 ? !{0} : ~{0}",  # of a bool, or of an integer
 }
-_NAMESAKES = "exp expm1 log log1p sqrt sin cos tanh floor isfinite isinf isnan"
+_NAMESAKES = "exp expm1 log log1p sqrt sin cos sinh cosh tanh floor ceil isfinite isinf isnan"
 FOR_FLOATS: dict[Function, str] = {
     **{getattr(np, name): name + "({0})" for name in _NAMESAKES.split()},
     np.absolute: "fabs({0})",
     np.power: "pow({0}, {1})",
     np.reciprocal: "1 / {0}",
+}
+# Each reduction, by the ufunc that combines its terms.
+REDUCTIONS: dict[Function, np.ufunc] = {
+    np.sum: np.add,
+    np.max: np.maximum,
+    np.min: np.minimum,
+    np.any: np.logical_or,
+    np.all: np.logical_and,
 }
 
 # These give the numbers of arrays/counter_noise.py and arrays/noise.py.
@@ -74,13 +83,15 @@ def is_draw(call: Call) -> bool:
 
 
 def is_entrywise(call: Call) -> bool:
-    return call.function not in (np.sum, np.matmul)
+    """Whether entry i of the result needs only entry i of each argument."""
+    return call.function not in REDUCTIONS and call.function is not np.matmul
 
 
-def storing(count: int) -> str:
-    """The code of a kernel that puts its 64-bit arguments into an array."""
-    words = ", ".join(f"unsigned long long w{at}" for at in range(count))
-    body = " ".join(f"out[{at}] = w{at};" for at in range(count))
+def storing(places: slice) -> str:
+    """The code of a kernel that puts its 64-bit arguments into those places of an array."""
+    numbers = range(places.start, places.stop)
+    words = ", ".join(f"unsigned long long w{at}" for at in numbers)
+    body = " ".join(f"out[{at}] = w{at};" for at in numbers)
     head = f'extern "C" __global__ void replayed(unsigned long long* out, {words})'
     return f"{head} {{ if (threadIdx.x == 0) {{ {body} }} }}"
 
@@ -93,25 +104,31 @@ def is_translatable(call: Call, all_products: bool) -> bool:
         return False
     if is_draw(call):
         return getattr(call.function, "func", None) in (noise.uniform, noise.normal, noise.integers)
-    if any(w.block is out.block and (w != out or not is_entrywise(call)) for w in call.reads):
+    if any(w.overlaps(out) and (w != out or not is_entrywise(call)) for w in call.reads):
         return False  # CuPy copies what overlaps
     if call.function is np.matmul and not call.kwargs:
         a, b = call.args
         by_a_vector = a.shape[-1] in (a.size, b.size) and a.shape[-1] <= LONGEST_SUM
         return a.dtype == b.dtype == out.dtype != bool and (by_a_vector or all_products)
-    return bool(_summed_axes(call) or _operand_types(call))
+    return _reduced_axes(call) is not None or bool(_operand_types(call))
 
 
-def _summed_axes(call: Call) -> tuple[int, ...]:
-    """The axes of a short sum, or none if the call is anything else."""
-    if call.function is not np.sum or set(call.kwargs) - {"axis", "keepdims"}:
-        return ()
-    if any(option is not None for option in call.args[2:]):
-        return ()
-    terms, out = call.args[0], call.outs[0]
-    axis = call.args[1] if len(call.args) > 1 else call.kwargs.get("axis")
-    if not (terms.dtype == out.dtype != bool and 1 < terms.size // out.size <= LONGEST_SUM):
-        return ()
+def _reduced_axes(call: Call) -> tuple[int, ...] | None:
+    """The axes of a short reduction, or None if the call is anything else."""
+    if call.function not in REDUCTIONS:
+        return None
+    names = ("a", "axis", "dtype") if call.function is np.sum else ("a", "axis")
+    options = dict(zip(names, call.args, strict=False)) | call.kwargs
+    if set(options) - {*names, "keepdims"} or any(a is not None for a in call.args[len(names) :]):
+        return None
+    terms, axis, dtype, out = options["a"], options.get("axis"), options.get("dtype"), call.outs[0]
+    if type(terms) is not Window or not 1 <= terms.size // out.size <= LONGEST_SUM:
+        return None
+    # Each term is cast to the result's dtype and then combined, which must be NumPy's way too.
+    usual: dict[Function, object] = {np.any: bool, np.all: bool}
+    usual[np.sum] = dtype or (np.int64 if terms.dtype == bool else terms.dtype)
+    if out.dtype != usual.get(call.function, terms.dtype):
+        return None
     ndim = len(terms.shape)
     return normalize_axis_tuple(range(ndim) if axis is None else axis, ndim)
 
@@ -119,7 +136,7 @@ def _summed_axes(call: Call) -> tuple[int, ...]:
 def _operand_types(call: Call) -> list[np.dtype[Any]] | None:
     """The dtype in which a known formula takes each argument."""
     function, dtype = call.function, call.outs[0].dtype
-    if call.kwargs or not (function in FORMULAS or function in FOR_FLOATS):
+    if set(call.kwargs) - {"dtype"} or not (function in FORMULAS or function in FOR_FLOATS):
         return None
     if not all(type(a) is Window or isinstance(a, int | float | np.generic) for a in call.args):
         return None
@@ -128,7 +145,8 @@ def _operand_types(call: Call) -> list[np.dtype[Any]] | None:
     if not isinstance(function, np.ufunc):
         return [np.dtype(bool), dtype, dtype]
     given = [np.dtype(bool) if type(a) is bool else getattr(a, "dtype", type(a)) for a in call.args]
-    dtypes = list(function.resolve_dtypes((*given, None))[:-1])
+    asked: Any = (*[None] * len(given), call.kwargs.get("dtype"))
+    dtypes = list(function.resolve_dtypes((*given, None), signature=asked)[:-1])
     known = all(d.name in TYPES and (d.kind == "f" or function in FORMULAS) for d in dtypes)
     fits = not any(type(a) is int and abs(a) >= 2**63 for a in call.args)
     return dtypes if known and fits else None
@@ -187,18 +205,20 @@ class Source:
             return f"{function.func.__name__}<{TYPES[out.dtype.name]}>({key}, i, {out.size})"
         if function is np.matmul:
             return self._product(*call.args)
-        if axes := _summed_axes(call):
-            return self._sum(call.args[0], axes)
+        if (axes := _reduced_axes(call)) is not None:
+            return self._reduction(REDUCTIONS[function], call.reads[0], axes, out.dtype)
         operands = map(self._operand, call.args, _operand_types(call) or [])
         return (FORMULAS.get(function) or FOR_FLOATS[function]).format(*operands)
 
-    def _sum(self, terms: Window, axes: tuple[int, ...]) -> str:
+    def _reduction(
+        self, combine: np.ufunc, terms: Window, axes: tuple[int, ...], dtype: np.dtype[Any]
+    ) -> str:
         def offset(index: str, some: list[int]) -> str:
             return _offset(index, [terms.shape[a] for a in some], [_steps(terms)[a] for a in some])
 
         kept = [axis for axis in range(len(terms.shape)) if axis not in axes]
         term = f"{self._pointer(terms)}[{offset('i', kept)} + {offset('j', list(axes))}]"
-        return self._total(term, math.prod(terms.shape[a] for a in axes), terms.dtype)
+        return self._total(combine, term, math.prod(terms.shape[a] for a in axes), dtype)
 
     def _product(self, a: Window, b: Window) -> str:
         """Entry i of a @ b. Along the result's rows only `a` moves, and along its columns `b`."""
@@ -209,11 +229,14 @@ class Source:
             of_a, of_b = [*of_a, 0], [*of_b[:-1], 0, of_b[-1]]
         left = f"{self._pointer(a)}[{self._offset(of_a)} + j * {inner_a}]"
         right = f"{self._pointer(b)}[{self._offset(of_b)} + j * {inner_b}]"
-        return self._total(f"{left} * {right}", a.shape[-1], a.dtype)
+        return self._total(np.add, f"{left} * {right}", a.shape[-1], a.dtype)
 
-    def _total(self, term: str, count: int, dtype: np.dtype[Any]) -> str:
+    def _total(self, combine: np.ufunc, term: str, count: int, dtype: np.dtype[Any]) -> str:
+        """A variable that combines `term` for each j below `count`."""
         total = self._variable(dtype, "0")
-        self._lines.append(f"for (ptrdiff_t j = 0; j < {count}; j++) {total} += {term};")
+        combined = FORMULAS[combine].format(total, "term")
+        body = f"{TYPES[dtype.name]} term = {term}; {total} = j ? ({combined}) : term;"
+        self._lines.append(f"for (ptrdiff_t j = 0; j < {count}; j++) {{ {body} }}")
         return total
 
     def _operand(self, value: Any, dtype: np.dtype[Any]) -> str:

@@ -1,23 +1,25 @@
 """On the GPU, where a step's time is its number of launches: many calls become one kernel.
 
-The calls are sorted into stages, as early as their inputs allow. A stage's elementwise calls,
-draws and short sums share a kernel, whatever their shapes. Thread i makes entry i of each result,
-so a call can follow another within a stage only if it needs just what its own thread has made.
+Elementwise calls, draws and short reductions are merged, whatever their shapes. Any other call
+stays a call of CuPy's.
 """
 
 import functools
-from collections import defaultdict
-from collections.abc import Iterator
+import math
+import re
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from minigrad.arrays import Array, devices
+from minigrad.arrays import Array, HostArray, devices
 from minigrad.replay.chunks import private_blocks
-from minigrad.replay.cuda_source import Source, is_draw, is_entrywise, is_translatable, storing
+from minigrad.replay.cuda_source import Source, is_draw, is_translatable, storing
 from minigrad.replay.program import Block, Call, Window, assign
+from minigrad.replay.stages import in_stages
 
 MOST_CALLS = 64  # in one kernel, which can take 512 pointers
+MOST_WORDS = 256  # that one launch carries
 THREADS = 128  # in a block
 
 
@@ -33,18 +35,54 @@ class Kernel:
         self.compiled(self.grid, (THREADS,), arguments)
 
 
+class Words:
+    """Puts `count` 64-bit words on the GPU. They travel as a kernel's arguments: no transfer."""
+
+    def __init__(self, count: int):
+        starts = range(0, count, MOST_WORDS)
+        self.parts = [slice(start, min(start + MOST_WORDS, count)) for start in starts]
+        self.kernels = [Kernel(storing(part), 1) for part in self.parts]
+
+    def put(self, target: Array, words: HostArray) -> None:
+        """Write the words where `target` begins, and onwards."""
+        for part, kernel in zip(self.parts, self.kernels, strict=True):
+            kernel(target, *words[part])
+
+
+def number_writer(numbers: list[tuple[int, Window]]) -> Callable[[list[Any]], None]:
+    """A function that, given a list of numbers, writes the one at each place into its 0-d window.
+
+    The GPU's windows are moved side by side, a word apart, so that one launch fills them all.
+    """
+    buffers = [(place, w.array()) for place, w in numbers if w.block.device == "cpu"]
+    on_gpu = [(place, w) for place, w in numbers if w.block.device == "gpu"]
+    words, carrier = np.zeros(len(on_gpu), np.uint64), Words(len(on_gpu))
+    target = devices.array_module("gpu" if on_gpu else "cpu").empty(words.nbytes, np.uint8)
+    for at, (place, window) in enumerate(on_gpu):
+        start = at * words.itemsize
+        window.block.storage = target[start : start + window.dtype.itemsize]
+        buffers.append((place, np.ndarray((), window.dtype, words, start)))
+
+    def write(values: list[Any]) -> None:
+        for place, buffer in buffers:
+            buffer[()] = values[place]
+        carrier.put(target, words)
+
+    return write
+
+
 def as_kernels(calls: list[Call], results: list[Window], all_products: bool) -> list[Call]:
     """The same work in fewer calls. With `all_products`, none of it is left to cuBLAS."""
     if not any(out.block.device == "gpu" for call in calls for out in call.outs):
         return calls
-    calls = [part for call in calls for part in _unjoined(call)]
+    calls = [part for call in calls for part in _simpler(call)]
     merged = {id(call) for call in calls if is_translatable(call, all_products)}
     draws = [call for call in calls if is_draw(call)]
     if not merged.issuperset(map(id, draws)):  # then all must keep their turns at the host's stream
         merged, draws = merged - set(map(id, draws)), []
     program, keys = _draw_keys(draws)
 
-    stages = _stages(calls, merged)
+    stages = in_stages(calls, lambda call: id(call) in merged)
     spans = private_blocks([call for stage in stages for call in stage], results)
     for stage in stages:
         program += [call for call in stage if id(call) not in merged]
@@ -54,10 +92,17 @@ def as_kernels(calls: list[Call], results: list[Window], all_products: bool) -> 
     return program
 
 
+def _simpler(call: Call) -> Iterator[Call]:
+    """Calls that do the same work and may be merged, or else the call itself."""
+    if call.function is np.concatenate:
+        return _unjoined(call)
+    return _multiplied_and_summed(call) if call.function is np.einsum else iter([call])
+
+
 def _unjoined(call: Call) -> Iterator[Call]:
-    """A concatenation as a copy of each part, as CuPy would make it. Any other call as it is."""
+    """A concatenation as a copy of each part, as CuPy would make it."""
     axis = call.args[1] if len(call.args) > 1 else call.kwargs.get("axis", 0)
-    is_plain = call.function is np.concatenate and call.takes_out and type(axis) is int
+    is_plain = call.takes_out and type(axis) is int
     if not is_plain or call.outs[0].block in [window.block for window in call.reads]:
         yield call
         return
@@ -67,41 +112,22 @@ def _unjoined(call: Call) -> Iterator[Call]:
         offset += part.shape[axis] * whole.strides[axis]
 
 
-def _stages(calls: list[Call], merged: set[int]) -> list[list[Call]]:
-    """Each stage's other calls, in order, and then those that are `merged` into its kernel."""
-    world = Block("state", 0, "cpu")  # a check keeps its place among the writes to state
-    stage: dict[int, int] = {}
-    writer: dict[Block, list[Call]] = defaultdict(list)
-    readers: dict[Block, list[Call]] = defaultdict(list)
-    stages: dict[int, list[Call]] = defaultdict(list)
-
-    def after(earlier: Call, call: Call, block: Block) -> int:
-        waits = id(earlier) in merged and not (id(call) in merged and _meet(earlier, call, block))
-        return stage[id(earlier)] + waits
-
-    for call in calls:
-        reads, writes = [window.block for window in call.reads], call.writes
-        if call.effect and id(call) not in merged:
-            writes.append(world)
-        elif any(block.role != "temporary" for block in writes):
-            reads.append(world)
-        needs = [after(other, call, block) for block in reads + writes for other in writer[block]]
-        needs += [after(other, call, block) for block in writes for other in readers[block]]
-        stage[id(call)] = max(needs, default=0)
-        stages[stage[id(call)]].append(call)
-        for block in reads:
-            readers[block].append(call)
-        for block in writes:
-            writer[block], readers[block] = [call], []
-    return [sorted(stages[at], key=lambda call: id(call) in merged) for at in sorted(stages)]
-
-
-def _meet(first: Call, second: Call, block: Block) -> bool:
-    """Whether each entry of `block` that the two calls touch belongs to one thread."""
-    if any(w.block is block for c in (first, second) if not is_entrywise(c) for w in c.reads):
-        return False
-    windows = {w for call in (first, second) for w in (*call.reads, *call.outs) if w.block is block}
-    return len(windows) == 1 and windows.pop().shape == first.outs[0].shape == second.outs[0].shape
+def _multiplied_and_summed(call: Call) -> Iterator[Call]:
+    """An einsum of two like arrays, such as "ru,ru->u", as their product and then its sum."""
+    found = re.fullmatch(r"(\w+),\1->(\w*)", str(call.args[0]))
+    layouts = {(window.shape, window.dtype) for window in call.reads}
+    if found and call.outs and not call.kwargs and len(call.reads) == 2 and len(layouts) == 1:
+        (letters, kept), ((shape, dtype),) = found.groups(), layouts
+        axes = tuple(axis for axis, letter in enumerate(letters) if letter not in kept)
+        in_order = kept == "".join(letter for letter in letters if letter in kept)
+        if dtype.kind == "f" and axes and in_order and len(set(letters)) == len(letters):
+            strides = [math.prod(shape[at + 1 :]) * dtype.itemsize for at in range(len(shape))]
+            block = Block("temporary", math.prod(shape) * dtype.itemsize, call.outs[0].block.device)
+            products = Window(block, 0, shape, tuple(strides), dtype)
+            yield Call(np.multiply, call.args[1:], {}, (products,), takes_out=True)
+            yield Call(np.sum, (products, axes), {}, call.outs, takes_out=True)
+            return
+    yield call
 
 
 def _kernel(
@@ -123,13 +149,10 @@ def _draw_keys(draws: list[Call]) -> tuple[list[Call], dict[int, Window]]:
     keys = [Window(block, at * word.itemsize, (), (), word) for at in range(len(draws))]
     functions: list[Any] = [draw.function for draw in draws]
     streams = [function.args[0].bit_generator for function in functions]
-    calls = []
-    for start in range(0, len(draws), MOST_CALLS):
-        some = slice(start, start + MOST_CALLS)
-        put = functools.partial(_put_keys, Kernel(storing(len(keys[some])), 1), streams[some])
-        calls.append(Call(put, [keys[start]], {}, (), changes=(block,), effect=True))
+    store = functools.partial(_put_keys, Words(len(draws)), streams)
+    calls = [Call(store, [keys[0]], {}, (), True, changes=(block,), effect=True)] if draws else []
     return calls, dict(zip(map(id, draws), keys, strict=True))
 
 
-def _put_keys(store: Kernel, streams: list[Any], first: Array) -> None:
-    store(first, *[np.uint64(stream.random_raw()) for stream in streams])  # arguments: no transfer
+def _put_keys(words: Words, streams: list[Any], first: Array) -> None:
+    words.put(first, np.array([stream.random_raw() for stream in streams], np.uint64))

@@ -7,11 +7,12 @@ reshaping or transposing, and a pass can tell which calls touch the same memory.
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from minigrad.arrays import Array, devices
+from minigrad.arrays import Array, HostArray, devices
 from minigrad.arrays.types import Arguments, Function, Keywords
 
 
@@ -52,6 +53,21 @@ class Window(NamedTuple):
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    def overlaps(self, other: "Window") -> bool:
+        """Whether the two share a byte. If that is too hard to work out, they are taken to."""
+        if self.block is not other.block or self == other:
+            return self.block is other.block
+        try:
+            return bool(np.shares_memory(self._outline(), other._outline(), max_work=1000))  # type: ignore[arg-type]
+        except np.exceptions.TooHardError:
+            return True
+
+    def _outline(self) -> HostArray:
+        """An array with this layout at a made-up address. Its entries must never be read."""
+        layout = {"shape": self.shape, "strides": self.strides, "typestr": self.dtype.str}
+        interface = layout | {"data": (4096 + self.offset, True), "version": 3}
+        return np.asarray(SimpleNamespace(__array_interface__=interface))
 
     def array(self) -> Array:
         block, offset, shape, strides, dtype = self

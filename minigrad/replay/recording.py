@@ -24,7 +24,7 @@ from minigrad.replay.binding import Arenas, bound, reuse_buffers
 from minigrad.replay.capture import as_graphs
 from minigrad.replay.chunks import in_pieces
 from minigrad.replay.forms import Form, built, form_of, objects_in
-from minigrad.replay.kernels import as_kernels
+from minigrad.replay.kernels import as_kernels, number_writer
 from minigrad.replay.numbers import TracedNumber
 from minigrad.replay.program import Block, Unreplayable, Window, WrongAssumption, listing
 from minigrad.replay.reach import Reach, Slot
@@ -156,6 +156,9 @@ class Recording:
         windows = [a.window if type(a) is Traced else tape.constant(a) for a in arrays.values()]
         calls, windows = passes.shortened(tape.calls, windows)
         self.calls, self.arithmetic = calls, tape.arithmetic
+        read = {window.block for window in [*windows, *(w for call in calls for w in call.reads)]}
+        numbers = [(key[0], window) for key, window in tape.numbers.items() if window.block in read]
+        self.put_numbers = number_writer(numbers)
         calls = as_kernels(calls, windows, all_products=self.capture)
         calls = in_pieces(calls, windows)
         reuse_buffers(calls, windows, arenas)
@@ -174,18 +177,13 @@ class Recording:
         ]
 
         written = {block for call in calls for block in call.writes}
-        read = {window.block for window in windows} | written
-        read.update(window.block for call in calls for window in call.reads)
+        read |= written
         buffers = [(at, x) for at, x in enumerate(self.inputs) if type(x) is Traced]
         self.number_inputs = [at for at, x in enumerate(self.inputs) if type(x) is not Traced]
         self.copied_in = [(at, x._array) for at, x in buffers if x.window.block in read]
         self.copied_back = [(at, x._array) for at, x in buffers if x.window.block in written]
         if any(self.example[at].strides != kinds.concrete(b).strides for at, b in self.copied_back):
             raise Unreplayable("it writes into an argument whose entries do not lie side by side")
-        self.number_arrays = [
-            (place, window.array()) for (place, *_), window in tape.numbers.items()
-            if window.block in read
-        ]  # fmt: skip
         self.state = {key: owner for key, (_, owner) in tape.state.items()}
         self.written = {key: owner for key, (b, owner) in tape.state.items() if b in written}
 
@@ -215,8 +213,7 @@ class Recording:
 
         for at, buffer in self.copied_in:
             buffer[...] = leaves[at]
-        for place, buffer in self.number_arrays:
-            buffer[()] = numbers[place]
+        self.put_numbers(numbers)
         for array in self.written.values():
             hooks.on_write(array)
         self._run()

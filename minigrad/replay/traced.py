@@ -205,7 +205,8 @@ class Tape:
         out = options.pop("out", None)
         target = args[0] if calls.writes_first_argument(function) else out
         changed = () if target is None else (self._will_write(target),)
-        recorded = self._recorded(self._with_array_numbers(function, args, out), operands)
+        typed = args if "dtype" in options else self._with_array_numbers(function, args, out)
+        recorded = self._recorded(typed, operands)
         options = {key: self._recorded(value, operands) for key, value in options.items()}
         result = self._computed(function, args, kwargs)
 

@@ -9,6 +9,8 @@ lies below that is replaced:
     products.py    cuBLAS, by NumPy
     solvers.py     cuSOLVER, Thrust's sorts and convolution by cuFFT, by NumPy
 
+Threads never run at once here, so races.py checks by their addresses that `jit`'s kernels could.
+
 All of it leans on CuPy's internals, so a new release of CuPy may need a change here.
 
 CUB is off, and a CUDA graph is a list of launches. Compiled kernels stay in build/nocard, or in
@@ -32,6 +34,8 @@ class Counts:
     to_device: int = 0
     graphs: int = 0
 
+    counted = True  # False on a card: see the `transfers` fixture
+
     def reset(self):
         self.kernels = self.products = self.to_host = self.to_device = self.graphs = 0
 
@@ -47,7 +51,8 @@ def start(nvrtc=False):
 
     runtime.install()
     products.install()
-    from tests.nocard import kernels, solvers  # these import CuPy, which links to the two above
+    from tests.nocard import kernels, races, solvers  # they import CuPy, which needs those two
 
     kernels.install(nvrtc)
     solvers.install()
+    races.install()
