@@ -19,8 +19,6 @@ test-oldest:
 	.venv-oldest/bin/pytest
 
 # The real CuPy with no card, which needs Linux and g++: see docs/gpu.md.
-HEADLINE := -m tests.nocard --nvrtc examples/rbm_cd.py --device gpu
-
 test-cupy:
 	$(MAKE) --jobs 2 --output-sync cupy-oldest cupy-newest
 
@@ -28,14 +26,14 @@ cupy-oldest:
 	$(PYTHON) -m venv .venv-$@
 	.venv-$@/bin/pip install --quiet --editable ".[test]" "cupy-cuda12x==14.0.0" \
 		"cuda-toolkit[cudart,nvrtc]==12.*"
-	.venv-$@/bin/python $(HEADLINE) --out build/$@
+	.venv-$@/bin/python benchmarks/card.py --no-card --out build/$@ || (cat build/$@/stage-*.md; false)
 	.venv-$@/bin/pytest --no-card -m gpu
 
 # The headline runs after the manual's install line and nothing else.
 cupy-newest:
 	$(PYTHON) -m venv .venv-$@
 	rm -rf build/lib && .venv-$@/bin/pip install --quiet ".[cuda12]"
-	.venv-$@/bin/python $(HEADLINE) --out build/$@
+	.venv-$@/bin/python -m tests.nocard --nvrtc examples/rbm_cd.py --device gpu --out build/$@
 	.venv-$@/bin/pip install --quiet ".[test]"
 	.venv-$@/bin/pytest --no-card -m gpu
 
