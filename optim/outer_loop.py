@@ -86,8 +86,8 @@ def search(
                 are not run again; without, an existing file is an error.
 
     A trial that raises an exception, or gives no finite number, is recorded and the search goes on.
-    A warning at the end says how many did, and why. Only a `DeviceError`, as from a worker with no
-    GPU, ends the search: it is no fault of the settings, so resuming runs that trial again.
+    A warning at the end says how many did, and why. A `DeviceError`, as from a worker with no GPU,
+    is no fault of the settings: that trial stays out of the checkpoint, so resuming runs it again.
 
     The Gaussian process counts such a trial as the worst so far, and compresses values above the
     median, so that one diverged run does not flatten the rest. Its cost is cubic in the trials.
@@ -133,7 +133,10 @@ def search(
         return dict(zip(numbers, propose(cube, points, values, len(numbers), rng), strict=True))
 
     def record(number: int, entry: Entry) -> None:
-        log.add(number, cube.settings(entry.point), entry)
+        if str(entry.error).startswith(mg.DeviceError.__name__):
+            log.entries[number] = entry
+        else:
+            log.add(number, cube.settings(entry.point), entry)
 
     tried: set[tuple[float, ...]] = set()
     waits = range(_RANDOM_START, trials, at_once) if method == "gp" else []
@@ -159,7 +162,7 @@ def search(
     )
     if failures := result.failures:
         reasons = "; ".join(
-            f"{count} with {error:.200}" for error, count in failures.most_common(3)
+            f"{count} with {error:.300}" for error, count in failures.most_common(3)
         )
         message = f"{failures.total()} of {len(result.trials)} trials failed: {reasons}"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
@@ -175,26 +178,17 @@ def _check_signature(objective: Objective, space: Mapping[str, Any]) -> None:
 
 
 def _run_trial(
-    objective: Objective, point: list[float], settings: dict[str, Any], seed: int
+    objective: Objective, device: str, point: list[float], settings: dict[str, Any], seed: int
 ) -> Entry:
     try:
-        with mg.random.Generator(seed):
+        with worker_device.set_to(device), mg.random.Generator(seed):
             result = objective(**settings)
             value = float(result.item() if isinstance(result, mg.Tensor) else result)
-    except mg.DeviceError:
-        raise
     except Exception as error:
         return Entry(point, math.nan, f"{type(error).__name__}: {error}")
     if not math.isfinite(value):
         return Entry(point, math.nan, f"the objective gave {value}")
     return Entry(point, value, None)
-
-
-def _run_in_worker(
-    device: str, objective: Objective, point: list[float], settings: dict[str, Any], seed: int
-) -> Entry:
-    with worker_device.set_to(device):
-        return _run_trial(objective, point, settings, seed)
 
 
 def _run_all(
@@ -204,16 +198,17 @@ def _run_all(
     record: Callable[[int, Entry], None],
 ) -> None:
     """Run the numbered jobs, and record each as soon as it ends."""
+    device = mg.get_device()
     if executor is None:
         for number, job in jobs.items():
-            record(number, _run_trial(objective, *job))
+            record(number, _run_trial(objective, device, *job))
         return
     from concurrent.futures import as_completed
 
-    running, device = {}, mg.get_device()
+    running = {}
     try:
         for number, job in jobs.items():
-            running[executor.submit(_run_in_worker, device, objective, *job)] = number
+            running[executor.submit(_run_trial, objective, device, *job)] = number
         for future in as_completed(running):
             entry = future.result()
             record(running.pop(future), entry)

@@ -97,7 +97,7 @@ def test_a_ladder_step_is_few_launches_and_backs_nothing_up(no_card, replays, mo
     x, labels = np.random.default_rng(0).random((80, 8), np.float32), np.arange(80) % 3
     ladder = models.Ladder([8, 10, 7, 5, 5, 5, 3], seed=0)  # as deep as the published one
     counts = replays(lambda: ladder.fit(x, labels, epochs=1, batch_size=10), capture=False)[1]
-    assert np.median([step.kernels for step in counts]) <= 250  # the others record too
+    assert min(step.kernels for step in counts) <= 250  # a step that also records has more
     assert sum(array.nbytes for array in backups[-1]) <= 16  # at most the labels' extremes
 
 

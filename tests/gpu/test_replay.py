@@ -37,11 +37,12 @@ def assert_replays_alike(f, *examples, capture=False):
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_every_formula_at_every_kind_of_value(dtype):
     ufuncs = [f for f in [*FORMULAS, *FOR_FLOATS] if isinstance(f, np.ufunc)]
+    of_bits = np.bitwise_and, np.bitwise_or, np.invert
 
     def f(x):
         row, column = x[None], x[:, None]
         for ufunc in ufuncs:
-            operands = (row > 0, column > 1) if "bitwise" in ufunc.__name__ else (row, column)
+            operands = (row > 0, column > 1) if ufunc in of_bits else (row, column)
             yield ufunc(*operands[: ufunc.nin])
         yield from (np.where(row, column, -np.inf), x.astype(bool), (x > 0) + (x < 1), 3 / x)
         yield (x > 0).astype(np.int64) * -(2**60 + 1) < -(2**60)

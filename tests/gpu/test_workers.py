@@ -6,6 +6,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from multiprocessing import get_context
 from unittest.mock import Mock
 
+import numpy as np
 import pytest
 
 import minigrad as mg
@@ -72,18 +73,12 @@ def test_a_worker_computes_on_the_real_cupy(gpu, pytestconfig):
         assert values(makes_gpu_tensors, executor=pool) == [1, 1]
 
 
-def test_a_worker_with_no_card_ends_the_search_and_spoils_no_trial(cupy, tmp_path):
+def test_a_worker_with_no_card_fails_its_trials_and_resuming_runs_them(cupy, tmp_path):
     mg.set_device("gpu")
     options = {"checkpoint": tmp_path / "trials.jsonl", "resume": True}
-    with worker_with(n_cards=0) as pool, pytest.raises(mg.DeviceError, match=r"worker.*no CUDA"):
-        values(executor=pool, **options)
+    with worker_with(n_cards=0) as pool, pytest.warns(RuntimeWarning, match=r"2 of 2.*no CUDA"):
+        assert np.isnan(values(executor=pool, **options)).all()
     assert values(**options) == [1, 1]
-
-
-def test_an_objective_that_finds_no_card_is_not_just_a_failed_trial(cupy):
-    cupy.cuda.runtime.getDeviceCount.return_value = 0
-    with pytest.raises(mg.DeviceError, match="no CUDA card"):
-        values(lambda x: mg.set_device("gpu"))
 
 
 def test_trials_that_overlap_in_one_worker_do_not_change_each_others_device(cupy):
