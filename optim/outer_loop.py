@@ -133,7 +133,7 @@ def search(
         return dict(zip(numbers, propose(cube, points, values, len(numbers), rng), strict=True))
 
     def record(number: int, entry: Entry) -> None:
-        if str(entry.error).startswith(mg.DeviceError.__name__):
+        if str(entry.error).startswith("DeviceError: "):
             log.entries[number] = entry
         else:
             log.add(number, cube.settings(entry.point), entry)

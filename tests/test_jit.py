@@ -435,3 +435,10 @@ def test_the_printed_program_is_the_shortened_one():
         "multiply",
         "add",
     ]
+
+
+def test_a_changing_number_is_replayed_in_the_dtype_that_a_ufunc_is_asked_for(device):
+    step = mg.jit(lambda x, a: np.multiply(x, a, dtype=np.float64))
+    x = mg.raw(mg.ones(2, np.float32))
+    assert all(step(x, k / 10).tolist() == [k / 10] * 2 for k in range(1, 30))
+    assert step.replays >= 28

@@ -65,7 +65,7 @@ def check(a: Array, where: Plain) -> None:
                 raise IndexError(f"boolean index did not match: shape {part.shape} for {axes}")
         elif isinstance(part, int | np.integer):
             _axis_bounds(a, axis).check(operator.index(part))
-        elif _is_integer_array(part) and not is_empty:
+        elif _is_integer_array(part) and not (is_empty and part.ndim):
             check_along(a, part, axis)
         if part is ...:
             width, unnamed = unnamed, 0

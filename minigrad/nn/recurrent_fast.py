@@ -204,6 +204,8 @@ def fast_unroll(
         with_start = np.concatenate([np.broadcast_to(rows[:1], units[:1].shape), units])
         needed = np.where(rows.reshape(n_rows, 1), inputs, 0), np.where(units, gates, 0)
         gradients = through_time(*needed, np.where(with_start, states, 0), g, wanted)
-        return gradients, (rows, rows[0], *[rows[0].any()] * 4)  # x, the start, and the weights
+        biases = np.concatenate([np.any(units, axis=(0, 1))] * n_gates)
+        weights = biases[:, None]
+        return gradients, (rows, rows[0], weights, weights, biases, biases)
 
     return states[:, 1:], functools.partial(through_time, inputs, gates, states), masked_backward

@@ -8,6 +8,7 @@ import operator
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from minigrad.arrays import Array, devices, indices, kinds
 from minigrad.arrays.types import Arguments, Function, Keywords
@@ -68,8 +69,10 @@ def takes_out(function: Function, options: Keywords) -> bool:
     return function in _TAKE_OUT and not refused & set(options)
 
 
-def dtypes_of_operands(function: Function, values: Arguments, out: Array | None) -> Any:
-    """The dtype that a call gives each argument, if that is known."""
+def dtypes_of_operands(
+    function: Function, values: Arguments, out: Array | None, asked: DTypeLike | None
+) -> Any:
+    """The dtype that a call gives each argument, if that is known. `asked` is its `dtype=`."""
     if function is assign and out is not None:
         return [out.dtype]
     if function is np.where and len(values) == 3:
@@ -77,15 +80,18 @@ def dtypes_of_operands(function: Function, values: Arguments, out: Array | None)
     if not isinstance(function, np.ufunc):
         return None
     kinds_of: Any = tuple(getattr(value, "dtype", type(value)) for value in values)
-    dtypes = _loop(function, kinds_of)
+    dtypes = _loop(function, kinds_of, None if asked is None else np.dtype(asked))
     # A Python integer can be compared with any array of integers, but may not fit in its dtype.
     return dtypes if dtypes and all(d.kind == "f" or d == np.int64 for d in dtypes[:-1]) else None
 
 
 @functools.lru_cache(maxsize=1024)
-def _loop(ufunc: np.ufunc, operands: tuple[Any, ...]) -> tuple[np.dtype[Any], ...] | None:
+def _loop(
+    ufunc: np.ufunc, operands: tuple[Any, ...], asked: np.dtype[Any] | None
+) -> tuple[np.dtype[Any], ...] | None:
+    signature: Any = (*[None] * ufunc.nin, *[asked] * ufunc.nout)
     try:
-        return ufunc.resolve_dtypes((*operands, *[None] * ufunc.nout))
+        return ufunc.resolve_dtypes((*operands, *[None] * ufunc.nout), signature=signature)
     except TypeError:
         return None
 

@@ -52,14 +52,14 @@ class Words:
 def number_writer(numbers: list[tuple[int, Window]]) -> Callable[[list[Any]], None]:
     """A function that, given a list of numbers, writes the one at each place into its 0-d window.
 
-    The GPU's windows are moved side by side, a word apart, so that one launch fills them all.
+    The GPU's windows are moved side by side, two words apart, so that one launch fills them all.
     """
     buffers = [(place, w.array()) for place, w in numbers if w.block.device == "cpu"]
     on_gpu = [(place, w) for place, w in numbers if w.block.device == "gpu"]
-    words, carrier = np.zeros(len(on_gpu), np.uint64), Words(len(on_gpu))
+    words, carrier = np.zeros(2 * len(on_gpu), np.uint64), Words(2 * len(on_gpu))
     target = devices.array_module("gpu" if on_gpu else "cpu").empty(words.nbytes, np.uint8)
     for at, (place, window) in enumerate(on_gpu):
-        start = at * words.itemsize
+        start = 2 * at * words.itemsize  # room for a complex number
         window.block.storage = target[start : start + window.dtype.itemsize]
         buffers.append((place, np.ndarray((), window.dtype, words, start)))
 

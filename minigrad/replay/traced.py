@@ -5,6 +5,7 @@ import threading
 from typing import Any, NoReturn
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from minigrad.arrays import Array, devices, kinds
 from minigrad.arrays.lines import users_line
@@ -205,7 +206,7 @@ class Tape:
         out = options.pop("out", None)
         target = args[0] if calls.writes_first_argument(function) else out
         changed = () if target is None else (self._will_write(target),)
-        typed = args if "dtype" in options else self._with_array_numbers(function, args, out)
+        typed = self._with_array_numbers(function, args, out, options.get("dtype"))
         recorded = self._recorded(typed, operands)
         options = {key: self._recorded(value, operands) for key, value in options.items()}
         result = self._computed(function, args, kwargs)
@@ -258,10 +259,13 @@ class Tape:
             self.before_writes[block] = block.storage.copy()
         return block
 
-    def _with_array_numbers(self, function: Function, args: Arguments, out: Any) -> Arguments:
+    def _with_array_numbers(
+        self, function: Function, args: Arguments, out: Any, asked: DTypeLike | None
+    ) -> Arguments:
         """`args`, with windows for the numbers whose dtype in this call is known."""
         places = [at for at, arg in enumerate(args) if _is_number(arg)]
-        if not places or (dtypes := calls.dtypes_of_operands(function, _plain(args), out)) is None:
+        dtypes = places and calls.dtypes_of_operands(function, _plain(args), out, asked)
+        if not dtypes:
             return args
         device = devices.device_of(out if out is not None else kinds.outermost(args))
         args = list(args)

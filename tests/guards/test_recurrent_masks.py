@@ -46,3 +46,11 @@ def test_nan_before_a_used_step_is_not_hidden(device):
     x[1, 0] = np.nan
     layer(x)[0][3, 0].sum().backward()
     assert np.isnan(layer.weight_hh_l0.grad.numpy()).all()
+
+
+@pytest.mark.parametrize("kind", [nn.RNN, nn.GRU])
+def test_the_weights_of_an_unused_unit_get_no_nan(kind, device):
+    layer = kind(2, 3)
+    with np.errstate(invalid="ignore"):
+        layer(np.float32([[[np.inf, 1]]]))[0][0, 0, 1].backward()
+    assert not layer.weight_ih_l0.grad.numpy().reshape(-1, 3, 2)[:, [0, 2]].any()
