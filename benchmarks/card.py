@@ -24,6 +24,8 @@ from steps import ROOT, Report, Step, missing, passed_steps
 
 TITLES = {1: "the headline and the GPU tests", 2: "timings", 3: "failures again, with diagnostics"}
 STAGE_SECONDS = 520
+LIBRARY_SECONDS = 90  # run.py then gives up on one library, and times the others
+ROW_SECONDS = 4 * LIBRARY_SECONDS + 60  # so a row is written even if all four hang
 NO_CARD_SLOWDOWN = 5  # g++ compiles every kernel, so deadlines are this much later
 PACKAGES = ["numpy", "cupy", "torch", "pytest", "xdist", "hypothesis"]
 PACKAGES += ["scipy", "sklearn", "matplotlib", "tqdm"]
@@ -125,12 +127,18 @@ def gpu_tests(args: argparse.Namespace, again: bool) -> Step:
 def timings(args: argparse.Namespace) -> list[Step]:
     command = [sys.executable, "benchmarks/run.py", "--device", "gpu"]
     command += ["--libraries", "plain", "captured"]
+    command += ["--timeout", str(LIBRARY_SECONDS * (NO_CARD_SLOWDOWN if args.no_card else 1))]
     if args.no_card:
         command += ["--no-card", "--rounds", "1", "--seconds", "0.01"]
     else:
         command += ["--rounds", "5", "--seconds", "0.2"]
     return [
-        Step(f"timing {name}", [*command, "--json", args.out / f"{name}.json", name], 120, ["cupy"])
+        Step(
+            f"timing {name}",
+            [*command, "--json", args.out / f"{name}.json", name],
+            ROW_SECONDS,
+            ["cupy"],
+        )
         for name in (["small-mlp"] if args.no_card else WORKLOADS)
     ]
 

@@ -1,7 +1,8 @@
 """A pytest plugin that lists the tests that pass, and leaves them out of the next run.
 
 pytest's own `--last-failed` learns nothing from a run that is killed. This list grows test by test,
-so the next run has those that failed, hung or were never reached.
+so the next run has those that failed, hung or were never reached. Each failure is also printed
+at once, since pytest prints its tracebacks only at its end.
 """
 
 from collections import defaultdict
@@ -17,7 +18,10 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     # xdist's workers send their reports to the main process, which alone writes.
-    if (path := config.getoption("passed")) and not hasattr(config, "workerinput"):
+    if hasattr(config, "workerinput"):
+        return
+    config.pluginmanager.register(EarlyFailures(config))
+    if path := config.getoption("passed"):
         config.pluginmanager.register(PassedTests(path))
 
 
@@ -25,6 +29,19 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     if (path := config.getoption("except_passed")) and path.exists():
         passed = set(path.read_text(encoding="utf-8").splitlines())
         items[:] = [item for item in items if item.nodeid not in passed]
+
+
+class EarlyFailures:
+    def __init__(self, config: pytest.Config):
+        self.config = config
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport | pytest.CollectReport) -> None:
+        if report.failed:
+            terminal = self.config.get_terminal_writer()
+            terminal.line(f"\n{report.nodeid} failed:\n{report.longreprtext}")
+            terminal.flush()
+
+    pytest_collectreport = pytest_runtest_logreport
 
 
 class PassedTests:

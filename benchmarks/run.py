@@ -4,10 +4,12 @@ Each library runs in a process of its own, so that their thread pools and alloca
 and peak memory can be read apart. The processes take turns, round after round, and a ratio is
 formed within each round, which cancels slow drifts of the machine. Use a quiet machine.
 "minigrad" replays its steps by `mg.jit`, "plain" is minigrad without that, and "captured" replays
-them as CUDA graphs. A library that fails is named under the table, and the exit status is then 1.
+them as CUDA graphs. A library that fails, runs out of time, or should replay and does not is named
+under the table, and the exit status is then 1.
 """
 
 import argparse
+import contextlib
 import functools
 import importlib
 import importlib.metadata
@@ -17,6 +19,7 @@ import multiprocessing
 import os
 import pkgutil
 import platform
+import signal
 import sys
 import time
 from pathlib import Path
@@ -81,20 +84,48 @@ def card_megabytes(library):
     return sys.modules["cupy"].get_default_memory_pool().total_bytes() / 2**20  # it never shrinks
 
 
+@contextlib.contextmanager
+def collecting(jitted, library):
+    """Add to a list all that `mg.jit` returns, if this library is one that replays."""
+    if library not in ("minigrad", "captured"):
+        yield
+        return
+    import minigrad as mg
+
+    def collect(f, **options):
+        jitted.append(jit(f, **options))
+        return jitted[-1]
+
+    jit, mg.jit = mg.jit, collect
+    try:
+        yield
+    finally:
+        mg.jit = jit
+
+
 def serve(connection, name, library, args):
-    """Build one library's step, send its fingerprint, then time it whenever asked."""
+    """Build one library's step, send its fingerprint, then time it whenever asked.
+
+    `jit` falls back to plain calls, often silently. Then the reason is sent, and nothing is timed.
+    """
+    jitted = []
     try:
         wait = prepare(library, args)
         imported = host_megabytes()
-        step = builders()[name]("minigrad" if library in OURS else library, args.device)
+        with collecting(jitted, library):
+            step = builders()[name]("minigrad" if library in OURS else library, args.device)
     except ModuleNotFoundError as error:
         print(f"{name}: skipping {library} ({error})", file=sys.stderr)
         step = None
     if step is None:
         return connection.send(None)
     fingerprint = [np.asarray(value) for value in step.fingerprint()]
-    for _ in range(5 if step.steps == 1 else 1):  # the first calls are recorded and compiled
-        step.run()
+    with collecting(jitted, library):  # `fit` and AIS make theirs as they run
+        for _ in range(5 if step.steps == 1 else 1):  # the first calls are recorded and compiled
+            step.run()
+    if plain := [str(f) for f in jitted if not f.replays]:
+        return connection.send(f"its step was {plain[0]}")
+    jitted.clear()  # or their buffers would count in the peak memory
     connection.send(fingerprint)
     while True:
         seconds = connection.recv()
@@ -125,23 +156,35 @@ def measure(name, args):
 
     A row has the seconds per step and the peak MB. On the CPU, the MB over the imports follow.
     """
-    context, lines, processes = multiprocessing.get_context("spawn"), {}, []
+    context, lines, processes = multiprocessing.get_context("spawn"), {}, {}
     for library in args.libraries:  # they all load and compile at once
         lines[library], far_end = context.Pipe()
         arguments = far_end, name, library, args
-        processes.append(context.Process(target=serve, args=arguments, daemon=True))
-        processes[-1].start()
+        processes[library] = context.Process(target=serve, args=arguments, daemon=True)
+        processes[library].start()
         far_end.close()
-    failures = {}
+    failures, patience = {}, dict.fromkeys(lines, args.timeout)
 
-    def answer(library, seconds=None):
+    def answer(library, seconds=0):
+        due = time.monotonic() + seconds
         try:
             if seconds:
                 lines[library].send(seconds)
-            return lines[library].recv()
+            if lines[library].poll(max(0, seconds + patience[library])):
+                reply = lines[library].recv()
+            else:
+                reply = f"it was killed at its timeout of {args.timeout:g} s"
+                if os.getenv("PYTHONFAULTHANDLER"):  # this makes it print where it has got stuck
+                    os.kill(processes[library].pid, signal.SIGABRT)
+                    processes[library].join(1)
+                processes[library].kill()
         except (EOFError, ConnectionError):
-            failures[library] = "its process ended with an error"
+            reply = "its process ended with an error"
+        patience[library] -= time.monotonic() - due
+        if isinstance(reply, str):
+            failures[library] = reply
             return None
+        return reply
 
     fingerprints = {k: found for k in lines if (found := answer(k)) is not None}
     for library, fingerprint in fingerprints.items():
@@ -156,9 +199,9 @@ def measure(name, args):
                 rounds[library].append(answer(library, args.seconds))
                 if args.device == "cpu" and args.threads > 1:
                     time.sleep(0.15)  # idle BLAS threads spin for a while
-    for process in processes:
-        process.terminate()
-        process.join()
+    for process in processes.values():
+        process.kill()
+        process.join(3)  # a process that is stuck in a driver may never end
     timed = {
         k: np.array(rows[1:]) for k, rows in rounds.items() if k not in failures
     }  # less warm-up
@@ -201,6 +244,9 @@ def parse_arguments():
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--seconds", type=float, default=0.25, help="for each library in a round")
+    parser.add_argument(
+        "--timeout", type=float, default=600, help="a library's seconds per row, beyond its rounds'"
+    )
     parser.add_argument("--libraries", nargs="+", choices=LIBRARIES, default=LIBRARIES)
     parser.add_argument("--json", type=Path, help="also write every round's figures here")
     args = parser.parse_args()

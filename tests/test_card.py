@@ -3,14 +3,17 @@
 import fcntl
 import importlib
 import json
+import multiprocessing
 import os
 import subprocess
 import sys
 from argparse import Namespace
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
+import minigrad as mg
 from minigrad import data
 
 ROOT = Path(__file__).parents[1]
@@ -123,6 +126,72 @@ def test_only_tests_that_passed_are_left_out_after_a_crash(tmp_path):
     left = run("--except-passed=list", "--collect-only").stdout.splitlines()
     names = [line.partition("::")[2] for line in left if "::" in line]
     assert names == ["test_a_failure", "test_crash", "test_unreached"]
+
+
+@pytest.mark.parametrize("flags", ["--passed=list", "--except-passed=list"])
+def test_a_traceback_is_printed_though_pytest_never_ends(tmp_path, flags):
+    (tmp_path / "test_two.py").write_text(
+        "import os\ndef test_a(): raise ValueError(6 * 7)\ndef test_crash(): os._exit(1)"
+    )
+    command = [sys.executable, "-m", "pytest", "-p", "benchmarks.passed_tests", flags]
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert "test_two.py::test_a failed" in result.stdout and "ValueError: 42" in result.stdout
+
+
+@pytest.mark.filterwarnings("ignore:jit calls this function plainly")
+@pytest.mark.parametrize("name", ["chain", "small-rbm"])  # its own `jit`, and that of `fit`
+def test_a_step_that_is_not_replayed_is_not_timed(card, monkeypatch, name):
+    monkeypatch.setattr(
+        "minigrad.replay.recording.Recording.record", Mock(side_effect=RuntimeError("no compiler"))
+    )
+    connection, jit = Mock(), mg.jit
+    args = Namespace(device="cpu", no_card=False)
+    importlib.import_module("run").serve(connection, name, "minigrad", args)
+    connection.send.assert_called_once_with(
+        "its step was not replayed, since RuntimeError: no compiler"
+    )
+    assert mg.jit is jit
+
+
+def test_a_hung_library_is_killed_and_the_others_are_timed(card, monkeypatch):
+    run, processes = importlib.import_module("run"), []
+
+    def process(**_):
+        processes.append(Mock())
+        return processes[-1]
+
+    def figures():
+        yield []  # the fingerprint
+        assert processes[0].kill.called  # or it would share the device with these rounds
+        while True:
+            yield (0.5, 100)
+
+    lines = {  # each `poll` says whether an answer came in time
+        "plain": Mock(poll=Mock(return_value=False)),
+        "captured": Mock(poll=Mock(side_effect=[True, True, False]), recv=figures().__next__),
+        "minigrad": Mock(recv=lambda: "its step was not replayed"),
+        "pytorch": Mock(recv=figures().__next__),
+    }
+    context = Mock(
+        Pipe=Mock(side_effect=[(end, Mock()) for end in lines.values()]), Process=process
+    )
+    monkeypatch.setattr(multiprocessing, "get_context", lambda _: context)
+    monkeypatch.delenv("PYTHONFAULTHANDLER", raising=False)
+    args = Namespace(libraries=list(lines), device="gpu", rounds=2, seconds=0.1, timeout=7)
+    timed, failures = run.measure("chain", args)
+    assert {k: rows.tolist() for k, rows in timed.items()} == {"pytorch": [[0.5, 100]] * 2}
+    assert "timeout" in failures["plain"] and "timeout" in failures["captured"]
+    assert failures["minigrad"] == "its step was not replayed"
+    lines["plain"].poll.assert_called_once_with(7)
+
+
+def test_a_row_outlasts_the_timeouts_of_all_its_libraries(card, monkeypatch, tmp_path):
+    step = card.timings(Namespace(out=tmp_path, no_card=False))[0]
+    monkeypatch.setattr(sys, "argv", [str(word) for word in step.command[1:]])
+    args = importlib.import_module("run").parse_arguments()
+    each = args.timeout + (args.rounds + 1) * args.seconds
+    assert len(args.libraries) * each < step.seconds < card.STAGE_SECONDS
 
 
 @pytest.mark.slow
