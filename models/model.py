@@ -59,6 +59,7 @@ class Recipe:
     on_progress: Callable[[float], object] | None = None  # before each step, given the share done
     before_use: Hook | None = None  # before each `evaluate`, and at the end
     settings: Mapping[str, object] = field(default_factory=dict)  # a resumed run must keep them
+    on_continue: Hook | None = None  # in place of `initialize`, if the model is trained already
 
 
 class Model(nn.Module):
@@ -107,6 +108,8 @@ class Model(nn.Module):
         def start(resumed: bool) -> None:
             if not (resumed or self.trained):
                 self._initialize_unfrozen(data)
+            elif recipe.on_continue is not None:
+                recipe.on_continue()
             self.trained, self.history = True, []
 
         with self._training():

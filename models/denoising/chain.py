@@ -19,6 +19,7 @@ from minigrad import Tensor, nn
 from minigrad.arrays import Array, HostArray, devices
 from minigrad.data import check_counts
 from minigrad.distributions import Bernoulli, Distribution, Gaussian
+from minigrad.models.clusters import Clusters
 from minigrad.models.denoising.corruption import (
     Corruption,
     GaussianCorruption,
@@ -96,6 +97,12 @@ class DenoisingChain(Model):
         self.log_std = (
             nn.Parameter(mg.zeros(n_visible, dtype, device)) if output == "gaussian" else None
         )
+        self.clusters = Clusters(n_visible, device, dtype)
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        if "clusters" not in state:  # release 0.2.0 kept none
+            self.clusters = Clusters(self.n_visible, self.device, self.dtype)
 
     def _layer(self, below: int, above: int) -> nn.Linear:
         """A dense layer with Glorot's uniform weights and zero biases."""
@@ -153,6 +160,7 @@ class DenoisingChain(Model):
 
     def initialize(self, rows: Array) -> None:
         """Match each column's mean, or the tied weights spend the first epochs on explaining it."""
+        self._measure_clusters(rows)
         if self.log_std is None:
             self.visible_bias.edit()[...] = Bernoulli().input_for(np.nanmean(rows, axis=0))
             return
@@ -163,6 +171,9 @@ class DenoisingChain(Model):
             spread = np.clip(mg.raw(self.scaler.scale), 1 / 4, 16)
             self.scaler.scale.edit()[...] /= spread
             self.log_std.edit()[...] = np.log(spread)
+
+    def _measure_clusters(self, rows: Array) -> None:
+        self.clusters.measure(rows, standardize=self.log_std is not None)
 
     def fit(self, data: ArrayLike, **options: Unpack[FitOptions]) -> Self:
         """Minimise `loss` by Adam, with a learning rate that by default falls linearly to 0.
@@ -177,16 +188,19 @@ class DenoisingChain(Model):
         holes = devices.asarray(np.isnan(rows).sum(axis=0), "cpu")
         if holes.max() == len(rows):
             raise ValueError(f"column {holes.argmax()} of data is NaN in every row: leave it out")
-        means = np.nanmean(rows, axis=0) if holes.any() else 0.0
 
         def with_holes(batch: Tensor) -> Array:
-            known = ~np.isnan(mg.raw(batch))
             with mg.no_grad():
-                filled = self._after(3, np.where(known, mg.raw(batch), means), known).sample
+                start, known = self._from_clusters(mg.raw(batch))
+                filled = self._after(3, start, known).sample
             return self.loss(Tensor(filled), known)
 
-        loss = with_holes if holes.any() else None
-        recipe = Recipe(lr=default_rate(self, 3e-3), updates=3000, loss=loss)
+        recipe = Recipe(
+            lr=default_rate(self, 3e-3),
+            updates=3000,
+            loss=with_holes if holes.any() else None,
+            on_continue=lambda: self._measure_clusters(rows),
+        )
         return self.fit_with(recipe, rows, **options)
 
     def _reconstruct(self, corrupted: Array) -> Array:
@@ -204,25 +218,28 @@ class DenoisingChain(Model):
 
         `means` gives the means that they were drawn from, here and in `sample`.
         `known` is a boolean mask, for one row or for all, of the entries to clamp. The others then
-        start from noise.
+        start from a cluster of the training data that fits them.
         """
         check_counts(steps=steps)
         x = self._visible(start) if known is None else self._masked(start, known)
         _check_size(steps, *x.shape)
         states = np.empty_like(x, shape=(steps, *x.shape))
         with self._inference():
-            walk = self._walk(x) if known is None else self._walk(*self._from_noise(x))
+            walk = self._walk(x) if known is None else self._walk(*self._from_clusters(x))
             for number, step in enumerate(islice(walk, steps)):
                 states[number] = step.mean if means else step.sample
         return np.asarray(devices.asarray(states, "cpu"))
 
     def sample(self, n: int, *, steps: int = 200, means: bool = False) -> HostArray:
-        """`n` independent rows: the ends of chains that start from uniform noise."""
+        """`n` independent rows: the ends of chains that start in the training data's clusters.
+
+        A chain seldom leaves its mode, so it is these starts that give the modes their shares.
+        """
         check_counts(n=n, steps=steps)
         _check_size(n, self.n_visible)
 
         def draw(unknown: Array) -> Array:
-            last = self._after(steps, self._from_noise(unknown)[0])
+            last = self._after(steps, self._from_clusters(unknown)[0])
             return last.mean if means else last.sample
 
         unknown = mg.full((n, self.n_visible), np.nan, self.dtype, self.device)
@@ -239,10 +256,10 @@ class DenoisingChain(Model):
         n_chains = min(max(2**17 // rows.size, 4), 200)  # more, where they cost little
 
         def draw(x: Array) -> Array:
-            return self._after(steps, *self._from_noise(x)).sample
+            return self._after(steps, *self._from_clusters(x)).sample
 
         def average(x: Array) -> Array:
-            walk = self._walk(*self._from_noise(np.tile(x, (n_chains, 1))))
+            walk = self._walk(*self._from_clusters(np.tile(x, (n_chains, 1))))
             # Summed as standardised columns, which a large offset cannot round away.
             kept = (self.scaler(step.mean) for step in islice(walk, steps // 4, steps))
             total = sum(kept, next(kept))
@@ -254,10 +271,18 @@ class DenoisingChain(Model):
     def _after(self, steps: int, x: Array, known: Array | None = None) -> Step:
         return next(islice(self._walk(x, known), steps - 1, None))
 
-    def _from_noise(self, x: Array) -> tuple[Array, Array]:
-        """`x` with uniform noise in place of NaN, and the mask of its other entries."""
-        known = ~np.isnan(x)
-        return np.where(known, x, self.scaler.restore(self.rng.uniform_like(x))), known
+    def _from_clusters(self, x: Array) -> tuple[Array, Array]:
+        """`x` with a cluster's mean in place of NaN, and the mask of its other entries.
+
+        A model that has seen no data has no clusters, and gets uniform noise.
+        """
+        known, noise = ~np.isnan(x), self.scaler.restore(self.rng.uniform_like(x))
+        if self.log_std is None:
+            variance = None
+        else:
+            variance = np.square(np.exp(mg.raw(self.log_std)) * mg.raw(self.scaler.scale))
+        with self.rng:
+            return np.where(known, x, self.clusters.choose(x, variance, noise)), known
 
     def _visible(self, values: ArrayLike, missing: bool = False) -> Array:
         return self._rows(values, self.n_visible, self.log_std is None, missing=missing)

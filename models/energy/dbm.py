@@ -15,7 +15,7 @@ from minigrad.data import check_counts
 from minigrad.models.energy.base import EnergyOptions
 from minigrad.models.energy.gibbs import Block, BlockGibbs
 from minigrad.models.energy.rbm import RBM
-from minigrad.models.energy.samplers import AFFORDABLE_UNITS, DEEP_STEPS
+from minigrad.models.energy.samplers import DEEP_STEPS, SMALL_MACHINE
 from minigrad.models.energy.stacking import check_sizes, is_first_rank, train_stack
 from minigrad.models.energy.units import Binary
 from minigrad.models.energy.variational import MeanFieldModel
@@ -46,7 +46,7 @@ class DBM(MeanFieldModel):
         shapes = pairwise(self.sizes)
         self.weights = nn.ParameterList([self._initial_weight(s, device, dtype) for s in shapes])
         self.biases = nn.ParameterList([nn.Parameter(mg.zeros(n, dtype, device)) for n in sizes])
-        if sum(self.sizes) > AFFORDABLE_UNITS:
+        if sum(self.sizes) > SMALL_MACHINE:
             self.sampler.k = DEEP_STEPS
 
     def _input(self, level: int, layers: Mapping[int, Array]) -> Operand:
@@ -116,7 +116,7 @@ class DBM(MeanFieldModel):
     def _default_lr(self) -> float:
         """Without tempering, the chains keep up only with short steps."""
         lr = super()._default_lr() / 3
-        return lr if sum(self.sizes) <= AFFORDABLE_UNITS else min(lr, 0.01)
+        return lr if sum(self.sizes) <= SMALL_MACHINE else min(lr, 0.01)
 
     def fit(
         self,
@@ -161,7 +161,7 @@ class DBM(MeanFieldModel):
         rows, last = self._visible(data, missing=True), len(self.sizes) - 1
         if last == 1:
             raise ValueError("pre-training needs two hidden layers or more: call fit")
-        doubled = sum(self.sizes) <= AFFORDABLE_UNITS if doubled is None else doubled
+        doubled = sum(self.sizes) <= SMALL_MACHINE if doubled is None else doubled
         kinds = [Doubled() if doubled and n in (0, last) else Binary() for n in range(last + 1)]
         with self._training():
             rbms = [

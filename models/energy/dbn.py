@@ -23,7 +23,7 @@ from minigrad.models.energy.partition import (
     log_sum_over_states,
 )
 from minigrad.models.energy.rbm import RBM
-from minigrad.models.energy.samplers import AFFORDABLE_UNITS, DEEP_STEPS
+from minigrad.models.energy.samplers import DEEP_STEPS, SMALL_MACHINE
 from minigrad.models.energy.stacking import check_sizes, train_stack
 from minigrad.models.energy.units import Kind
 from minigrad.models.model import Model
@@ -55,7 +55,7 @@ class DBN(Model):
             )
         for rbm in self.rbms:  # one stream, so that an `evaluate` which uses any RBM disturbs none
             rbm.rng = self.rng
-            if rbm.n_visible + rbm.n_hidden > AFFORDABLE_UNITS:
+            if rbm.n_visible + rbm.n_hidden > SMALL_MACHINE:
                 rbm.sampler.k = DEEP_STEPS
         self._mark_rng()  # so that no draw by an RBM changes the first `fit`
 
@@ -196,8 +196,10 @@ class DBN(Model):
         if len(self.rbms) == 1:
             return bottom.impute(data, steps=steps, means=means)
 
+        first_guess = bottom._clamped_chain(steps)
+
         def chain(rows: Array, steps: int, means: bool) -> Array:
-            layers = self._sample_up(bottom._clamped_chain(rows, steps, False))
+            layers = self._sample_up(first_guess(rows, steps, False))
             total = np.zeros_like(rows)
             for _ in range(steps):
                 a = mg.raw(bottom._visible_input(layers[1]))

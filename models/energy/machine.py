@@ -55,8 +55,7 @@ class BoltzmannMachine(MeanFieldModel):
         path = self.path()
         with self.rng:
             x = self._chain_states(mg.raw(self._batch(batch)))
-            clamped = np.zeros_like(x, dtype=bool)
-            clamped[:, : self.n_visible] = True
+            clamped = self._visible_mask(x)
             for _ in range(self.inference_steps if self.n_hidden else 0):
                 x = path.transition(x, 1.0, clamped)
             particles = self.sampler(path, x)

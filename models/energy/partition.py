@@ -9,19 +9,23 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Self, TypeVar
+from typing import Self, TypeAlias, TypeVar
 
 import numpy as np
 
 import minigrad as mg
 from minigrad.arrays import Array, HostArray, Operand, devices
 from minigrad.data import check_counts
-from minigrad.models.energy.gibbs import AnnealingPath
+from minigrad.models.energy.gibbs import AnnealingPath, Moves
 
 Result = TypeVar("Result")
+Schedule: TypeAlias = int | Sequence[float]  # a number of annealing steps, or β's from 0 to 1
 CHEAP_UNITS = 20  # up to here, enumeration takes seconds and is the default
 CHEAP_UNITS_PER_ROW = 10  # the same, for a sum that each row of data needs for itself
 MOST_UNITS = 26  # past here, enumeration is refused
+PUBLISHED_STEPS = 14500
+RISING_STEPS = (1000, 4000, PUBLISHED_STEPS, 4 * PUBLISHED_STEPS)  # tried in turn by default
+_LEAST_SHARE, _LARGEST_GAP = 0.2, 0.25
 
 
 class Estimate(float):
@@ -33,12 +37,14 @@ class Estimate(float):
     ess:       the effective number of chains, (Σw)² / Σw². Under about 10, use more steps.
     chains:    each chain's own value of log Z. In expectation these lie below log Z for AIS, and
                above it for reverse AIS from the model's samples.
+    check:     the reverse estimate that has confirmed this one, if any.
     """
 
     method: str = "exact"
     stderr: float = 0.0
     ess: float = math.inf
     chains: HostArray | None = None
+    check: "Estimate | None" = None
     low: float
     high: float
 
@@ -113,8 +119,13 @@ def annealing_schedule(steps: int) -> list[float]:
     return [float(beta) for beta in np.interp(np.linspace(0, 14500, steps + 1), *knots)]
 
 
-def _log_weights(path: AnnealingPath, x: Array, betas: Sequence[float]) -> HostArray:
-    """Carry samples of the first β to the last. The mean weight estimates Z_last / Z_first."""
+def log_weights(
+    path: Moves, x: Array, betas: Sequence[float], label: str | None = None
+) -> HostArray:
+    """Carry samples of the first β to the last. The mean weight estimates Z_last / Z_first.
+
+    With a `label` it shows a progress bar.
+    """
 
     def anneal(x: Array, total: Array, before: Operand, after: Operand) -> tuple[Array, Array]:
         gain = path.log_density(x, after) - path.log_density(x, before)
@@ -122,12 +133,22 @@ def _log_weights(path: AnnealingPath, x: Array, betas: Sequence[float]) -> HostA
 
     step = replayed(anneal, len(betas))
     total: Array = np.zeros_like(x[:, 0], dtype=np.float64)
-    for before, after in itertools.pairwise(betas):
+    for before, after in shown(list(itertools.pairwise(betas)), label):
         x, total = step(x, total, before, after)
     return mg.Tensor(total).numpy()
 
 
-def _betas(steps: int | Sequence[float]) -> Sequence[float]:
+def shown(items: Sequence[Result], label: str | None) -> Iterable[Result]:
+    """`items`, with a progress bar if there is a `label`."""
+    if label is None:
+        return items
+    from tqdm import tqdm
+
+    bar: Iterable[Result] = tqdm(items, label, leave=False, mininterval=0.5)
+    return bar
+
+
+def _betas(steps: Schedule) -> Sequence[float]:
     if not isinstance(steps, Iterable):
         return annealing_schedule(steps)
     betas = [float(beta) for beta in np.asarray(steps)]
@@ -136,20 +157,49 @@ def _betas(steps: int | Sequence[float]) -> Sequence[float]:
     return betas
 
 
-def ais(path: AnnealingPath, n_chains: int = 100, steps: int | Sequence[float] = 14500) -> Estimate:
+def ais(
+    path: AnnealingPath,
+    n_chains: int = 100,
+    steps: Schedule = PUBLISHED_STEPS,
+    progress: bool = False,
+) -> Estimate:
     """Annealed importance sampling. `steps` is their number, or your own β's from 0 to 1."""
     check_counts(n_chains=n_chains)
-    log_weights = _log_weights(path, path.sample_base(n_chains), _betas(steps))
-    return Estimate.from_chains(float(path.log_base_partition()) + log_weights, "ais")
+    betas, label = _betas(steps), "AIS" if progress else None
+    weights = log_weights(path, path.sample_base(n_chains), betas, label)
+    return Estimate.from_chains(float(path.log_base_partition()) + weights, "ais")
 
 
 def reverse_ais(
-    path: AnnealingPath, start: Array, steps: int | Sequence[float] = 14500
+    path: AnnealingPath, start: Array, steps: Schedule = PUBLISHED_STEPS, progress: bool = False
 ) -> Estimate:
     """AIS from the model to the base, with a chain for each row of `start`.
 
     It estimates 1/Z without bias if those rows are samples of the model. Held-out data are the
     usual stand-in, and they reveal modes that the forward run never finds.
     """
-    log_weights = _log_weights(path, start, _betas(steps)[::-1])
-    return Estimate.from_chains(float(path.log_base_partition()) - log_weights, "reverse_ais")
+    weights = log_weights(path, start, _betas(steps)[::-1], "reverse AIS" if progress else None)
+    return Estimate.from_chains(float(path.log_base_partition()) - weights, "reverse_ais")
+
+
+def confirmed(
+    both_ways: Callable[[Schedule], tuple[Estimate, Estimate]],
+    schedules: Sequence[Schedule],
+    n_chains: int,
+) -> Estimate:
+    """The AIS estimate at the first of the `schedules` at which it can be trusted.
+
+    `both_ways(steps)` runs AIS and reverse AIS. A fifth of each one's `n_chains`, and at least five,
+    must be effective, and the two must agree to 0.25 nats.
+    """
+    for steps in schedules:
+        forward, reverse = both_ways(steps)
+        enough = min(forward.ess, reverse.ess) >= max(_LEAST_SHARE * n_chains, 5)
+        if enough and abs(forward - reverse) <= _LARGEST_GAP:
+            forward.check = reverse
+            return forward
+    raise RuntimeError(
+        f"log Z cannot be trusted: after {len(_betas(steps)) - 1} steps the estimates are "
+        f"{forward!r} and {reverse!r}. Call log_partition with more steps or n_chains, or with "
+        'method="ais" for an unchecked figure, and pass the result as log_z='
+    )

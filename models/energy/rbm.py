@@ -32,6 +32,8 @@ class RBM(EnergyModel):
     `EnergyModel` has the rest: `fit`, `log_partition`, `sample` and `impute`.
     """
 
+    _learns_sparsely = True
+
     def __init__(
         self,
         n_visible: int,
@@ -84,9 +86,9 @@ class RBM(EnergyModel):
         """The mean free energy of the batch, minus that of the model's own samples, the particles.
 
         `sampler` gets the particles by k Gibbs steps: from the batch (CD), or from where the last
-        call left them (PCD, tempering). They are constants, so the gradient lowers the energy of
-        the data and raises that of the particles: the two phases of Eq. 3.70. The value itself does
-        not measure the fit, and each call moves the chains and the running means.
+        call left them (PCD, hopping, tempering). They are constants, so the gradient lowers the
+        energy of the data and raises that of the particles: the two phases of Eq. 3.70. The value
+        itself does not measure the fit, and each call moves the chains and the running means.
         """
         v = self._batch(batch)
         with self.rng, mg.no_grad():

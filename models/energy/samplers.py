@@ -12,10 +12,10 @@ import minigrad as mg
 from minigrad import Tensor
 from minigrad.arrays import Array, HostArray, devices
 from minigrad.data import check_counts
-from minigrad.models.energy.gibbs import BlockGibbs, Moves
+from minigrad.models.energy.gibbs import Gibbs, Moves
 
-AFFORDABLE_UNITS = 512  # up to here, 2,000 updates by tempering take under a minute on a CPU
-DEEP_STEPS = 5  # beyond that, with fewer steps of PCD a deep model grows modes that no chain visits
+SMALL_MACHINE = 512  # units, up to which chains mix fairly well and tempering is cheap
+DEEP_STEPS = 5  # beyond that, with fewer Gibbs steps a deep model grows modes that no chain visits
 
 
 class CD(mg.Saveable):
@@ -55,29 +55,49 @@ class PCD(CD):
         return mg.raw(self.chains)
 
 
-class Hopping(PCD):
-    """PCD for two blocks, in which each chain is first offered the hidden state of a row of data.
+def hop(path: Gibbs, x: Array, inputs: Array, clamped: Array | None = None) -> Array:
+    """An independence Metropolis–Hastings move, which can go from any mode to any other.
 
-    Metropolis and Hastings's rule takes or leaves it. So the chains share themselves rightly among
-    the modes that hold data, even among tight clusters, which no short ladder of β's can join.
+    Each chain is offered a state x′ from q, the even mixture of independent units whose components
+    have the `inputs` (components, units). It takes that with probability p(x′) q(x) / (p(x) q(x′)).
+    Entries where the mask `clamped` is true stay, and q is then conditioned on them.
+    """
+    rng, units = mg.random.current(), path.units
+    if clamped is None:
+        offer = units.sample(inputs[rng.integers(len(inputs), len(x), devices.device_of(x))])
+    else:
+        known = clamped.astype(x.dtype)
+        fit = (known * x) @ inputs.T - known @ units.unit_normalizers(inputs).T
+        offer = np.where(clamped, x, units.sample(rng.categorical(mg.softmax(fit)) @ inputs))
+    normalizers = units.log_normalizer(inputs)
+
+    def log_weight(x: Array) -> Array:
+        """log p(x) − log q(x), up to a constant."""
+        log_q = mg.logsumexp(x @ inputs.T - normalizers, axis=1) + units.log_measure(x)
+        return path.log_density(x) - log_q
+
+    gain = log_weight(offer) - log_weight(x)
+    return np.where((np.log(rng.uniform_like(gain)) < gain)[:, None], offer, x)
+
+
+class Hopping(PCD):
+    """PCD in which each chain first tries a `hop` to where a Gibbs step from the batch leads.
+
+    So the chains share themselves rightly among the modes that hold data, even among tight
+    clusters, which no short ladder of β's can join. It is the default.
     """
 
     def __call__(self, path: Moves, x: Array) -> Array:
-        if not isinstance(path, BlockGibbs):
-            raise TypeError("hopping needs a machine with two blocks, such as an RBM")
-        rng, visible, hidden = mg.random.current(), path.kept, path.summed
-        a = hidden.input(x)
-
-        def log_weight(h: Array) -> Array:
-            """log P(h) − log q(h) + a constant, where q is the mean of P(h | v) over the rows."""
-            log_q = mg.logsumexp(h @ a.T - hidden.units.log_normalizer(a), axis=1)
-            return h @ hidden.bias + visible.units.log_normalizer(visible.input(h)) - log_q
-
-        h = hidden.units.sample(hidden.input(self._chains(x, self.n_chains)))
-        offer = hidden.units.sample(a[rng.integers(len(x), len(h), devices.device_of(x))])
-        gain = log_weight(offer) - log_weight(h)
-        h = np.where((np.log(rng.uniform_like(gain)) < gain)[:, None], offer, h)
-        self.chains = Tensor(visible.units.sample(visible.input(h)))
+        if not isinstance(path, Gibbs):
+            raise TypeError("hopping needs the path of a Boltzmann machine: use PCD or tempering")
+        chains = self._chains(x, self.n_chains)
+        if path.n_units <= SMALL_MACHINE // 2:
+            chains = hop(path, chains, path.next_input(x))
+        else:  # few hops are taken among wide rows, so the chains try in turns, a quarter at a time
+            turn = -(-len(chains) // 4)
+            hopped = hop(path, chains[:turn], path.next_input(x[: max(turn, 25)]))
+            chains = np.concatenate([chains[turn:], hopped])
+        self.chains = Tensor(chains)
         return super().__call__(path, x)
 
 
@@ -150,14 +170,7 @@ def _gain(path: Moves, x: Array, own: Array, other: Array) -> Array:
     return gain.reshape(own.shape)
 
 
-def default_sampler(n_units: int) -> PCD:
-    """Tempering, if a machine of that size can afford it. PCD's chains can lose a mode for good.
-
-    The energy's spread grows as the root of the size, and so must the number of temperatures.
-    """
-    if n_units > AFFORDABLE_UNITS:
-        return PCD()
-    return ParallelTempering(n_chains=50, n_temperatures=max(6, round(0.7 * n_units**0.5)))
+_PERSISTENT = {"pcd": PCD, "hopping": Hopping, "tempering": ParallelTempering}
 
 
 def choose_sampler(
@@ -173,11 +186,29 @@ def choose_sampler(
         sampler = method or own
     elif method == "cd":
         sampler = CD()
-    elif method in ("pcd", "tempering"):
-        sampler = (PCD if method == "pcd" else ParallelTempering)(n_chains=batch_size)
+    elif method in _PERSISTENT:
+        sampler = _PERSISTENT[method](n_chains=batch_size)
         if isinstance(own, PCD) and type(own) is type(sampler):
             sampler.chains = own.chains
     else:
-        raise ValueError(f'unknown method {method!r}: use "cd", "pcd", "tempering" or a sampler')
+        raise ValueError(
+            f'unknown method {method!r}: use "hopping", "cd", "pcd", "tempering" or a sampler'
+        )
     vars(sampler).update({name: n for name, n in given.items() if hasattr(sampler, name)})
     return sampler
+
+
+def resumed_default(own: CD, checkpoint: object) -> CD:
+    """The sampler with which a model that has its `own` goes on from a loaded `checkpoint`.
+
+    The default was once tempering or PCD, and a run that began with one of those keeps it.
+    """
+    model = checkpoint.get("model") if isinstance(checkpoint, dict) else None
+    if type(own) is not Hopping or not isinstance(model, dict) or "sampler" not in model:
+        return own
+    stored = model["sampler"]
+    if not isinstance(stored, dict):
+        return own
+    if "n_temperatures" in stored:
+        return ParallelTempering(own.k, stored["n_chains"], stored["n_temperatures"])
+    return PCD(own.k, stored["n_chains"]) if str(stored.get("__class__")).endswith(".PCD") else own

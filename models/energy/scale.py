@@ -34,6 +34,10 @@ class LearnedScale(Standardizer):
     def restore(self, z: Array) -> Array:
         return super().restore(z * np.exp(mg.raw(self.log_std)))
 
+    def variance(self) -> Array:
+        """σ² for each column."""
+        return np.square(mg.raw(self.scale) * np.exp(mg.raw(self.log_std)))
+
     def log_volume(self) -> Tensor:
         """Σ log σ."""
         return (self.log_std + self.log_scale).sum()

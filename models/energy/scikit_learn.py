@@ -31,7 +31,7 @@ class BernoulliRBM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         n_iter: int = 10,
         verbose: int = 0,
         random_state: Any = None,
-        method: str = "pcd",
+        method: str = "hopping",
         k: int = 1,
         gradient: str = "centred",
     ):

@@ -29,6 +29,10 @@ class Units(distributions.Distribution):
         """The part of log p(x | a) that depends on x alone, per row."""
         return 0.0
 
+    def unit_normalizers(self, a: Array) -> Array:
+        """Each unit's part of `log_normalizer`, in the shape of `a`."""
+        return self.log_normalizer(a[..., None])
+
     def draw(self, p: Array) -> Array:
         """States from data that are read as probabilities."""
         return mg.random.current().bernoulli(p)
@@ -71,6 +75,14 @@ class OneHot(distributions.Categorical, Units):
 
     def log_normalizer(self, a: Array) -> Array:
         return self.by_group(lambda group: mg.logsumexp(group, -1, keepdims=True), a).sum(axis=-1)
+
+    def unit_normalizers(self, a: Array) -> Array:
+        """A group's is spread evenly over its units."""
+
+        def spread(group: Array) -> Array:
+            return mg.logsumexp(group, -1, keepdims=True) / group.shape[-1] + np.zeros_like(group)
+
+        return self.by_group(spread, a)
 
     def draw(self, p: Array) -> Array:
         return self.by_group(mg.random.current().categorical, p)
