@@ -71,7 +71,7 @@ def chow_liu(train, seed):
 
 
 CANDIDATES = {
-    "RBM": [partial(ours, hidden=n) for n in (50, 100, 200, 400)],
+    "RBM": [partial(ours, hidden=n) for n in (100, 200, 300)],
     "mixture of Bernoullis": [partial(mixture, components=n) for n in (5, 10, 20, 50, 100, 200)],
     "Chow-Liu tree": [chow_liu],
     "scikit-learn's RBM": [

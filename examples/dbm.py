@@ -1,9 +1,10 @@
 """Train a deep Boltzmann machine: pre-train a stack of RBMs, then train all layers together.
 
   python examples/dbm.py                 8x8 digits, layers 64-16-10, exact likelihood: seconds
-  python examples/dbm.py --data mnist    layers 784-500-1000, a bound by mean field and AIS
+  python examples/dbm.py --data mnist    layers 784-500-1000, likelihood by AIS
 
-`test_nll` is exact for a small machine. For a large one it is the variational bound, `bound_nll`.
+`test_nll` is exact for a small machine. For a large one it is by AIS with the image clamped, and
+`bound_nll` is the variational bound.
 A layer is in use if its units' means vary from image to image: `layer_N_spread` is how much.
 """
 
@@ -60,8 +61,8 @@ if __name__ == "__main__":
     parser = flags(
         __doc__,
         paper="MNIST, 784-500-1000, RBMs with doubled ends and halved weights, then 500 epochs "
-        "(Salakhutdinov and Hinton 2009). Centred PCD, the rates and the 100 epochs of "
-        "pre-training are ours, and there is no sparsity penalty",
+        "(Salakhutdinov and Hinton 2009). Centred PCD with hops, the rates and the 100 epochs "
+        "of pre-training are ours, and there is no sparsity penalty",
     )
     add_stack_flags(parser)
     parser.add_argument("--pretrain-epochs", type=non_negative, help="for each RBM; 0 for none")

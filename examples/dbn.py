@@ -70,7 +70,7 @@ if __name__ == "__main__":
     parser = flags(
         __doc__,
         paper="MNIST and 784-500-2000, as in Salakhutdinov and Murray (2008). The training, by "
-        "centred PCD, and the classifier are ours",
+        "centred PCD with hops, and the classifier are ours",
     )
     add_stack_flags(parser)
     parser.add_argument("--labels", type=positive, help="for the classifier (default: at most 500)")

@@ -24,7 +24,7 @@ def main(args: Flags, out: Folder) -> Metrics:
     if args.paper:
         fill_in(args, epochs=80, method="cd", final_k=25, gradient="plain")
     elif images.name == "digits":
-        fill_in(args, epochs=100, method="pcd")  # it mixes well there, and needs no tempering
+        fill_in(args, epochs=100)
     fill_in(args, hidden=500 if n_pixels > 400 else 16, k=1)
     rbm = models.RBM(n_pixels, args.hidden, seed=args.seed)
     if args.start:
@@ -61,8 +61,16 @@ def main(args: Flags, out: Folder) -> Metrics:
         f"test {watched.replace('_', ' ')} (nats)",
         baselines={"independent pixels": baseline},
     )
+    score = rbm.log_likelihood(test, log_z).mean()
+    out.summary = (
+        f"Trained an RBM with {args.hidden} hidden units on {len(images.train):,} images.\n"
+        "The mean log-probability of an unseen image, in nats (higher is better):\n"
+        f"  {score:7.1f}  under the RBM ({'exact' if log_z.method == 'exact' else 'by AIS'})\n"
+        f"  {baseline:7.1f}  if the pixels were independent\n"
+        "samples.png shows real images beside the RBM's own, and metrics.json has more figures."
+    )
     return {
-        "test_log_likelihood": rbm.log_likelihood(test, log_z).mean(),
+        "test_log_likelihood": score,
         "independent_log_likelihood": baseline,
         "reverse_test_log_likelihood": rbm.log_likelihood(test, reverse_log_z).mean(),
         "log_partition": float(log_z),

@@ -66,7 +66,9 @@ def with_minigrad(work: str, device: str) -> Step | None:
         )
     if not workloads.REPLAY:  # AIS has no such option
         return None
-    return Step(lambda: rbm.log_partition("ais", steps=BETAS), anneal_fingerprint, STEPS)
+    return Step(
+        lambda: rbm.log_partition("ais", steps=BETAS, base="independent"), anneal_fingerprint, STEPS
+    )
 
 
 def with_pytorch(work: str, device: str) -> Step:

@@ -8,11 +8,12 @@ import numpy as np
 import minigrad as mg
 from harness.binary import independent_log_likelihood
 from harness.datasets import Images
-from harness.figures import figure, needs_matplotlib, save_tiles, show_tiles
+from harness.figures import figure, needs_matplotlib, show_tiles
 from harness.flags import Flags, fill_in, positive
+from harness.folder import has_progress_bars
 from minigrad import models
 from minigrad.arrays import HostArray
-from minigrad.models.energy.partition import CHEAP_UNITS, Estimate
+from minigrad.models.energy.partition import CHEAP_UNITS, PUBLISHED_STEPS, Estimate
 
 Machine = models.RBM | models.DBM | models.DBN
 
@@ -21,7 +22,7 @@ def add_machine_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--lr", type=float, help="default: depends on the layers' sizes")
     add("--k", type=positive, help="Gibbs steps per update (default: 1; 5 for a large deep model)")
-    add("--ais-steps", type=positive, help="default: 14500")
+    add("--ais-steps", type=positive, help="run AIS once each way, unchecked, for so long")
     add("--ais-chains", type=positive, help="default: 100")
     add("--check-ais", action="store_true", help="print AIS beside an exact log Z")
 
@@ -29,7 +30,7 @@ def add_machine_flags(parser: argparse.ArgumentParser) -> None:
 def add_rbm_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--hidden", type=positive, help="default: 16, or 500 for MNIST-sized rows")
-    add("--method", choices=["cd", "pcd", "tempering"], help="default: pcd; tempering if small")
+    add("--method", choices=["hopping", "cd", "pcd", "tempering"], help="default: hopping")
     add("--final-k", type=positive, help="let k rise to this during training")
     add("--gradient", choices=["centred", "enhanced", "plain"], help="default: centred")
     add("--start", type=Path, metavar="FILE", help="train an earlier rbm.npz further")
@@ -51,21 +52,32 @@ def load_rbm(path: Path, sizes: list[int]) -> models.RBM:
 
 
 def log_partition(model: Machine, held_out: HostArray, args: Flags) -> tuple[Estimate, Estimate]:
-    """log Z by AIS and by reverse AIS, which err in opposite directions. Or exactly, twice."""
-    top = model.rbms[-1] if isinstance(model, models.DBN) else model
-    exact = model.log_partition("exact") if top.path().enumerable()[0] <= CHEAP_UNITS else None
-    if exact is not None:
-        print(f"log Z = {exact}")
-        if not (args.check_ais or args.ais_steps or args.ais_chains):
-            return exact, exact
-    fill_in(args, ais_steps=14500, ais_chains=100)
+    """log Z by AIS and by reverse AIS, which err in opposite directions. Or exactly, twice.
+
+    By default the library anneals until the two agree. The AIS flags ask for one run each way,
+    whose reverse chains start from the `held_out` rows.
+    """
+    if not (args.check_ais or args.ais_steps or args.ais_chains):
+        try:
+            log_z = model.log_partition(progress=has_progress_bars())
+        except RuntimeError as error:
+            raise ValueError(f"{error}. Here, give --resume --ais-steps 200000") from None
+        if log_z.check is not None:
+            print(f"log Z = {log_z}, confirmed by {log_z.check}")
+        return log_z, log_z if log_z.check is None else log_z.check
+    fill_in(args, ais_steps=PUBLISHED_STEPS, ais_chains=100)
     print(f"Estimating log Z with {args.ais_chains} chains of {args.ais_steps} steps, each way.")
+    options = {"steps": args.ais_steps, "n_chains": args.ais_chains}
     forward, reverse = (
-        model.log_partition(method, steps=args.ais_steps, n_chains=args.ais_chains, start=start)
+        model.log_partition(method, start=start, progress=has_progress_bars(), **options)
         for method, start in (("ais", None), ("reverse_ais", held_out))
     )
     print(f"log Z = {forward}\nlog Z = {reverse}")
-    return (forward, reverse) if exact is None else (exact, exact)
+    top = model.rbms[-1] if isinstance(model, models.DBN) else model
+    if top.path().enumerable()[0] > CHEAP_UNITS:
+        return forward, reverse
+    print(f"log Z = {(exact := model.log_partition('exact'))}")
+    return exact, exact
 
 
 def score_stack(
@@ -85,18 +97,26 @@ def score_stack(
 
 
 def save_samples(path: Path, samples: HostArray, images: Images) -> dict[str, float]:
-    """Draw every fifth sample, by class, and return each class's share of them all.
+    """Draw 100 training images beside 100 samples, and return each class's share of the samples.
 
-    A sample takes the class of the nearest training image.
+    A sample takes the class of the nearest training image. Both sides are sorted by class.
     """
-    title, shares = "Samples of the RBM", {}
+    real, shares = images.train[:100], {}
     if len(known := np.flatnonzero(images.train_labels >= 0)[:20_000]):
         rows, labels = images.train[known], images.train_labels[known]
         nearest = labels[((rows**2).sum(axis=1) - 2 * samples @ rows.T).argmin(axis=1)]
         shares = {f"share_of_class_{c}": float(np.mean(nearest == c)) for c in np.unique(labels)}
-        samples, title = samples[np.argsort(nearest, kind="stable")], f"{title}, sorted by class"
-    save_tiles(path, samples[::5], title, columns=20)
+        real = real[np.argsort(images.train_labels[:100], kind="stable")]
+        samples = samples[np.argsort(nearest, kind="stable")]
+    _draw_side_by_side(path, real, samples[:: max(len(samples) // 100, 1)])
     return shares
+
+
+@needs_matplotlib
+def _draw_side_by_side(path: Path, real: HostArray, samples: HostArray) -> None:
+    with figure(path, 1, 2, size=(9, 4.7)) as (left, right):
+        show_tiles(left, real, "Training images")
+        show_tiles(right, samples, "Samples of the RBM")
 
 
 @needs_matplotlib

@@ -12,6 +12,11 @@ from minigrad.optim.training import Evaluate
 # Flags that may differ between a run and its resumption.
 _FREE_FLAGS = {"resume", "out", "epochs", "baseline_epochs", "lr", "device", "data_dir"}
 _FREE_FLAGS |= {"text", "midi", "gaps", "split", "effort"}  # what to do with a trained model
+_FREE_FLAGS |= {"ais_steps", "ais_chains", "check_ais"}  # and how to score it
+
+
+def has_progress_bars() -> bool:
+    return importlib.util.find_spec("tqdm") is not None
 
 
 class Folder:
@@ -20,6 +25,7 @@ class Folder:
     def __init__(self, root: Path, args: Flags, comm: object = None):
         self.root, self.resume, self.comm = root, args.resume, comm
         self._flags = {k: str(v) for k, v in vars(args).items() if k not in _FREE_FLAGS}
+        self.summary: str | None = None  # if an example sets it, it is printed for the metrics
         self._claimed: set[str] = set()  # the files that this run has asked for
         if self.resume and (root / "flags.json").exists():
             before = json.loads((root / "flags.json").read_text())
@@ -50,7 +56,7 @@ class Folder:
         return {
             "checkpoint": self.path(f"{name}.checkpoint.npz"),
             "resume": self.resume,
-            "progress": importlib.util.find_spec("tqdm") is not None,
+            "progress": has_progress_bars(),
             "comm": self.comm,
             "evaluate": evaluate,
         }

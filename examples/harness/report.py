@@ -14,6 +14,8 @@ def report(metrics: Metrics, out: Folder) -> None:
     values = {name: devices.asarray(value, "cpu").item() for name, value in metrics.items()}
     out.path("metrics.json").write_text(json.dumps(values, indent=2) + "\n")
     width = max(map(len, values))
-    for name, value in values.items():
-        print(f"{name:<{width}}  {value:{'.5g' if isinstance(value, float) else ''}}")
+    lines = [
+        f"{k:<{width}}  {v:{'.5g' if isinstance(v, float) else ''}}" for k, v in values.items()
+    ]
+    print(out.summary or "\n".join(lines))
     print(f"Wrote {out.root} ({time.process_time():.0f} s of CPU time)")

@@ -27,7 +27,7 @@ def scout(path: Gibbs, starts: Array, steps: int) -> Array:
     with much probability, and a fast one finds a mode with a wide basin.
     """
     uniform = path.with_base(np.zeros_like(path.all_means(starts[:1])[0]))
-    x = np.concatenate([starts, uniform.sample_base(N_SCOUTS)])
+    x: Array = np.concatenate([starts, uniform.sample_base(N_SCOUTS)])
     lengths = np.r_[np.ones(len(starts)), np.geomspace(1, steps, N_SCOUTS)]
     durations = devices.asarray(lengths, devices.device_of(x), x.dtype)
 

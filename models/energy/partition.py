@@ -189,8 +189,8 @@ def confirmed(
 ) -> Estimate:
     """The AIS estimate at the first of the `schedules` at which it can be trusted.
 
-    `both_ways(steps)` runs AIS and reverse AIS. A fifth of each one's `n_chains`, and at least five,
-    must be effective, and the two must agree to 0.25 nats.
+    `both_ways(steps)` runs AIS and reverse AIS. They must agree to 0.25 nats, and a fifth of each
+    one's `n_chains`, and at least five, must be effective.
     """
     for steps in schedules:
         forward, reverse = both_ways(steps)
