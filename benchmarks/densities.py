@@ -1,8 +1,8 @@
 """The default RBM beside three other density models: python benchmarks/densities.py FOLDER
 
 Prints the second table of docs/defaults.md. FOLDER holds NAME.train.csv.gz, NAME.valid.csv.gz and
-NAME.test.csv.gz, rows of 0 and 1, for the NAMEs below. Each model's size is chosen on the validation
-rows with seed 0, and so is the learning rate of scikit-learn's RBM. It needs scikit-learn.
+NAME.test.csv.gz, rows of 0 and 1, for the NAMEs below. Each model's size is chosen on the
+validation rows with seed 0, and so is the learning rate of scikit-learn's RBM.
 """
 
 import argparse
@@ -80,8 +80,15 @@ CANDIDATES = {
 }
 
 
+def validation_score(score, valid):
+    try:
+        return score(valid).mean()
+    except RuntimeError:  # its log Z could not be confirmed
+        return -np.inf
+
+
 def cell(candidates, train, valid, test, seeds):
-    best = max(candidates, key=lambda fit: fit(train, 0)(valid).mean())
+    best = max(candidates, key=lambda fit: validation_score(fit(train, 0), valid))
     start = time.perf_counter()
     fitted = [best(train, seed) for seed in range(seeds)]
     seconds = (time.perf_counter() - start) / seeds

@@ -114,7 +114,7 @@ def save_samples(path: Path, samples: HostArray, images: Images) -> dict[str, fl
 
 @needs_matplotlib
 def _draw_side_by_side(path: Path, real: HostArray, samples: HostArray) -> None:
-    with figure(path, 1, 2, size=(9, 4.7)) as (left, right):
+    with figure(path, 1, 2, size=(9, 5)) as (left, right):
         show_tiles(left, real, "Training images")
         show_tiles(right, samples, "Samples of the RBM")
 
