@@ -5,6 +5,7 @@ start from these clusters, in proportion, cover the data's modes with the data's
 """
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -30,12 +31,15 @@ class Clusters(nn.Module):
         self.means = mg.zeros((MOST_CLUSTERS, width), dtype, device)
 
     def measure(self, rows: Array, standardize: bool = False) -> None:
-        """Cluster `rows`, which may hold NaN. Columns in different units need `standardize`."""
+        """Cluster `rows`, which may hold NaN. Columns in different units need `standardize`.
+
+        Fewer than five rows change nothing.
+        """
         some = np.random.default_rng(0).permutation(len(rows))[:_MOST_ROWS]
         x = np.asarray(devices.asarray(mg.raw(rows)[np.sort(some)], "cpu"), np.float64)
-        self.shares.edit()[...] = 0
-        self.means.edit()[...] = 0
         if len(x) >= LEAST_ROWS:
+            self.shares.edit()[...] = 0
+            self.means.edit()[...] = 0
             shares, means = k_means(x, min(MOST_CLUSTERS, len(x) // LEAST_ROWS), standardize)
             self.shares.edit()[: len(shares)] = devices.asarray(shares, self.shares.device)
             self.means.edit()[: len(shares)] = devices.asarray(means, self.shares.device)
@@ -68,6 +72,19 @@ class Clusters(nn.Module):
     def implied_state(self, given: Mapping[str, ArrayLike]) -> dict[str, ArrayLike]:
         """A state dict without clusters is of other data than any that were measured."""
         return {name: np.zeros(buffer.shape) for name, buffer in self.named_buffers()}
+
+
+def set_state_with_clusters(model: Any, state: Mapping[str, object], after: str) -> None:
+    """Set a model's stored attributes. One from release 0.2.0 has no clusters, and gets empty ones.
+
+    They follow the attribute `after`, so that the state dict has the order of a new model's.
+    """
+    own = vars(model)
+    own.update(state)
+    if "clusters" not in state:
+        own["clusters"] = Clusters(model.n_visible, model.device, model.dtype)
+        for name in list(state)[list(state).index(after) + 1 :]:
+            own[name] = own.pop(name)
 
 
 def k_means(rows: HostArray, count: int, standardize: bool = False) -> tuple[HostArray, HostArray]:
@@ -111,4 +128,5 @@ def k_means(rows: HostArray, count: int, standardize: bool = False) -> tuple[Hos
             sizes = np.bincount(labels, minlength=len(means))
         members = (labels == np.flatnonzero(sizes)[:, None]).astype(np.float32)
         means = members @ x / np.maximum(members @ mask, 1)
+    means[members @ mask < min(2, len(x))] = 0  # or a value that only one row has would be kept
     return members.mean(axis=1), centre + scale * means

@@ -10,6 +10,7 @@ import pytest
 
 import minigrad as mg
 from minigrad import models
+from minigrad.models.energy.samplers import PCD, Hopping, ParallelTempering
 from minigrad.saving.saveable import attributes
 from tests.saved import make, runs, second_format
 
@@ -84,6 +85,16 @@ def layout(value, path=""):
             yield from layout(item, f"{path}.{number}")
 
 
+def with_earlier_samplers(paths):
+    """Those paths, and what they are in a model that has kept an earlier default sampler."""
+    known = set(paths)
+    for path in paths:
+        if re.search(r"\.sampler is a .*\.Hopping$", path):
+            for sampler in (PCD(), ParallelTempering()):
+                known |= set(layout(sampler, path.partition(" is a ")[0]))
+    return known
+
+
 @pytest.mark.parametrize(("stored", "name"), MODEL_FILES)
 def test_a_saved_model_has_todays_attributes(stored, name):
     """A renamed parameter would load in silence: beside the new one, which would stay untrained."""
@@ -91,9 +102,7 @@ def test_a_saved_model_has_todays_attributes(stored, name):
     model, fresh = mg.load(stored / f"{name}.npz"), new()
     today = fresh if data is None else new().fit(*data, **make.BRIEFLY)
     assert list(model.state_dict()) == list(today.state_dict())
-    known = {*layout(fresh), *layout(today)}
-    known |= {re.sub("ParallelTempering|Hopping", "PCD", path) for path in known}  # as stored
-    assert set(layout(model)) <= known
+    assert set(layout(model)) <= with_earlier_samplers({*layout(fresh), *layout(today)})
 
 
 def test_a_saved_untrained_model_starts_from_the_data(stored):
@@ -127,7 +136,26 @@ def test_an_interrupted_fit_resumes(name, stored, folder):
     assert [epoch["loss"] for epoch in model.history[-3:-1]] == [epoch["loss"] for epoch in before]
     released = np.array(recorded(stored)[f"resumed {name}"])
     assert np.abs(output - released).max() < 0.1 * np.abs(released).max()
-    assert set(layout(model)) <= set(layout(runs.fit(name, folder / "new")[0]))
+    today = set(layout(runs.fit(name, folder / "new")[0]))
+    assert set(layout(model)) <= with_earlier_samplers(today)
+
+
+@pytest.mark.parametrize("name", ["rbm", "dbm", "dbn", "boltzmann_machine"])
+def test_a_run_keeps_the_default_sampler_that_it_began_with(name, tmp_path):
+    def samplers(folder):
+        modules = runs.fit(name, folder)[0].modules()
+        return {type(module.sampler) for module in modules if hasattr(module, "sampler")}
+
+    old = shutil.copytree(second_format.FOLDER / "runs", tmp_path / "old")
+    assert (samplers(old), samplers(tmp_path / "new")) == ({ParallelTempering}, {Hopping})
+
+
+@pytest.mark.parametrize("name", ["rbm", "gaussian_rbm", "dbm", "dbn", "dae", "gaussian_gsn"])
+def test_a_saved_model_with_no_clusters_samples_and_imputes(stored, name):
+    model, holed = mg.load(stored / f"{name}.npz"), second_format.HOLED
+    filled, known = model.impute(holed, steps=8), ~np.isnan(holed)
+    assert np.isfinite(filled).all() and np.isfinite(model.sample(3, steps=8)).all()
+    np.testing.assert_array_equal(filled[known], holed[known])
 
 
 @pytest.mark.parametrize("name", runs.TRAININGS)

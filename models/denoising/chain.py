@@ -19,7 +19,7 @@ from minigrad import Tensor, nn
 from minigrad.arrays import Array, HostArray, devices
 from minigrad.data import check_counts
 from minigrad.distributions import Bernoulli, Distribution, Gaussian
-from minigrad.models.clusters import Clusters
+from minigrad.models.clusters import Clusters, set_state_with_clusters
 from minigrad.models.denoising.corruption import (
     Corruption,
     GaussianCorruption,
@@ -100,9 +100,7 @@ class DenoisingChain(Model):
         self.clusters = Clusters(n_visible, device, dtype)
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update(state)
-        if "clusters" not in state:  # release 0.2.0 kept none
-            self.clusters = Clusters(self.n_visible, self.device, self.dtype)
+        set_state_with_clusters(self, state, after="log_std")
 
     def _layer(self, below: int, above: int) -> nn.Linear:
         """A dense layer with Glorot's uniform weights and zero biases."""

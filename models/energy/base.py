@@ -99,7 +99,7 @@ class EnergyModel(EnergyInference):
         own, path = self.sampler, options.get("checkpoint")
         if method is None and options.get("resume") and path and check_path(path, resume=True):
             own = resumed_default(own, mg.load(path))
-        sampler = choose_sampler(own, method, first_k, n_chains, batch_size)
+        sampler = choose_sampler(own, method, None, None, batch_size)  # its counts are set below
 
         chosen = (weight_decay, options.get("lr"), options.get("optimizer"))
         has_prior = len(rows) <= _FEW_ROWS and all(value is None for value in chosen)
@@ -108,7 +108,7 @@ class EnergyModel(EnergyInference):
         if has_prior:  # a Gaussian one, against overfitting
             weight_decay = min(0.5 / len(rows), 0.001) if sparse else 0.1 / len(rows)
         sgd = self._sgd(gradient, momentum, weight_decay, options)
-        self.sampler = sampler
+        self.sampler = choose_sampler(sampler, None, first_k, n_chains, batch_size)
 
         def shape_gradient() -> None:
             self._centre(gradient)

@@ -178,6 +178,7 @@ class DBM(MeanFieldModel):
             for at, bias in enumerate(("visible_bias", "hidden_bias"), start=level):
                 state[f"biases.{at}"] = state.get(f"biases.{at}", 0) + own[bias] / 2
                 state[f"offsets.{at}"] = own[f"offsets.{at - level}"]
+        self.clusters.load_state_dict(rbms[0].clusters.state_dict())
         return self._load_unfrozen(state)
 
     def grow_from(self, rbm: RBM, *above: RBM) -> Self:
@@ -194,6 +195,7 @@ class DBM(MeanFieldModel):
             raise ValueError(
                 f"need a binary RBM of sizes {self.sizes[:2]}, and so on up: got {shapes}"
             )
+        self.clusters.load_state_dict(rbm.clusters.state_dict())
         state, first = self.state_dict(), rbm.state_dict()
         state |= {"biases.0": first["visible_bias"], "offsets.0": first["offsets.0"]}
         for level, own in enumerate(rbm.state_dict() for rbm in stack):

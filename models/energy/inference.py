@@ -10,7 +10,7 @@ import minigrad as mg
 from minigrad import Tensor
 from minigrad.arrays import Array, HostArray, Operand, devices
 from minigrad.data import check_counts
-from minigrad.models.clusters import Clusters
+from minigrad.models.clusters import Clusters, set_state_with_clusters
 from minigrad.models.energy import modes, partition
 from minigrad.models.energy.centring import Offsets
 from minigrad.models.energy.gibbs import Clamped, Gibbs
@@ -60,9 +60,7 @@ class EnergyInference(Model):
         self.clusters = Clusters(sizes[0], device, dtype)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if "clusters" not in state:  # release 0.2.0 kept none
-            self.clusters = Clusters(self.n_visible, self.device, self.dtype)
+        set_state_with_clusters(self, state, after="scaler")
 
     # ------------------------------------------------------------------- what a machine defines
 

@@ -281,7 +281,9 @@ def test_resuming_repeats_an_unbroken_run(tmp_path, build):
 def test_a_second_fit_continues_from_the_first():
     dae = DAE(6, 4, seed=0).fit(ROWS, epochs=2)
     before = pickle.loads(pickle.dumps(dae))
-    assert_same_weights(dae.fit(~ROWS, epochs=1, lr=0), before)
+    dae.fit(~ROWS, epochs=1, lr=0)
+    before.clusters = DAE(6, 4).fit(~ROWS, epochs=0).clusters  # which alone follow the new data
+    assert_same_weights(dae, before)
 
 
 @pytest.mark.parametrize(

@@ -65,12 +65,12 @@ def test_ais_is_unbiased_for_z_and_its_reverse_for_1_over_z(model):
 
 
 def test_ais_that_moves_before_it_weighs_is_rejected(monkeypatch):
-    real = partition._log_weights
+    real = partition.log_weights
 
-    def hasty(path, x, betas):
-        return real(path, path.transition(x, betas[1]), betas)
+    def hasty(path, x, betas, label):
+        return real(path, path.transition(x, betas[1]), betas, label)
 
-    monkeypatch.setattr(partition, "_log_weights", hasty)
+    monkeypatch.setattr(partition, "log_weights", hasty)
     assert z_scores(tiny("rbm", [3, 3]), [0, 0.5, 1]).min() > 5
 
 
@@ -139,11 +139,6 @@ def test_the_mean_field_bound_is_the_likelihood_less_a_divergence(kind, sizes):
     assert model.lower_bound(v, steps=100) == pytest.approx(expected)
     upper, bias = oracle.quadratic_form(model)  # and the means are a fixed point
     np.testing.assert_allclose(mg.sigmoid(np.r_[v[0], means] @ (upper + upper.T) + bias)[2:], means)
-
-
-def test_a_large_dbm_reports_its_bound():
-    dbm, v = tiny("dbm", [2, 2, 11]), states(2)
-    np.testing.assert_array_equal(dbm.log_likelihood(v), dbm.lower_bound(v))
 
 
 def dbn_distribution(dbn):

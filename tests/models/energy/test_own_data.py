@@ -7,7 +7,7 @@ from scipy.special import logsumexp, softmax
 import minigrad as mg
 from minigrad import data, models, optim
 from minigrad.distributions import Categorical
-from minigrad.models.energy.samplers import PCD
+from minigrad.models.energy.samplers import Hopping
 from tests.models.energy import oracle
 from tests.models.energy.oracle import states, tiny
 from tests.models.energy.test_likelihood import dbn_distribution
@@ -39,9 +39,9 @@ def test_long_training_keeps_every_mode_where_pcd_does_not():
     assert score(method="pcd") < -5 and score() > -3.7
 
 
-def test_a_large_deep_model_takes_five_steps_of_pcd():
+def test_a_large_deep_model_takes_five_gibbs_steps():
     samplers = [model.sampler for model in (models.DBM([600, 2, 2]), models.DBN([600, 2]).rbms[0])]
-    assert [(type(sampler), sampler.k) for sampler in samplers] == [(PCD, 5)] * 2
+    assert [(type(sampler), sampler.k) for sampler in samplers] == [(Hopping, 5)] * 2
     assert models.RBM(600, 2).sampler.k == 1
 
 
