@@ -89,9 +89,9 @@ def validation_score(score, valid):
 
 def cell(candidates, train, valid, test, seeds):
     best = max(candidates, key=lambda fit: validation_score(fit(train, 0), valid))
-    start = time.perf_counter()
+    start = time.process_time()
     fitted = [best(train, seed) for seed in range(seeds)]
-    seconds = (time.perf_counter() - start) / seeds
+    seconds = (time.process_time() - start) / seeds
     scores = np.array([score(test).mean() for score in fitted])
     chosen = [*map(str, getattr(best, "keywords", {}).values()), f"{seconds:.0f} s"]
     return f"{summary(scores)} ({', '.join(chosen)})"

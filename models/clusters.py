@@ -69,6 +69,14 @@ class Clusters(nn.Module):
         chosen = mg.random.current().categorical(mg.softmax(logits)) @ means
         return np.where(shares.any(), chosen, otherwise)
 
+    def nearest(self, rows: Array, scale: Array) -> Array:
+        """The number of each row's nearest cluster, with the columns in units of `scale`."""
+        shares, means = mg.raw(self.shares), mg.raw(self.means)
+        centre = shares @ means
+        x, m = (rows - centre) / scale, (means - centre) / scale
+        distances: Array = np.where(shares > 0, (m * m).sum(axis=1) - 2 * x @ m.T, np.inf)
+        return distances.argmin(axis=1)
+
     def implied_state(self, given: Mapping[str, ArrayLike]) -> dict[str, ArrayLike]:
         """A state dict without clusters is of other data than any that were measured."""
         return {name: np.zeros(buffer.shape) for name, buffer in self.named_buffers()}

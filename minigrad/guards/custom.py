@@ -13,7 +13,8 @@ from minigrad.core import Tensor
 
 def shielded(function: Function) -> Function:
     """`function`, given arguments that it cannot change. The library's own are trusted."""
-    if (getattr(function, "__module__", None) or "").startswith("minigrad."):
+    inner = function.func if isinstance(function, functools.partial) else function
+    if (getattr(inner, "__module__", None) or "").startswith("minigrad."):
         return function
     name = getattr(function, "__qualname__", "a custom op")
 

@@ -8,6 +8,7 @@ is the data's (Bengio's GSN talk, 2013, Theorem 1 and Corollary 2).
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from itertools import islice
 from typing import NamedTuple, Self, Unpack
 
@@ -229,16 +230,25 @@ class DenoisingChain(Model):
         return np.asarray(devices.asarray(states, "cpu"))
 
     def sample(self, n: int, *, steps: int = 200, means: bool = False) -> HostArray:
-        """`n` independent rows: the ends of chains that start in the training data's clusters.
+        """`n` independent rows, from chains that start in the training data's clusters.
 
-        A chain seldom leaves its mode, so it is these starts that give the modes their shares.
+        A chain crosses between modes at rates that training hardly constrains, so its own shares
+        of them are unreliable. Each row is therefore the last of its chain's `steps` states that
+        is nearest to the cluster where it began, which keeps the data's shares.
         """
         check_counts(n=n, steps=steps)
         _check_size(n, self.n_visible)
+        cluster_of = partial(self.clusters.nearest, scale=mg.raw(self.scaler.scale))
 
         def draw(unknown: Array) -> Array:
-            last = self._after(steps, self._from_clusters(unknown)[0])
-            return last.mean if means else last.sample
+            start = self._from_clusters(unknown)[0]
+            home, walk = cluster_of(start), islice(self._walk(start), steps)
+            first = next(walk)
+            kept = first.mean if means else first.sample
+            for step in walk:
+                at_home = (cluster_of(step.sample) == home)[:, None]
+                kept = np.where(at_home, step.mean if means else step.sample, kept)
+            return kept
 
         unknown = mg.full((n, self.n_visible), np.nan, self.dtype, self.device)
         return self._report(draw, mg.raw(unknown))

@@ -107,13 +107,20 @@ class EnergyModel(EnergyInference):
         sparse = sparse and has_prior and isinstance(sampler, Hopping)
         if has_prior:  # a Gaussian one, against overfitting
             weight_decay = min(0.5 / len(rows), 0.001) if sparse else 0.1 / len(rows)
-        sgd = self._sgd(gradient, momentum, weight_decay, options)
+        # As published, SGD decays the weights after centring. That leaves the units' means off by
+        # about decay·W·offset, which in wide rows is much of a cluster's share. So a machine that
+        # hops adds its priors first, and centring then changes only the way to the optimum.
+        decays_first = isinstance(sampler, Hopping) and options.get("optimizer") is None
+        sgd = self._sgd(gradient, momentum, 0.0 if decays_first else weight_decay, options)
         self.sampler = choose_sampler(sampler, None, first_k, n_chains, batch_size)
 
         def shape_gradient() -> None:
+            for weight in self._layers()[0]:
+                if decays_first and weight_decay and weight.grad is not None:
+                    weight.grad.edit()[...] += weight_decay * mg.raw(weight)
+                if sparse:
+                    prior.add_sparsity_gradient(weight, prior.default_strength(len(rows)))
             self._centre(gradient)
-            if sparse:
-                prior.add_sparsity_gradient(self._layers()[0][0], prior.default_strength(len(rows)))
 
         def on_progress(done: float) -> None:
             if done == 0:

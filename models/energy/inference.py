@@ -115,24 +115,27 @@ class EnergyInference(Model):
             )
         check_counts(n_chains=n_chains)
 
-        def annealing_path(steps: Schedule) -> Gibbs | modes.MixturePath:
+        def annealing_path(steps: Schedule, earlier: Estimate | None) -> Gibbs | modes.MixturePath:
             if base == "independent":
                 return path
-            scouts, samples = self._explore(2 * modes.N_SCOUTS, _search_steps(steps))
             # The scouts keep a quarter of the weight, for a mode that no hop has reached.
-            return modes.MixturePath(path, np.concatenate([scouts, samples, samples, samples]))
+            scouts, spread = self._explore(2 * modes.N_SCOUTS, steps, None)
+            weighed = spread if earlier is None else self._explore(len(spread), steps, earlier)[1]
+            return modes.MixturePath(path, np.concatenate([scouts, spread, weighed, weighed]))
 
-        def backwards(along: Gibbs | modes.MixturePath, steps: Schedule) -> Estimate:
+        def backwards(
+            along: Gibbs | modes.MixturePath, steps: Schedule, earlier: Estimate | None
+        ) -> Estimate:
             if start is None:  # by a search of their own, which may find a mode that `along` lacks
-                x = self._explore(n_chains, _search_steps(steps))[1]
+                x = self._explore(n_chains, steps, earlier)[1]
             else:
                 x = self._chain_states(self._start(start)[:n_chains])
             x = along.with_components(x) if isinstance(along, modes.MixturePath) else x
             return partition.reverse_ais(along, x, steps, progress)
 
-        def both_ways(steps: Schedule) -> tuple[Estimate, Estimate]:
-            along = annealing_path(steps)
-            return partition.ais(along, n_chains, steps, progress), backwards(along, steps)
+        def both_ways(steps: Schedule, earlier: Estimate | None) -> tuple[Estimate, Estimate]:
+            along = annealing_path(steps, earlier)
+            return partition.ais(along, n_chains, steps, progress), backwards(along, steps, earlier)
 
         with self._inference():
             if method == "exact" or (method == "auto" and n_units <= partition.CHEAP_UNITS):
@@ -142,8 +145,8 @@ class EnergyInference(Model):
                 return partition.confirmed(both_ways, schedules, n_chains)
             steps = partition.PUBLISHED_STEPS if steps is None else steps
             if method == "ais":
-                return partition.ais(annealing_path(steps), n_chains, steps, progress)
-            return backwards(annealing_path(steps), steps)
+                return partition.ais(annealing_path(steps, None), n_chains, steps, progress)
+            return backwards(annealing_path(steps, None), steps, None)
 
     def _log_sum(self, log_density: Callable[[Array], Array], n_units: int) -> Array:
         """The terms have the model's precision, as a row's energy has, and the sum has float64."""
@@ -202,10 +205,22 @@ class EnergyInference(Model):
             starts = np.concatenate([starts, devices.asarray(kept, self.device, self.dtype)])
         return modes.scout(self.path(), starts, steps)
 
-    def _explore(self, n: int, steps: int) -> tuple[Array, Array]:
-        """New scouts, and n samples of the chains' states that have hopped among them."""
+    def _explore(self, n: int, schedule: Schedule, earlier: Estimate | None) -> tuple[Array, Array]:
+        """New scouts, and the states of n chains that have hopped among them.
+
+        The chains start in the data's clusters, or else at the ends of an `earlier` AIS run, drawn
+        by their weights. Those have the machine's shares even where no hop is taken.
+        """
+        length = len(schedule) if isinstance(schedule, Sized) else schedule
+        steps, path = min(max(length // 10, 20), 1000), self.path()
+        if earlier is None or earlier.states is None or earlier.chains is None:
+            x = self._spread_states(n, steps)
+        else:
+            odds = devices.asarray(mg.softmax(earlier.chains), self.device, self.dtype)
+            ends = devices.asarray(earlier.states[:, : path.n_units], self.device)
+            x = self.rng.categorical(np.tile(odds, (n, 1))) @ ends
         scouts = self._scouts(steps)
-        return scouts, modes.settle(self.path(), self._spread_states(n, steps), scouts, steps)
+        return scouts, modes.settle(path, x, scouts, steps)
 
     def _run_chains(
         self, x: Array, steps: int, anneal: bool = False, clamped: Array | None = None
@@ -330,8 +345,3 @@ class EnergyInference(Model):
     def _base_bias(self, layer: int) -> Array:
         """A layer's input at β = 0: what gives its units their means on the data."""
         return self.units[layer].input_for(mg.raw(self.offsets[layer]))
-
-
-def _search_steps(steps: Schedule) -> int:
-    """How long to look for modes before annealing: a tenth as long, within limits."""
-    return min(max((len(steps) if isinstance(steps, Sized) else steps) // 10, 20), 1000)

@@ -37,6 +37,7 @@ class Estimate(float):
     ess:       the effective number of chains, (Σw)² / Σw². Under about 10, use more steps.
     chains:    each chain's own value of log Z. In expectation these lie below log Z for AIS, and
                above it for reverse AIS from the model's samples.
+    states:    where the chains of AIS ended. Weighted by exp(`chains`), they follow the model.
     check:     the reverse estimate that has confirmed this one, if any.
     """
 
@@ -44,6 +45,7 @@ class Estimate(float):
     stderr: float = 0.0
     ess: float = math.inf
     chains: HostArray | None = None
+    states: HostArray | None = None
     check: "Estimate | None" = None
     low: float
     high: float
@@ -119,12 +121,12 @@ def annealing_schedule(steps: int) -> list[float]:
     return [float(beta) for beta in np.interp(np.linspace(0, 14500, steps + 1), *knots)]
 
 
-def log_weights(
+def annealed(
     path: Moves, x: Array, betas: Sequence[float], label: str | None = None
-) -> HostArray:
-    """Carry samples of the first β to the last. The mean weight estimates Z_last / Z_first.
+) -> tuple[Array, HostArray]:
+    """Carry samples of the first β to the last. Returns their states and their log weights.
 
-    With a `label` it shows a progress bar.
+    The mean weight estimates Z_last / Z_first. With a `label` it shows a progress bar.
     """
 
     def anneal(x: Array, total: Array, before: Operand, after: Operand) -> tuple[Array, Array]:
@@ -135,7 +137,7 @@ def log_weights(
     total: Array = np.zeros_like(x[:, 0], dtype=np.float64)
     for before, after in shown(list(itertools.pairwise(betas)), label):
         x, total = step(x, total, before, after)
-    return mg.Tensor(total).numpy()
+    return x, mg.Tensor(total).numpy()
 
 
 def shown(items: Sequence[Result], label: str | None) -> Iterable[Result]:
@@ -166,8 +168,10 @@ def ais(
     """Annealed importance sampling. `steps` is their number, or your own β's from 0 to 1."""
     check_counts(n_chains=n_chains)
     betas, label = _betas(steps), "AIS" if progress else None
-    weights = log_weights(path, path.sample_base(n_chains), betas, label)
-    return Estimate.from_chains(float(path.log_base_partition()) + weights, "ais")
+    states, weights = annealed(path, path.sample_base(n_chains), betas, label)
+    estimate = Estimate.from_chains(float(path.log_base_partition()) + weights, "ais")
+    estimate.states = mg.Tensor(states).numpy()
+    return estimate
 
 
 def reverse_ais(
@@ -178,22 +182,24 @@ def reverse_ais(
     It estimates 1/Z without bias if those rows are samples of the model. Held-out data are the
     usual stand-in, and they reveal modes that the forward run never finds.
     """
-    weights = log_weights(path, start, _betas(steps)[::-1], "reverse AIS" if progress else None)
+    _, weights = annealed(path, start, _betas(steps)[::-1], "reverse AIS" if progress else None)
     return Estimate.from_chains(float(path.log_base_partition()) - weights, "reverse_ais")
 
 
 def confirmed(
-    both_ways: Callable[[Schedule], tuple[Estimate, Estimate]],
+    both_ways: Callable[[Schedule, Estimate | None], tuple[Estimate, Estimate]],
     schedules: Sequence[Schedule],
     n_chains: int,
 ) -> Estimate:
     """The AIS estimate at the first of the `schedules` at which it can be trusted.
 
-    `both_ways(steps)` runs AIS and reverse AIS. They must agree to 0.25 nats, and a fifth of each
-    one's `n_chains`, and at least five, must be effective.
+    `both_ways(steps, earlier)` runs AIS and reverse AIS, and may learn from the `earlier` AIS run.
+    They must agree to 0.25 nats, and a fifth of each one's `n_chains`, and at least five, must be
+    effective.
     """
+    forward = None
     for steps in schedules:
-        forward, reverse = both_ways(steps)
+        forward, reverse = both_ways(steps, forward)
         enough = min(forward.ess, reverse.ess) >= max(_LEAST_SHARE * n_chains, 5)
         if enough and abs(forward - reverse) <= _LARGEST_GAP:
             forward.check = reverse

@@ -20,9 +20,9 @@ from minigrad.models.energy.base import EnergyModel
 from minigrad.models.energy.gibbs import Clamped
 from minigrad.models.energy.partition import (
     CHEAP_UNITS_PER_ROW,
+    annealed,
     block_rows,
     log_sum_over_states,
-    log_weights,
     shown,
 )
 from minigrad.models.energy.units import binary_entropy
@@ -130,7 +130,7 @@ class MeanFieldModel(EnergyModel):
         x = path.sample_base(len(base)).copy()
         x[:, : self.n_visible] = np.repeat(v, _CHAINS_PER_ROW, axis=0)
         clamped = self._visible_mask(x)
-        weights = log_weights(Clamped(path, clamped), x, np.linspace(0, 1, steps + 1).tolist())
+        _, weights = annealed(Clamped(path, clamped), x, np.linspace(0, 1, steps + 1).tolist())
         weights = weights.reshape(len(v), _CHAINS_PER_ROW)
         # The clamped units have input 0 in the base, so each has doubled its partition function.
         log_z0 = Tensor(path.log_base_partition()).numpy()[::_CHAINS_PER_ROW]

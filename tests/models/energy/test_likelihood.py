@@ -65,12 +65,12 @@ def test_ais_is_unbiased_for_z_and_its_reverse_for_1_over_z(model):
 
 
 def test_ais_that_moves_before_it_weighs_is_rejected(monkeypatch):
-    real = partition.log_weights
+    real = partition.annealed
 
     def hasty(path, x, betas, label):
         return real(path, path.transition(x, betas[1]), betas, label)
 
-    monkeypatch.setattr(partition, "log_weights", hasty)
+    monkeypatch.setattr(partition, "annealed", hasty)
     assert z_scores(tiny("rbm", [3, 3]), [0, 0.5, 1]).min() > 5
 
 

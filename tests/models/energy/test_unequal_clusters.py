@@ -9,7 +9,6 @@ from minigrad.models.energy import prior
 from tests.models.mixtures import Mixture, nearest
 
 slow = pytest.mark.slow
-grows_a_false_mode = pytest.mark.xfail(strict=True, reason="the fit ends with a mode far from data")
 
 
 def scikit_learns(data):
@@ -34,7 +33,7 @@ THREE, SEVEN = [0.7, 0.2, 0.1], [0.4, 0.2, 0.15, 0.1, 0.05, 0.05, 0.05]
         ("rbm", "gaussian", THREE, 2),
         ("scikit-learn", "binary", [0.75, 0.25], 36),
         pytest.param("rbm", "binary", SEVEN, 60, marks=slow),
-        pytest.param("rbm", "binary", [0.9, 0.1], 300, marks=[slow, grows_a_false_mode]),
+        pytest.param("rbm", "binary", [0.9, 0.1], 300, marks=slow),
         pytest.param("rbm", "categorical", THREE, 15, marks=slow),
         pytest.param("rbm", "gaussian", THREE, 12, marks=slow),
         pytest.param("dbn", "binary", THREE, 36, marks=slow),
@@ -56,7 +55,6 @@ def test_default_training_gives_each_cluster_its_share(name, kind, shares, width
 
 
 @slow
-@grows_a_false_mode
 def test_a_long_fit_separates_gaussian_clusters_in_the_plane():
     """The true density has −2.25 nats a row, and one Gaussian has under −4."""
     data = Mixture("gaussian", THREE, 2)
