@@ -133,7 +133,7 @@ class Model(nn.Module):
                 keep=options.get("keep"),
                 settings={"data": data, **recipe.settings},
                 comm=options.get("comm"),
-                jit=options.get("jit", True),
+                jit=options.get("jit"),
             )
             if recipe.before_use is not None:
                 recipe.before_use()

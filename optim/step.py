@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import TypeAlias
+from typing import ParamSpec, TypeAlias, TypeVar
 
+import minigrad as mg
 from minigrad import Tensor
 from minigrad.arrays import Array
 from minigrad.optim.optimizer import Optimizer
 
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
 Hook: TypeAlias = Callable[[], object]
 _parts: ContextVar[dict[str, Tensor] | None] = ContextVar("parts", default=None)
 
@@ -43,3 +46,15 @@ def sum_parts(**parts: Tensor) -> Tensor:
         seen.update({name: part.detach() for name, part in parts.items()})
     first, *others = parts.values()
     return sum(others, first)
+
+
+def replayed(step: Callable[Parameters, Result], jit: bool | None) -> Callable[Parameters, Result]:
+    """`step`, replayed if `jit` is True, and if it is None, only while it is the library's own code.
+
+    No analysis of Python is complete, so a user's loss, override or hook is replayed only on request.
+    """
+    if jit is not None and not jit:
+        return step
+    jitted = mg.jit(step, strict=False)
+    jitted.library_only = jit is None
+    return jitted

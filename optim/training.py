@@ -16,7 +16,7 @@ from minigrad.optim.checkpoints import Checkpoint, History
 from minigrad.optim.optimizer import Optimizer
 from minigrad.optim.parallel import Ranks
 from minigrad.optim.schedules import Schedule
-from minigrad.optim.step import Hook, train_step
+from minigrad.optim.step import Hook, replayed, train_step
 
 Evaluate: TypeAlias = Callable[[], Mapping[str, SupportsFloat]]
 
@@ -32,7 +32,7 @@ class TrainOptions(TypedDict, total=False):
     resume: bool
     progress: bool
     comm: Any
-    jit: bool
+    jit: bool | None
 
 
 def train(
@@ -56,7 +56,7 @@ def train(
     keep: Mapping[str, mg.Saveable] | None = None,
     settings: Mapping[str, object] | None = None,
     comm: Any = None,
-    jit: bool = True,
+    jit: bool | None = None,
 ) -> History:
     """Minimise `loss(*batch)`. Returns a dict for each epoch: `epoch`, `loss` and any metrics.
 
@@ -79,7 +79,8 @@ def train(
                  checkpoint made with others is refused.
     comm:        an mpi4py communicator, such as `MPI.COMM_WORLD`, whose ranks share out each batch
                  and average their gradients. Only rank 0 reads and writes the checkpoint.
-    jit:         replay the step by `mg.jit` wherever that is sure to give the same numbers.
+    jit:         whether to replay the step by `mg.jit`. By default only a step that is wholly the
+                 library's own is replayed: one with no loss, layer, override or hook of yours.
 
     Random numbers come from the current generator. Losses stay on the device until an epoch ends.
     If one is not finite, FloatingPointError names the step, and the checkpoint is left as it was.
@@ -114,7 +115,7 @@ def train(
     def step(*batch: object) -> dict[str, Tensor]:
         return train_step(loss, optimizer, batch, gradients_ready, after_step)
 
-    replayed = mg.jit(step, strict=False)
+    fast_step = replayed(step, jit)
 
     def training_mode() -> None:
         model.train()
@@ -133,7 +134,7 @@ def train(
                     optimizer.lr_scale = schedule(done)
                 if on_progress is not None:
                     on_progress(done)
-                take = replayed if jit and len(steps) * epochs >= _WORTH_RECORDING else step
+                take = fast_step if len(steps) * epochs >= _WORTH_RECORDING else step
                 losses.append(take(*ranks.share(batch)))
                 report(epoch + number / len(steps))
         finally:

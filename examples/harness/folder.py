@@ -58,6 +58,7 @@ class Folder:
             "resume": self.resume,
             "progress": has_progress_bars(),
             "comm": self.comm,
+            "jit": True,  # an example's own loss is replayed only on request
             "evaluate": evaluate,
         }
 

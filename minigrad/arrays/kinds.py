@@ -129,6 +129,7 @@ class _Open(threading.local):
     def __init__(self) -> None:
         self.layers: list[Callable[[Sampler, tuple[int, ...]], Array]] = []
         self.refuse: Callable[[str], object] | None = None
+        self.call_users: Callable[[Function, Arguments, Keywords], Any] | None = None
 
 
 opened = _Open()
@@ -145,12 +146,15 @@ def drawing_through(layer: Callable[[Sampler, tuple[int, ...]], Array]) -> Itera
 
 
 @contextmanager
-def refusing_through(refuse: Callable[[str], object]) -> Iterator[None]:
-    opened.refuse = refuse
+def recorded_by(
+    refuse: Callable[[str], object], call_users: Callable[[Function, Arguments, Keywords], Any]
+) -> Iterator[None]:
+    """Inside the block, a recording hears of `unrecordable` effects, and calls users' ops."""
+    opened.refuse, opened.call_users = refuse, call_users
     try:
         yield
     finally:
-        opened.refuse = None
+        opened.refuse = opened.call_users = None
 
 
 def unrecordable(reason: str) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.arrays import devices
+from minigrad.arrays import devices, kinds
 from minigrad.arrays.batched import as_for_one_row
 from minigrad.arrays.types import Function
 from minigrad.core import Tensor
@@ -31,7 +31,13 @@ def shielded(function: Function) -> Function:
             ) from error
         return _unshared(result)
 
-    return as_for_one_row(shield)
+    @functools.wraps(function, updated=())
+    def recordable(*args: object, **kwargs: object) -> Any:
+        if kinds.opened.call_users is None:
+            return shield(*args, **kwargs)
+        return kinds.opened.call_users(shield, args, kwargs)
+
+    return as_for_one_row(recordable)
 
 
 def _read_only(value: Any) -> object:

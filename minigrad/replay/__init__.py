@@ -2,7 +2,9 @@
 
 jit.py        when to replay, when to record, and when to call the function plainly
 recording.py  one recorded call: the state that it assumed, its program, and its effects
-reach.py      all that a function can reach, so that a change is noticed
+reach.py      the state that a function captures, so that a change is noticed
+slots.py      the places that hold such state, and reading them quickly
+tripwires.py  finding out whether the function reads a value at all
 forms.py      arguments, results and changing state, as a fixed form and its varying leaves
 traced.py     the stand-in array that writes each NumPy call on a tape
 numbers.py    the stand-in for a Python number that changes from call to call

@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import inspect
 import re
 import types
 from typing import Any
@@ -12,7 +13,7 @@ from minigrad.replay.program import Unreplayable
 
 IMMUTABLE = (
     *(int, float, complex, str, bytes, type(None), type(...), slice, range),
-    *(np.generic, np.dtype, np.ufunc, re.Pattern, types.ModuleType),
+    *(np.generic, np.dtype, np.ufunc, re.Pattern, types.CodeType),
 )
 
 # Their results depend on their arguments alone. Any other Python code is looked into.
@@ -32,6 +33,13 @@ _DEFINED_IN_PYTHON, _CLOSED = 1 << 9, 1 << 8  # flags of a type
 
 def is_trusted(module: str | None) -> bool:
     return bool(module and _TRUSTED.match(module))
+
+
+def is_immutable(value: object) -> bool:
+    """Whether it is a number, a string or the like, and not of a user's class, as an IntEnum is."""
+    return isinstance(value, IMMUTABLE) and (
+        type(value) is re.Pattern or is_trusted(type(value).__module__)
+    )
 
 
 def is_pure_function(value: object) -> bool:
@@ -57,7 +65,7 @@ def check_builtin(name: str) -> None:
 def check_unnamed(value: object) -> None:
     """Refuse a whole module, unless it is trusted: there is no telling which part will be used."""
     if isinstance(value, types.ModuleType) and not is_trusted(value.__name__):
-        raise Unreplayable(f"it holds the module {value.__name__}")
+        raise Unreplayable(f"it uses the whole module {value.__name__}")
 
 
 def shows_its_state(kind: type) -> bool:
@@ -96,7 +104,7 @@ def patched_or_patchable(cls: type) -> list[str]:
         for name in _methods(cls)
         if name in ("forward", "loss", "update")
         or (
-            not is_trusted(getattr(getattr(cls, name), "__globals__", {}).get("__name__"))
+            not is_trusted(getattr(vars(cls).get(name), "__globals__", {}).get("__name__"))
             and not name.startswith("__")
         )
     ]
@@ -129,3 +137,15 @@ def dotted_names(code: types.CodeType) -> list[list[Any]]:
             chain = []
     inner = [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
     return found + [name for part in inner for name in dotted_names(part)]
+
+
+def attribute_names(code: types.CodeType) -> set[str]:
+    """The names in the code and in its inner functions, those of attributes among them."""
+    inner = [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
+    return set(code.co_names).union(*map(attribute_names, inner))
+
+
+def source_of(function: object) -> object:
+    """What tells a function from others, under its decorators, even if it is defined anew."""
+    inner = inspect.unwrap(getattr(function, "func", function))  # type: ignore[arg-type]
+    return getattr(inner, "__code__", inner)

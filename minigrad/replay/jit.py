@@ -1,11 +1,12 @@
 """When to replay, when to record, and when to call the function plainly."""
 
+import contextlib
 import functools
 import threading
 import types
 import warnings
 from collections.abc import Callable
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Any, Generic, ParamSpec, Protocol, TypeVar, overload
 
 import numpy as np
 
@@ -17,13 +18,15 @@ from minigrad.functional.wrapping import reduced
 from minigrad.guards import anomaly
 from minigrad.replay.binding import Arenas
 from minigrad.replay.program import Unreplayable, WrongAssumption
-from minigrad.replay.recording import NO_MATCH, Recording
+from minigrad.replay.reach import Findings
+from minigrad.replay.recording import NO_MATCH, Recording, TryAgain
 from minigrad.replay.traced import ValueRead
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
 MOST_RECORDINGS = 12
+MOST_ATTEMPTS = 100  # at one recording. Each that trips a tripwire is followed by another
 CALLS_PER_RECORDING = 50  # beyond the first few, so that recording takes a small share of the time
 _one_at_a_time = threading.RLock()  # recording puts stand-ins where another thread may look
 
@@ -32,7 +35,7 @@ class Jitted(Generic[Parameters, Result]):
     """A function that `jit` returns. Printing it shows the program that it replayed last.
 
     A replay gives the plain call's results to rounding, in arrays that are the caller's, but not
-    NumPy's warnings. First it looks at the arguments and at all that `f` can reach:
+    NumPy's warnings. First it looks at the arguments, and at the state that `f` reads:
 
     - New values in an array change nothing: the program reads that memory.
     - The arithmetic on a number that keeps changing, such as a learning rate, is replayed too. Each
@@ -41,19 +44,20 @@ class Jitted(Generic[Parameters, Result]):
     - A new shape, dtype, training mode or other attribute means a new recording. The last 12 are
       kept. After the first dozen, at most one call in 50 is recorded, and the rest run plainly.
 
-    While it is recorded, `f` sees stand-ins: test them by `isinstance`, not by `type`. Inside
-    `vmap`, `detect_anomaly` or another recording the call is plain. `replays` counts the replays,
-    and `obstacle` says why the last call was none.
+    While it is recorded, `f` sees stand-ins: test them by `isinstance`, not by `type` or `id`.
+    Inside `vmap`, `detect_anomaly` or another recording the call is plain. `replays` counts the
+    replays, and `obstacle` says why the last call was none. If `library_only` is set, any code of a
+    user's is an obstacle.
     """
 
     def __init__(self, f: Callable[Parameters, Result], strict: bool, capture: bool = False):
         functools.update_wrapper(self, f, updated=())
         self.f, self.strict, self.capture = f, strict, capture
-        self.replays = 0
+        self.library_only, self.replays = False, 0
         self.obstacle: str | None = None  # why the last call was not replayed
         self._recordings: list[tuple[object, Recording]] = []  # the last used first
         self._last: Recording | None = None
-        self._varying: set[object] = set()
+        self._findings = Findings()
         self._arenas: Arenas = {}
         self._credit = float(MOST_RECORDINGS)
         self._gave_up = self._warned = False
@@ -98,17 +102,23 @@ class Jitted(Generic[Parameters, Result]):
         # The first calls make an optimiser's state and show what varies. Until they have, a
         # recording would serve only once. A strict first call is recorded for its errors.
         last, self._credit = self._last, self._credit - 0.25
-        news = set() if last is None else last.changed(args, kwargs) - self._varying
-        self._varying |= news
-        recording = self._last = Recording(self.f, args, kwargs, self._varying)
-        new_slots = any(isinstance(name, tuple) for name in news)
-        if new_slots or (not self.strict if last is None else last.reach.read() is None):
-            raise Unreplayable("what it can reach keeps changing", lasting=False)
-        self._credit -= 0.75
+        unsettled = not self.strict if last is None else last.note_changes(args, kwargs)
+        for attempt in range(MOST_ATTEMPTS):
+            self._last = Recording(self.f, args, kwargs, self._findings, self.library_only)
+            if unsettled:
+                raise Unreplayable("the state that it reads keeps changing", lasting=False)
+            self._credit -= 0.75 * (attempt == 0)
+            with contextlib.suppress(TryAgain):
+                return self._recorded(self._last, len(args))
+        raise Unreplayable("it reads too many objects that it does not name")
+
+    def _recorded(self, recording: Recording, n_args: int) -> Recording:
         try:
-            recording.record(len(args), self._arenas, self.capture)
+            recording.record(n_args, self._arenas, self.capture)
+        except TryAgain:
+            raise
         except Unreplayable:
-            self._varying.update(slot.name for slot in recording.rebound)
+            self._findings.varying.update(slot.name for slot in recording.rebound)
             raise
         except Exception as error:
             if self.strict and isinstance(error, ValueRead):
@@ -136,9 +146,9 @@ class Jitted(Generic[Parameters, Result]):
     def __reduce__(self) -> str | tuple[object, ...]:
         return reduced(self, (self.f, self.strict, self.capture))
 
-    def _reach(self) -> list[object]:
+    def _reach(self) -> object:
         """Within another recording this is just its function."""
-        return [self.f]
+        return self.f
 
 
 def _is_watched() -> bool:
@@ -151,15 +161,26 @@ def _is_watched() -> bool:
     )
 
 
+class _Decorator(Protocol):
+    def __call__(self, f: Callable[Parameters, Result], /) -> Jitted[Parameters, Result]: ...
+
+
+@overload
 def jit(
-    f: Callable[Parameters, Result], *, strict: bool = True, capture: bool = False
-) -> Jitted[Parameters, Result]:
+    f: Callable[Parameters, Result], *, strict: bool = ..., capture: bool = ...
+) -> Jitted[Parameters, Result]: ...
+@overload
+def jit(*, strict: bool = ..., capture: bool = ...) -> _Decorator: ...
+def jit(
+    f: Callable[Parameters, Result] | None = None, *, strict: bool = True, capture: bool = False
+) -> Jitted[Parameters, Result] | _Decorator:
     """`f`, made faster by recording its array work once and replaying it on fixed buffers.
 
     `f` may run a backward pass, a sampler and an optimiser. A replay gives what the plain call
-    would: it draws fresh noise, and notices any change in the arguments or in what `f` can reach.
-    Where that cannot be shown, `f` is called plainly, with a warning. Reading an array's value, by
-    `if` or `.item()`, is an error. Without `strict` that too means a plain call, and nothing warns.
+    would: it draws fresh noise, and notices a change in the arguments or in the state that `f`
+    reads. If that state is hidden, as a file's is, `f` is called plainly, with a warning. Reading an
+    array's value, by `if` or `.item()`, is an error. With `@jit(strict=False)` that too means a
+    plain call, and nothing warns.
     On the GPU, `capture` replays by CUDA graphs. That has not yet run on a card.
 
         >>> double = jit(lambda x: x + x)
@@ -168,4 +189,6 @@ def jit(
         >>> print(double)
         t1[3] = add(i0[3], i0[3])
     """
+    if f is None:
+        return lambda f: Jitted(f, strict, capture)
     return Jitted(f, strict, capture)

@@ -1,17 +1,18 @@
-"""All that a function can reach: its closure, the globals that it names, and what those hold.
+"""The state that a function captures: its closure, the globals that it names, and what those hold.
 
-Each place where a value is kept is a *slot*. A replay is valid while the slots hold what they held.
-Code that keeps state where no slot shows it, such as an iterator or a clock, is not replayed.
+A replay is valid while the slots that the function reads hold what they held. So this walks from
+the function to every slot that it might read. Where a value is one that the function probably does
+not read, or one whose state no slot shows, such as a file or a clock, the walk stops, and the slot
+gets a tripwire. If that trips, the next walk goes on into the value, or else gives the obstacle.
 """
 
 import collections
 import contextlib
 import functools
-import itertools
-import operator
 import types
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sized
+from dataclasses import dataclass, field
+from typing import Any
 
 from minigrad.arrays import devices
 from minigrad.core import Node, Tensor
@@ -20,246 +21,296 @@ from minigrad.guards.views import View
 from minigrad.random import Generator
 from minigrad.replay import code
 from minigrad.replay.program import Unreplayable
+from minigrad.replay.slots import MISSING, Slot, SlotName, Watch
+from minigrad.saving.saveable import Saveable
 
 MOST_SLOTS = 20_000
-MISSING = object()
+LARGE = 200  # items, beyond which a container is watched only if it is read
+_CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque)
 
 
-class Slot(NamedTuple):
-    """`holder[key]`, or the attribute `key` of a holder that is no dict or list."""
+@dataclass
+class Findings:
+    """What the earlier calls of a function have shown, by the names of slots and arguments."""
 
-    holder: Any
-    key: Any
-
-    @property
-    def name(self) -> tuple[int, object]:
-        return id(self.holder), self.key
-
-    def get(self) -> object:
-        holder, key = self
-        if isinstance(holder, dict):
-            return holder.get(key, MISSING)
-        if isinstance(holder, list | collections.deque):
-            return holder[key] if key < len(holder) else MISSING
-        return getattr(holder, key, MISSING)
-
-    def put(self, value: object) -> None:
-        holder, key = self
-        if isinstance(holder, dict | list | collections.deque):
-            holder[key] = value
-        elif isinstance(holder, functools.partial):
-            holder.__setstate__((holder.func, value, holder.keywords, vars(holder)))  # type: ignore[attr-defined]
-        else:
-            (setattr if isinstance(holder, type) else object.__setattr__)(holder, key, value)
+    varying: set[object] = field(default_factory=set)  # they get new numbers or arrays
+    changes: collections.Counter[object] = field(default_factory=collections.Counter)  # any others
+    read: set[object] = field(default_factory=set)  # their tripwires have tripped
+    foreign: set[object] = field(default_factory=set)  # primitives to record as one call
 
 
 class Reach:
-    """The slots that can be reached from `roots`. Those with names in `varying` are not entered."""
+    """The slots that can be reached from some roots, in `watch`, and those of them in `wired`.
 
-    def __init__(self, varying: Iterable[object] = ()):
+    With `library_only`, any code of a user's is an obstacle.
+    """
+
+    def __init__(self, findings: Findings, library_only: bool):
+        self.findings, self.library_only = findings, library_only
+        self.watch = Watch()
         self.seen: dict[int, object] = {}
-        self._varying = set(varying)
-        self._named: set[object] = set()
-        self._queue: list[object] = []
-        # A list of holders and a list of keys for each way of reading, so that `read` has no loop.
-        self._dicts: tuple[list[Any], list[Any]] = [], []
-        self._lists: tuple[list[Any], list[Any]] = [], []
-        self._objects: tuple[list[Any], list[Any]] = [], []
-        self._containers: list[Any] = []
-        self._contents: list[Any] = []
-        self._sizes: list[int] = []
-        self._classes: dict[type, object] = {}
-        self._sets: list[tuple[set[object], frozenset[object]]] = []
         self.generators: list[Any] = []  # NumPy's. They are harmless as long as nothing is drawn
+        self.wired: dict[SlotName, Slot] = {}
+        self._slots: set[SlotName] = set()
+        self._queue: list[tuple[object, str]] = []  # each value, with its route, such as "self.log"
+        self._sources: dict[int, list[object]] = collections.defaultdict(list)  # slots and values
+        self._obstacles: dict[int, Unreplayable] = {}
+        self._names: set[str] = set()  # the attributes that the code so far mentions
+        self._unnamed: dict[str, list[tuple[Slot, str]]] = collections.defaultdict(list)
+        self._classes: set[type] = set()
+        self._entering: object = None
 
-    @property
-    def slots(self) -> list[Slot]:
-        return [
-            slot for way in (self._dicts, self._lists, self._objects) for slot in map(Slot, *way)
-        ]
-
-    def read(self) -> list[Any] | None:
-        """What each slot holds now, or None if a container has grown or shrunk."""
-        if list(map(len, self._containers)) != self._sizes or (
-            self._sets and any(now != before for now, before in self._sets)
-        ):
-            return None
-        missing = itertools.repeat(MISSING)
-        return [
-            *map(dict.get, *self._dicts, missing),
-            *map(operator.getitem, *self._lists),
-            *map(getattr, *self._objects, missing),
-        ]
-
-    def restore(self, values: list[Any]) -> None:
-        """Put back what `read` gave when the containers were entered."""
-        for members, before in self._sets:
-            members.clear()
-            members.update(before)
-        for container, contents in zip(self._containers, self._contents, strict=True):
-            if isinstance(container, dict) and list(container) != list(contents):
-                container.clear()
-                container.update(contents)
-            elif isinstance(container, types.MappingProxyType):
-                (cls,) = [cls for cls, members in self._classes.items() if members is container]
-                for name in container.keys() - contents.keys():
-                    delattr(cls, name)
-            elif len(container) != len(contents):
-                container.clear()
-                container.extend(contents)
-        for slot, old, new in zip(self.slots, values, self.read() or (), strict=True):
-            if old is MISSING and new is not MISSING:
-                (operator.delitem if isinstance(slot.holder, dict) else delattr)(*slot)
-            elif old is not new:
-                slot.put(old)
-
-    def enter(self, roots: Iterable[object]) -> None:
-        for root in roots:
-            self._fixed(root)
+    def enter(self, roots: Iterable[tuple[object, str]] = (), slots: Iterable[Slot] = ()) -> None:
+        self._entering = None
+        for root, route in roots:
+            self._part(root, route)
+        for slot in slots:
+            self._add(slot, str(getattr(slot.key, "__name__", slot.key)))
         while self._queue:
-            value = self._queue.pop()
-            is_builtin = code.is_trusted(type(value).__module__)  # and no IntEnum, say
-            if id(value) not in self.seen and not (
-                is_builtin and isinstance(value, code.IMMUTABLE)
-            ):
-                self.seen[id(value)] = value
-                self._enter(value)
-            if len(self._named) > MOST_SLOTS:
-                raise Unreplayable(f"it can reach more than {MOST_SLOTS:,} values")
+            value, route = self._queue.pop()
+            if id(value) not in self.seen:
+                self.seen[id(value)] = self._entering = value
+                try:
+                    self._enter(value, route)
+                except Unreplayable as obstacle:
+                    where = f" (at {route})" if route else ""
+                    self._obstacles[id(value)] = Unreplayable(
+                        f"{obstacle}{where}", obstacle.lasting
+                    )
+        for name, slot in list(self.wired.items()):
+            if id(slot.get()) in self.seen and self.findings.changes[name] < 2:  # by another route
+                del self.wired[name]
+                self._sources[id(slot.get())].append(slot)
+        for key, obstacle in self._obstacles.items():
+            self._block(key, obstacle, set())
 
-    def _add(
-        self, way: tuple[list[Any], list[Any]], holder: object, key: object, value: Any
-    ) -> None:
-        if (name := (id(holder), key)) not in self._named:
-            self._named.add(name)
-            way[0].append(holder)
-            way[1].append(key)
-            if name not in self._varying and not isinstance(value, types.ModuleType):
-                self._queue.append(value)
+    def _block(self, key: int, obstacle: Unreplayable, done: set[int]) -> None:
+        """Wire the slots that lead to the value with that id, or raise if the function uses it."""
+        done.add(key)
+        for source in self._sources[key]:
+            if source is None or (type(source) is Slot and source.name in self.findings.read):
+                # A new one, since a stored error's traceback would keep all of this alive.
+                raise Unreplayable(str(obstacle), obstacle.lasting)
+            if type(source) is Slot:
+                self.wired[source.name] = source
+            elif id(source) not in done:
+                self._block(id(source), obstacle, done)
 
-    def _attributes(self, holder: object, names: Iterable[str]) -> None:
+    def holders_of(self, value: object) -> list[Slot]:
+        """The slots that hold `value`, or a tuple that holds it."""
+        sources = self._sources.get(id(value), [])
+        found = [source for source in sources if type(source) is Slot]
+        return found + [s for t in sources if type(t) is tuple for s in self.holders_of(t)]
+
+    # ------------------------------------------------------------------------ finding the values
+
+    def _add(self, slot: Slot, route: str, likely_read: bool = True) -> None:
+        """Watch a slot, and go on to its value unless it gets a tripwire."""
+        if (name := slot.name) in self._slots:
+            return
+        self._slots.add(name)
+        self.watch.add(slot)
+        value, findings = slot.get(), self.findings
+        if name not in findings.read and _can_be_wired(value):
+            large = isinstance(value, _CONTAINERS) and len(value) > LARGE
+            if large or findings.changes[name] > 1:
+                self.wired[name] = slot
+                return
+            if not (likely_read or slot.key in self._names or code.is_immutable(value)):
+                self.wired[name] = slot
+                self._unnamed[slot.key].append((slot, route))
+                return
+        self._follow(slot, route)
+
+    def _follow(self, slot: Slot, route: str) -> None:
+        if slot.name not in self.findings.varying:  # a recording deals with those itself
+            self._found(slot.get(), route, slot)
+
+    def _part(self, value: object, route: str) -> None:
+        """A value in a place where neither a tracer nor a tripwire can be put."""
+        self._found(value, route, self._entering)
+
+    def _found(self, value: object, route: str, source: object) -> None:
+        if not (value is MISSING or code.is_immutable(value)):
+            self._sources[id(value)].append(source)
+            self._queue.append((value, route))
+
+    def _mention(self, names: Iterable[str]) -> None:
+        """The function's code uses these attributes, so they are likely to be read."""
         for name in names:
-            self._add(self._objects, holder, name, value := getattr(holder, name, MISSING))
-            code.check_unnamed(value)
+            self._names.add(name)
+            for slot, route in self._unnamed.pop(name, ()):
+                if self.wired.pop(slot.name, None):
+                    self._follow(slot, route)
 
-    def _fixed(self, value: object) -> None:
-        """A value in a place where no stand-in can be put."""
-        if devices.is_array(value):
-            raise Unreplayable("it holds a method of an array")
-        code.check_unnamed(value)
-        self._queue.append(value)
+    # ---------------------------------------------------------------------- looking into a value
 
-    def _enter(self, value: Any) -> None:
-        if isinstance(value, Node):
-            if value.parents and reaches_a_leaf(value):
-                raise Unreplayable("it can reach a tensor with a live graph", lasting=False)
-        elif isinstance(value, Tensor):
-            inner = ("_value", "base") if isinstance(value, View) else ("_array", "node")
-            self._attributes(value, (*inner, "grad"))
+    def _enter(self, value: Any, route: str) -> None:
+        if isinstance(value, Tensor):
+            self._enter_tensor(value, route)
+        elif isinstance(value, Node):
+            _check_no_graph(value)
         elif devices.is_array(value):
             if type(value).__name__ != "ndarray" or value.dtype.kind not in "biufc":
-                raise Unreplayable(f"it can reach a {type(value).__name__} of {value.dtype}")
+                raise Unreplayable(f"it uses a {type(value).__name__} of {value.dtype}")
+        elif isinstance(value, types.ModuleType):
+            code.check_unnamed(value)
         elif isinstance(value, types.FunctionType):
-            self._enter_function(value)
+            self._enter_function(value, route)
         elif isinstance(value, types.MethodType | types.BuiltinFunctionType):
             code.check_pure(value)
-            self._fixed(getattr(value, "__func__", None))
+            if devices.is_array(value.__self__):
+                raise Unreplayable("it uses a method that is bound to an array")
             if not isinstance(value.__self__, types.ModuleType):
-                self._fixed(value.__self__)
+                self._part(value.__self__, "self")
+            self._part(getattr(value, "__func__", None), route)
+        elif isinstance(value, staticmethod | classmethod):
+            self._part(value.__func__, route)
+        elif isinstance(value, property):
+            self._part((value.fget, value.fset), route)
         elif isinstance(value, type):
-            self._enter_class(value, skipped=())
+            self._enter_class(value, route, skipped=())
         elif isinstance(value, contextlib.ContextDecorator) and hasattr(value, "gen"):
-            self._attributes(value, ("func", "args", "kwds"))  # as a decorator, it makes a new one
-        elif isinstance(value, set):
-            self._sets.append((value, frozenset(value)))
-            self._queue.append(self._sets[-1][1])
+            for name in ("func", "args", "kwds"):  # as a decorator, it makes a new one from these
+                self._add(Slot("attribute", value, name), route)
         elif type(value).__module__.startswith("numpy.random") and hasattr(value, "spawn"):
             self.generators.append(getattr(value, "bit_generator", value))
-        elif isinstance(value, property):
-            self._queue += [value.fget, value.fset]
-        elif not (value is MISSING or isinstance(value, Generator) or code.is_pure_function(value)):
-            self._enter_object(value)
+        elif not (isinstance(value, Generator) or code.is_pure_function(value)):
+            self._enter_object(value, route)
 
-    def _enter_object(self, value: Any) -> None:
-        if isinstance(value, tuple | frozenset):
-            for item in value:
-                code.check_unnamed(item)
-            self._queue += value
-        elif isinstance(value, dict | list | collections.deque):
-            self._enter_container(value)
+    def _enter_tensor(self, tensor: Tensor, route: str) -> None:
+        inner = ("_value", "base") if isinstance(tensor, View) else ("_array", "node")
+        if not isinstance(tensor, View):
+            _check_no_graph(tensor.node)
+        for name in (*inner, "grad"):
+            self._add(Slot("attribute", tensor, name), f"{route}.{name}")
+        if not code.is_trusted(type(tensor).__module__):
+            self._enter_attributes(tensor, route)
+
+    def _enter_object(self, value: Any, route: str) -> None:
+        if isinstance(value, _CONTAINERS):
+            self._enter_container(value, route)
         elif isinstance(value, functools.partial):
-            self._attributes(value, ["args"])
-            self._fixed(value.func)
-            self._queue.append(value.keywords)
+            self._add(Slot("attribute", value, "args"), f"{route}.args")
+            self._part(value.func, route)
+            self._part(value.keywords, f"{route}.keywords")
         elif not code.shows_its_state(type(value)):
-            raise Unreplayable(f"it can reach a {type(value).__name__}, whose state is hidden")
-        if hasattr(value, "_reach"):  # such as a function that is replayed itself
-            self._queue += value._reach()
-            return
-        self._queue += [vars(value)] if hasattr(value, "__dict__") else []
-        self._attributes(value, code.slot_names(type(value)))
-        self._enter_class(type(value), skipped=("__init__", "__post_init__", "__new__"))
+            raise Unreplayable(f"it uses a {type(value).__name__}, whose state is hidden")
+        if hasattr(type(value), "_reach"):  # a function that is replayed itself
+            self._part(value._reach(), route)
+        elif type(value) not in _CONTAINERS:
+            self._enter_attributes(value, route)
 
-    def _enter_container(self, container: Any) -> None:
-        is_dict = isinstance(container, dict)
-        self._containers.append(container)
-        self._contents.append(dict(container) if is_dict else list(container))
-        self._sizes.append(len(container))
-        for key, item in container.items() if is_dict else enumerate(container):
-            if key == "__annotations__":  # which `functools.wraps` copies
+    def _enter_attributes(self, value: Any, route: str) -> None:
+        self._enter_class(type(value), route, skipped=("__init__", "__post_init__", "__new__"))
+        # The library's code is not searched for names, so all of its objects' are likely read.
+        ours = any(cls.__module__.startswith("minigrad.") for cls in type(value).__mro__)
+        own = getattr(value, "__dict__", {})
+        slots = [Slot("item", own, name) for name in own if name != "__annotations__"]
+        slots += [Slot("attribute", value, name) for name in code.slot_names(type(value))]
+        if hasattr(value, "__dict__"):
+            self.watch.add_container(own)
+        for slot in slots:
+            self._add(slot, f"{route}.{slot.key}", ours or isinstance(slot.get(), Saveable))
+        if not code.is_trusted(type(value).__module__):
+            self._add(Slot("attribute", value, "__class__"), route)
+
+    def _enter_container(self, container: Any, route: str) -> None:
+        if isinstance(container, Sized) and len(self._slots) + len(container) > MOST_SLOTS:
+            raise Unreplayable(f"it reads more than {MOST_SLOTS:,} values: keep data in arrays")
+        if not isinstance(container, tuple | frozenset):
+            self.watch.add_container(container)
+        for at, item in enumerate(container):
+            if isinstance(container, list | collections.deque):
+                self._add(Slot("index", container, at), f"{route}[{at}]")
                 continue
-            self._add(self._dicts if is_dict else self._lists, container, key, item)
-            self._queue.append(key)
-            code.check_unnamed(item)
+            self._part(item, f"{route}[{at}]")
+            if isinstance(container, dict):
+                key = repr(item) if isinstance(item, str | int) else "…"
+                self._add(Slot("item", container, item), f"{route}[{key}]")
 
-    def _enter_class(self, kind: type, skipped: tuple[str, ...]) -> None:
+    def _enter_class(self, kind: type, route: str, skipped: tuple[str, ...]) -> None:
         for cls in kind.__mro__:
             if code.is_trusted(cls.__module__):
-                self._attributes(cls, code.patched_or_patchable(cls))
+                for name in code.patched_or_patchable(cls):
+                    self._add(Slot("member", cls, name), f"{cls.__name__}.{name}")
                 continue
+            self._check_allowed(cls)
             if not code.shows_its_state(cls):
                 raise Unreplayable(f"it uses {cls.__module__}.{cls.__name__}")
-            if cls not in self._classes:  # a new name may hide a base's
-                self._classes[cls] = vars(cls)
-                self._containers.append(self._classes[cls])
-                self._contents.append(dict(vars(cls)))
-                self._sizes.append(len(vars(cls)))
+            if cls not in self._classes:  # a new member may hide a base's
+                self._classes.add(cls)
+                self.watch.add_container(cls)
+            bases = [base for base in kind.__mro__ if code.is_trusted(base.__module__)]
             for name, member in vars(cls).items():
-                if isinstance(member, staticmethod | classmethod):
-                    self._queue.append(member.__func__)
-                elif code.is_own_member(name, member) and name not in skipped:
-                    self._attributes(cls, [name])
+                if code.is_own_member(name, member) and name not in skipped:
+                    # Python calls the special methods, and the library those that override its own.
+                    called = name.startswith("__") or any(name in vars(base) for base in bases)
+                    likely_read = called or not hasattr(type(member), "__get__")
+                    self._add(Slot("member", cls, name), f"{cls.__name__}.{name}", likely_read)
 
-    def _enter_function(self, function: types.FunctionType) -> None:
+    def _enter_function(self, function: types.FunctionType, route: str) -> None:
+        is_trusted = code.is_trusted(function.__globals__.get("__name__", ""))
+        if is_trusted:
+            code.check_pure(function)
+        else:
+            self._check_allowed(function)
+            if function.__code__ in self.findings.foreign:  # it runs anew in each replay
+                return
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
         for name, cell in cells.items():
             if cell == types.CellType():
                 raise Unreplayable(f"its variable {name} has no value yet", lasting=False)
-            self._add(self._objects, cell, "cell_contents", cell.cell_contents)
-        self._attributes(
-            function, [n for n in ("__defaults__", "__kwdefaults__") if getattr(function, n)]
-        )
-        if code.is_trusted(function.__globals__.get("__name__", "")):
-            code.check_pure(function)
-            return
-        self._queue.append(vars(function))
-        for is_global, name, *attributes in code.dotted_names(function.__code__):
+        chains = [] if is_trusted else code.dotted_names(function.__code__)
+        for is_global, name, *attributes in chains:
+            slot = Slot("item", function.__globals__, name)
+            value = slot.get() if is_global else getattr(cells.get(name), "cell_contents", None)
+            code.check_builtin(name if value is MISSING else "")
+            self._enter_module(value, name, attributes)
             if is_global:
-                value = function.__globals__.get(name, MISSING)
-                self._add(self._dicts, function.__globals__, name, value)
-                code.check_builtin(name if value is MISSING else "")
-            else:
-                value = cells[name].cell_contents if name in cells else None
-            self._enter_module(value, attributes)
+                self._add_named(slot, name)
+        for name, cell in cells.items():
+            self._add_named(Slot("attribute", cell, "cell_contents"), name)
+        for name in ("__defaults__", "__kwdefaults__", *(() if is_trusted else ["__code__"])):
+            if getattr(function, name) or not is_trusted:
+                self._add(Slot("attribute", function, name), f"{route}.{name}")
+        if not is_trusted:
+            self._mention(code.attribute_names(function.__code__))
+            self.watch.add_container(own := vars(function))
+            for name in own:
+                self._add(Slot("item", own, name), f"{route}.{name}", name == "__wrapped__")
 
-    def _enter_module(self, value: object, attributes: list[str]) -> None:
+    def _enter_module(self, value: object, route: str, attributes: list[str]) -> None:
         """Follow `module.a.b` for as long as it names modules."""
         for name in attributes:
             if not isinstance(value, types.ModuleType):
-                break
-            module, value = value, getattr(value, name, MISSING)
-            if not code.is_trusted(module.__name__):
-                self._add(self._dicts, vars(module), name, value)
-            elif callable(value):
+                return
+            module, value, route = value, getattr(value, name, MISSING), f"{route}.{name}"
+            if isinstance(value, types.BuiltinFunctionType) or (
+                callable(value) and code.is_trusted(module.__name__)
+            ):
                 code.check_pure(value)
+            self._add_named(Slot("item", vars(module), name), route)
         code.check_unnamed(value)
+
+    def _add_named(self, slot: Slot, route: str) -> None:
+        """A variable. If it is a module, only the parts that the code names are looked into."""
+        if not isinstance(slot.get(), types.ModuleType):
+            self._add(slot, route)
+        elif slot.name not in self._slots:
+            self._slots.add(slot.name)
+            self.watch.add(slot)
+
+    def _check_allowed(self, definition: type | types.FunctionType) -> None:
+        if self.library_only:
+            raise Unreplayable(f"it uses {definition.__qualname__}: pass jit=True to replay that")
+
+
+def _check_no_graph(node: Node | None) -> None:
+    if node is not None and node.parents and reaches_a_leaf(node):
+        raise Unreplayable("it uses a tensor with a live graph", lasting=False)
+
+
+def _can_be_wired(value: object) -> bool:
+    """None, numbers and the like are often told apart by `is`, which no tripwire can notice."""
+    return isinstance(value, str | bytes) or not (value is MISSING or code.is_immutable(value))

@@ -10,6 +10,7 @@ import operator
 import pickle
 import random
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -17,8 +18,9 @@ from typing import Any
 import numpy as np
 
 from minigrad.arrays import Array, devices, kinds
+from minigrad.arrays.batched import BatchedValueError
 from minigrad.arrays.types import Arguments, Function, Keywords
-from minigrad.core import Leaf, dispatch, hooks
+from minigrad.core import Leaf, Node, Tensor, dispatch, hooks
 from minigrad.replay import code, passes
 from minigrad.replay.binding import Arenas, bound, reuse_buffers
 from minigrad.replay.capture import as_graphs
@@ -27,32 +29,46 @@ from minigrad.replay.forms import Form, built, form_of, objects_in
 from minigrad.replay.kernels import as_kernels, number_writer
 from minigrad.replay.numbers import TracedNumber
 from minigrad.replay.program import Block, Unreplayable, Window, WrongAssumption, listing
-from minigrad.replay.reach import Reach, Slot
+from minigrad.replay.reach import Findings, Reach
+from minigrad.replay.slots import Slot
 from minigrad.replay.traced import Tape, Traced
+from minigrad.replay.tripwires import Alarm, Tripped, Tripwire, tripwire
 
 NO_MATCH = object()
 
 
-class Recording:
-    """A call of `f`, recorded. `varying` names the slots and arguments known to change."""
+class TryAgain(Exception):
+    """The attempt to record has added to the findings, with which the next one may succeed."""
 
-    def __init__(self, f: Function, args: Arguments, kwargs: Keywords, varying: set[object]):
-        self.f, self.varying = f, frozenset(varying)
-        self.reach = Reach(varying)
+
+class Recording:
+    """A call of `f`, recorded. With `library_only`, no code of a user's may take part."""
+
+    def __init__(
+        self, f: Function, args: Arguments, kwargs: Keywords, findings: Findings, library_only: bool
+    ):
+        self.f, self.findings, self.varying = f, findings, frozenset(findings.varying)
+        self.reach = Reach(findings, library_only)
+        self.watch = self.reach.watch
         self.rebound: list[Slot] = []
         # A user's version of a NumPy function is reached through NumPy, by no name.
-        added = [op for op in dispatch.IMPLEMENTATIONS.values() if not _is_ours(op)]
-        self.reach.enter([f, *added])
+        table = dispatch.IMPLEMENTATIONS
+        added = [Slot("item", table, key) for key, op in table.items() if not _is_ours(op)]
+        self.reach.enter([(f, "")], added)
         # What a varying value holds besides its leaves must be watched too, and may hold more.
         known = -1
         while known < len(self.reach.seen):
             known = len(self.reach.seen)
-            self.slots, self.values = self.reach.slots, self.reach.read() or []
+            self.slots, self.values = self.watch.slots, self.watch.read() or []
+            self.is_wired = [slot.name in self.reach.wired for slot in self.slots]
+            varying = self.varying - self.reach.wired.keys()
             self.varies = [slot.name in varying for slot in self.slots]
             self.form, self.example = self._inputs(args, kwargs, self.values)
-            self.reach.enter(objects_in(tuple(self.form)))
-        self.is_fixed = [not varies for varies in self.varies]
+            self.reach.enter((part, "an argument") for part in objects_in(tuple(self.form)))
+        self.is_fixed = [not (a or b) for a, b in zip(self.varies, self.is_wired, strict=True)]
         self.fixed = list(itertools.compress(self.values, self.is_fixed))
+        # Of a value that the function does not read, only its type can matter.
+        self.unread = list(map(type, itertools.compress(self.values, self.is_wired)))
 
     def _inputs(
         self, args: Arguments, kwargs: Keywords, values: list[Any]
@@ -64,31 +80,57 @@ class Recording:
         forms += [form_of(x, leaves, True) for x in itertools.compress(values, self.varies)]
         return forms, leaves
 
-    def changed(self, args: Arguments, kwargs: Keywords) -> set[object]:
-        """The names of the arguments and slots that are no longer as they were."""
-        forms = self._inputs(args, kwargs, [])[0]
-        names: set[object] = {form[0] for form in forms if form not in self.form}
-        for slot, old in zip(self.slots, self.values, strict=True):
-            # A list or dict that was replaced, as by `load_state_dict`, is likely to stay.
-            if slot.get() is not old and not isinstance(old, list | dict):
-                names.add(slot.name)
-        return names
+    def note_changes(self, args: Arguments, kwargs: Keywords) -> bool:
+        """Add to the findings what is no longer as it was. Returns whether more may yet change."""
+        findings, forms = self.findings, self._inputs(args, kwargs, [])[0]
+        findings.varying.update(form[0] for form in forms if form not in self.form)
+        n_varying, resized = len(findings.varying), self.watch.resized()
+        changed = [slot for container in resized for slot in self.reach.holders_of(container)]
+        for slot, old, wired in zip(self.slots, self.values, self.is_wired, strict=True):
+            if not wired and (new := slot.get()) is not old:
+                # A list or dict that was replaced, as by `load_state_dict`, is likely to stay.
+                if not isinstance(old, list | dict):
+                    findings.varying.add(slot.name)
+                if not (devices.is_array(new) or isinstance(new, Tensor | Node)):
+                    changed.append(slot)
+        findings.changes.update(slot.name for slot in changed)
+        return len(findings.varying) > n_varying or self.watch.read() is None
 
     # --------------------------------------------------------------------------------- recording
 
     def record(self, n_args: int, arenas: Arenas, capture: bool) -> None:
-        tape, self.capture = Tape(), capture
+        tape, alarm, self.capture = Tape(), Alarm(), capture
+        self.culprit: object = None  # a user's primitive that could not be traced
         try:
             with _no_other_noise(self.reach.generators):
-                outputs = self._trace(tape, n_args)
-        except Exception as error:
-            raise (tape.refusal or error) from None
+                outputs = self._trace(tape, alarm, n_args)
+        except (Exception, Tripped) as error:
+            if self.culprit is not None or alarm.touched:
+                tape.forget()
+            if self.culprit is not None:
+                self.findings.foreign.add(self.culprit)
+                raise TryAgain from None
+            if alarm.touched:
+                touched = set(map(id, alarm.touched))
+                pairs = zip(self.slots, self.values, strict=True)
+                self.findings.read.update(slot.name for slot, old in pairs if id(old) in touched)
+                raise TryAgain from None
+            raise (tape.forget() or error) from None
         finally:
-            tape.undo()
-            self.reach.restore(self.values)
+            self._leave_no_trace(tape, alarm)
         self._compile(tape, outputs, arenas)
+        tape.forget()
 
-    def _trace(self, tape: Tape, n_args: int) -> list[Any]:
+    def _leave_no_trace(self, tape: Tape, alarm: Alarm) -> None:
+        try:
+            alarm.armed = None
+            tape.undo()
+            self.watch.restore(self.values)
+        except KeyboardInterrupt:  # it must wait, or tracers would stay in the weights
+            self._leave_no_trace(tape, alarm)
+            raise
+
+    def _trace(self, tape: Tape, alarm: Alarm, n_args: int) -> list[Any]:
         """Run the function on stand-ins. Returns the leaves of its result and its rebindings."""
         self.inputs = [
             tape.of_input(leaf)
@@ -99,24 +141,34 @@ class Recording:
         leaves, n_named = iter(self.inputs), len(self.form) - sum(self.varies)
         named = {name: built(form, leaves) for name, form in self.form[:n_named]}
         forms = iter(self.form[n_named:])
-        placed = [
-            built(next(forms), leaves) if varies else _with_stand_ins(value, tape)
-            for value, varies in zip(self.values, self.varies, strict=True)
-        ]
-        for slot, old, new in zip(self.slots, self.values, placed, strict=True):
-            if new is not old:
-                slot.put(new)
+        wires: dict[tuple[int, bool], object] = {}  # one for each value, so that `is` works
+
+        def stand_in(slot: Slot, value: object, varies: bool, wired: bool) -> object:
+            if wired:
+                in_class = slot.kind == "member"
+                return wires.setdefault((id(value), in_class), tripwire(alarm, value, in_class))
+            return built(next(forms), leaves) if varies else _with_stand_ins(value, tape)
+
+        placed = list(map(stand_in, self.slots, self.values, self.varies, self.is_wired))
+        swapped = [at for at, new in enumerate(placed) if new is not self.values[at]]
+        for at in swapped:
+            self.slots[at].put(placed[at])
         args = [named.pop(position) for position in range(n_args)]
         given = self._inputs(args, named, placed)[0]
-        with kinds.drawing_through(tape.draw), kinds.refusing_through(tape.refuse_because):
+        call_users = functools.partial(self._call_users, tape, [(at, placed[at]) for at in swapped])
+        alarm.armed = threading.get_ident()
+        with kinds.drawing_through(tape.draw), kinds.recorded_by(tape.refuse_because, call_users):
             result = self.f(*args, **named)
-        if tape.refusal is not None:
-            raise tape.refusal
+        for at in itertools.compress(range(len(placed)), self.is_wired):
+            if self.slots[at].get() is not placed[at]:  # it was written, or deleted
+                alarm.touched.append(self.values[at])
+        if alarm.touched or tape.refusal is not None:  # and the function caught the error
+            raise tape.refusal or Tripped
 
         form, after = self._inputs(args, named, placed)
         if form != given or any(map(operator.is_not, after, self.inputs)):
             raise Unreplayable("it changes a list, dict or tensor that it is given")
-        if (now := self.reach.read()) is None:
+        if (now := self.watch.read()) is None:
             raise Unreplayable("it adds to a list or dict, or takes from one", lasting=False)
         rebound = [
             at
@@ -131,9 +183,44 @@ class Recording:
         self.n_returned = len(outputs)
         self.rebound_forms = [form_of(now[at], outputs, False, self.reach.seen) for at in rebound]
         for made in objects_in((self.result_form, *self.rebound_forms)):
+            if issubclass(type(made), Tripwire):
+                bool(made)  # to pass a value on is to read it
             if id(made) not in self.reach.seen and not isinstance(made, (type, *code.IMMUTABLE)):
                 raise Unreplayable(f"it makes a new {type(made).__name__} that outlives the call")
         return outputs
+
+    def _call_users(
+        self,
+        tape: Tape,
+        stand_ins: list[tuple[int, object]],
+        op: Function,
+        args: Arguments,
+        kwargs: Keywords,
+    ) -> Any:
+        """Call a user's primitive or rule. If it cannot be traced, as SciPy cannot, it is one call."""
+        source = code.source_of(op)
+        if self.reach.library_only:
+            tape.refuse_because(f"it uses {op.__name__}: pass jit=True to replay that")
+        if source not in self.findings.foreign:
+            try:
+                return op(*args, **kwargs)
+            except (Exception, Tripped) as error:
+                if not isinstance(error, BatchedValueError):  # on which `vmap` calls it row by row
+                    self.culprit = self.culprit or source
+                raise
+        if any(type(x) is not Traced for x in kinds.wrappers([args, *kwargs.values()])):
+            return op(*args, **kwargs)
+        # It sees the state as it will in a replay: the arrays themselves, and no tripwire.
+        fixed = [
+            (self.slots[at], self.values[at], new) for at, new in stand_ins if not self.varies[at]
+        ]
+        for slot, old, _ in fixed:
+            slot.put(old)
+        try:
+            return tape.call_foreign(op, args, kwargs)
+        finally:
+            for slot, _, new in fixed:
+                slot.put(new)
 
     def _compile(self, tape: Tape, outputs: list[Any], arenas: Arenas) -> None:
         # A slot that is given an array from outside gets that very array, as in `u, v = v, u`.
@@ -198,9 +285,14 @@ class Recording:
 
     def replay(self, args: Arguments, kwargs: Keywords) -> Any:
         """What the function would return, after its effects, or NO_MATCH if it would differ."""
-        values = self.reach.read()
+        values = self.watch.read()
         if values is None or any(
             map(operator.is_not, itertools.compress(values, self.is_fixed), self.fixed)
+        ):
+            return NO_MATCH
+        if (
+            self.unread
+            and list(map(type, itertools.compress(values, self.is_wired))) != self.unread
         ):
             return NO_MATCH
         form, leaves = self._inputs(args, kwargs, values)

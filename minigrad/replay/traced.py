@@ -1,5 +1,6 @@
 """The traced array: it computes as the array that it wraps does, and writes each call on a tape."""
 
+import functools
 import operator
 import threading
 from typing import Any, NoReturn
@@ -124,6 +125,12 @@ class Tape:
         for source, state in self.before_draws.items():
             source.state = state
 
+    def forget(self) -> Exception | None:
+        """Drop the tracers, and hand over any refusal. Their cycles would keep arrays alive."""
+        self._stand_ins.clear()
+        refusal, self.refusal = self.refusal, None
+        return refusal
+
     # ------------------------------------------------------------------------------------ values
 
     def of_state(self, array: Array) -> Traced:
@@ -222,6 +229,22 @@ class Tape:
             return self._with_results(call, result, operands)
         return out
 
+    def call_foreign(self, function: Function, args: Arguments, kwargs: Keywords) -> Any:
+        """Record a function whose own calls cannot be traced as one call, which a replay repeats."""
+        operands: list[Traced] = []
+        recorded = self._recorded(list(args), operands)
+        options = {key: self._recorded(value, operands) for key, value in kwargs.items()}
+        n_calls, result = len(self.calls), self._computed(function, args, kwargs)
+        if len(self.calls) > n_calls or kinds.outermost([result]) is not None:
+            self.refuse_because(
+                f"{function.__name__} draws noise, or closes over the step's values"
+            )
+        if isinstance(result, float):
+            result, function = np.float64(result), _as_number(function)
+        traced = self._with_results(Call(function, recorded, options, ()), result, [])
+        self.calls[-1].effect = True  # it may read state that is not among its arguments
+        return traced
+
     def _computed(self, function: Function, args: Arguments, kwargs: Keywords) -> Any:
         """An error may be caught, and what follows would then be on the tape with no condition."""
         if "raise" in np.geterr().values():
@@ -273,6 +296,10 @@ class Tape:
             if device == "cpu" or type(args[at]) is TracedNumber:  # a kernel takes numbers as is
                 args[at] = self._number(args[at], dtypes[at], device)
         return args
+
+
+def _as_number(function: Function) -> Function:
+    return functools.wraps(function)(lambda *args, **kwargs: np.float64(function(*args, **kwargs)))
 
 
 def _is_number(value: object) -> bool:

@@ -136,7 +136,7 @@ class DBM(MeanFieldModel):
         if wanted and is_first_rank(options):  # the other ranks get its parameters
             check_counts(epochs=1 if epochs is None else epochs, batch_size=batch_size)
             if path is None or not check_path(path, options.get("resume", False)):
-                progress, jit = options.get("progress", False), options.get("jit", True)
+                progress, jit = options.get("progress", False), options.get("jit")
                 self.pretrain(
                     data, epochs=epochs, batch_size=batch_size, progress=progress, jit=jit
                 )

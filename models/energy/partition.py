@@ -17,6 +17,7 @@ import minigrad as mg
 from minigrad.arrays import Array, HostArray, Operand, devices
 from minigrad.data import check_counts
 from minigrad.models.energy.gibbs import AnnealingPath, Moves
+from minigrad.optim import step as optim_step
 
 Result = TypeVar("Result")
 Schedule: TypeAlias = int | Sequence[float]  # a number of annealing steps, or β's from 0 to 1
@@ -86,9 +87,11 @@ def block_rows(width: int, device: str | None) -> int:
     return max(1, (2**24 if (device or mg.get_device()) == "gpu" else 2**14) // width)
 
 
-def replayed(step: Callable[..., Result], count: int) -> Callable[..., Result]:
-    """`step` under `mg.jit`, if so many calls repay the recording."""
-    return mg.jit(step, strict=False) if count > 100 else step
+def replayed(
+    step: Callable[..., Result], count: int, jit: bool | None = None
+) -> Callable[..., Result]:
+    """`step`, replayed as `optim.train` would with that `jit`, if so many calls repay recording."""
+    return optim_step.replayed(step, jit if count > 100 else False)
 
 
 def log_sum_over_states(
@@ -122,7 +125,7 @@ def annealing_schedule(steps: int) -> list[float]:
 
 
 def annealed(
-    path: Moves, x: Array, betas: Sequence[float], label: str | None = None
+    path: Moves, x: Array, betas: Sequence[float], label: str | None = None, jit: bool | None = None
 ) -> tuple[Array, HostArray]:
     """Carry samples of the first β to the last. Returns their states and their log weights.
 
@@ -133,7 +136,7 @@ def annealed(
         gain = path.log_density(x, after) - path.log_density(x, before)
         return path.transition(x, after), total + gain
 
-    step = replayed(anneal, len(betas))
+    step = replayed(anneal, len(betas), jit)
     total: Array = np.zeros_like(x[:, 0], dtype=np.float64)
     for before, after in shown(list(itertools.pairwise(betas)), label):
         x, total = step(x, total, before, after)
@@ -164,25 +167,33 @@ def ais(
     n_chains: int = 100,
     steps: Schedule = PUBLISHED_STEPS,
     progress: bool = False,
+    jit: bool | None = None,
 ) -> Estimate:
-    """Annealed importance sampling. `steps` is their number, or your own β's from 0 to 1."""
+    """Annealed importance sampling. `steps` is their number, or your own β's from 0 to 1.
+
+    A path of your own is replayed only with `jit=True`, as in `optim.train`.
+    """
     check_counts(n_chains=n_chains)
     betas, label = _betas(steps), "AIS" if progress else None
-    states, weights = annealed(path, path.sample_base(n_chains), betas, label)
+    states, weights = annealed(path, path.sample_base(n_chains), betas, label, jit)
     estimate = Estimate.from_chains(float(path.log_base_partition()) + weights, "ais")
     estimate.states = mg.Tensor(states).numpy()
     return estimate
 
 
 def reverse_ais(
-    path: AnnealingPath, start: Array, steps: Schedule = PUBLISHED_STEPS, progress: bool = False
+    path: AnnealingPath,
+    start: Array,
+    steps: Schedule = PUBLISHED_STEPS,
+    progress: bool = False,
+    jit: bool | None = None,
 ) -> Estimate:
     """AIS from the model to the base, with a chain for each row of `start`.
 
     It estimates 1/Z without bias if those rows are samples of the model. Held-out data are the
     usual stand-in, and they reveal modes that the forward run never finds.
     """
-    _, weights = annealed(path, start, _betas(steps)[::-1], "reverse AIS" if progress else None)
+    _, weights = annealed(path, start, _betas(steps)[::-1], "reverse AIS" if progress else None, jit)
     return Estimate.from_chains(float(path.log_base_partition()) - weights, "reverse_ais")
 
 
