@@ -74,8 +74,9 @@ class Clusters(nn.Module):
         shares, means = mg.raw(self.shares), mg.raw(self.means)
         centre = shares @ means
         x, m = (rows - centre) / scale, (means - centre) / scale
-        distances: Array = np.where(shares > 0, (m * m).sum(axis=1) - 2 * x @ m.T, np.inf)
-        return distances.argmin(axis=1)
+        distances = np.where(shares > 0, (m * m).sum(axis=1) - 2 * x @ m.T, np.inf)
+        numbers: Array = distances.argmin(axis=1)
+        return numbers
 
     def implied_state(self, given: Mapping[str, ArrayLike]) -> dict[str, ArrayLike]:
         """A state dict without clusters is of other data than any that were measured."""

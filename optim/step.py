@@ -49,9 +49,9 @@ def sum_parts(**parts: Tensor) -> Tensor:
 
 
 def replayed(step: Callable[Parameters, Result], jit: bool | None) -> Callable[Parameters, Result]:
-    """`step`, replayed if `jit` is True, and if it is None, only while it is the library's own code.
+    """`step`, replayed if `jit` is True. If it is None, only the library's own code is.
 
-    No analysis of Python is complete, so a user's loss, override or hook is replayed only on request.
+    No analysis of Python is complete, so a user's loss, override or hook is replayed on request.
     """
     if jit is not None and not jit:
         return step

@@ -61,7 +61,7 @@ def log_partition(model: Machine, held_out: HostArray, args: Flags) -> tuple[Est
         try:
             log_z = model.log_partition(progress=has_progress_bars())
         except RuntimeError as error:
-            raise ValueError(f"{error}. Here, give --resume --ais-steps 200000") from None
+            raise ValueError(f"{error}. Here, add --resume --ais-steps 50000") from None
         if log_z.check is not None:
             print(f"log Z = {log_z}, confirmed by {log_z.check}")
         return log_z, log_z if log_z.check is None else log_z.check

@@ -6,7 +6,7 @@ import threading
 import types
 import warnings
 from collections.abc import Callable
-from typing import Any, Generic, ParamSpec, Protocol, TypeVar, overload
+from typing import Any, Generic, ParamSpec, Protocol, TypeVar, cast, overload
 
 import numpy as np
 
@@ -178,8 +178,8 @@ def jit(
 
     `f` may run a backward pass, a sampler and an optimiser. A replay gives what the plain call
     would: it draws fresh noise, and notices a change in the arguments or in the state that `f`
-    reads. If that state is hidden, as a file's is, `f` is called plainly, with a warning. Reading an
-    array's value, by `if` or `.item()`, is an error. With `@jit(strict=False)` that too means a
+    reads. If that state is hidden, as a file's is, `f` is called plainly, with a warning. Reading
+    an array's value, by `if` or `.item()`, is an error. With `@jit(strict=False)` that too means a
     plain call, and nothing warns.
     On the GPU, `capture` replays by CUDA graphs. That has not yet run on a card.
 
@@ -190,5 +190,5 @@ def jit(
         t1[3] = add(i0[3], i0[3])
     """
     if f is None:
-        return lambda f: Jitted(f, strict, capture)
+        return cast(_Decorator, functools.partial(Jitted, strict=strict, capture=capture))
     return Jitted(f, strict, capture)

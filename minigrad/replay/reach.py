@@ -72,11 +72,9 @@ class Reach:
                 self.seen[id(value)] = self._entering = value
                 try:
                     self._enter(value, route)
-                except Unreplayable as obstacle:
+                except Unreplayable as error:
                     where = f" (at {route})" if route else ""
-                    self._obstacles[id(value)] = Unreplayable(
-                        f"{obstacle}{where}", obstacle.lasting
-                    )
+                    self._obstacles[id(value)] = Unreplayable(f"{error}{where}", error.lasting)
         for name, slot in list(self.wired.items()):
             if id(slot.get()) in self.seen and self.findings.changes[name] < 2:  # by another route
                 del self.wired[name]
@@ -111,6 +109,10 @@ class Reach:
         self._slots.add(name)
         self.watch.add(slot)
         value, findings = slot.get(), self.findings
+        if not _takes_anything(slot):
+            if name not in findings.varying:
+                self._part(value, route)
+            return
         if name not in findings.read and _can_be_wired(value):
             large = isinstance(value, _CONTAINERS) and len(value) > LARGE
             if large or findings.changes[name] > 1:
@@ -203,7 +205,7 @@ class Reach:
 
     def _enter_attributes(self, value: Any, route: str) -> None:
         self._enter_class(type(value), route, skipped=("__init__", "__post_init__", "__new__"))
-        # The library's code is not searched for names, so all of its objects' are likely read.
+        # The library's code is not searched for names, so it may read any plain value in its objects.
         ours = any(cls.__module__.startswith("minigrad.") for cls in type(value).__mro__)
         own = getattr(value, "__dict__", {})
         slots = [Slot("item", own, name) for name in own if name != "__annotations__"]
@@ -211,7 +213,9 @@ class Reach:
         if hasattr(value, "__dict__"):
             self.watch.add_container(own)
         for slot in slots:
-            self._add(slot, f"{route}.{slot.key}", ours or isinstance(slot.get(), Saveable))
+            kind = type(slot.get())
+            likely_read = issubclass(kind, Saveable) or (ours and code.is_trusted(kind.__module__))
+            self._add(slot, f"{route}.{slot.key}", likely_read)
         if not code.is_trusted(type(value).__module__):
             self._add(Slot("attribute", value, "__class__"), route)
 
@@ -309,6 +313,12 @@ class Reach:
 def _check_no_graph(node: Node | None) -> None:
     if node is not None and node.parents and reaches_a_leaf(node):
         raise Unreplayable("it uses a tensor with a live graph", lasting=False)
+
+
+def _takes_anything(slot: Slot) -> bool:
+    """Python insists on a tuple as a function's `__defaults__`, for one, and not on a tripwire."""
+    special = slot.kind == "attribute" and slot.key.startswith("__")
+    return not (special or isinstance(slot.holder, functools.partial))
 
 
 def _can_be_wired(value: object) -> bool:

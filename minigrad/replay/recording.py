@@ -197,7 +197,7 @@ class Recording:
         args: Arguments,
         kwargs: Keywords,
     ) -> Any:
-        """Call a user's primitive or rule. If it cannot be traced, as SciPy cannot, it is one call."""
+        """Call a user's primitive or rule. One that cannot be traced is recorded as one call."""
         source = code.source_of(op)
         if self.reach.library_only:
             tape.refuse_because(f"it uses {op.__name__}: pass jit=True to replay that")
@@ -205,11 +205,14 @@ class Recording:
             try:
                 return op(*args, **kwargs)
             except (Exception, Tripped) as error:
-                if not isinstance(error, BatchedValueError):  # on which `vmap` calls it row by row
+                if not isinstance(error, BatchedValueError):
                     self.culprit = self.culprit or source
                 raise
-        if any(type(x) is not Traced for x in kinds.wrappers([args, *kwargs.values()])):
+        given = list(kinds.wrappers([args, *kwargs.values()]))
+        if any(isinstance(x, Tensor) for x in given):  # a rule, whose own graph is being made
             return op(*args, **kwargs)
+        if any(type(x) is not Traced for x in given):
+            raise BatchedValueError  # on which `vmap` calls it row by row
         # It sees the state as it will in a replay: the arrays themselves, and no tripwire.
         fixed = [
             (self.slots[at], self.values[at], new) for at, new in stand_ins if not self.varies[at]

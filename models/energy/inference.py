@@ -86,10 +86,10 @@ class EnergyInference(Model):
     ) -> Estimate:
         """log Z, as a float that also carries its error bar (see `Estimate`).
 
-        method:   "auto" enumerates up to 20 binary units. Otherwise it runs AIS both ways, with
-                  1,000 steps and then up to 58,000, until the two agree; if they never do, it
-                  raises a RuntimeError. "exact" enumerates up to 26 units. "ais" and "reverse_ais"
-                  are single, unchecked runs, which err in opposite directions.
+        method:   "auto" enumerates up to 20 binary units. Otherwise it runs AIS both ways, from
+                  1,000 steps up to 14,500 and four times `n_chains`, until the two agree; if they
+                  never do, it raises a RuntimeError. "exact" enumerates up to 26 units. "ais" and
+                  "reverse_ais" are single, unchecked runs, which err in opposite directions.
         steps:    the number of annealing steps, or your own β's from 0 to 1. A single run
                   has 14,500 by default.
         start:    for "reverse_ais", rows at which the first `n_chains` chains start, such as
@@ -118,35 +118,39 @@ class EnergyInference(Model):
         def annealing_path(steps: Schedule, earlier: Estimate | None) -> Gibbs | modes.MixturePath:
             if base == "independent":
                 return path
-            # The scouts keep a quarter of the weight, for a mode that no hop has reached.
+            # The scouts keep an eighth of the weight, for a mode that no hop has reached.
             scouts, spread = self._explore(2 * modes.N_SCOUTS, steps, None)
             weighed = spread if earlier is None else self._explore(len(spread), steps, earlier)[1]
-            return modes.MixturePath(path, np.concatenate([scouts, spread, weighed, weighed]))
+            return modes.MixturePath(path, np.concatenate([scouts, *[spread, weighed] * 4]))
 
         def backwards(
-            along: Gibbs | modes.MixturePath, steps: Schedule, earlier: Estimate | None
+            along: Gibbs | modes.MixturePath, steps: Schedule, n: int, earlier: Estimate | None
         ) -> Estimate:
             if start is None:  # by a search of their own, which may find a mode that `along` lacks
-                x = self._explore(n_chains, steps, earlier)[1]
+                x = self._explore(n, steps, earlier)[1]
             else:
-                x = self._chain_states(self._start(start)[:n_chains])
+                x = self._chain_states(self._start(start)[:n])
             x = along.with_components(x) if isinstance(along, modes.MixturePath) else x
             return partition.reverse_ais(along, x, steps, progress)
 
-        def both_ways(steps: Schedule, earlier: Estimate | None) -> tuple[Estimate, Estimate]:
+        def both_ways(
+            steps: Schedule, n: int, earlier: Estimate | None
+        ) -> tuple[Estimate, Estimate]:
             along = annealing_path(steps, earlier)
-            return partition.ais(along, n_chains, steps, progress), backwards(along, steps, earlier)
+            return partition.ais(along, n, steps, progress), backwards(along, steps, n, earlier)
 
         with self._inference():
             if method == "exact" or (method == "auto" and n_units <= partition.CHEAP_UNITS):
                 return Estimate(float(self._log_sum(log_density, int(n_units))))
             if method == "auto":
-                schedules = partition.RISING_STEPS if steps is None else [steps]
-                return partition.confirmed(both_ways, schedules, n_chains)
+                rising = [(length, n_chains * more) for length, more in partition.RISING_EFFORTS]
+                return partition.confirmed(
+                    both_ways, rising if steps is None else [(steps, n_chains)]
+                )
             steps = partition.PUBLISHED_STEPS if steps is None else steps
             if method == "ais":
                 return partition.ais(annealing_path(steps, None), n_chains, steps, progress)
-            return backwards(annealing_path(steps, None), steps, None)
+            return backwards(annealing_path(steps, None), steps, n_chains, None)
 
     def _log_sum(self, log_density: Callable[[Array], Array], n_units: int) -> Array:
         """The terms have the model's precision, as a row's energy has, and the sum has float64."""

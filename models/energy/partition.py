@@ -25,8 +25,9 @@ CHEAP_UNITS = 20  # up to here, enumeration takes seconds and is the default
 CHEAP_UNITS_PER_ROW = 10  # the same, for a sum that each row of data needs for itself
 MOST_UNITS = 26  # past here, enumeration is refused
 PUBLISHED_STEPS = 14500
-RISING_STEPS = (1000, 4000, PUBLISHED_STEPS, 4 * PUBLISHED_STEPS)  # tried in turn by default
-_LEAST_SHARE, _LARGEST_GAP = 0.2, 0.25
+# The annealing steps that are tried in turn by default, each with a factor on the number of chains.
+RISING_EFFORTS = ((1000, 1), (4000, 1), (4000, 4), (PUBLISHED_STEPS, 4))
+_LEAST_EFFECTIVE, _HARMLESS_GAP = 20, 0.25
 
 
 class Estimate(float):
@@ -193,26 +194,27 @@ def reverse_ais(
     It estimates 1/Z without bias if those rows are samples of the model. Held-out data are the
     usual stand-in, and they reveal modes that the forward run never finds.
     """
-    _, weights = annealed(path, start, _betas(steps)[::-1], "reverse AIS" if progress else None, jit)
+    _, weights = annealed(
+        path, start, _betas(steps)[::-1], "reverse AIS" if progress else None, jit
+    )
     return Estimate.from_chains(float(path.log_base_partition()) - weights, "reverse_ais")
 
 
 def confirmed(
-    both_ways: Callable[[Schedule, Estimate | None], tuple[Estimate, Estimate]],
-    schedules: Sequence[Schedule],
-    n_chains: int,
+    both_ways: Callable[[Schedule, int, Estimate | None], tuple[Estimate, Estimate]],
+    efforts: Sequence[tuple[Schedule, int]],
 ) -> Estimate:
-    """The AIS estimate at the first of the `schedules` at which it can be trusted.
+    """The AIS estimate at the first of the `efforts`, steps and chains, at which it can be trusted.
 
-    `both_ways(steps, earlier)` runs AIS and reverse AIS, and may learn from the `earlier` AIS run.
-    They must agree to 0.25 nats, and a fifth of each one's `n_chains`, and at least five, must be
-    effective.
+    `both_ways(steps, n_chains, earlier)` runs AIS and reverse AIS, and may learn from the `earlier`
+    AIS run. Each must have 20 effective chains. They must agree to 0.25 nats, or else to two
+    standard errors, which with that many chains is at most 0.6 nats.
     """
     forward = None
-    for steps in schedules:
-        forward, reverse = both_ways(steps, forward)
-        enough = min(forward.ess, reverse.ess) >= max(_LEAST_SHARE * n_chains, 5)
-        if enough and abs(forward - reverse) <= _LARGEST_GAP:
+    for steps, n_chains in efforts:
+        forward, reverse = both_ways(steps, n_chains, forward)
+        allowed = max(_HARMLESS_GAP, 2 * math.hypot(forward.stderr, reverse.stderr))
+        if min(forward.ess, reverse.ess) >= _LEAST_EFFECTIVE and abs(forward - reverse) <= allowed:
             forward.check = reverse
             return forward
     raise RuntimeError(

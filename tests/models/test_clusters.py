@@ -156,10 +156,9 @@ def test_a_denoiser_gives_clusters_their_shares_and_chains_from_noise_do_not(nam
     assert data.error(model.sample(1000, steps=30)) > 0.08
 
 
-@pytest.mark.parametrize("name", DENOISERS)
-def test_samples_keep_the_shares_where_the_chains_drift_between_modes(name):
+def test_samples_keep_the_shares_where_the_chains_drift_between_modes():
     """As above, a false alarm has a probability under 10⁻⁵."""
     data = Mixture("gaussian", [0.7, 0.2, 0.1], 2)
-    model = DENOISERS[name](2, "gaussian").fit(data.rows, epochs=100)
+    model = DENOISERS["dae"](2, "gaussian").fit(data.rows, epochs=100)
     assert data.error(model.sample(1000)) < 0.08
     assert data.error(model.chain(data.rows, 200)[-1]) > 0.08

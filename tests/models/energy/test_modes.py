@@ -240,14 +240,14 @@ def estimates(forward, reverse, spread=0.0):
 
 def test_the_first_schedule_at_which_both_ways_agree_is_taken():
     runs = {10: estimates(5, 6), 20: estimates(5.5, 5.7), 30: None}
-    found = partition.confirmed(lambda steps, _: runs[steps], list(runs), 100)
+    found = partition.confirmed(lambda steps, *_: runs[steps], [(steps, 100) for steps in runs])
     assert (found, found.check) == pytest.approx((5.5, 5.7))
 
 
 @pytest.mark.parametrize("gap", [0.3, -0.3])
 def test_estimates_that_disagree_are_an_error_with_both_figures(gap):
     with pytest.raises(RuntimeError, match=rf"20 steps .* 5\.000 .* {5 + gap:.3f} .* log_z="):
-        partition.confirmed(lambda *_: estimates(5, 5 + gap), [10, 20], 100)
+        partition.confirmed(lambda *_: estimates(5, 5 + gap), [(10, 100), (20, 100)])
 
 
 @pytest.mark.parametrize("uneven", [0, 1])
@@ -256,7 +256,7 @@ def test_estimates_that_agree_on_few_effective_chains_are_an_error(uneven):
     pair = list(estimates(few, few))
     pair[uneven] = few
     with pytest.raises(RuntimeError, match="5 effective chains of 100"):
-        partition.confirmed(lambda *_: pair, [10], 100)
+        partition.confirmed(lambda *_: pair, [(10, 100)])
 
 
 def test_a_default_log_z_is_confirmed_or_refused():
