@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable
 from operator import attrgetter
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from minigrad.arrays import Array, devices
 from minigrad.core import hooks
 from minigrad.core.primitive import Gradients, is_recording, recording
-from minigrad.core.sums import GradientSums
+from minigrad.core.sums import GradientSums, widened
 from minigrad.core.tensor import Leaf, Node, Tensor, raw
 
 Parents: TypeAlias = dict[int, Node]
@@ -40,6 +40,8 @@ class BackwardPass:
                     continue
                 if node in self.targets:
                     found[node] = g.copy() if wanted else g
+                    if node in sums.float16_nodes:
+                        found[node] = g.astype(np.float16)
                 if wanted:
                     sums.add(node, wanted, self.chain_rule(node, g, wanted))
                     if not self.retain:
@@ -120,7 +122,7 @@ def backward(
     for node, grad in _propagate(output, gradient, None, retain_graph, create_graph).items():
         if isinstance(node, Leaf) and (leaf := node.tensor()) is not None:
             with recording(create_graph or is_recording.get()):
-                leaf.grad = grad if leaf.grad is None else leaf.grad + grad
+                leaf.grad = grad if leaf.grad is None else cast(Tensor, widened(leaf.grad)) + grad
 
 
 def gradients(

@@ -101,6 +101,7 @@ class Primitive:
 
         `g` is the gradient of the result `out`. Use `@op.vjp` for the first argument and
         `@op.vjp(1)` for the second. The engine undoes broadcasting and restores the dtype.
+        If `out` is float16, `g` is float32.
         """
 
         def register(rule: Rule, position: int = 0) -> Rule:

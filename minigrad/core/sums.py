@@ -1,4 +1,8 @@
-"""Adding up gradients: a value that is used several times gets the sum of their gradients."""
+"""Adding up gradients: a value that is used several times gets the sum of their gradients.
+
+A float16 sum stops growing at 2048, where adding 1 is lost to rounding. So the gradient of a
+float16 value is float32 all through the backward pass, and is rounded once, when it is returned.
+"""
 
 import numpy as np
 
@@ -6,6 +10,11 @@ from minigrad.arrays import Array, devices, kinds
 from minigrad.core import hooks
 from minigrad.core.primitive import Gradients
 from minigrad.core.tensor import Node, Tensor, raw
+
+
+def widened(a: Array) -> Array:
+    """float16 as float32, in which long sums neither stall nor overflow."""
+    return a.astype(np.float32) if a.dtype == np.float16 else a
 
 
 class Patch:
@@ -23,7 +32,8 @@ class GradientSums:
     """The gradient so far of each node that is still waiting for its turn."""
 
     def __init__(self, root: Node, seed: Array):
-        self.totals = {root: seed}
+        self.totals = {root: widened(seed)}
+        self.float16_nodes = set() if self.totals[root] is seed else {root}
         self.owned: set[Node] = set()  # where the total was made here, so nothing else holds it
         self.kind = Tensor if isinstance(seed, Tensor) else np.ndarray
 
@@ -34,6 +44,9 @@ class GradientSums:
             gradients = hooks.on_stand_in(node, parents, gradients)
         for position, parent in parents.items():
             grad, like = gradients[position], node.args[position]
+            if (dtype := like.dtype).itemsize == 2:
+                dtype = np.dtype(np.float32)
+                self.float16_nodes.add(parent)
             if type(grad) is not self.kind:
                 if grad is None:
                     continue
@@ -44,8 +57,8 @@ class GradientSums:
                 grad = self._as_kind(grad, like)
             if grad.shape != like.shape:
                 grad = _unbroadcast(grad, like.shape, node.op.name)
-            if grad.dtype is not like.dtype:
-                grad = grad.astype(like.dtype, copy=False)
+            if grad.dtype is not dtype:
+                grad = grad.astype(dtype, copy=False)
 
             if parent not in totals:
                 totals[parent] = grad
@@ -82,5 +95,4 @@ def _unbroadcast(grad: Array, shape: tuple[int, ...], name: str) -> Array:
     if added < 0 or any(n not in (1, m) for n, m in zip(shape, grad.shape[added:], strict=True)):
         raise ValueError(f"a rule of {name} gave shape {grad.shape} for an argument of {shape}")
     stretched = [added + axis for axis, n in enumerate(shape) if n != grad.shape[added + axis]]
-    precision = np.float32 if grad.dtype == np.float16 else None  # float16 sums stall at 2048
-    return grad.sum((*range(added), *stretched), precision, keepdims=True).reshape(shape)
+    return widened(grad).sum((*range(added), *stretched), keepdims=True).reshape(shape)

@@ -124,6 +124,8 @@ class Tensor(Readable):
 
         For a tensor with several entries, `gradient` says how to weight them. The graph is freed
         unless `retain_graph`. With `create_graph` the gradients are differentiable themselves.
+
+        A float16 `.grad` becomes float32 when a second call adds to it, so that the sum can grow.
         """
         from minigrad.core.backward import backward  # which is built on this class
 

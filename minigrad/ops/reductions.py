@@ -11,8 +11,9 @@ from numpy.typing import DTypeLike
 from minigrad.arrays import Array, Axes
 from minigrad.arrays.types import Function
 from minigrad.core import Primitive, implements, primitive
+from minigrad.core.sums import widened
 from minigrad.ops.operands import reduced_axes, with_axes_kept
-from minigrad.ops.slopes import direction, widened
+from minigrad.ops.slopes import direction
 
 
 def without_axes(kept: Array, axis: Axes, keepdims: bool) -> Array:
@@ -78,7 +79,7 @@ def variance(a: Array, axis: Axes, ddof: float) -> Array:
 
 @variance.vjp
 def _(g: Array, out: Array, a: Array, axis: Axes, ddof: float) -> Array:
-    return widened(g) * (2 * _per_freedom(a, axis, ddof)) * _centred(a, axis)
+    return g * (2 * _per_freedom(a, axis, ddof)) * _centred(a, axis)
 
 
 @primitive
@@ -91,7 +92,7 @@ def _(g: Array, out: Array, a: Array, axis: Axes, ddof: float) -> Array | None:
     """A norm of the centred values, so it is flat where they are all equal."""
     if _count(a, axis) == 1:
         return None
-    return widened(g) * math.sqrt(_per_freedom(a, axis, ddof)) * direction(_centred(a, axis), axis)
+    return g * math.sqrt(_per_freedom(a, axis, ddof)) * direction(_centred(a, axis), axis)
 
 
 def _spread(op: Primitive) -> Callable[..., Array]:
@@ -123,7 +124,7 @@ def _(g: Array, out: Array, a: Array, pick: Function, axis: Axes, keepdims: bool
     """Tied entries share the gradient equally."""
     chosen = (a == with_axes_kept(out, a.shape, axis)) | np.isnan(a)
     ties = chosen.sum(axis=axis, keepdims=True)
-    g = widened(with_axes_kept(g, a.shape, axis))
+    g = with_axes_kept(g, a.shape, axis)
     return np.where(chosen, g / ties.astype(g.dtype), 0)
 
 

@@ -6,7 +6,6 @@ from numpy.typing import ArrayLike, DTypeLike
 from minigrad.arrays import Array, Axes
 from minigrad.core import implements, primitive
 from minigrad.ops.operands import along, arrays, reduced_last, with_axes_kept
-from minigrad.ops.slopes import widened
 
 
 @primitive
@@ -14,7 +13,7 @@ def running_sum(a: Array, axis: int) -> Array:
     return np.cumsum(a, axis)
 
 
-running_sum.vjp(lambda g, out, a, axis: np.flip(running_sum(np.flip(widened(g), axis), axis), axis))
+running_sum.vjp(lambda g, out, a, axis: np.flip(running_sum(np.flip(g, axis), axis), axis))
 
 
 @primitive

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from minigrad.arrays import Array, Axes
 from minigrad.core import primitive, raw
+from minigrad.core.sums import widened
 
 
 @primitive(elementwise=True)
@@ -30,11 +31,6 @@ def ratio(a: Array, length: Array) -> Array:
 
 ratio.vjp(0)(lambda g, out, a, length: g / length)
 ratio.vjp(1)(lambda g, out, a, length: -g / length * out)
-
-
-def widened(a: Array) -> Array:
-    """float16 as float32, in which long sums neither stall nor overflow."""
-    return a.astype(np.float32) if a.dtype == np.float16 else a
 
 
 def length(a: Array, axis: Axes, p: float) -> Array:

@@ -9,9 +9,9 @@ import numpy as np
 from minigrad.arrays import Array, Axes, devices
 from minigrad.arrays.types import Function
 from minigrad.core import Tensor, dispatch, primitive
+from minigrad.core.sums import widened
 from minigrad.guards.unsupported import FALLBACKS
 from minigrad.ops.reductions import without_axes
-from minigrad.ops.slopes import widened
 
 
 def _floats(a: Array) -> Array:
@@ -93,7 +93,6 @@ def _log_sum(shifted: Array, axis: Axes) -> Array:
 def _balanced(g: Array, shares: Array, axis: Axes) -> Array:
     """g − shares·Σg, which sums to 0. Where one share is nearly 1 its entry cancels to nothing,
     so a second round works it out from the others."""
-    g = widened(g)
     for _ in range(2):
         g = g - shares * g.sum(axis=axis, keepdims=True)
     return g
