@@ -1,6 +1,7 @@
 """Limits on gradients and on weights, and penalties on weights (Berglund 2017, §3.4).
 
-Each function takes one tensor or several. None reads a value back from the device.
+Each function takes one tensor or several. None reads a value back from the device. The penalty
+of float16 weights is float32, as a loss is.
 """
 
 import math
@@ -11,6 +12,7 @@ import numpy as np
 import minigrad as mg
 from minigrad import Tensor
 from minigrad.arrays import devices
+from minigrad.core.sums import widened
 from minigrad.optim.optimizer import gradient_of
 
 Tensors = Tensor | Iterable[Tensor]
@@ -48,7 +50,7 @@ def clip_grad_norm_(parameters: Tensors, max_norm: float, norm_type: float = 2.0
     scale = np.minimum(max_norm / (total + 1e-6), 1)
     for grad in grads:
         values = grad.edit()
-        values *= scale.astype(values.dtype)
+        values *= scale.astype(np.promote_types(values.dtype, np.float32))
     return Tensor(total)
 
 
@@ -70,7 +72,7 @@ def max_norm_(weights: Tensors, max_norm: float, dim: int = 0) -> None:
     for weight in _listed(weights):
         if weight.ndim >= 2:
             values = weight.edit().swapaxes(dim, 0)
-            squares = np.square(values).sum(axis=tuple(range(1, values.ndim)), keepdims=True)
+            squares = np.square(widened(values)).sum(tuple(range(1, values.ndim)), keepdims=True)
             values *= max_norm / np.maximum(np.sqrt(squares), max_norm)
 
 
@@ -79,11 +81,11 @@ def l1_penalty(weights: Tensors) -> Tensor:
 
     Gradient steps on it bring weights near 0, not exactly to it.
     """
-    first, *others = (abs(weight).sum() for weight in _listed(weights))
+    first, *others = (abs(widened(weight)).sum() for weight in _listed(weights))
     return sum(others, first)
 
 
 def l2_penalty(weights: Tensors) -> Tensor:
     """Σ θ². Adding λ times this to a loss is the same as `weight_decay=2λ`."""
-    first, *others = ((weight**2).sum() for weight in _listed(weights))
+    first, *others = ((widened(weight) ** 2).sum() for weight in _listed(weights))
     return sum(others, first)

@@ -9,6 +9,7 @@ import minigrad as mg
 from minigrad import Tensor
 from minigrad.arrays import Array, devices
 from minigrad.arrays.subnormals import flushed
+from minigrad.core.sums import widened
 
 _IMPLEMENTATIONS = ("foreach", "fused", "capturable", "differentiable")  # they change no result
 
@@ -21,6 +22,10 @@ class Optimizer(mg.Saveable):
 
     A parameter with no gradient is skipped. Every 64 steps, float32 running averages under 5·10⁻²⁹
     are set to 0, before those of dead units turn subnormal and slow.
+
+    In float16, g² and `eps` underflow to 0 and a small step is lost to rounding. So such a
+    parameter is updated through a float32 master copy, with float32 running averages
+    (Micikevicius et al. 2018).
     """
 
     fixed: ClassVar[dict[str, bool]] = {"maximize": False}  # PyTorch's switches that we lack
@@ -98,7 +103,20 @@ class Optimizer(mg.Saveable):
                 if parameter.grad is not None:
                     g = mg.raw(gradient_of(parameter))
                     state["step"] = state.get("step", 0) + 1
-                    self.update(parameter.edit(), g, state, settings)
+                    p = parameter.edit()
+                    update = self._update_float16 if p.dtype.itemsize == 2 else self.update
+                    update(p, g, state, settings)
+
+    def _update_float16(
+        self, p: Array, g: Array, state: dict[str, Any], settings: dict[str, Any]
+    ) -> None:
+        """`update` the float32 master copy of `p`, and round the result into `p`."""
+        current = widened(p)
+        master = self.buffer(state, "master_copy", current)
+        # An entry that was set since the last step, by a constraint say, starts from its new value.
+        master[...] = np.where(master.astype(p.dtype) == p, master, current)
+        self.update(master, widened(g), state, settings)
+        p[...] = master
 
     def update(self, p: Array, g: Array, state: dict[str, Any], settings: dict[str, Any]) -> None:
         """Change the raw array `p` in place, given its gradient `g`, which must stay as it is.
@@ -167,11 +185,12 @@ def gradient_of(parameter: Tensor) -> Tensor:
 def _loaded(saved: Mapping[str, Any], parameter: Tensor) -> dict[str, Any]:
     """One parameter's state, copied to where the parameter is."""
     state: dict[str, Any] = {}
+    dtype = np.promote_types(parameter.dtype, np.float32)
     for name, value in saved.items():
         if name == "step":
             state[name] = int(value)
         elif value is not None:
-            state[name] = mg.tensor(value, parameter.dtype, parameter.device)
+            state[name] = mg.tensor(value, dtype, parameter.device)
             if state[name].shape not in (parameter.shape, ()):
                 raise ValueError(f"{name} has shape {state[name].shape}, not {parameter.shape}")
     return state

@@ -31,8 +31,8 @@ class Newton(Optimizer):
     since a small batch's curvature fits only that batch.
 
     The loss runs twice per step, and so do batch normalisation's running averages. There is one
-    parameter group, no preconditioner and no MPI. A GPU always runs all `iterations`, since
-    stopping early would need a transfer.
+    parameter group, and no preconditioner, float16 or MPI. A GPU always runs all `iterations`,
+    since stopping early would need a transfer.
     """
 
     _caches = ("_pending",)
@@ -64,6 +64,11 @@ class Newton(Optimizer):
     def backward(self, loss: Callable[[], object]) -> Tensor:
         """Call `loss`, set `.grad`, and keep the graph for `step`, which calls `loss` once more."""
         params = [p for p in self.parameters() if p.requires_grad]
+        if any(p.dtype == np.float16 for p in params):
+            raise TypeError(
+                f"{type(self).__name__} needs float32 or float64 parameters: "
+                "conjugate gradients underflow and overflow in float16"
+            )
         with (same_noise := mg.random.Replay()):
             result = loss()
         value = self._loss(result)
