@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from minigrad.arrays import Array, devices
 from minigrad.arrays.bounds import check_range
 from minigrad.arrays.subnormals import flushed
-from minigrad.core import Rule, Tensor, primitive, raw
+from minigrad.core import Rule, Tensor, is_tracked, primitive, raw
 from minigrad.distributions import Bernoulli, Categorical
 from minigrad.nn.labels import as_indices, indicators
 from minigrad.nn.signatures import keeps_tensors
@@ -93,9 +93,15 @@ def _class_loss(
     classes, shape = scores.shape[-1], np.shape(target)
     if weight is not None and np.shape(weight) != (classes,):
         raise ValueError(f"weight has shape {np.shape(weight)}, but there are {classes} classes")
-    weight = 1.0 if weight is None else _like(raw(weight), scores, "weight")
+    weight = weight if is_tracked(weight) else raw(weight)  # a constant makes no tensor of the loss
+    weight = 1.0 if weight is None else _like(weight, scores, "weight")
 
     if shape == input.shape:
+        if ignored >= 0:  # a negative one names no class
+            raise ValueError(
+                f"ignore_index={ignored} needs labels, but the target holds probabilities: "
+                "to leave out a row, set its probabilities to 0"
+            )
         targets, counted, count = _like(target, input, "the target"), 1.0, None
         targets = targets.transpose(classes_last)
     elif shape == scores.shape[:-1]:
@@ -129,6 +135,7 @@ def cross_entropy(
     `target` holds labels, without the axis C, or probabilities, with it. `weight` scales each
     class, and the mean over labels then divides by their total weight. A logit of −∞ masks its
     class. A label out of range, other than `ignore_index`, is an error: see `deferred_checks`.
+    Probabilities have no label to ignore, so with them `ignore_index` must be negative.
 
     The gradient takes a float32 probability under 5·10⁻²⁹ as 0, which keeps slow subnormals out of
     the backward pass.
@@ -250,6 +257,8 @@ def gaussian_nll_loss(
     `var` is a number, or has the input's shape, with or without its last axis. A variance under
     `eps` is raised to it and keeps its gradient. A negative one is an error.
     """
+    if not 0 <= eps < math.inf:
+        raise ValueError(f"eps must be finite and not negative, got {eps}")
     input, target = _pair(input, target)
     if input.ndim > 1 and np.shape(var) == input.shape[:-1]:
         var = np.expand_dims(var, -1)

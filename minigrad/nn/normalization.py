@@ -17,6 +17,12 @@ from minigrad.ops.operands import reduced_axes
 Watcher = Callable[[Array, Array], None] | None
 
 
+def _check_eps(eps: float) -> float:
+    if not 0 <= eps < math.inf:
+        raise ValueError(f"eps must be finite and not negative, got {eps}")
+    return float(eps)
+
+
 @fused
 def _standardize(x: Tensor, axes: tuple[int, ...], eps: float, watch: Watcher) -> Tensor:
     wide = x.astype(np.float64)
@@ -66,7 +72,7 @@ def _(x: Array, axes: tuple[int, ...], eps: float, watch: Watcher) -> tuple[Arra
 def standardize(x: Array, axis: Axes = 0, eps: float = 1e-5) -> Array:
     """(x − mean) / √(variance + eps) along one axis or several: N_B of Eq. 2.29 for axis 0."""
     x = x if x.dtype.kind == "f" else x.astype(np.float64)
-    return _standardize(x, reduced_axes(axis, x.ndim), float(eps), None)
+    return _standardize(x, reduced_axes(axis, x.ndim), _check_eps(eps), None)
 
 
 def _per_channel(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
@@ -89,7 +95,9 @@ class _BatchNorm(Module):
         device: str | None = None,
         dtype: DTypeLike = np.float32,
     ):
-        self.num_features, self.eps, self.momentum = num_features, float(eps), momentum
+        if momentum is not None and not 0 <= momentum <= 1:
+            raise ValueError(f"momentum must lie in [0, 1] or be None, got {momentum}")
+        self.num_features, self.eps, self.momentum = num_features, _check_eps(eps), momentum
         self.affine, self.track_running_stats = affine, track_running_stats
         self.weight = Parameter(ones(num_features, dtype, device)) if affine else None
         self.bias = Parameter(zeros(num_features, dtype, device)) if affine else None
@@ -105,11 +113,11 @@ class _BatchNorm(Module):
 
     def _track(self, mean: Array, variance: Array, count: int) -> None:
         batches = self.num_batches_tracked.edit()
-        batches += 1
-        rate = 1 / batches if self.momentum is None else self.momentum
+        rate = 1 / (batches + 1) if self.momentum is None else self.momentum
         unbiased = variance * (count / (count - 1))
         for running, new in (self.running_mean.edit(), mean), (self.running_var.edit(), unbiased):
             running += rate * (new.reshape(-1) - running)
+        batches += 1  # last, since `vmap` refuses the update above
 
     def forward(self, x: ArrayLike) -> Tensor:
         x = self.as_input(x)
@@ -166,7 +174,7 @@ class LayerNorm(Module):
         dtype: DTypeLike = np.float32,
     ):
         shape = tuple(map(int, np.atleast_1d(normalized_shape)))
-        self.normalized_shape, self.eps = shape, eps
+        self.normalized_shape, self.eps = shape, _check_eps(eps)
         self.weight = Parameter(ones(shape, dtype, device)) if elementwise_affine else None
         self.bias = Parameter(zeros(shape, dtype, device)) if elementwise_affine and bias else None
 
@@ -192,7 +200,7 @@ class RMSNorm(Module):
         dtype: DTypeLike = np.float32,
     ):
         shape = tuple(map(int, np.atleast_1d(normalized_shape)))
-        self.normalized_shape, self.eps = shape, eps
+        self.normalized_shape, self.eps = shape, None if eps is None else _check_eps(eps)
         self.weight = Parameter(ones(shape, dtype, device)) if elementwise_affine else None
 
     def forward(self, x: ArrayLike) -> Tensor:
@@ -225,7 +233,7 @@ class GroupNorm(Module):
     ):
         if num_groups < 1 or num_channels % num_groups:
             raise ValueError(f"{num_channels} channels do not make {num_groups} equal groups")
-        self.num_groups, self.num_channels, self.eps = num_groups, num_channels, eps
+        self.num_groups, self.num_channels, self.eps = num_groups, num_channels, _check_eps(eps)
         self.weight = Parameter(ones(num_channels, dtype, device)) if affine else None
         self.bias = Parameter(zeros(num_channels, dtype, device)) if affine and bias else None
 

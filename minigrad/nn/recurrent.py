@@ -6,6 +6,7 @@ direction. On its way back, a float32 gradient below 5·10⁻²⁹ is set to 0, 
 and slow.
 """
 
+import warnings
 from typing import cast
 
 import numpy as np
@@ -62,6 +63,8 @@ class _Layers(Recurrent[State]):
         super().__init__(input_size, hidden_size, bias)
         if num_layers < 1 or not 0 <= dropout <= 1:
             raise ValueError(f"need num_layers ≥ 1, dropout in [0, 1], got {num_layers}, {dropout}")
+        if dropout and num_layers == 1:
+            warnings.warn("dropout acts between layers, so it needs num_layers > 1", stacklevel=2)
         self.num_layers, self.batch_first = num_layers, batch_first
         self.dropout, self.bidirectional = dropout, bidirectional
         self._directions = ["", "_reverse"] if bidirectional else [""]

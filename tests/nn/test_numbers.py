@@ -103,3 +103,48 @@ def test_results_share_no_memory_with_weights_or_states():
     assert not np.shares_memory(table(1).data, table.weight.data)
     output, last = nn.GRU(2, 2)(np.ones((1, 2)), h)
     assert not any(np.shares_memory(last.data, other.data) for other in (output, h))
+
+
+@pytest.mark.parametrize("eps", [-3.0, np.nan, np.inf])
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda eps: nn.BatchNorm1d(2, eps),
+        lambda eps: nn.BatchNorm2d(2, eps),
+        lambda eps: nn.LayerNorm(2, eps),
+        lambda eps: nn.RMSNorm(2, eps),
+        lambda eps: nn.GroupNorm(1, 2, eps),
+        lambda eps: nn.standardize(np.arange(2.0), eps=eps),
+        lambda eps: nn.gaussian_nll_loss([0.0], [0.0], 1.0, eps=eps),
+    ],
+)
+def test_eps_must_be_finite_and_not_negative(use, eps):
+    with pytest.raises(ValueError, match="eps"):
+        use(eps)
+
+
+@pytest.mark.parametrize("momentum", [-0.1, 1.1, np.nan])
+def test_batch_norm_refuses_a_momentum_that_gives_no_average(momentum):
+    with pytest.raises(ValueError, match="momentum"):
+        nn.BatchNorm1d(2, momentum=momentum)
+
+
+def test_batch_norm_does_not_count_a_batch_that_it_refused():
+    layer = nn.BatchNorm1d(1, momentum=None)
+    with pytest.raises(TypeError):
+        mg.vmap(layer)(np.ones((3, 2, 1)))
+    layer([[2.0], [6.0]])
+    assert layer.num_batches_tracked.item() == 1
+    assert (layer.running_mean.item(), layer.running_var.item()) == (4, 8)
+
+
+@pytest.mark.parametrize("loss", [nn.cross_entropy, nn.nll_loss])
+def test_probabilities_have_no_label_to_ignore(loss):
+    with pytest.raises(ValueError, match="ignore_index"):
+        loss(np.zeros((2, 2)), np.eye(2), ignore_index=1)
+
+
+def test_tracked_class_weights_get_their_gradient():
+    log_p = np.array([[-1.0, -9], [-9, -5]])
+    slope = mg.grad(lambda w: nn.nll_loss(log_p, [0, 1], w))(np.array([1.0, 3]))
+    assert_allclose(slope, [(1 - 4) / 4, (5 - 4) / 4])  # (own loss − weighted mean) / total weight

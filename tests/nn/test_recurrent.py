@@ -95,7 +95,10 @@ def test_padding_affects_nothing(layer, device):
 
 
 def test_dropout_acts_between_layers_and_only_in_training():
-    deep, shallow, x = GRU(4, 3, 2, dropout=0.5), GRU(4, 3, dropout=0.5), normal(5, 2, 4)
+    deep = GRU(4, 3, 2, dropout=0.5)
+    with pytest.warns(UserWarning, match="num_layers"):
+        shallow = GRU(4, 3, dropout=0.5)
+    x = normal(5, 2, 4)
     assert_array_equal(shallow(x)[0].numpy(), shallow(x)[0].numpy())
     assert (deep(x)[0].numpy() != deep(x)[0].numpy()).any()
     assert_array_equal(deep.eval()(x)[0].numpy(), deep(x)[0].numpy())
