@@ -6,6 +6,7 @@ of float16 weights is float32, as a loss is.
 
 import math
 from collections.abc import Iterable
+from typing import cast
 
 import numpy as np
 
@@ -82,10 +83,10 @@ def l1_penalty(weights: Tensors) -> Tensor:
     Gradient steps on it bring weights near 0, not exactly to it.
     """
     first, *others = (abs(widened(weight)).sum() for weight in _listed(weights))
-    return sum(others, first)
+    return cast(Tensor, sum(others, first))
 
 
 def l2_penalty(weights: Tensors) -> Tensor:
     """Σ θ². Adding λ times this to a loss is the same as `weight_decay=2λ`."""
     first, *others = ((widened(weight) ** 2).sum() for weight in _listed(weights))
-    return sum(others, first)
+    return cast(Tensor, sum(others, first))
