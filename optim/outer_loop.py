@@ -6,6 +6,7 @@ import os
 import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, SupportsFloat
 
@@ -96,8 +97,8 @@ def search(
 
     Resuming gives the result of an unbroken search, and `trials` may be raised, except for a grid.
     Another method, seed or space is refused, as are other arrays in the objective's closure,
-    globals or `partial`. Its code is not compared, so start a new file after an edit. Run one
-    search at a time on a file.
+    globals or `partial`. Its code is not compared, so start a new file after an edit. A second
+    search on the file raises BlockingIOError while this one lasts.
     """
     if method not in _MOST_TRIALS:
         raise ValueError(f'method must be "grid", "random" or "gp", got {method!r}')
@@ -110,10 +111,11 @@ def search(
     _check_signature(objective, space)
     grid = cube.grid(trials) if method == "grid" else None
     trials = trials if grid is None else len(grid)
+    opened: AbstractContextManager[None] = nullcontext()
     if checkpoint is not None:
         size = grid is not None and trials
         setup = {"space": space, "method": method, "seed": int(seed), "grid": size}
-        log.open(Path(checkpoint).expanduser(), setup, objective, resume)
+        opened = log.open(Path(checkpoint).expanduser(), setup, objective, resume)
     elif resume:
         raise ValueError("resume=True needs the path of a checkpoint")
 
@@ -140,18 +142,19 @@ def search(
 
     tried: set[tuple[float, ...]] = set()
     waits = range(_RANDOM_START, trials, at_once) if method == "gp" else []
-    for numbers in map(range, [0, *waits], [*waits, trials]):
-        if len(tried) == cube.size and numbers.start not in log.entries:
-            break
-        suggested, jobs = suggest(numbers), {}
-        for number in numbers:
-            if number in log.entries:
-                tried.add(cube.key(log.entries[number].point))
-            elif len(tried) < cube.size:
-                point = cube.untried(suggested.get(number), tried, seeds(number)[0])
-                jobs[number] = point, cube.settings(point), seeds(number)[1]
-                tried.add(cube.key(point))
-        _run_all(objective, jobs, executor, record)
+    with opened:
+        for numbers in map(range, [0, *waits], [*waits, trials]):
+            if len(tried) == cube.size and numbers.start not in log.entries:
+                break
+            suggested, jobs = suggest(numbers), {}
+            for number in numbers:
+                if number in log.entries:
+                    tried.add(cube.key(log.entries[number].point))
+                elif len(tried) < cube.size:
+                    point = cube.untried(suggested.get(number), tried, seeds(number)[0])
+                    jobs[number] = point, cube.settings(point), seeds(number)[1]
+                    tried.add(cube.key(point))
+            _run_all(objective, jobs, executor, record)
 
     result = SearchResult(
         [

@@ -4,7 +4,8 @@ import dataclasses
 import json
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ import numpy as np
 
 from minigrad.optim.descriptions import describe, inputs_of
 from minigrad.optim.ranges import Range
+from minigrad.saving.locks import sole_writer
 
 FORMAT = 2
 
@@ -30,7 +32,16 @@ class TrialLog:
         self._path: Path | None = None
         self._length = 0  # of the file's complete lines
 
-    def open(self, path: Path, setup: dict[str, Any], objective: object, resume: bool) -> None:
+    @contextmanager
+    def open(
+        self, path: Path, setup: dict[str, Any], objective: object, resume: bool
+    ) -> Iterator[None]:
+        """Mirror the trials in `path`, which is locked against other searches meanwhile."""
+        with sole_writer(path):
+            self._read(path, setup, objective, resume)
+            yield
+
+    def _read(self, path: Path, setup: dict[str, Any], objective: object, resume: bool) -> None:
         """Read the trials in `path`, which must be those of the same search, or start the file."""
         space = {name: describe(axis) for name, axis in setup["space"].items()}
         header = {"format": FORMAT, **setup, "space": space, "inputs": inputs_of(objective)}
@@ -45,7 +56,6 @@ class TrialLog:
                 self.entries = _read_entries(lines, len(space))
             except ValueError as error:
                 raise ValueError(f"cannot resume from {path}: {error}") from None
-        path.parent.mkdir(parents=True, exist_ok=True)
         self._path, self._length = path, len(whole)
         self._append(b"\n" if whole else _line(header))
 
