@@ -39,8 +39,13 @@ class Generator(Saveable):
 
     def __init__(self, seed: int | None = None):
         kinds.unrecordable("it makes a random generator")
+        # The seed that the program chose for this stream or its ancestor, for a checkpoint to
+        # compare. It is None if the program chose none.
+        self._chosen_seed: int | None
         if seed is None:
-            seed = current().draw_seed()
+            seed, self._chosen_seed = current().draw_seed(), current()._chosen_seed
+        else:
+            self._chosen_seed = np.asarray(seed).tolist()
         self._host = np.random.Generator(np.random.SFC64(seed))
 
     def __enter__(self) -> Self:
@@ -68,12 +73,17 @@ class Generator(Saveable):
         }
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"state": self.state}
+        return {"state": self.state, "seed": self._chosen_seed}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         if not vars(self):  # `load` and pickle call no constructor
             Generator.__init__(self, 0)
-        self.state = [int(number) for number in saved["state"][:6]]
+        self.state = [int(number) for number in saved["state"]][:6]
+        self._chosen_seed = saved.get("seed")
+
+    def _from_format_1(self, state: dict[str, Any]) -> dict[str, Any]:
+        self.__setstate__(state)
+        return {}
 
     def _source(self) -> "np.random.Generator":
         for journal in _thread.journals:
@@ -172,6 +182,7 @@ def current() -> Generator:
         return _thread.opened[-1]
     if _thread.default is None:
         _thread.default = Generator(int(np.random.default_rng().integers(2**63)))
+        _thread.default._chosen_seed = None
     return _thread.default
 
 

@@ -4,7 +4,7 @@ A Markov chain seldom crosses from one mode to another, so its end depends on it
 start from these clusters, in proportion, cover the data's modes with the data's weights.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -91,9 +91,20 @@ def set_state_with_clusters(model: Any, state: Mapping[str, object], after: str)
     own = vars(model)
     own.update(state)
     if "clusters" not in state:
-        own["clusters"] = Clusters(model.n_visible, model.device, model.dtype)
+        if (like := next(_stored_parameters(model), None)) is None:
+            raise ValueError(f"its {type(model).__name__} has no parameters")
+        own["clusters"] = Clusters(own["n_visible"], like.device, like.dtype)
         for name in list(state)[list(state).index(after) + 1 :]:
             own[name] = own.pop(name)
+
+
+def _stored_parameters(module: nn.Module) -> Iterator[nn.Parameter]:
+    """As `parameters`, but it calls no method: a file's attribute could have replaced one."""
+    for value in vars(module).values():
+        if isinstance(value, nn.Parameter):
+            yield value
+        elif isinstance(value, nn.Module):
+            yield from _stored_parameters(value)
 
 
 def k_means(rows: HostArray, count: int, standardize: bool = False) -> tuple[HostArray, HostArray]:

@@ -27,7 +27,7 @@ class StackOptions(optim.TrainOptions, total=False):
     optimizer: optim.Optimizer | Callable[[list[nn.Parameter]], optim.Optimizer] | None
     before_step: Hook | None
     after_step: Hook | None
-    keep: Mapping[str, mg.Saveable] | None
+    keep: Mapping[str, object] | None
 
 
 class FitOptions(StackOptions, total=False):
@@ -180,8 +180,7 @@ class Model(nn.Module):
         return super().implied_state(given) | {"initialized": True}
 
     def _from_format_1(self, state: dict[str, Any]) -> dict[str, Any]:
-        self.trained = bool(state["history"])
-        return state
+        return state | {"initialized": Tensor(np.array(bool(state["history"])))}
 
     # --------------------------------------------------------------------------- random numbers
 

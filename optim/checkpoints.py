@@ -1,14 +1,16 @@
 """The file from which an interrupted run goes on, and the checks that it is the same run.
 
-Arrays and tensors are state, and come from the file. Numbers and text may be settings, so the file
-also keeps those that the run began with. A setting that the resuming program has changed takes
-effect if it is an optimiser's, and is refused if not.
+Arrays and tensors are state, and come from the file. Numbers, text, functions and seeds may be
+settings, so the file also keeps those that the run began with. A setting that the resuming program
+has changed takes effect if it is an optimiser's, and is refused if not.
 """
 
 import io
 import json
 import os
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
@@ -17,10 +19,15 @@ import numpy as np
 
 import minigrad as mg
 from minigrad.arrays import devices
-from minigrad.saving.saveable import restore, snapshot
+from minigrad.saving.locks import sole_writer
+from minigrad.saving.names import describe_code
+from minigrad.saving.saveable import CODE, check_restorable, is_code, restore, snapshot
 
 History: TypeAlias = list[dict[str, float]]
 Values: TypeAlias = dict[str, object]  # by dotted path, such as "model.sampler.k"
+
+RESERVED = {"model", "optimizer", "rng", "setup", "began_with", "rebound", "history"}  # its keys
+_GENERATOR = "minigrad.random.Generator"
 
 # A run that is resumed on the objects that it left has counters that are ahead of its file.
 _as_left: WeakKeyDictionary[mg.Saveable, dict[str, Values]] = WeakKeyDictionary()
@@ -53,13 +60,28 @@ class Checkpoint:
     def __init__(
         self, path: str | os.PathLike[str], objects: dict[str, Any], setup: Mapping[str, object]
     ):
+        for name, value in objects.items():
+            check_restorable(value, name)
         self.path, self.objects = path, objects
         self.setup = {name: _comparable(value) for name, value in setup.items()}
-        self.began_with = _values(snapshot(objects))
+        start = snapshot(objects)
+        self.began_with, self.first_arrays = _values(start), _values(start, _is_array)
         # An epoch is encoded once, as a line of JSON, so that late writes are quick too.
         self.lines = np.array([], "S")
 
-    def open(self, resume: bool, device: str, epochs: int) -> History:
+    @contextmanager
+    def open(self, resume: bool, device: str, epochs: int) -> Iterator[History]:
+        """Lock the file and restore the objects. Yields the history so far."""
+        check_path(self.path, resume=True)
+        with sole_writer(self.path):
+            history = self._read(resume, device, epochs)
+            try:
+                yield history
+            finally:
+                left = _values(snapshot(self.objects))
+                _as_left[self.objects["model"]] = {os.fspath(self.path): left}
+
+    def _read(self, resume: bool, device: str, epochs: int) -> History:
         """The history so far, with the objects restored. Whatever would fail later fails here."""
         if not check_path(self.path, resume):
             mg.save(self._content(), io.BytesIO())
@@ -69,7 +91,11 @@ class Checkpoint:
             history = self._checked_history(saved, epochs)
             state = {name: saved[name] for name in self.objects}
             self._carry_over_changes(state, saved.get("began_with"))
-            restore(self.objects, state)
+            # A file that does not list them may have had any inner array assigned anew.
+            rebound = saved.get("rebound", _values(state, _is_array).keys() - state.keys())
+            for name, value in self.objects.items():
+                if restore(value, state[name], f".{name}", rebound) is not value:
+                    raise ValueError(f"its {name} has another type, shape or dtype")
         except ValueError as error:
             raise ValueError(f"cannot resume from {self.path}: {error}") from None
         self.lines = np.array([json.dumps(record) for record in history], "S")
@@ -80,12 +106,12 @@ class Checkpoint:
         self.lines = np.append(self.lines, json.dumps(record).encode())
         mg.save(self._content(), self.path)
 
-    def close(self) -> None:
-        _as_left[self.objects["model"]] = {os.fspath(self.path): _values(snapshot(self.objects))}
-
     def _content(self) -> dict[str, object]:
+        state = snapshot(self.objects)
+        arrays = _values(state, _is_array).items()
+        rebound = [path for path, array in arrays if array is not self.first_arrays.get(path)]
         run = {"setup": self.setup, "began_with": self.began_with, "history": self.lines}
-        return {**run, **snapshot(self.objects)}
+        return {**run, "rebound": rebound, **state}
 
     def _checked_history(self, saved: Any, epochs: int) -> History:
         if not isinstance(saved, dict) or not {"setup", "history"} <= set(saved):
@@ -106,14 +132,20 @@ class Checkpoint:
         if began_with is None:
             began_with = given | self._rates_to_replace(state)
         left = _as_left.get(self.objects["model"], {}).get(os.fspath(self.path), {})
-        for path, last, holder, key in _leaves(state):
+        for path, last, holder, key in _leaves(state, _is_plain):
             new, first = given.get(path), began_with.get(path)
-            if path not in given or path not in began_with or new in (first, last):
+            if path not in given or path not in began_with or new == last:
                 continue
-            if _is_tunable(path):
+            if last == CODE or (new is None and _is_seed(holder, key)):
+                continue  # the file does not name the function, or the program takes any seed
+            if new == first:
+                if is_code(last):
+                    lost = f"training had changed {path} to {_shown(last)}: set that again"
+                    warnings.warn(f"a checkpoint holds no code, and {lost}", RuntimeWarning, 2)
+            elif _is_tunable(path):
                 holder[key] = began_with[path] = new
             elif first == last and new != left.get(path, first):  # training leaves it be
-                raise ValueError(f"it was made with {path} {first!r}, not {new!r}")
+                raise ValueError(f"it was made with {path} {_shown(first)}, not {_shown(new)}")
         self.began_with = began_with
 
     def _rates_to_replace(self, state: dict[str, Any]) -> Values:
@@ -128,29 +160,49 @@ def _is_tunable(path: str) -> bool:
 
 
 def _is_plain(value: object) -> bool:
-    if isinstance(value, list | tuple):
-        return all(map(_is_plain, value))
+    if isinstance(value, list | tuple):  # a function in one is compared on its own
+        return all(_is_plain(item) and not is_code(item) for item in value)
     plain = isinstance(value, int | float | str | np.number | np.bool_ | None)
     return plain and value == value  # NaN would always seem to have changed
 
 
-def _leaves(holder: Any, prefix: str = "") -> Iterator[tuple[str, object, Any, object]]:
-    """What could be a setting in a snapshot: its path and value, and what holds it by what key."""
+def _is_array(value: object) -> bool:
+    return devices.is_array(value) and not isinstance(value, np.generic)
+
+
+def _is_seed(holder: Any, key: object) -> bool:
+    return key == "seed" and holder.get("__class__") == _GENERATOR
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, str):
+        return value.removeprefix(f"{CODE} ") if is_code(value) else repr(value)
+    return f"[{', '.join(map(_shown, value)):.60}]" if isinstance(value, list) else str(value)
+
+
+def _leaves(
+    holder: Any, wanted: Callable[[object], bool], prefix: str = ""
+) -> Iterator[tuple[str, object, Any, object]]:
+    """Each `wanted` entry of a snapshot: its path and value, and what holds it by what key.
+
+    An object is an entry too, with its class's name for a value.
+    """
     for key, value in holder.items() if isinstance(holder, dict) else enumerate(holder):
         if key in ("training", "__class__"):
             continue
-        if isinstance(value, dict) and "__class__" in value:
-            yield f"{prefix}{key}", value["__class__"].rpartition(".")[2], holder, key
-            if value["__class__"] == "minigrad.random.Generator":  # with no seed, it always differs
-                continue
-        if _is_plain(value):
+        if key == "state" and holder.get("__class__") == _GENERATOR:  # unseeded, it always differs
+            continue
+        is_object = isinstance(value, dict) and "__class__" in value
+        if is_object and wanted(kind := value["__class__"].rpartition(".")[2]):
+            yield f"{prefix}{key}", kind, holder, key
+        if wanted(value):
             yield f"{prefix}{key}", value, holder, key
         elif isinstance(value, dict | list | tuple):
-            yield from _leaves(value, f"{prefix}{key}.")
+            yield from _leaves(value, wanted, f"{prefix}{key}.")
 
 
-def _values(state: dict[str, Any]) -> Values:
-    return {path: value for path, value, _, _ in _leaves(state)}
+def _values(state: dict[str, Any], wanted: Callable[[object], bool] = _is_plain) -> Values:
+    return {path: value for path, value, _, _ in _leaves(state, wanted)}
 
 
 def _comparable(value: object) -> object:
@@ -171,6 +223,8 @@ def _comparable(value: object) -> object:
 
     if _is_plain(value):
         return value
+    if callable(value) and not isinstance(value, mg.Saveable):
+        return describe_code(value)
     digest = hashlib.sha256()
     add(value)
     return f"of checksum {digest.hexdigest()[:16]}"

@@ -12,7 +12,7 @@ from minigrad import Tensor, nn
 from minigrad.arrays import Array, HostArray, devices
 from minigrad.data import check_counts
 from minigrad.optim.batches import Batches, Shuffler
-from minigrad.optim.checkpoints import Checkpoint, History
+from minigrad.optim.checkpoints import RESERVED, Checkpoint, History
 from minigrad.optim.optimizer import Optimizer
 from minigrad.optim.parallel import Ranks
 from minigrad.optim.schedules import Schedule
@@ -53,7 +53,7 @@ def train(
     checkpoint: str | os.PathLike[str] | None = None,
     resume: bool = False,
     progress: bool = False,
-    keep: Mapping[str, mg.Saveable] | None = None,
+    keep: Mapping[str, object] | None = None,
     settings: Mapping[str, object] | None = None,
     comm: Any = None,
     jit: bool | None = None,
@@ -73,10 +73,13 @@ def train(
                  epoch, and its state is in the checkpoint if it is `Saveable`.
     checkpoint:  a file that is rewritten after each epoch. If it exists, `resume` must be True:
                  the run goes on from it, and on the CPU ends bit for bit as an unbroken one would.
+                 A second run on the file raises BlockingIOError while this one lasts.
     progress:    show a progress bar (needs tqdm).
-    keep:        more objects whose state belongs in the checkpoint.
-    settings:    numbers, text and arrays that the loss or a `data` function closes over. A
-                 checkpoint made with others is refused.
+    keep:        more state for the checkpoint, by name: `Saveable` objects, dataclasses, tensors,
+                 arrays, NumPy's default generators, and containers of those and of numbers.
+                 Resuming restores each in place. What cannot be, such as a bare number, is refused.
+    settings:    more settings for the checkpoint to compare, by name: numbers, text, functions and
+                 arrays, such as those that the loss or a `data` function closes over.
     comm:        an mpi4py communicator, such as `MPI.COMM_WORLD`, whose ranks share out each batch
                  and average their gradients. Only rank 0 reads and writes the checkpoint.
     jit:         whether to replay the step by `mg.jit`. By default only a step that is wholly the
@@ -89,9 +92,11 @@ def train(
     trained, or if it is a single layer, such as a batch norm, whose parent is in training mode.
 
     On resuming, the optimiser's settings, `epochs`, the schedule, callbacks and frozen layers may
-    change; a schedule stretches over the new total. Other data, batch size, classes, shapes or
-    model settings are refused by name. A checkpoint of format 1 can compare only the classes,
-    shapes, batch size and number of rows, and of the optimiser's settings takes only a given `lr`.
+    change; a schedule stretches over the new total. Other data, batch size, classes, shapes, seed
+    or model settings, functions among them, are refused by name. A program that sets no seed goes
+    on with the file's. An older file is compared in what it recorded: before release 0.3 no seeds
+    or functions, and in format 1 the classes, shapes, batch size and number of rows. Of the
+    optimiser's settings, format 1 takes only a given `lr`.
 
     With `comm`, every rank must load the same tuple of arrays, and the loss must be a mean over
     rows. Each takes every n-th row and its own noise and batch statistics; a batch with under two
@@ -104,10 +109,12 @@ def train(
     if resume and checkpoint is None:
         raise ValueError("resume=True needs the path of a checkpoint")
     rng, first, ranks = mg.random.current(), next(optimizer.parameters()), Ranks(comm)
-    if taken := {"model", "optimizer", "rng", "setup", "began_with", "history"} & set(keep or {}):
+    if taken := RESERVED & set(keep or {}):
         raise ValueError(f"the checkpoint has its own {min(taken)!r}: give that in keep a new name")
     objects = {"model": model, "optimizer": optimizer, "rng": rng, **(keep or {})}
     if isinstance(stop, mg.Saveable):
+        if objects.get("stop", stop) is not stop:
+            raise ValueError("the checkpoint has its own 'stop': give that in keep a new name")
         objects["stop"] = stop
     frozen, lr_scale = _frozen_layers(model, optimizer), optimizer.lr_scale
     gradients_ready = ranks.averaging(optimizer, before_step)
@@ -160,8 +167,7 @@ def train(
         if checkpoint is not None and ranks.is_first:
             arrays = batches.arrays if isinstance(batches, Shuffler) else None
             file = Checkpoint(checkpoint, objects, setup | {"data": arrays, **(settings or {})})
-            history = file.open(resume, first.device, epochs)
-            on_exit.callback(file.close)
+            history = on_exit.enter_context(file.open(resume, first.device, epochs))
         history = list(ranks.from_first(history))
         if on_start is not None:
             on_start(bool(history))

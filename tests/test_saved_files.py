@@ -110,6 +110,11 @@ def test_a_saved_untrained_model_starts_from_the_data(stored):
     np.testing.assert_allclose(mg.sigmoid(model.visible_bias).numpy(), make.X.mean(0), atol=0.01)
 
 
+def test_a_tagger_of_format_2_keeps_its_mask_noise():
+    model = mg.load(second_format.FOLDER / "sharp_tagger.npz")
+    assert model.with_class_head(2).state_dict()["mask_noise"] == 3
+
+
 def test_a_saved_alphabet_encodes_as_it_did(stored):
     assert mg.load(stored / "alphabet.npz").encode("barz").tolist() == [1, 0, 2, 3]
 

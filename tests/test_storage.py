@@ -1,6 +1,7 @@
 import contextlib
 import errno
 import io
+import json
 import os
 import pickle
 import shutil
@@ -277,3 +278,80 @@ def test_a_file_from_the_cpu_trains_on_the_gpu(path, gpu):
     loaded([1, 2]).sum().backward()
     assert_array_equal(loaded.weight.grad.numpy(), [[2, 4], [2, 4]])
     assert mg.load(runs.FOLDER / "rbm.npz").weight.device == "gpu"
+
+
+def test_computed_tensors_and_views_load_as_plain_tensors(path, device):
+    x = mg.tensor([[1.0, 2.0], [3.0, 4.0]], requires_grad=True)
+    loaded = round_trip([x.sum(), x.T, x[1], x[0, 1], x.detach().T, 2 * x[0]], path)
+    columns = [[1, 3], [2, 4]]
+    assert [t.numpy().tolist() for t in loaded] == [10, columns, [3, 4], 2, columns, [2, 4]]
+    assert {(type(t), t.requires_grad) for t in loaded} == {(mg.Tensor, False)}
+
+
+def multiplier(factor):
+    class Multiplier(nn.Module):
+        def forward(self, x):
+            return x * factor
+
+    return Multiplier()
+
+
+def test_a_factorys_classes_are_told_apart_by_their_values(path):
+    layers = [multiplier(2), multiplier(3), multiplier(2)]
+    mg.save(layers, path)
+    layers.append(multiplier(5))
+    assert [layer(1) for layer in mg.load(path)] == [2, 3, 2]
+
+
+def test_namesakes_that_cannot_be_told_apart_are_refused(path):
+    first, _ = multiplier(np.ones(1)), multiplier(np.zeros(1))
+    twins = [type("Twin", (nn.Module,), {"__module__": __name__})() for _ in range(2)]
+    for value in (first, twins):
+        with pytest.raises(TypeError, match="two different classes"):
+            mg.save(value, path)
+
+
+def test_two_classes_in_a_file_do_not_load_as_one(path):
+    mg.save([Scaled(1), Scaled(1)], path)
+    rewrite_header(path, lambda text: text.replace(f"{__name__}.Scaled", "other.Scaled", 1))
+    with pytest.raises(ValueError, match=r"both a other\.Scaled and"):
+        mg.load(path)
+
+
+CALLS = []
+
+
+def noted(*args):
+    CALLS.append(args)
+    return iter(())
+
+
+class WithProperty(nn.Module):
+    level = property(noted, noted)
+
+
+def load_header(path, value, version=2):
+    header = json.dumps({"format": version, "value": value}).encode()
+    np.savez(path, minigrad=np.frombuffer(header, np.uint8))
+    CALLS.clear()
+    return mg.load(path)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_loading_runs_no_property(path, version):
+    entry = {"class": f"{__name__}.WithProperty", "id": 0, "state": {"level": 1}}
+    loaded = load_header(path, entry | {"args": [], "kwargs": {}}, version)
+    assert vars(loaded) == {"level": 1} and not CALLS
+
+
+@pytest.mark.parametrize("method", ["parameters", "named_children", "__setstate__"])
+@pytest.mark.parametrize("name", ["models.RBM", "models.DAE", "models.Tagger", "random.Generator"])
+def test_a_built_in_class_calls_no_function_in_its_stored_state(path, name, method):
+    function = {"function": f"{__name__}.noted", "id": 2}
+    by_default = {"dict": [], "kind": "defaultdict", "factory": [{"same": 2}], "id": 3}
+    state = {method: function, "state": by_default, "n_visible": 2, "head_start": 0}
+    home = {"class": f"{__name__}.Scaled", "id": 0, "state": {}}
+    model = {"class": f"minigrad.{name}", "id": 1, "state": state}
+    with pytest.raises(ValueError, match="cannot load") as refusal:
+        load_header(path, {"tuple": [home, model]})
+    assert "barred" not in str(refusal.value) and not CALLS

@@ -46,6 +46,7 @@ class Recurrent(Module, Generic[State]):
     _n_gates: ClassVar[int] = 1
     _kind: str
     leak: Tensor | None = None
+    _setting_buffers = ("leak",)
 
     def __init__(self, input_size: int, hidden_size: int, bias: bool):
         if input_size < 1 or hidden_size < 1:

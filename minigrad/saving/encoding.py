@@ -16,7 +16,7 @@ Infinity, text, booleans and null stand for themselves. The entries from "list" 
   within another has the other's entry, with `"view": [shape, offset, strides]` in bytes.
 - `{"tensor": array, "requires_grad": false, "grad": null}`, or with the key "parameter".
 - An object: `{"class": "minigrad.nn.Linear", "state": {...}}`, with a "value" if it is a tuple or a
-  float.
+  float, and a "variant" if its class was made by a function (see `names.class_variant`).
 - `{"class": "palette.Colour", "member": "RED"}` and `{"function": "numpy.tanh"}`.
 
 Built-in classes are named `minigrad.<part>.<Class>`, wherever their source lies in that part. A
@@ -27,7 +27,6 @@ import enum
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -37,7 +36,7 @@ from minigrad.arrays import HostArray, devices
 from minigrad.core import Tensor, raw
 from minigrad.nn.module import Parameter
 from minigrad.saving import names
-from minigrad.saving.saveable import Saveable, set_state, state_of
+from minigrad.saving.saveable import Saveable, blank, set_state, state_of
 
 Json = Any
 
@@ -66,6 +65,7 @@ class Writer:
         self.arrays: list[tuple[HostArray, dict[str, Json]]] = []  # each with its header's entry
         self.seen: dict[int, tuple[int, object]] = {}  # holding each object keeps its id unique
         self.homes: set[str] = set()
+        self.classes: dict[str, type] = {}
 
     def encode(self, value: Any, name: str) -> Json:
         kind = type(value)
@@ -104,9 +104,9 @@ class Writer:
                     for key, item in value.items()
                 ]
             }
-        if kind in (Tensor, Parameter):
+        if isinstance(value, Tensor) and kind.__module__.startswith("minigrad."):  # a view too
             return {
-                kind.__name__.lower(): self.encode(raw(value), name),
+                "parameter" if kind is Parameter else "tensor": self.encode(raw(value), name),
                 "requires_grad": value.requires_grad and value.is_leaf,
                 "grad": self.encode(value.grad, f"{name}.grad"),
             }
@@ -142,6 +142,19 @@ class Writer:
     def _object(self, value: Any, name: str) -> dict[str, Json]:
         kind = type(value)
         entry: dict[str, Json] = {"class": names.class_name(kind)}
+        if variant := names.class_variant(kind):
+            entry["variant"] = variant
+        # A factory's class must be the one that `load` would find. One that was defined again, as
+        # in a notebook, loads as the new definition, unless the file would hold both.
+        if variant:
+            namesake = names.find_class(entry["class"], variant)
+        else:
+            namesake = self.classes.setdefault(entry["class"], kind)
+        if namesake is not kind and not names.variant_is_complete(kind):
+            raise TypeError(
+                f"cannot save {name}: two different classes are called {entry['class']}. Give each "
+                "its own name, or make the objects again if their class has been redefined"
+            )
         if isinstance(value, Saveable):
             self.homes.add(kind.__module__)
         if isinstance(value, enum.Enum):
@@ -176,6 +189,7 @@ class Reader:
         self.arrays, self.device = arrays, device
         self.seen: dict[int, Any] = {}
         self.homes: set[str] = set()
+        self.classes: dict[tuple[str, str | None], type] = {}  # by name and variant
 
     def decode(self, item: Json) -> Any:
         match item:
@@ -221,11 +235,11 @@ class Reader:
                 value = Tensor(devices.asarray(array, self.device))
                 value = Parameter(value, False) if "parameter" in item else value
                 value.requires_grad, value.grad = item["requires_grad"], self.decode(item["grad"])
-            case {"class": name, "state": state}:
-                value = self.seen[number] = self._blank(names.find_class(name), item)
+            case {"class": _, "state": state}:
+                value = self.seen[number] = self._blank(self._class(item), item)
                 set_state(value, {key: self.decode(entry) for key, entry in state.items()})
-            case {"class": name, "member": member}:
-                value = vars(names.find_class(name))["_member_map_"][member]
+            case {"class": _, "member": member}:
+                value = vars(self._class(item))["_member_map_"][member]
             case {"generator": state}:
                 value = np.random.default_rng(0)
                 value.bit_generator.state = state
@@ -237,13 +251,24 @@ class Reader:
                 value = _PLAIN[tag][2](*map(self.decode, item[tag]))
         return value
 
+    def _class(self, item: dict[str, Json]) -> type:
+        key = item["class"], item.get("variant")
+        if key not in self.classes:
+            cls = names.find_class(*key)
+            if twins := [name for (name, _), known in self.classes.items() if known is cls]:
+                raise ValueError(
+                    f"it holds both a {twins[0]} and a {key[0]}: define or import both classes"
+                )
+            self.classes[key] = cls
+        return self.classes[key]
+
     def _blank(self, cls: Any, item: dict[str, Json]) -> object:
         if issubclass(cls, Saveable):
             self.homes.add(cls.__module__)
         if "value" in item:
             value = self.decode(item["value"])
             return (tuple if type(value) is tuple else float).__new__(cls, value)
-        return cls() if cls is SimpleNamespace else object.__new__(cls)
+        return blank(cls)
 
 
 def _view(array: HostArray, shape: list[int], offset: int, strides: list[int]) -> HostArray:

@@ -22,7 +22,7 @@ from minigrad.arrays import HostArray, Shape, devices
 from minigrad.core import Tensor
 from minigrad.nn.module import Parameter
 from minigrad.saving import names
-from minigrad.saving.saveable import Saveable
+from minigrad.saving.saveable import Saveable, attributes, set_attributes
 
 _one_at_a_time = threading.RLock()
 
@@ -99,7 +99,7 @@ def _adopt(current: Any, saved: Any, key: object = None) -> Any:
 
 def _pour(target: Saveable, state: dict[str, Any]) -> Saveable:
     for key, item in target._from_format_1(dict(state)).items():
-        setattr(target, key, _adopt(getattr(target, key, None), item, key))
+        set_attributes(target, {key: _adopt(attributes(target).get(key), item, key)})
     return target
 
 

@@ -6,10 +6,13 @@ imported for it.
 
 import dataclasses
 import enum
+import functools
 import importlib
 import sys
 import types
+import zlib
 from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 
 import numpy as np
 
@@ -30,22 +33,55 @@ def is_record(cls: type) -> bool:
     return plain or named_tuple or issubclass(cls, enum.Enum | float)
 
 
-def find_class(name: str) -> type:
-    """The class of that name. A user's may have moved, say from a script to a module."""
+def class_variant(cls: type) -> str | None:
+    """What tells apart the classes that one function makes, which all have the same name.
+
+    It is a checksum of the values that the methods close over, and of the class's constants. A
+    class that was not made by a function has none.
+    """
+    if "<locals>" not in cls.__qualname__:
+        return None
+    return _checksum([part for part in _class_values(cls) if part != "..."])
+
+
+def variant_is_complete(cls: type) -> bool:
+    """Whether the variant covers all that `cls` closes over. It does not cover an array, say."""
+    return class_variant(cls) is not None and not any("..." in part for part in _class_values(cls))
+
+
+def _class_values(cls: type) -> list[str]:
+    parts = [base.__name__ for base in cls.__bases__]
+    for name, member in vars(cls).items():
+        if isinstance(member, types.FunctionType):
+            parts += _captured(member, depth=1) if name != "__repr__" else []  # a dataclass's own
+        elif not name.startswith("_"):
+            parts.append(describe_code(member, depth=1))
+    return parts
+
+
+def find_class(name: str, variant: str | None = None) -> type:
+    """The newest class of that name and variant. A user's may have moved to another module."""
     _import_part(name)
-    if name in SAVEABLE:
+    if name in SAVEABLE and class_variant(SAVEABLE[name]) == variant:
         return SAVEABLE[name]
     short = name.rpartition(".")[2]
     namesakes = {
         class_name(cls): cls
         for cls in (*_subclasses(object), *SAVEABLE.values())
         if cls.__name__ == short and (is_record(cls) or class_name(cls) in SAVEABLE)
+        if variant is None or class_variant(cls) in (variant, None)
     }
     if name in namesakes:
         return namesakes[name]
-    moved = [cls for known, cls in namesakes.items() if not known.startswith("minigrad.")]
-    if len(moved) != 1 or name.startswith("minigrad."):
-        raise ValueError(f"it holds a {name}: define or import that class before loading")
+    moved = [
+        cls
+        for known, cls in namesakes.items()
+        if not known.startswith("minigrad.")
+        if name.endswith("." + cls.__qualname__.rpartition("<locals>.")[2])
+    ]
+    if len(moved) != 1 or name.startswith("minigrad.") or name in SAVEABLE:
+        made = ", from the same values," if variant else ""
+        raise ValueError(f"it holds a {name}: define or import that class{made} before loading")
     return moved[0]
 
 
@@ -82,6 +118,49 @@ def find_function(name: str, homes: Collection[str]) -> Callable[..., object] | 
         if trusted and callable(found) and not isinstance(found, type):
             return found  # type: ignore[no-any-return]
     return None
+
+
+def describe_code(value: object, depth: int = 3) -> str:
+    """A callable as text that is the same in every run: its name, and the constants bound to it.
+
+    A lambda has a checksum of its code for a name. What is neither code nor a constant is "...".
+    """
+    if isinstance(value, int | float | str | np.number | np.bool_ | None):
+        return str(value)
+    if depth < 0:
+        return "..."
+    if type(value) is tuple:
+        return f"({', '.join(describe_code(item, depth - 1) for item in value)})"
+    if not callable(value):
+        return "..."
+    name, bound = getattr(value, "__name__", None), []
+    if isinstance(value, functools.partial):
+        name, keywords = describe_code(value.func, depth - 1), sorted(value.keywords.items())
+        bound = [describe_code(item, depth - 1) for item in (*value.args, *keywords)]
+    elif isinstance(value, types.FunctionType) and "<" in value.__qualname__:
+        bound, code = _captured(value, depth - 1), value.__code__
+        if name == "<lambda>":
+            constants = describe_code(code.co_consts)
+            name = f"lambda {_checksum([code.co_code.hex(), constants, *code.co_names])}"
+    elif name is None:
+        name = type(value).__name__
+        if class_name(type(value)) in SAVEABLE:  # its attributes are state, which training changes
+            return f"{name}(...)"
+        bound = [describe_code(item, depth - 1) for item in getattr(value, "__dict__", {}).values()]
+    return f"{name}({', '.join(bound)})" if bound else str(name)
+
+
+def _captured(function: types.FunctionType, depth: int) -> list[str]:
+    """A function's default arguments and the values that it closes over, described."""
+    values = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # the variable has no value yet
+            values.append(cell.cell_contents)
+    return [describe_code(value, depth) for value in values]
+
+
+def _checksum(parts: list[str]) -> str:
+    return f"{zlib.crc32(ascii(parts).encode()):08x}"
 
 
 def _import_part(name: str) -> None:

@@ -1,14 +1,21 @@
 """An object's state: all of its attributes. A checkpoint is a `snapshot` of it."""
 
 import dataclasses
+import inspect
+from collections import deque
+from collections.abc import Container
+from types import MemberDescriptorType, SimpleNamespace
 from typing import Any, ClassVar
+
+import numpy as np
 
 from minigrad.arrays import devices
 from minigrad.core import Tensor, raw
 from minigrad.saving import names
 
 State = dict[str, Any]
-_CODE = "__code__"  # stands in a snapshot for what the resuming program has made itself
+# In a snapshot, this marks what the resuming program makes itself. A function's name follows it.
+CODE = "__code__"
 
 
 class Saveable:
@@ -22,6 +29,7 @@ class Saveable:
     classes: ClassVar[dict[str, type]] = names.SAVEABLE
     _caches: ClassVar[tuple[str, ...]] = ()  # attributes that are rebuilt on demand: not state
     _settings: ClassVar[tuple[str, ...]] = ()  # what a resuming program supplies: in no checkpoint
+    _setting_buffers: ClassVar[tuple[str, ...]] = ()  # buffers that a checkpoint compares
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -50,24 +58,67 @@ def state_of(value: object) -> State:
     return value.__getstate__() if isinstance(value, Saveable) else attributes(value)
 
 
-def set_state(value: object, state: State) -> None:
-    """The inverse of `state_of`."""
-    if isinstance(value, Saveable) and hasattr(value, "__setstate__"):
-        value.__setstate__(state)
-        return
+def blank(cls: type) -> Any:
+    """An object with no attributes. No constructor runs."""
+    return cls() if cls is SimpleNamespace else object.__new__(cls)
+
+
+def set_attributes(value: object, state: State) -> None:
+    """The inverse of `attributes`. It runs no property's setter and no `__setattr__`."""
     for name, item in state.items():
         if name in ("__class__", "__dict__"):
             raise ValueError(f"its header sets the attribute {name}")
-        object.__setattr__(value, name, item)
+        slot = inspect.getattr_static(type(value), name, None)
+        if isinstance(slot, MemberDescriptorType):
+            slot.__set__(value, item)
+        else:
+            vars(value)[name] = item
+
+
+def set_state(value: object, state: State) -> None:
+    """The inverse of `state_of`."""
+    if isinstance(value, Saveable) and hasattr(type(value), "__setstate__"):
+        type(value).__setstate__(value, state)  # type: ignore[attr-defined]
+    else:
+        set_attributes(value, state)
+
+
+def _has_attributes_as_state(value: object) -> bool:
+    kind = type(value)
+    return issubclass(kind, Saveable) or dataclasses.is_dataclass(kind) or kind is SimpleNamespace
+
+
+def _is_sequence(value: object) -> bool:
+    return type(value) in (list, tuple) or (isinstance(value, tuple) and hasattr(value, "_fields"))
+
+
+def _sequence_like(model: Any, items: list[Any]) -> Any:
+    return model._make(items) if hasattr(model, "_fields") else type(model)(items)
+
+
+def _numbers(buffer: object) -> object:
+    """A 0-d or 1-d buffer as a number or a list, which a checkpoint takes for a setting."""
+    if not isinstance(buffer, Tensor) or buffer.requires_grad:
+        return buffer
+    return list(buffer.numpy()) if buffer.ndim else buffer.numpy()[()]
+
+
+def is_code(item: object) -> bool:
+    """Whether an entry of a snapshot stands for a function, or for a reference to a parent."""
+    return isinstance(item, str) and item.startswith(CODE)
 
 
 def snapshot(value: Any, owners: tuple[int, ...] = ()) -> Any:
     """The state of `value`, with a dict for each object. Arrays are not copied."""
-    if isinstance(value, Saveable) or dataclasses.is_dataclass(type(value)):
+    if _has_attributes_as_state(value):
         if id(value) in owners:  # a child that refers back to its parent
-            return _CODE
-        supplied = type(value)._settings if isinstance(value, Saveable) else ()
-        state = {name: item for name, item in state_of(value).items() if name not in supplied}
+            return CODE
+        state = dict(state_of(value))
+        if isinstance(value, Saveable):
+            state = {
+                name: item for name, item in state.items() if name not in type(value)._settings
+            }
+            state |= {name: _numbers(getattr(value, name)) for name in value._setting_buffers}
         return {"__class__": names.class_name(type(value))} | snapshot(state, (*owners, id(value)))
     if isinstance(value, Tensor):
         return value if value.grad is None else value.detach()  # the next step makes a new `.grad`
@@ -75,60 +126,117 @@ def snapshot(value: Any, owners: tuple[int, ...] = ()) -> Any:
         if any(isinstance(key, Tensor | Saveable) for key in value):
             raise TypeError("a checkpoint cannot hold a dict by tensors or modules: use a list")
         return {key: snapshot(item, owners) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(snapshot(item, owners) for item in value)
-    return _CODE if callable(value) else value
+    if _is_sequence(value):
+        return _sequence_like(value, [snapshot(item, owners) for item in value])
+    return f"{CODE} {names.describe_code(value)}" if callable(value) else value
 
 
-def restore(current: Any, saved: Any, name: str = "") -> Any:
+def check_restorable(value: object, name: str, in_place: bool = True) -> None:
+    """Raise TypeError unless `restore` can give `value` back all of its state.
+
+    What lies in a list or a dict need not be restored `in_place`, since it can be replaced there.
+    """
+    if _has_attributes_as_state(value):
+        return
+    if callable(value) or (isinstance(value, dict) and attributes(value)):
+        raise TypeError(
+            f"a checkpoint cannot see the state of {name}, a {type(value).__name__}: "
+            "keep what it changes, or make its class an mg.Saveable"
+        )
+    if isinstance(value, dict | list | tuple):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            check_restorable(item, f"{name}[{key!r}]", in_place and isinstance(value, tuple))
+    elif in_place and not (
+        isinstance(value, set | deque | np.random.Generator)
+        or (value.is_leaf if isinstance(value, Tensor) else _is_writable_array(value))
+    ):
+        raise TypeError(
+            f"a checkpoint cannot restore {name}, a {type(value).__name__}, in place: keep a dict "
+            "that holds it, and read it from there"
+        )
+
+
+def _is_writable_array(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return bool(value.flags.writeable)
+    return devices.is_array(value) and devices.device_of(value) == "gpu"
+
+
+def restore(current: Any, saved: Any, name: str = "", rebound: Container[str] = ()) -> Any:
     """Put a `snapshot` back into `current`, and return what should stand in its place.
 
-    Objects, tensors, lists and dicts keep their identity, so that all who hold one see the change.
+    Objects, tensors, arrays, generators and containers keep their identity, so that all who hold
+    one see the change. The exception is an array whose dotted path is in `rebound`: the saved run
+    had assigned another array there, so the one that it began with is left as it is.
     """
     if isinstance(saved, dict) and (isinstance(current, Saveable) or "__class__" in saved):
-        return _restore_object(current, dict(saved), name)
+        return _restore_object(current, dict(saved), name, rebound)
     if isinstance(current, Tensor) and isinstance(saved, Tensor) and current.is_leaf:
         if current.shape == saved.shape:
             current.edit()[...] = devices.asarray(raw(saved), current.device)
             return current
         if current.requires_grad:
             raise ValueError(f"{name[1:]} has shape {current.shape}, but {saved.shape} was saved")
+    if _is_writable_array(current) and devices.is_array(saved) and name[1:] not in rebound:
+        if (current.shape, current.dtype) != (saved.shape, saved.dtype):
+            return saved
+        current[...] = devices.asarray(saved, devices.device_of(current))
+        return current
+    if isinstance(saved, np.random.Generator) and isinstance(current, np.random.Generator):
+        current.bit_generator.state = saved.bit_generator.state
+        return current
+    if type(saved) in (set, deque) and type(current) is type(saved):
+        members = list(saved)
+        current.clear()
+        (current.update if type(saved) is set else current.extend)(members)
+        return current
     if type(saved) is dict:
         current = current if isinstance(current, dict) else {}
-        entries = _restore_entries(current, saved, name)
+        entries = _restore_entries(current, saved, name, rebound)
         current.clear()
-        current.update(entries)
+        for key, item in entries.items():
+            current[key] = item
         return current
-    if type(saved) in (list, tuple):
+    if _is_sequence(saved):
         own = dict(enumerate(current if isinstance(current, list | tuple) else ()))
-        items = _restore_entries(own, dict(enumerate(saved)), name).values()
+        items = list(_restore_entries(own, dict(enumerate(saved)), name, rebound).values())
         if type(current) is list:
             current[:] = items
             return current
-        return type(saved)(items)
+        unchanged = list(map(id, items)) == list(map(id, own.values()))
+        return (
+            current if unchanged and type(current) is type(saved) else _sequence_like(saved, items)
+        )
     return saved
 
 
-def _restore_entries(own: dict[Any, Any], saved: dict[Any, Any], name: str) -> dict[Any, Any]:
+def _restore_entries(
+    own: dict[Any, Any], saved: dict[Any, Any], name: str, rebound: Container[str]
+) -> dict[Any, Any]:
     entries = {}
     for key, item in saved.items():
-        if not (isinstance(item, str) and item == _CODE):
-            entries[key] = restore(own.get(key), item, f"{name}.{key}")
+        if not is_code(item):
+            entries[key] = restore(own.get(key), item, f"{name}.{key}", rebound)
         elif key in own:
             entries[key] = own[key]
     return entries
 
 
-def _restore_object(current: Any, saved: State, name: str) -> Any:
-    kind = saved.pop("__class__", None)
+def _restore_object(current: Any, saved: State, name: str, rebound: Container[str]) -> Any:
+    kind, made_in_training = saved.pop("__class__", None), current is None
     if kind is None:
         saved = current._from_format_1(saved)
-    elif current is None:  # it was made during training
-        current = object.__new__(names.find_class(kind))
-        set_state(current, _restore_entries({}, saved, name))
-        return current
-    elif (kind := kind.rpartition(".")[2]) != type(current).__name__:
-        raise ValueError(f"{name[1:]} is a {type(current).__name__}, but a {kind} was saved")
-    own = state_of(current)
-    set_state(current, own | _restore_entries(own, saved, name))
+    elif made_in_training:
+        current = blank(names.find_class(kind))
+    elif (short := kind.rpartition(".")[2]) != type(current).__name__:
+        raise ValueError(f"{name[1:]} is a {type(current).__name__}, but a {short} was saved")
+    elif kind != (own_kind := names.class_name(type(current))) and (
+        kind.startswith("minigrad.") or own_kind.startswith("minigrad.")  # only a user's can move
+    ):
+        raise ValueError(f"{name[1:]} is a {own_kind}, but a {kind} was saved")
+    for key in current._setting_buffers if isinstance(current, Saveable) else ():
+        if not isinstance(saved.get(key), Tensor | None):
+            saved[key] = Tensor(devices.asarray(np.asarray(saved[key])))
+    own = {} if made_in_training else state_of(current)
+    set_state(current, own | _restore_entries(own, saved, name, rebound))
     return current

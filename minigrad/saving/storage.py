@@ -64,7 +64,7 @@ def save(value: object, path: PathLike | IO[bytes]) -> None:
     generator; arrays, and tensors with their `.grad`; the standard containers; `Saveable` objects,
     dataclasses, named tuples, enums and `SimpleNamespace`. By name it holds NumPy's ufuncs,
     minigrad's functions, and top-level functions from the module of a `Saveable` class that comes
-    earlier in the file.
+    earlier in the file. A computed tensor or a view loads as a plain tensor, with no graph.
 
     A killed save can leave a hidden `.<name>.<random>.partial` file, which is safe to delete.
     """
@@ -94,7 +94,11 @@ def _check_place(path: object, method: str) -> None:
 
 
 def load(path: PathLike | IO[bytes], device: str | None = None) -> Any:
-    """Read what `save` wrote. Tensors go to `device`, or to the default device."""
+    """Read what `save` wrote. Tensors go to `device`, or to the default device.
+
+    No function that the file names is called, and no property's setter. Of your own code, only a
+    class's `__setstate__` runs, a key's `__hash__`, and in a file of format 1 the constructor.
+    """
     devices.array_module(device)
     if isinstance(path, str | os.PathLike):
         with Path(path).expanduser().open("rb") as file:

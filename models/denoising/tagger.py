@@ -21,7 +21,7 @@ from minigrad.models.denoising.paired_batches import PairedBatches, labelled_par
 from minigrad.models.denoising.rates import default_rate
 from minigrad.models.model import FitOptions, Model, Recipe
 from minigrad.models.standardizer import Standardizer
-from minigrad.saving.saveable import State
+from minigrad.saving.saveable import State, set_attributes
 
 
 class Beliefs(NamedTuple):
@@ -64,6 +64,7 @@ class Tagger(Model):
     """
 
     starts_at_zero = "read_bias"
+    _setting_buffers = ("head_start", "mask_noise")
 
     def __init__(
         self,
@@ -103,7 +104,8 @@ class Tagger(Model):
         foreground = binary if foreground is None else foreground
         self.sizes, self.output, self.noise = [int(n) for n in sizes], output, float(noise)
         self.n_groups, self.n_iterations = n_groups, n_iterations
-        self.foreground, self.n_classes, self.mask_noise = foreground, n_classes, float(mask_noise)
+        self.foreground, self.n_classes = foreground, n_classes
+        self.mask_noise = mg.full((), mask_noise, dtype, device)
         self.data_mean = mg.full((), 0.5, dtype, device)  # where every z starts; `fit` measures it
         self.scaler = Standardizer(1, device, dtype)
         self.head_start = mg.full((), head_start, dtype, device)
@@ -161,7 +163,7 @@ class Tagger(Model):
         check_counts(n_groups=n_groups, n_iterations=n_iterations)
         scores = self.rng.normal((n_groups, *x.shape), self.dtype, self.device)
         lead = scores.sum(axis=2, keepdims=True) / math.sqrt(x.shape[1])  # standard normal too
-        scores = self.mask_noise * scores + mg.raw(self.head_start) * lead
+        scores = mg.raw(self.mask_noise) * scores + mg.raw(self.head_start) * lead
         return list(self.iterate(self.as_input(x), Tensor(mg.softmax(scores, 0)), n_iterations))
 
     def loss(self, batch: ArrayLike) -> Array:
@@ -264,20 +266,19 @@ class Tagger(Model):
         """A copy whose Ladder goes on through new layers of `sizes` to a class head."""
         if self.n_classes:
             raise ValueError("this Tagger has a class head already")
-        taller = Tagger(
-            [*self.sizes, *sizes],
-            output=self.output,
-            noise=self.noise if noise is None else noise / abs(self.scaler.scale.item()),
-            n_groups=self.n_groups,
-            n_iterations=self.n_iterations if n_iterations is None else n_iterations,
-            norm=self.network.norm,
-            foreground=self.foreground,
-            n_classes=n_classes,
-            mask_noise=self.mask_noise,
-            seed=self.rng.draw_seed(),
-            device=self.device,
-            dtype=self.dtype,
-        )
+        with self.rng:  # which seeds the copy
+            taller = Tagger(
+                [*self.sizes, *sizes],
+                output=self.output,
+                noise=self.noise if noise is None else noise / abs(self.scaler.scale.item()),
+                n_groups=self.n_groups,
+                n_iterations=self.n_iterations if n_iterations is None else n_iterations,
+                norm=self.network.norm,
+                foreground=self.foreground,
+                n_classes=n_classes,
+                device=self.device,
+                dtype=self.dtype,
+            )
         taller.load_state_dict(self.state_dict(), strict=False)
         taller.follows_data = self.follows_data and noise is None
         return taller
@@ -324,14 +325,24 @@ class Tagger(Model):
         """The most probable class of each row."""
         return np.asarray(self.predict_proba(data).argmax(axis=1))
 
-    # What was stored without a head start was trained with none.
+    # What was stored without a head start was trained with none. A state dict without `mask_noise`
+    # leaves it to the constructor, and a file of release 0.2.0 has it as a plain number.
 
     def implied_state(self, given: Mapping[str, ArrayLike]) -> dict[str, ArrayLike]:
-        return super().implied_state(given) | {"head_start": 0.0}
+        return super().implied_state(given) | {"head_start": 0.0, "mask_noise": self.mask_noise}
 
     def _from_format_1(self, state: State) -> State:
-        self.head_start.edit()[...] = 0
-        return super()._from_format_1(state)
+        none = Tensor(np.zeros_like(mg.raw(self.head_start)))
+        return super()._from_format_1(state) | {"head_start": none}
+
+    def __setstate__(self, state: State) -> None:
+        set_attributes(self, state)
+        for name in type(self)._setting_buffers:
+            if isinstance(state[name], int | float | np.number):
+                like = state["data_mean"]
+                if not isinstance(like, Tensor):
+                    raise ValueError("its Tagger's data_mean is not a tensor")
+                set_attributes(self, {name: mg.full((), state[name], like.dtype, like.device)})
 
     def _n_classes(self) -> int:
         if self.n_classes is None:

@@ -1,7 +1,13 @@
 """A checkpoint loses no work, and a resumed run is the run that was asked for."""
 
 import json
+import os
 import shutil
+import subprocess
+import sys
+from collections import Counter, deque, namedtuple
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -195,3 +201,207 @@ def test_a_state_of_another_algorithm_is_refused():
         optim.AdamW(params).load_state_dict(adam.state_dict())
     with pytest.raises(ValueError, match="maximize"):
         optim.SGD([{"params": params, "maximize": True}])
+
+
+Pair = namedtuple("Pair", "total label")
+
+
+def count_in(array):
+    array += 1
+    return array.sum()
+
+
+def grow(container, add):
+    add(len(container))
+    return sum(container)
+
+
+def tally(counter):
+    counter.update("a")
+    return counter["a"]
+
+
+# By kind: how to make some state, and how to advance it and read a number from it.
+STATES = {
+    "generator": (lambda: np.random.default_rng(0), lambda rng: rng.normal()),
+    "array": (lambda: np.zeros(2), count_in),
+    "view": (lambda: np.zeros(4)[::2], count_in),
+    "tensor": (lambda: mg.zeros(2), lambda tensor: count_in(tensor.edit())),
+    "list": (list, lambda items: grow(items, items.append)),
+    "set": (set, lambda items: grow(items, items.add)),
+    "deque": (lambda: deque(maxlen=50), lambda items: grow(items, items.append)),
+    "counter": (Counter, tally),
+}
+HOLDERS = {
+    "bare": lambda state: state,
+    "tuple": lambda state: (state,),
+    "nested": lambda state: {"a": [Pair(state, "label")]},
+    "namespace": lambda state: SimpleNamespace(state=state),
+}
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+@pytest.mark.parametrize("kind", STATES)
+def test_what_is_kept_comes_back_in_place(path, kind, holder):
+    def drawn(path, epochs):
+        make_state, advance = STATES[kind]
+        state, values = make_state(), []
+        keep = {"mine": HOLDERS[holder](state)}
+        run(path, epochs, keep=keep, on_progress=lambda done: values.append(advance(state)))
+        return values
+
+    assert drawn(path, 1) + drawn(path, 2) == drawn(path.with_name("unbroken.npz"), 2)
+
+
+def test_an_array_that_training_only_started_from_is_not_overwritten(path):
+    def decayed(path, epochs):
+        start = np.ones(2)
+        state = {"average": start}
+        step = lambda done: state.update(average=state["average"] / 2 + start)  # noqa: E731
+        run(path, epochs, keep={"state": state}, on_progress=step)
+        return start, state["average"]
+
+    for epochs in (1, 2, 3):
+        resumed = decayed(path, epochs)
+    assert_equal(resumed, decayed(path.with_name("unbroken.npz"), 3))
+
+
+@pytest.mark.parametrize(
+    "value",
+    [3, (np.ones(1), 2.0), np.broadcast_to(1.0, 2), never, [np.random.default_rng().normal]],
+    ids=["number", "number in a tuple", "read-only array", "function", "method"],
+)
+def test_what_cannot_come_back_in_place_is_refused_before_training(path, value):
+    with pytest.raises(TypeError, match=r"a checkpoint cannot .* mine"):
+        run(path, 1, keep={"mine": value}, tap=never)
+
+
+def test_a_kept_array_of_another_shape_is_refused(path):
+    run(path, 1, keep={"mine": np.zeros(2)})
+    with pytest.raises(ValueError, match="mine has another type, shape"):
+        run(path, 2, keep={"mine": np.zeros(3)}, tap=never)
+
+
+BITS = np.eye(6, dtype=np.float32)
+
+
+@pytest.mark.parametrize(
+    ("setting", "first", "second"),
+    [("seed", 0, 1), ("head_start", 0.1, 3.0), ("mask_noise", 1 / 3, 2.0)],
+)
+def test_a_model_with_another_setting_is_refused(path, setting, first, second):
+    def fit(value, epochs):
+        model = models.Tagger([6, 3, 2], **{setting: value})
+        return model.fit(BITS, epochs=epochs, checkpoint=path, resume=True)
+
+    fit(first, 1)
+    with pytest.raises(ValueError, match=rf"{setting} {str(first)[:5]}\d*, not {second}"):
+        fit(second, 2)
+    assert len(fit(first, 2).history) == 2
+
+
+@pytest.mark.parametrize("other", [None, 0.25])
+def test_another_leak_is_refused(path, other):
+    def with_leak(leak):
+        return nn.Sequential(nn.RNNCell(4, 2, leak=leak))
+
+    run(path, 1, with_leak(0.5))
+    with pytest.raises(ValueError, match=r"leak \[0.5, 0.5\], not"):
+        run(path, 2, with_leak(other))
+    assert run(path, 2, with_leak(0.5))["0.leak"].tolist() == [0.5, 0.5]
+
+
+def test_the_global_seed_is_compared_and_a_program_without_one_resumes(path, monkeypatch):
+    def fit(seed, epochs, path=path):
+        monkeypatch.setattr(mg.random._thread, "default", None)  # as in a new process
+        if seed is not None:
+            mg.seed(seed)
+        model = models.Tagger([6, 3, 2]).with_class_head(2)
+        return model.fit(BITS, epochs=epochs, checkpoint=path, resume=True).history
+
+    assert fit(None, 1)[0] == fit(None, 2)[0]
+    with pytest.raises(ValueError, match="seed None, not 5"):
+        fit(5, 2)
+    seeded = path.with_name("seeded.npz")
+    assert fit(5, 1, seeded)[0] == fit(None, 2, seeded)[0]
+    with pytest.raises(ValueError, match="seed 5, not 6"):
+        fit(6, 2, seeded)
+
+
+def with_activation(function):
+    net = new_net()
+    net[1].function = function
+    return net
+
+
+def scaling(factor):
+    return lambda x: factor * x
+
+
+@pytest.mark.parametrize(
+    ("make_first", "second"),
+    [
+        (lambda: np.tanh, mg.relu),
+        (lambda: [np.tanh], [mg.relu]),
+        (lambda: lambda x: x + x, lambda x: x * x),
+        (lambda: scaling(2), scaling(3)),
+        (lambda: partial(nn.leaky_relu, negative_slope=0.1), partial(nn.leaky_relu)),
+    ],
+)
+def test_another_function_is_refused(path, make_first, second):
+    run(path, 1, with_activation(make_first()))
+    with pytest.raises(ValueError, match=r"made with model\.1\.function"):
+        run(path, 2, with_activation(second), tap=never)
+    run(path, 2, with_activation(make_first()))
+
+
+def test_a_function_among_the_settings_is_compared(path):
+    run(path, 1, settings={"activation": np.tanh})
+    with pytest.raises(ValueError, match="activation tanh, not relu"):
+        run(path, 2, settings={"activation": mg.relu})
+
+
+def test_a_function_that_training_replaced_is_reported(path):
+    net = with_activation(np.tanh)
+    run(path, 1, net, on_progress=lambda done: setattr(net[1], "function", mg.relu))
+    with pytest.warns(RuntimeWarning, match=r"model\.1\.function to relu"):
+        run(path, 2, with_activation(np.tanh))
+
+
+def test_a_users_class_does_not_resume_its_built_in_namesake(path):
+    run(path, 1)
+    with pytest.raises(ValueError, match=r"but a minigrad\.nn\.Tanh was saved"):
+        run(path, 2, new_net(act=type("Tanh", (nn.ReLU,), {"__module__": __name__})))
+
+
+def test_a_second_run_in_this_process_is_refused_while_the_first_lasts(path):
+    refusals = []
+
+    def second_run():
+        with pytest.raises(BlockingIOError, match="another run") as refusal:
+            run(path, 5, tap=never)
+        refusals.append(refusal)
+        return {}
+
+    run(path, 2, evaluate=second_run)
+    assert len(refusals) == 2 and list(path.parent.iterdir()) == [path]
+
+
+def test_a_killed_search_does_not_leave_its_file_locked(path):
+    program = (
+        "import sys; from minigrad import optim\n"
+        "def wait(x): print(flush=True); input()\n"
+        "optim.search(wait, {'x': [1]}, trials=1, checkpoint=sys.argv[1])"
+    )
+    search = partial(optim.search, lambda x: x, {"x": [1]}, trials=1, checkpoint=path, resume=True)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", program, path], **pipes) as other:
+        try:
+            assert other.stdout.readline()
+            for second in (search, partial(run, path, 1)):
+                with pytest.raises(BlockingIOError, match="another run"):
+                    second()
+        finally:
+            other.kill()
+    assert search().best.value == 1
+    assert os.listdir(path.parent) == [path.name]

@@ -121,7 +121,7 @@ def test_resume_is_bit_for_bit_and_restores_the_stopping_rule(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         run(tap=at_step(13, interrupt), stop=Tally(), **options)
     steps, tally = [], Tally()
-    resumed = run(seed=1, tap=lambda value: steps.append(1) or value, stop=tally, **options)
+    resumed = run(tap=lambda value: steps.append(1) or value, stop=tally, **options)
     np.testing.assert_equal(resumed, run())
     assert len(steps) == 10
     assert tally.epochs == [1, 2, 3, 4]

@@ -192,7 +192,7 @@ def test_saving_pickling_and_resuming(output, norm, tmp_path):
     options = {"epochs": 3, "batch_size": 4, "checkpoint": tmp_path / "checkpoint.npz"}
     whole = tiny(output, norm, n_classes=3).fit(X, LABELS, epochs=3, batch_size=4)
     tiny(output, norm, n_classes=3).fit(X, LABELS, stop=lambda history: True, **options)
-    resumed = tiny(output, norm, 1, n_classes=3).fit(X, LABELS, resume=True, **options)
+    resumed = tiny(output, norm, n_classes=3).fit(X, LABELS, resume=True, **options)
     mg.save(whole, tmp_path / "tagger.npz")
     copies = resumed, mg.load(tmp_path / "tagger.npz"), pickle.loads(pickle.dumps(whole))
     expected = whole.group(X)
@@ -260,6 +260,15 @@ def test_weights_stored_without_a_head_start_get_none():
     del stored["head_start"]
     model.load_state_dict(stored)
     assert model.head_start.item() == 0 and tiny("gaussian").head_start.item() == 2
+
+
+def test_a_state_dict_carries_the_head_start_and_the_mask_noise():
+    stored, model = tiny(head_start=1.5, mask_noise=3).state_dict(), tiny()
+    model.load_state_dict(stored)
+    assert (model.head_start.item(), model.mask_noise.item()) == (1.5, 3)
+    del stored["mask_noise"]
+    (model := tiny(mask_noise=2)).load_state_dict(stored)
+    assert model.mask_noise.item() == 2
 
 
 def test_the_variance_stays_above_a_floor_that_falls_once():
