@@ -62,9 +62,10 @@ def log_partition(model: Machine, held_out: HostArray, args: Flags) -> tuple[Est
             log_z = model.log_partition(progress=has_progress_bars())
         except RuntimeError as error:
             raise ValueError(f"{error}. Here, add --resume --ais-steps 50000") from None
-        if log_z.check is not None:
-            print(f"log Z = {log_z}, confirmed by {log_z.check}")
-        return log_z, log_z if log_z.check is None else log_z.check
+        if log_z.runs is None:
+            return log_z, log_z
+        print("log Z = {}\nlog Z = {}".format(*log_z.runs))
+        return log_z.runs
     fill_in(args, ais_steps=PUBLISHED_STEPS, ais_chains=100)
     print(f"Estimating log Z with {args.ais_chains} chains of {args.ais_steps} steps, each way.")
     options = {"steps": args.ais_steps, "n_chains": args.ais_chains}

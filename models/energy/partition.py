@@ -27,7 +27,7 @@ MOST_UNITS = 26  # past here, enumeration is refused
 PUBLISHED_STEPS = 14500
 # The annealing steps that are tried in turn by default, each with a factor on the number of chains.
 RISING_EFFORTS = ((1000, 1), (4000, 1), (4000, 4), (PUBLISHED_STEPS, 4))
-_LEAST_EFFECTIVE, _HARMLESS_GAP = 20, 0.25
+_LEAST_EFFECTIVE, _LARGEST_GAP = 20, 0.5
 
 
 class Estimate(float):
@@ -40,7 +40,7 @@ class Estimate(float):
     chains:    each chain's own value of log Z. In expectation these lie below log Z for AIS, and
                above it for reverse AIS from the model's samples.
     states:    where the chains of AIS ended. Weighted by exp(`chains`), they follow the model.
-    check:     the reverse estimate that has confirmed this one, if any.
+    runs:      the AIS and the reverse estimate, if this one is their confirmed mean.
     """
 
     method: str = "exact"
@@ -48,7 +48,7 @@ class Estimate(float):
     ess: float = math.inf
     chains: HostArray | None = None
     states: HostArray | None = None
-    check: "Estimate | None" = None
+    runs: "tuple[Estimate, Estimate] | None" = None
     low: float
     high: float
 
@@ -204,19 +204,23 @@ def confirmed(
     both_ways: Callable[[Schedule, int, Estimate | None], tuple[Estimate, Estimate]],
     efforts: Sequence[tuple[Schedule, int]],
 ) -> Estimate:
-    """The AIS estimate at the first of the `efforts`, steps and chains, at which it can be trusted.
+    """log Z from the first of the `efforts`, steps and chains, at which it can be trusted.
 
     `both_ways(steps, n_chains, earlier)` runs AIS and reverse AIS, and may learn from the `earlier`
-    AIS run. Each must have 20 effective chains. They must agree to 0.25 nats, or else to two
-    standard errors, which with that many chains is at most 0.6 nats.
+    AIS run. Each must have 20 effective chains, and they must agree to half a nat. They err in
+    opposite directions, so the result is halfway between them.
     """
     forward = None
     for steps, n_chains in efforts:
         forward, reverse = both_ways(steps, n_chains, forward)
-        allowed = max(_HARMLESS_GAP, 2 * math.hypot(forward.stderr, reverse.stderr))
-        if min(forward.ess, reverse.ess) >= _LEAST_EFFECTIVE and abs(forward - reverse) <= allowed:
-            forward.check = reverse
-            return forward
+        gap = abs(forward - reverse)
+        if min(forward.ess, reverse.ess) >= _LEAST_EFFECTIVE and gap <= _LARGEST_GAP:
+            middle = Estimate((forward + reverse) / 2)
+            middle.method, middle.runs = "ais", (forward, reverse)
+            middle.chains, middle.ess = forward.chains, forward.ess
+            middle.stderr = math.hypot(forward.stderr, reverse.stderr, gap) / 2
+            middle.low, middle.high = min(forward.low, reverse.low), max(forward.high, reverse.high)
+            return middle
     raise RuntimeError(
         f"log Z cannot be trusted: after {len(_betas(steps)) - 1} steps the estimates are "
         f"{forward!r} and {reverse!r}. Call log_partition with more steps or n_chains, or with "

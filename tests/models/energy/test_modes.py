@@ -241,10 +241,10 @@ def estimates(forward, reverse, spread=0.0):
 def test_the_first_schedule_at_which_both_ways_agree_is_taken():
     runs = {10: estimates(5, 6), 20: estimates(5.5, 5.7), 30: None}
     found = partition.confirmed(lambda steps, *_: runs[steps], [(steps, 100) for steps in runs])
-    assert (found, found.check) == pytest.approx((5.5, 5.7))
+    assert (found, *found.runs, found.stderr) == pytest.approx((5.6, 5.5, 5.7, 0.1))
 
 
-@pytest.mark.parametrize("gap", [0.3, -0.3])
+@pytest.mark.parametrize("gap", [0.6, -0.6])
 def test_estimates_that_disagree_are_an_error_with_both_figures(gap):
     with pytest.raises(RuntimeError, match=rf"20 steps .* 5\.000 .* {5 + gap:.3f} .* log_z="):
         partition.confirmed(lambda *_: estimates(5, 5 + gap), [(10, 100), (20, 100)])
@@ -266,8 +266,8 @@ def test_a_default_log_z_is_confirmed_or_refused():
     whole = models.RBM(24, 24, seed=0)
     whole.load_state_dict(values | {"weight": np.kron(np.eye(3), part.weight.numpy())})
     found = whole.log_partition()
-    assert found.stderr < 0.03 and found.check.method == "reverse_ais"
-    assert (found, found.check) == pytest.approx([3 * oracle.joint(part)[2]] * 2, abs=0.15)
+    assert found.stderr < 0.05 and [run.method for run in found.runs] == ["ais", "reverse_ais"]
+    assert found.runs == pytest.approx([3 * oracle.joint(part)[2]] * 2, abs=0.15)
     whole.weight.edit()[...] *= 10
     with pytest.raises(RuntimeError, match=r"\(ais, .*\(reverse_ais, "):
         whole.log_partition(steps=2, base="independent")
