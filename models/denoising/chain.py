@@ -233,8 +233,8 @@ class DenoisingChain(Model):
         """`n` independent rows, from chains that start in the training data's clusters.
 
         A chain crosses between modes at rates that training hardly constrains, so its own shares
-        of them are unreliable. Each row is therefore the last of its chain's `steps` states that
-        is nearest to the cluster where it began, which keeps the data's shares.
+        of them are unreliable. So a row is a random one of its chain's states, after a burn-in of
+        10 `steps`, that lie nearest to the cluster where it began; if there is none, the last.
         """
         check_counts(n=n, steps=steps)
         _check_size(n, self.n_visible)
@@ -242,12 +242,13 @@ class DenoisingChain(Model):
 
         def draw(unknown: Array) -> Array:
             start = self._from_clusters(unknown)[0]
-            home, walk = cluster_of(start), islice(self._walk(start), steps)
-            first = next(walk)
-            kept = first.mean if means else first.sample
-            for step in walk:
-                at_home = (cluster_of(step.sample) == home)[:, None]
-                kept = np.where(at_home, step.mean if means else step.sample, kept)
+            home, kept, visits = cluster_of(start), start, np.zeros_like(start[:, 0])
+            for step in islice(self._walk(start), min(steps, 10) - 1, steps):
+                at_home = cluster_of(step.sample) == home
+                visits = visits + at_home
+                # Reservoir sampling: visit n replaces the choice one time in n.
+                chosen = (at_home & (self.rng.uniform_like(visits) * visits < 1)) | (visits == 0)
+                kept = np.where(chosen[:, None], step.mean if means else step.sample, kept)
             return kept
 
         unknown = mg.full((n, self.n_visible), np.nan, self.dtype, self.device)
