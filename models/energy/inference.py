@@ -115,42 +115,36 @@ class EnergyInference(Model):
             )
         check_counts(n_chains=n_chains)
 
-        def annealing_path(steps: Schedule, earlier: Estimate | None) -> Gibbs | modes.MixturePath:
+        # Weights vary without bound unless annealing starts from the wider distribution. So the
+        # forward run's mixture takes in the scouts, for a mode that no hop has reached, and the
+        # reverse run's does not. Each has a search of its own, to find what the other may lack.
+        n_fitted = 2 * modes.N_SCOUTS
+
+        def forwards(steps: Schedule, n: int, earlier: Estimate | None) -> Estimate:
             if base == "independent":
-                return path
-            # The scouts keep an eighth of the weight, for a mode that no hop has reached.
-            scouts, spread = self._explore(2 * modes.N_SCOUTS, steps, None)
-            weighed = spread if earlier is None else self._explore(len(spread), steps, earlier)[1]
-            return modes.MixturePath(path, np.concatenate([scouts, *[spread, weighed] * 4]))
+                return partition.ais(path, n, steps, progress)
+            scouts, spread = self._explore(n_fitted, steps, None)
+            weighed = spread if earlier is None else self._explore(n_fitted, steps, earlier)[1]
+            mixture = modes.MixturePath(path, np.concatenate([scouts, *[spread, weighed] * 4]))
+            return partition.ais(mixture, n, steps, progress)
 
-        def backwards(
-            along: Gibbs | modes.MixturePath, steps: Schedule, n: int, earlier: Estimate | None
-        ) -> Estimate:
-            if start is None:  # by a search of their own, which may find a mode that `along` lacks
-                x = self._explore(n, steps, earlier)[1]
-            else:
-                x = self._chain_states(self._start(start)[:n])
-            x = along.with_components(x) if isinstance(along, modes.MixturePath) else x
-            return partition.reverse_ais(along, x, steps, progress)
-
-        def both_ways(
-            steps: Schedule, n: int, earlier: Estimate | None
-        ) -> tuple[Estimate, Estimate]:
-            along = annealing_path(steps, earlier)
-            return partition.ais(along, n, steps, progress), backwards(along, steps, n, earlier)
+        def backwards(steps: Schedule, n: int, earlier: Estimate | None) -> Estimate:
+            samples = self._explore(n_fitted + n, steps, earlier)[1]
+            x = samples[n_fitted:] if start is None else self._chain_states(self._start(start)[:n])
+            if base == "independent":
+                return partition.reverse_ais(path, x, steps, progress)
+            mixture = modes.MixturePath(path, samples[:n_fitted])
+            return partition.reverse_ais(mixture, mixture.with_components(x), steps, progress)
 
         with self._inference():
             if method == "exact" or (method == "auto" and n_units <= partition.CHEAP_UNITS):
                 return Estimate(float(self._log_sum(log_density, int(n_units))))
             if method == "auto":
                 rising = [(length, n_chains * more) for length, more in partition.RISING_EFFORTS]
-                return partition.confirmed(
-                    both_ways, rising if steps is None else [(steps, n_chains)]
-                )
-            steps = partition.PUBLISHED_STEPS if steps is None else steps
-            if method == "ais":
-                return partition.ais(annealing_path(steps, None), n_chains, steps, progress)
-            return backwards(annealing_path(steps, None), steps, n_chains, None)
+                efforts = rising if steps is None else [(steps, n_chains)]
+                return partition.confirmed(forwards, backwards, efforts)
+            run = forwards if method == "ais" else backwards
+            return run(partition.PUBLISHED_STEPS if steps is None else steps, n_chains, None)
 
     def _log_sum(self, log_density: Callable[[Array], Array], n_units: int) -> Array:
         """The terms have the model's precision, as a row's energy has, and the sum has float64."""

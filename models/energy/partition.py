@@ -200,19 +200,19 @@ def reverse_ais(
     return Estimate.from_chains(float(path.log_base_partition()) - weights, "reverse_ais")
 
 
-def confirmed(
-    both_ways: Callable[[Schedule, int, Estimate | None], tuple[Estimate, Estimate]],
-    efforts: Sequence[tuple[Schedule, int]],
-) -> Estimate:
+Run: TypeAlias = Callable[[Schedule, int, Estimate | None], Estimate]
+
+
+def confirmed(forwards: Run, backwards: Run, efforts: Sequence[tuple[Schedule, int]]) -> Estimate:
     """log Z from the first of the `efforts`, steps and chains, at which it can be trusted.
 
-    `both_ways(steps, n_chains, earlier)` runs AIS and reverse AIS, and may learn from the `earlier`
-    AIS run. Each must have 20 effective chains, and they must agree to half a nat. They err in
-    opposite directions, so the result is halfway between them.
+    `forwards(steps, n_chains, earlier)` runs AIS, and may learn from the `earlier` AIS run, and
+    `backwards` likewise runs reverse AIS. Each must have 20 effective chains, and they must agree
+    to half a nat. They err in opposite directions, so the result is halfway between them.
     """
     forward = None
     for steps, n_chains in efforts:
-        forward, reverse = both_ways(steps, n_chains, forward)
+        forward, reverse = forwards(steps, n_chains, forward), backwards(steps, n_chains, forward)
         gap = abs(forward - reverse)
         if min(forward.ess, reverse.ess) >= _LEAST_EFFECTIVE and gap <= _LARGEST_GAP:
             middle = Estimate((forward + reverse) / 2)

@@ -67,8 +67,8 @@ def test_ais_is_unbiased_for_z_and_its_reverse_for_1_over_z(model):
 def test_ais_that_moves_before_it_weighs_is_rejected(monkeypatch):
     real = partition.annealed
 
-    def hasty(path, x, betas, label):
-        return real(path, path.transition(x, betas[1]), betas, label)
+    def hasty(path, x, betas, *options):
+        return real(path, path.transition(x, betas[1]), betas, *options)
 
     monkeypatch.setattr(partition, "annealed", hasty)
     assert z_scores(tiny("rbm", [3, 3]), [0, 0.5, 1]).min() > 5

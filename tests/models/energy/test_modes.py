@@ -238,16 +238,22 @@ def estimates(forward, reverse, spread=0.0):
     return tuple(Estimate.from_chains(chains + value, method) for value, method in pairs)
 
 
+def confirmed(both_ways, efforts):
+    """`both_ways(steps)` gives the pair of estimates."""
+    runs = [lambda *args, way=way: both_ways(*args)[way] for way in (0, 1)]
+    return partition.confirmed(*runs, efforts)
+
+
 def test_the_first_schedule_at_which_both_ways_agree_is_taken():
     runs = {10: estimates(5, 6), 20: estimates(5.5, 5.7), 30: None}
-    found = partition.confirmed(lambda steps, *_: runs[steps], [(steps, 100) for steps in runs])
+    found = confirmed(lambda steps, *_: runs[steps], [(steps, 100) for steps in runs])
     assert (found, *found.runs, found.stderr) == pytest.approx((5.6, 5.5, 5.7, 0.1))
 
 
 @pytest.mark.parametrize("gap", [0.6, -0.6])
 def test_estimates_that_disagree_are_an_error_with_both_figures(gap):
     with pytest.raises(RuntimeError, match=rf"20 steps .* 5\.000 .* {5 + gap:.3f} .* log_z="):
-        partition.confirmed(lambda *_: estimates(5, 5 + gap), [(10, 100), (20, 100)])
+        confirmed(lambda *_: estimates(5, 5 + gap), [(10, 100), (20, 100)])
 
 
 @pytest.mark.parametrize("uneven", [0, 1])
@@ -256,7 +262,7 @@ def test_estimates_that_agree_on_few_effective_chains_are_an_error(uneven):
     pair = list(estimates(few, few))
     pair[uneven] = few
     with pytest.raises(RuntimeError, match="5 effective chains of 100"):
-        partition.confirmed(lambda *_: pair, [(10, 100)])
+        confirmed(lambda *_: pair, [(10, 100)])
 
 
 def test_a_default_log_z_is_confirmed_or_refused():
