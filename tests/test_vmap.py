@@ -47,7 +47,7 @@ def same(found, expected):
 
 @pytest.fixture
 def no_loop(monkeypatch):
-    def refuse(self, function, *args):
+    def refuse(self, function, *args, **kwargs):
         raise AssertionError(f"{function} has no batching rule")
 
     monkeypatch.setattr(Batch, "loop", refuse)
@@ -104,7 +104,7 @@ def test_an_empty_batch():
         (lambda: mg.vmap(lambda x: operator.iadd(W[0].copy(), x))(X), TypeError, "all rows share"),
         (lambda: mg.vmap(lambda x: np.copyto(np.zeros(4), x))(X), TypeError, "all rows share"),
         (lambda: mg.vmap(lambda x: np.sum(x, out=np.zeros(())))(X), TypeError, "all rows share"),
-        (lambda: mg.vmap(lambda x: np.rot90(x[None]).fill(0))(X.copy()), ValueError, "read-only"),
+        (lambda: mg.vmap(lambda x: np.diag(x[None]).fill(0))(X), ValueError, "read-only"),
         (lambda: mg.vmap(nn.BatchNorm1d(2))(X.reshape(3, 2, 2)), TypeError, r"\.eval\(\)"),
     ],
 )

@@ -7,16 +7,21 @@ the rows, with the axes moved along by one. A function that has no rule is calle
 import functools
 import itertools
 import math
+import operator
 from typing import Any, NoReturn, Self, TypeGuard, cast
 
 import numpy as np
 
-from minigrad.arrays import devices, kinds
+from minigrad.arrays import aliasing, devices, kinds
 from minigrad.arrays.types import Arguments, Array, Function, Index, Keywords, Raw
 
 # rule(batch, function, *args, **kwargs) gives the result, or NotImplemented to ask for the loop.
 RULES: dict[Function, Function] = {}
 _NUMBERS = frozenset({float, int, np.float64, np.float32})
+# Where the result of one of these has no axes, it is a 0-d array and not a scalar.
+_GIVE_ARRAYS = aliasing.KEEP_SCALARS | {np.copy, np.where, np.broadcast_to, np.broadcast_arrays}
+_GIVE_ARRAYS |= {np.empty_like, np.zeros_like, np.ones_like, np.full_like, np.tensordot, np.roll}
+_GIVE_ARRAYS |= {np.tile, np.expand_dims, devices.move, devices.as_strided}
 _levels = itertools.count(1)
 
 
@@ -73,17 +78,27 @@ class Batch:
             )
         return self.rows(target)
 
-    def loop(self, function: Function, args: Arguments, kwargs: Keywords) -> Any:
-        """Call `function` on each row in turn, and stack the results."""
-        if kwargs.get("out") is not None:
-            self.writable(kwargs["out"])
+    def loop(
+        self, function: Function, args: Arguments, kwargs: Keywords, is_users: bool = False
+    ) -> Any:
+        """Call `function` on each row in turn, and stack the results.
+
+        A user's function is not handed to the tracers among the rows, as one of NumPy's is.
+        """
+        run = function if is_users else functools.partial(call, function)
+        out = kwargs.get("out")
+        for target in out if isinstance(out, tuple) else [out]:
+            if target is not None:
+                self.writable(target)
         results = []
         for i in range(max(self.size, 1)):  # even an empty batch needs the result's shape
             row_args, row_kwargs = self._row((args, kwargs), i)
-            results.append(self._row(call(function, *row_args, **row_kwargs), i))
+            results.append(self._row(run(*row_args, **row_kwargs), i))
             if results[0] is None:  # such a function works in place
                 self.writable(args[0])
-        return self._stacked(results, function, args)
+        if self.holds(out):
+            return out
+        return self._stacked(results, function, [args, *kwargs.values()])
 
     def _row(self, x: Any, i: int) -> Any:
         if self.holds(x):
@@ -108,20 +123,33 @@ class Batch:
                 f"inside vmap, {getattr(function, '__name__', function)} gave results of different "
                 "shapes for different rows: keep the shape fixed, as np.where(mask, x, 0) does"
             )
-        rows = np.stack(results)[: self.size]
-        viewed = [kinds.memory_of(x._array) for x in kinds.wrappers(args)]
-        if isinstance(rows, np.ndarray) and any(kinds.memory_of(first) is v for v in viewed):
-            rows.flags.writeable = False  # a write would have to reach the original, and cannot
-        return self.hide(rows)
+        stacked = self.hide(np.stack(results)[: self.size])
+        stacked.is_array = devices.is_array(first) and not getattr(first, "_is_scalar", False)
+        for x in kinds.wrappers(args):
+            if self.holds(x) and kinds.memory_of(first) is kinds.memory_of(x._array):
+                return self._as_view(stacked, results, x)
+        return stacked
+
+    def _as_view(self, stacked: "Batched", views: list[Array], base: "Batched") -> Any:
+        """`stacked`, kept equal to the `views` that it was made of, one into each row of `base`."""
+
+        def write(values: Array) -> None:
+            for view, row in zip(views, self.rows(values).copy(), strict=True):
+                view[...] = row
+            aliasing.after_write(base)
+
+        return aliasing.as_view(stacked, views[0], base, lambda: self.hide(np.stack(views)), write)
 
 
-class Batched(kinds.StandIn):
+class Batched(aliasing.Tracer):
     """One row of `_array`, for every row. Its shape is `_array.shape[1:]`."""
 
-    __slots__ = ("__weakref__", "_array", "batch", "level")
+    __slots__ = ("__weakref__", "_array", "batch", "is_array", "level")
 
     def __init__(self, rows: Array, batch: Batch):
         self._array, self.batch, self.level = rows, batch, batch.level
+        self.copied_view = None
+        self.is_array = False  # whether it is an array even if it has no axes
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -143,7 +171,7 @@ class Batched(kinds.StandIn):
 
     @property
     def _is_scalar(self) -> bool:
-        return self._array.ndim == 1
+        return not (self.is_array or self.shape)
 
     def _apply(self, function: Function, args: Arguments, kwargs: Keywords) -> Any:
         # A short cut for what most calls are: plain arithmetic, with no axis to add.
@@ -159,7 +187,7 @@ class Batched(kinds.StandIn):
         return super()._apply(function, args, kwargs)
 
     def __getitem__(self, index: Index) -> Self:
-        return self if index is ... else super().__getitem__(index)
+        return self if index is ... and not self._is_scalar else super().__getitem__(index)
 
     def apply(self, function: Function, args: Arguments, kwargs: Keywords) -> Any:
         rule, ufunc = RULES.get(function), getattr(function, "__self__", None)
@@ -168,7 +196,13 @@ class Batched(kinds.StandIn):
         elif rule is None and isinstance(ufunc, np.ufunc):  # such as np.add.at
             rule = RULES.get(getattr(np.ufunc, function.__name__))
         result = NotImplemented if rule is None else rule(self.batch, function, *args, **kwargs)
-        return self.batch.loop(function, args, kwargs) if result is NotImplemented else result
+        if result is NotImplemented:
+            return self.batch.loop(function, args, kwargs)
+        for part in result if type(result) is tuple else (result,):
+            is_0d = type(part) is Batched and part._array.ndim == 1
+            if is_0d and not any(part is x for x in (*args, *kwargs.values())):
+                part.is_array = _gives_arrays(function, args)
+        return result
 
     def surely(self) -> bool:
         return devices.surely(self._array.all())
@@ -192,10 +226,16 @@ class Batched(kinds.StandIn):
             "plain array, and return what you want to see. Or loop over the rows"
         )
 
-    __array__ = __bool__ = __float__ = __int__ = __index__ = item = tolist = _read
+    __array__ = __bool__ = __float__ = __int__ = __index__ = __reduce__ = item = tolist = _read
 
     def __repr__(self) -> str:
         return f"Batched({self.batch.size} rows of shape {self.shape}, {self.dtype})"
+
+
+def _gives_arrays(function: Function, args: Arguments) -> bool:
+    if function is operator.getitem:
+        return any(part is ... for part in (args[1] if isinstance(args[1], tuple) else args[1:]))
+    return function in _GIVE_ARRAYS
 
 
 def call(function: Function, *args: object, **kwargs: object) -> Any:
@@ -216,20 +256,24 @@ def as_for_one_row(function: Function) -> Function:
     """
 
     @functools.wraps(function, updated=())
-    def attempt(*args: object, **kwargs: object) -> Any:
-        given = list(kinds.wrappers([args, *kwargs.values()]))
-        arrays = [x if isinstance(x, Batched) else x._array for x in given]
-        finished = {batch for x in arrays for batch in batches_of(x) if not batch.running}
-        try:
-            for batch in finished:
-                batch.running = True
-            return function(*args, **kwargs)
-        except BatchedValueError:
-            if not isinstance(first := kinds.outermost(given), Batched):
-                raise
-            return first.batch.loop(attempt, args, kwargs)
-        finally:
-            for batch in finished:
-                batch.running = False
+    def for_one_row(*args: object, **kwargs: object) -> Any:
+        return _call_or_loop(function, *args, **kwargs)
 
-    return attempt
+    return for_one_row
+
+
+def _call_or_loop(function: Function, /, *args: object, **kwargs: object) -> Any:
+    given = list(kinds.wrappers([args, *kwargs.values()]))
+    arrays = [x if isinstance(x, Batched) else x._array for x in given]
+    finished = {batch for x in arrays for batch in batches_of(x) if not batch.running}
+    try:
+        for batch in finished:
+            batch.running = True
+        return function(*args, **kwargs)
+    except BatchedValueError:
+        if not isinstance(first := kinds.outermost(given), Batched):
+            raise
+        return first.batch.loop(as_for_one_row(function), args, kwargs, is_users=True)
+    finally:
+        for batch in finished:
+            batch.running = False

@@ -145,7 +145,7 @@ def _full(
 @on_rows(np.all, np.any, np.count_nonzero, np.median, np.flip)
 @on_rows(np.nansum, np.nanprod, np.nanmean, np.nanvar, np.nanstd, np.nanmax, np.nanmin)
 def _over_axes(function: Function, rows: Raw, axis: Axes = None, *args: Any, **kwargs: Any) -> Any:
-    if rows.ndim == 1 and axis is not None:  # NumPy lets a scalar have an axis 0
+    if rows.ndim == 1 and (axis is not None or function is np.flip):  # NumPy's special cases
         return NotImplemented
     return function(rows, _moved(axis, rows), *args, **kwargs)
 
@@ -211,7 +211,8 @@ def _ravel(function: Function, rows: Raw, order: str = "C") -> Any:
     if order != "C":
         return NotImplemented
     flat = rows.reshape(len(rows), math.prod(rows.shape[1:]))
-    return flat if flat.strides[1] == flat.dtype.itemsize else flat.copy()  # as NumPy decides
+    is_contiguous = flat.shape[1] == 1 or flat.strides[1] == flat.dtype.itemsize
+    return flat if is_contiguous else flat.copy()  # as NumPy decides
 
 
 @on_rows(np.transpose)
@@ -365,6 +366,7 @@ class Product(Batched):
 
     def __init__(self, a: Array, b: Array, batch: Batch):
         self.a, self.b, self.batch, self.level = a.copy(), b.copy(), batch, batch.level
+        self.copied_view, self.is_array = None, True
 
     def __getattr__(self, name: str) -> Array:
         if name != "_array":

@@ -13,6 +13,7 @@ from minigrad.arrays.types import Array, Index
 
 Plain: TypeAlias = tuple[Any, ...]  # an index that holds no tensor and no list
 _BASIC = (int, slice, np.integer, type(None), type(Ellipsis))
+_USUAL = frozenset(_BASIC)  # an exact type is quicker to test
 
 
 def plain(index: Index, copy: Callable[[Array], Array]) -> Plain:
@@ -22,16 +23,21 @@ def plain(index: Index, copy: Callable[[Array], Array]) -> Plain:
         if isinstance(item, list | tuple | range):
             array = np.array(item)
             return array if array.size else array.astype(np.intp)
-        return copy(item._array if isinstance(item, Readable) else item)
+        if not isinstance(item, Readable):
+            return copy(item)
+        is_integer = item._is_scalar and item.dtype.kind in "iu"  # which picks a view
+        return copy(item._array[()] if is_integer else item._array)
 
     items = index if isinstance(index, tuple) else (index,)
     return tuple([item if isinstance(item, _BASIC) else part(item) for item in items])
 
 
 def is_basic(where: Plain) -> bool:
-    """Whether an index has no array in it, nor a bool, which acts as one."""
+    """Whether an index has no array or tracer in it, nor a bool, which acts as an array."""
     for part in where:
-        if not isinstance(part, _BASIC) or part is True or part is False:
+        if type(part) not in _USUAL and (
+            not isinstance(part, _BASIC) or isinstance(part, bool | kinds.StandIn)
+        ):
             return False
     return True
 
@@ -63,7 +69,7 @@ def check(a: Array, where: Plain) -> None:
         if is_mask(part):
             if width and part.shape != (axes := a.shape[axis : axis + width]):
                 raise IndexError(f"boolean index did not match: shape {part.shape} for {axes}")
-        elif isinstance(part, int | np.integer):
+        elif isinstance(part, int | np.integer) and not isinstance(part, kinds.StandIn):
             _axis_bounds(a, axis).check(operator.index(part))
         elif _is_integer_array(part) and not (is_empty and part.ndim):
             check_along(a, part, axis)

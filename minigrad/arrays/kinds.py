@@ -10,12 +10,15 @@ import math
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
 
 import numpy as np
 
 from minigrad.arrays.methods import ArrayMethods
 from minigrad.arrays.types import Arguments, Array, Function, Keywords
+
+if TYPE_CHECKING:
+    from minigrad.arrays.aliasing import CopiedView
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -25,8 +28,13 @@ Sampler = Callable[[tuple[int, ...]], Array]  # from a shape to noise of that sh
 class StandIn(ArrayMethods):
     """Base class of the stand-ins. One of a higher `level` wraps those of lower levels."""
 
-    __slots__ = ()
+    __slots__ = ("copied_view",)
     level: int
+    copied_view: "CopiedView | None"  # set if it acts as a view of memory that it does not share
+
+    def dispatch(self, function: Function, args: Arguments, kwargs: Keywords) -> Any:
+        """`apply`, with NumPy's rules for shared memory: see `aliasing.py`."""
+        raise NotImplementedError
 
     def apply(self, function: Function, args: Arguments, kwargs: Keywords) -> Any:
         """`function(*args, **kwargs)`, where no argument has a higher level than `self`."""
@@ -39,7 +47,7 @@ class StandIn(ArrayMethods):
     def _apply(self, function: Function, args: Arguments, kwargs: Keywords) -> Any:
         first = outermost([self, args, *kwargs.values()])
         if isinstance(first, StandIn):
-            return first.apply(function, args, kwargs)
+            return first.dispatch(function, args, kwargs)
         return first._apply(function, args, kwargs)  # a tensor
 
 
@@ -75,7 +83,9 @@ def concrete(array: Array) -> Any:
 
 def memory_of(array: Array) -> Array:
     """The array that owns the memory: the same object for an array and all its views."""
-    owner = concrete(array)
+    owner: Any = array
+    while isinstance(owner, StandIn):
+        owner = owner.copied_view.base if owner.copied_view else owner._array
     while (base := getattr(owner, "base", None)) is not None and hasattr(base, "base"):
         owner = base
     return owner  # type: ignore[no-any-return]

@@ -132,7 +132,7 @@ class ArrayMethods:
         return self.ravel(order).copy()
 
     def copy(self, order: str = "C") -> Self:
-        return self._copy(order)
+        return self._copy(order)[()] if self._is_scalar else self._copy(order)
 
     def astype(self, dtype: DTypeLike, copy: bool = True) -> Self:
         return self if not copy and dtype == self.dtype else self._astype(dtype)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from minigrad.arrays import devices
+from minigrad.arrays import devices, kinds
 from minigrad.arrays.types import Arguments, Keywords
 from minigrad.core import Node, Primitive, Tensor, is_recording, raw, recording
 from minigrad.core.tensor import clock
@@ -35,7 +35,7 @@ def prepare(
 def checked_result(op: Primitive, result: Tensor) -> Tensor:
     """An op's result, once it is known to be one array. NumPy gives a scalar for a 0-d one."""
     out, node = raw(result), result.node
-    if isinstance(out, np.generic):
+    if isinstance(out, np.generic) or (isinstance(out, kinds.StandIn) and out._is_scalar):
         out = out[...]
     elif isinstance(out, float | int):
         out = np.asarray(out)

@@ -81,7 +81,7 @@ def duplicate(x: Tensor) -> Tensor:
     """The copy of a result stays in the graph. That of a leaf is a leaf, as in a cloned module."""
     if not x.is_leaf:
         return x.copy()
-    twin = Tensor.__new__(_public_class(x))
+    twin = Tensor.__new__(Scalar if x._is_scalar else _public_class(x))
     Tensor.__init__(twin, raw(x).copy())
     twin.requires_grad, twin._severed_at = x.requires_grad, x._severed_at
     return twin

@@ -5,19 +5,40 @@ from the base to it, and takes them again when the base has changed.
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 from minigrad.arrays import Array
 from minigrad.arrays.kinds import memory_of
 from minigrad.arrays.types import Arguments, Function
 from minigrad.core import Node, Primitive, Tensor, is_recording, recording
 
+Result = TypeVar("Result", bound=Array)
+
 
 class Scalar(Tensor):
-    """A 0-d result, such as a sum. As with a NumPy scalar, `+=` makes a new one."""
+    """A 0-d result, such as a sum. Like a NumPy scalar it has no views, and `+=` replaces it."""
 
     __slots__ = ()
     _is_scalar = True
+
+
+def scalar_if_0d(result: Result) -> Result:
+    """For an op whose last step gives a 0-d array where NumPy gives a scalar, as in `a @ b`."""
+    if result.ndim:
+        return result
+    scalar: Any = _recast(result, Scalar) if isinstance(result, Tensor) else result[()]
+    return cast(Result, scalar)
+
+
+def array_if_0d(result: Result) -> Result:
+    """For an op such as `np.copy`, whose result is never a scalar."""
+    return _recast(result, Tensor) if type(result) is Scalar else result
+
+
+def _recast(x: Any, kind: type[Tensor]) -> Any:
+    twin = kind(x._array, x.node)
+    twin._severed_at = x._severed_at
+    return twin
 
 
 class Step(NamedTuple):
@@ -75,11 +96,6 @@ class View(Tensor):
     def node(self, node: Node | None) -> None:
         self._current().node, self.base = node, None
 
-    @property
-    def _is_scalar(self) -> bool:
-        """`x[0, ...]` is a 0-d array. Other 0-d views end a composite op, such as `a @ b`."""
-        return not self.ndim and not self.step.op.selects
-
 
 class ViewOp(Primitive):
     """An op whose result may share memory with its first argument. Its rule reads no value."""
@@ -93,7 +109,12 @@ class ViewOp(Primitive):
         return op
 
     def __call__(self, *args: Any, **kwargs: object) -> Any:
-        source, result = args[0], super().__call__(*args)
+        source = args[0]
+        if type(source) is Scalar:  # NumPy first makes a new array of it
+            source = _recast(source, Tensor)
+            source._array = source._array.copy()
+            args = source, *args[1:]
+        result = super().__call__(*args)
         if isinstance(source, Tensor) and memory_of(result._array) is memory_of(source._array):
             return View(result, source, self, args[1:])
         return result

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from minigrad.arrays import Array, Index, devices, indices, kinds
+from minigrad.arrays import Array, Index, aliasing, devices, indices, kinds
 from minigrad.arrays.types import Arguments, Function, Keywords
 from minigrad.core import Patch, Primitive, Tensor, implements, is_tracked, raw
 from minigrad.guards import leaks, memory
@@ -79,8 +79,10 @@ def write(op: _Write, x: Array, where: indices.Plain, value: Any) -> None:
         _check_followable(x, base)
         _tracked_write(op, x, base, where, value)
         return
-    _make_room(base, raw(value), where)
-    op.forward(x.edit(), raw(value), where)
+    _make_room(base, raw(value), where, x._array)
+    op.forward(array := x.edit(), raw(value), where)
+    if not isinstance(array, kinds.StandIn):  # a tracer passes its own writes on
+        aliasing.after_write(array)
     leaks.pass_on_severance([value], base)
 
 
@@ -135,7 +137,7 @@ def _make_room(base: Tensor, *incoming: object) -> None:
 
 
 def _tracked_write(op: _Write, x: Tensor, base: Tensor, where: indices.Plain, value: Any) -> None:
-    _make_room(base, raw(value), where)
+    _make_room(base, raw(value), where, x._array)
     alert = memory.unsteady(base._array)
     if alert is None or alert.owner is None or alert.owner() is not base:
         _move(base, np.copy(base._array))

@@ -14,6 +14,7 @@ from minigrad.arrays.types import Arguments, Function, Keywords
 from minigrad.core import Tensor, implements, primitive, raw, recording
 from minigrad.core.backward import between
 from minigrad.guards.unsupported import unsupported
+from minigrad.guards.views import array_if_0d, scalar_if_0d
 from minigrad.ops.indexing import replace
 from minigrad.ops.operands import arrays, operands
 
@@ -37,7 +38,8 @@ def where(condition: ArrayLike, *branches: ArrayLike) -> Array | tuple[Array, ..
     condition, a, b = operands(condition, *branches)
     if not devices.is_array(raw(condition)):  # CuPy takes no plain bool here
         condition = module_of(a if isinstance(a, Tensor) else b).asarray(condition)
-    return chosen(condition.detach() if isinstance(condition, Tensor) else condition, a, b)
+    condition = condition.detach() if isinstance(condition, Tensor) else condition
+    return array_if_0d(chosen(condition, a, b))
 
 
 @implements(np.select)
@@ -110,7 +112,7 @@ def clip(
         return +a
     if low is not None:
         a = np.where((a < low) | (low != low), low, a)  # a bound that is NaN spoils the result
-    return a if high is None else np.where((a > high) | (high != high), high, a)
+    return scalar_if_0d(a if high is None else np.where((a > high) | (high != high), high, a))
 
 
 @implements(np.nan_to_num)

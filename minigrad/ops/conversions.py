@@ -7,6 +7,7 @@ from numpy.typing import DTypeLike
 
 from minigrad.arrays import Array, devices
 from minigrad.core import Tensor, implements, primitive, raw
+from minigrad.guards.views import array_if_0d
 
 
 @primitive(elementwise=True)
@@ -22,7 +23,8 @@ def astype(x: Tensor, dtype: DTypeLike, copy: bool = True) -> Tensor:
     """Rounding to integers or booleans is piecewise constant, so that result is not tracked."""
     if not copy and x.dtype == dtype:
         return x
-    return convert(Tensor(raw(x)) if np.dtype(dtype).kind in "biu" else x, dtype)
+    result = convert(Tensor(raw(x)) if np.dtype(dtype).kind in "biu" else x, dtype)
+    return result if x._is_scalar else array_if_0d(result)
 
 
 @primitive(elementwise=True)
@@ -31,7 +33,7 @@ def identity(a: Array, order: Literal["C", "F", "A", "K"]) -> Array:
 
 
 identity.vjp(lambda g, out, a, order: g)
-implements(np.copy)(lambda a, order="K": identity(a, order))
+implements(np.copy)(lambda a, order="K": array_if_0d(identity(a, order)))
 implements(np.real)(lambda val: val)
 
 

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from minigrad.arrays import Array, Axes, devices
 from minigrad.arrays.devices import module_of
 from minigrad.core import implements, raw
+from minigrad.guards.views import scalar_if_0d
 from minigrad.ops.indexing import gather
 from minigrad.ops.linalg import least_squares
 from minigrad.ops.operands import along, arrays
@@ -99,7 +100,7 @@ def interp(
     value = np.where((x == x0) | ((f0 == f1) & (x == x)), f0, value)
     line = with_value(line, raw(np.where(x == x1, f1, value)))
     line = np.where(x < xp[0], fp[0] if left is None else left, line)
-    return np.where(x > xp[-1], fp[-1] if right is None else right, line)
+    return scalar_if_0d(np.where(x > xp[-1], fp[-1] if right is None else right, line))
 
 
 @implements(np.linspace)

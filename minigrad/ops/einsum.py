@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 
 from minigrad.arrays import Array
 from minigrad.core import implements
+from minigrad.guards.views import scalar_if_0d
 from minigrad.ops.operands import arrays
 from minigrad.ops.shapes import main_diagonal, moveaxis
 
@@ -53,8 +54,10 @@ def einsum(*operands: Any, optimize: object = False, dtype: DTypeLike | None = N
         terms[i] = _contract(terms[i], terms.pop(j), kept, sizes)
     a, labels = _summed_to(terms[0], output)
     a = a.transpose([labels.index(c) for c in output])
-    # One operand gives a view, unless that is a scalar. A new result is in C order.
-    return a if output and (len(values) == 1 or labels == output) else a.copy()
+    if not output:
+        return a[()] if len(values) == 1 else scalar_if_0d(a)
+    # One operand gives a view. A new result is in C order.
+    return a if len(values) == 1 or labels == output else a.copy()
 
 
 def _from_sublists(operands: tuple[Any, ...]) -> list[Any]:

@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from minigrad.arrays.aliasing import with_out_by_keyword
 from minigrad.arrays.types import Function
 from minigrad.core import implements, raw
 from minigrad.guards.arguments import check_one_device
+from minigrad.guards.writes import call_with_out
 from minigrad.ops.operands import operands
 
 _NAMES = """
@@ -28,9 +30,15 @@ _NAMES = """
 
 
 def on_values(function: Function) -> None:
+    is_ufunc = isinstance(function, np.ufunc)  # for which NumPy itself passes `out` by name
+
     @implements(function)
     def plain(*args: object, **kwargs: object) -> object:
-        values = list(map(_raw, operands(*args) if isinstance(function, np.ufunc) else args))
+        if not is_ufunc and len(args) > 1:
+            before, named = with_out_by_keyword(function, args, kwargs)
+            if "out" in named:
+                return call_with_out(function, before, named)
+        values = list(map(_raw, operands(*args) if is_ufunc else args))
         try:
             return function(*values, **{key: _raw(value) for key, value in kwargs.items()})
         except TypeError:

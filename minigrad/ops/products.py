@@ -13,6 +13,7 @@ from minigrad.arrays.kinds import dispatched
 from minigrad.core import Primitive, implements, primitive
 from minigrad.core.primitive import Gradients
 from minigrad.guards.unsupported import unsupported
+from minigrad.guards.views import scalar_if_0d
 from minigrad.ops.operands import arrays
 from minigrad.ops.shapes import moveaxis
 
@@ -54,7 +55,7 @@ def matmul(a: Array, b: Array) -> Array:
     if _is_sparse(a) or _is_sparse(b):
         return _by_sparse(a, b)
     if len(right) == 1:
-        return matmul(a, b.reshape(right[0], 1)).reshape(left[:-1])
+        return scalar_if_0d(matmul(a, b.reshape(right[0], 1)).reshape(left[:-1]))
     if len(right) == 2 and len(left) != 2:  # one large product is faster than many small ones
         rows = a.reshape(math.prod(left[:-1]), left[-1])
         return cast(Array, matrix_product(rows, b).reshape((*left[:-1], right[1])))
@@ -126,7 +127,7 @@ def dot(a: Array, b: Array) -> Array:
 @implements(np.inner)
 def inner(a: ArrayLike, b: ArrayLike) -> Array:
     a, b = arrays(a, b)
-    return a * b if a.ndim == 0 or b.ndim == 0 else tensordot(a, b, (-1, -1))
+    return a * b if a.ndim == 0 or b.ndim == 0 else scalar_if_0d(tensordot(a, b, (-1, -1)))
 
 
 @implements(np.vdot)

@@ -12,6 +12,7 @@ from minigrad.arrays import Array, Axes
 from minigrad.arrays.types import Function
 from minigrad.core import Primitive, implements, primitive
 from minigrad.core.sums import widened
+from minigrad.guards.views import scalar_if_0d
 from minigrad.ops.operands import reduced_axes, with_axes_kept
 from minigrad.ops.slopes import direction
 
@@ -21,7 +22,7 @@ def without_axes(kept: Array, axis: Axes, keepdims: bool) -> Array:
     if keepdims:
         return kept
     axes = reduced_axes(axis, kept.ndim)
-    return kept.reshape([n for i, n in enumerate(kept.shape) if i not in axes])
+    return scalar_if_0d(kept.reshape([n for i, n in enumerate(kept.shape) if i not in axes]))
 
 
 @primitive
@@ -174,7 +175,7 @@ def _skipping_nan(pick: Function, never_picked: float) -> Function:
             return cast(Array, pick(a, axis, keepdims=keepdims))
         missing = np.isnan(a)
         out = pick(np.where(missing, never_picked, a), axis, keepdims=keepdims)
-        return np.where(missing.all(axis=axis, keepdims=keepdims), math.nan, out)
+        return scalar_if_0d(np.where(missing.all(axis=axis, keepdims=keepdims), math.nan, out))
 
     return function
 

@@ -5,6 +5,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from minigrad.arrays import Array, Axes
 from minigrad.core import implements, primitive
+from minigrad.guards.views import scalar_if_0d
 from minigrad.ops.operands import along, arrays, reduced_last, with_axes_kept
 
 
@@ -91,7 +92,7 @@ def prod(
     a: Array, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
 ) -> Array:
     out = product(reduced_last(a if dtype is None else a.astype(dtype), axis)).squeeze(-1)
-    return with_axes_kept(out, a.shape, axis) if keepdims else out
+    return scalar_if_0d(with_axes_kept(out, a.shape, axis) if keepdims else out)
 
 
 @implements(np.diff)

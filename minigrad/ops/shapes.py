@@ -12,7 +12,7 @@ from minigrad.arrays import Array, Axes, Shape, devices
 from minigrad.arrays.types import Function
 from minigrad.core import implements, primitive, raw
 from minigrad.guards.unsupported import unsupported
-from minigrad.guards.views import ViewOp, view_op
+from minigrad.guards.views import Scalar, ViewOp, array_if_0d, view_op
 from minigrad.ops.indexing import IndexPatch, replace
 from minigrad.ops.operands import along, arrays
 
@@ -37,6 +37,8 @@ reshaped.vjp(lambda g, out, a, shape: g.reshape(a.shape))
 @implements(np.reshape)
 def reshape(a: Array, shape: Shape, order: str = "C") -> Array:
     shape = _as_shape(shape)
+    if type(a) is Scalar and not shape:
+        return a
     if order == "F":
         return reshaped(a.T, shape[::-1]).T
     if order != "C":
@@ -87,6 +89,8 @@ transposed.vjp(lambda g, out, a, axes: g.transpose([axes.index(i) for i in range
 
 @implements(np.transpose)
 def transpose(a: Array, axes: Shape | None = None) -> Array:
+    if type(a) is Scalar and not axes:
+        return a
     if axes is None:
         return transposed(a, tuple(reversed(range(a.ndim))))
     return transposed(a, normalize_axis_tuple(axes, a.ndim))
@@ -103,7 +107,7 @@ def swapaxes(a: Array, axis1: int, axis2: int) -> Array:
 @implements(np.moveaxis)
 def moveaxis(a: Array, source: Shape, destination: Shape) -> Array:
     # An array whose axis i has length i shows where each axis ends up.
-    return transposed(a, np.moveaxis(np.empty(range(a.ndim)), source, destination).shape)
+    return transpose(a, np.moveaxis(np.empty(range(a.ndim)), source, destination).shape)
 
 
 @implements(np.rollaxis)
@@ -244,7 +248,7 @@ rolled.vjp(lambda g, out, a, shift, axis: rolled(g, tuple(-n for n in shift), ax
 
 @implements(np.roll)
 def roll(a: Array, shift: Shape, axis: Axes = None) -> Array:
-    return rolled(a, _as_shape(shift), axis)
+    return array_if_0d(rolled(a, _as_shape(shift), axis))
 
 
 @implements(np.tile)

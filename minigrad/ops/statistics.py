@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 from minigrad.arrays import Array, Axes, Shape, devices
 from minigrad.core import implements, is_tracked, raw
 from minigrad.guards.unsupported import unsupported
+from minigrad.guards.views import array_if_0d, scalar_if_0d
 from minigrad.ops.indexing import gather_along_axis
 from minigrad.ops.operands import arrays, operands, reduced_axes, reduced_last
 from minigrad.ops.slopes import with_value
@@ -52,7 +53,7 @@ def quantile(
         below, above = ordered[int(place)], ordered[min(int(place) + 1, len(ordered) - 1)]
         gap, share = above - below, place % 1 or 0
         results.append(below + gap * share if share < 0.5 else above - gap * (1 - share))
-    return np.stack(results).reshape(np.shape(q) + ordered.shape[1:])
+    return scalar_if_0d(np.stack(results).reshape(np.shape(q) + ordered.shape[1:]))
 
 
 @implements(np.percentile)
@@ -66,7 +67,8 @@ def percentile(
 @implements(np.median)
 def median(a: Array, axis: Axes = None, *, keepdims: bool = False) -> Array:
     ordered = _ordered(a, axis, keepdims)
-    return ordered[(len(ordered) - 1) // 2 : len(ordered) // 2 + 1].mean(axis=0)
+    middle = ordered[(len(ordered) - 1) // 2 : len(ordered) // 2 + 1].mean(axis=0)
+    return array_if_0d(middle) if keepdims else middle
 
 
 @implements(np.average)

@@ -43,9 +43,6 @@ _SHAPED_BY_VALUES = _numpy(
     unique_counts unique_inverse unique_values intersect1d union1d setdiff1d setxor1d roots"""
 ) | {np.linalg.lstsq}
 _SHAPED_BY_LATER_ARGUMENTS = _numpy("repeat delete insert tile pad split array_split reshape")
-_WRITERS = {operator.setitem, indices.add_at} | _numpy(
-    "copyto fill_diagonal put putmask place put_along_axis"
-)
 _TAKE_OUT = {assign} | _numpy("sum prod max min amax amin all any concatenate")
 
 
@@ -55,10 +52,6 @@ def is_shaped_by_values(function: Function, args: Arguments, kwargs: Keywords) -
     if function in _SHAPED_BY_LATER_ARGUMENTS:
         return kinds.outermost([*args[1:], *kwargs.values()]) is not None
     return function in _SHAPED_BY_VALUES or (function is np.where and len(args) == 1)
-
-
-def writes_first_argument(function: Function) -> bool:
-    return function in _WRITERS or getattr(function, "__name__", "") == "at"
 
 
 def takes_out(function: Function, options: Keywords) -> bool:
@@ -106,7 +99,7 @@ def _assigned(out: Any, value: object) -> Any:
 def _with_ellipsis(index: Any) -> indices.Plain | None:
     """A basic index in the form that gives a view, even of a single entry."""
     where = index if type(index) is tuple else (index,)
-    if kinds.outermost(where) is not None or not indices.is_basic(where):
+    if not indices.is_basic(where):
         return None
     return where if any(part is ... for part in where) else (*where, ...)
 
@@ -115,6 +108,8 @@ def _setitem(a: Any, index: Any, value: Any) -> Any:
     where = _with_ellipsis(index)
     if where is None or not hasattr(a, "window") or isinstance(value, list | tuple):
         return NotImplemented
+    if a._is_scalar:
+        raise TypeError("a scalar does not support item assignment")
     part = a[where]
     if np.ndim(value) > part.ndim:
         value = value.reshape(value.shape[value.ndim - part.ndim :])

@@ -3,16 +3,17 @@
 import functools
 import operator
 import threading
+from types import FrameType
 from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from minigrad.arrays import Array, devices, kinds
+from minigrad.arrays import Array, aliasing, devices, kinds
 from minigrad.arrays.lines import users_line
 from minigrad.arrays.types import Arguments, Function, Keywords
 from minigrad.guards.memory import frozen
-from minigrad.replay import calls
+from minigrad.replay import calls, code
 from minigrad.replay.numbers import Arithmetic, TracedNumber, required
 from minigrad.replay.program import Block, Call, Unreplayable, Window, assume
 
@@ -30,14 +31,14 @@ def _reading(what: str, function: Function) -> Function:
     return method
 
 
-class Traced(kinds.StandIn):
+class Traced(aliasing.Tracer):
     """A stand-in for `_array`, which lies at `window`. To `isinstance` it looks like NumPy's."""
 
     __slots__ = ("__weakref__", "_array", "_is_scalar", "tape", "window")
     level = 0
 
     def __init__(self, tape: "Tape", array: Array, window: Window, is_scalar: bool = False):
-        self.tape, self._array, self.window = tape, array, window
+        self.tape, self._array, self.window, self.copied_view = tape, array, window, None
         self._is_scalar = is_scalar  # type: ignore[misc]
 
     def plain(self) -> Any:
@@ -58,7 +59,7 @@ class Traced(kinds.StandIn):
         return type(self.plain()) if self.window.block.device == "cpu" else Traced
 
     def view(self, dtype: Any) -> Any:
-        return self.apply(calls.reinterpret, (self, dtype), {})
+        return self.dispatch(calls.reinterpret, (self, dtype), {})
 
     def __getattr__(self, name: str) -> object:
         if name.startswith("__"):  # such as __array_interface__, which would hand out the memory
@@ -79,6 +80,7 @@ class Traced(kinds.StandIn):
     __array__ = _reading("a conversion to a NumPy array", np.asarray)
     item = _reading(".item()", lambda array, *args: array.item(*args))
     tolist = _reading(".tolist()", lambda array: array.tolist())
+    __reduce_ex__ = _reading("pickling", lambda array, protocol: array.__reduce_ex__(protocol))
 
 
 class Tape:
@@ -93,6 +95,7 @@ class Tape:
         self.before_writes: dict[Block, Array] = {}
         self.before_draws: dict[Any, object] = {}
         self.refusal: Exception | None = None  # kept, in case the function catches it
+        self.library_from: FrameType | None = None  # if set, all calls from that frame must be ours
         self._stand_ins: dict[int, Traced] = {}
         self._constants: dict[object, tuple[Window, object]] = {}
 
@@ -119,7 +122,7 @@ class Tape:
 
     def undo(self) -> None:
         """Close the tape, and put the arrays and the random streams back as they were."""
-        self.thread = None
+        self.thread = self.library_from = None
         for block, saved in self.before_writes.items():
             block.storage[...] = saved
         for source, state in self.before_draws.items():
@@ -201,6 +204,8 @@ class Tape:
         """Make a call on the wrapped arrays, and record it."""
         if not self.is_open() or function in calls.ABOUT_SHAPES:
             return function(*_plain(args), **_plain(kwargs))
+        if self.library_from and (name := code.users_function_below(self.library_from)):
+            self.refuse_because(f"it uses {name}: pass jit=True to replay that")
         if function in calls.REWRITES:
             simpler = calls.REWRITES[function](*args, **kwargs)
             if simpler is not NotImplemented:
@@ -211,7 +216,7 @@ class Tape:
         operands: list[Traced] = []
         options = dict(kwargs)
         out = options.pop("out", None)
-        target = args[0] if calls.writes_first_argument(function) else out
+        target = args[0] if aliasing.writes_first_argument(function) else out
         changed = () if target is None else (self._will_write(target),)
         typed = self._with_array_numbers(function, args, out, options.get("dtype"))
         recorded = self._recorded(typed, operands)
@@ -230,15 +235,13 @@ class Tape:
         return out
 
     def call_foreign(self, function: Function, args: Arguments, kwargs: Keywords) -> Any:
-        """Record a function whose own calls cannot be traced as one call, which a replay repeats."""
+        """Record a function that cannot be traced as one call, which a replay repeats."""
         operands: list[Traced] = []
         recorded = self._recorded(list(args), operands)
         options = {key: self._recorded(value, operands) for key, value in kwargs.items()}
         n_calls, result = len(self.calls), self._computed(function, args, kwargs)
         if len(self.calls) > n_calls or kinds.outermost([result]) is not None:
-            self.refuse_because(
-                f"{function.__name__} draws noise, or closes over the step's values"
-            )
+            self.refuse_because(f"{function.__name__} draws noise, or closes over a tracer")
         if isinstance(result, float):
             result, function = np.float64(result), _as_number(function)
         traced = self._with_results(Call(function, recorded, options, ()), result, [])

@@ -39,7 +39,7 @@ def logsumexp(
         terms = np.exp(a - top)
         total = np.where((b == 0) & ~np.isfinite(terms), 0, b * terms).sum(axis, keepdims=True)
         out = without_axes(top + np.log(abs(total) if return_sign else total), axis, keepdims)
-    return (out, np.sign(total).reshape(out.shape)) if return_sign else out
+    return (out, without_axes(np.sign(total), axis, keepdims)) if return_sign else out
 
 
 def softmax(x: ArrayLike, axis: Axes = None) -> Array:
