@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import minigrad as mg
+from minigrad.arrays.batched import RULES
 from tests.ops.table import ROWS
 from tests.ops.test_table import Case, assert_same
 
@@ -50,6 +51,51 @@ def check_many_directions_to_second_order(case):
         return mg.jvp(case, case.xs, v)[1] + curved
 
     assert_same(mg.vmap(f)(stacked(list, directions)), stacked(f, directions), 1e-9)
+
+
+def check_values_on_varied_calls(name):
+    """The simplest call, which Hypothesis tries first, hides most mistakes about axes."""
+
+    @settings(max_examples=12, phases=[Phase.generate], report_multiple_bugs=False)
+    @given(data=st.data())
+    def check(data):
+        case = Case(name, data)
+        xs = [np.stack([x, 0.97 * x, 0.9 * x]) for x in case.xs]
+
+        def values(xs):
+            return [result for result in case(xs) if not isinstance(result, np.dtype)]
+
+        rows = [[x[i, ...] for x in xs] for i in range(3)]
+        assert_same(mg.vmap(values)(xs), stacked(values, rows))
+
+    check()
+
+
+@pytest.mark.parametrize("name", ROWS)
+def test_every_op_with_varied_axes_shapes_and_options(name):
+    check_values_on_varied_calls(name)
+
+
+WRONG_ROLLS = {
+    "counts the batch as an axis": lambda rows, shift, axis: np.roll(rows, shift, axis),
+    "misplaces a negative axis": lambda rows, shift, axis: np.roll(rows, shift, axis + 1),
+    "always takes the last axis": lambda rows, shift, axis: np.roll(rows, shift, -1),
+    "rolls backwards": lambda rows, shift, axis: np.roll(rows, -shift, axis + (axis >= 0)),
+}
+
+
+@pytest.mark.parametrize("mistake", [*WRONG_ROLLS, "flattens the batch too"])
+def test_a_wrong_rule_for_roll_is_caught(mistake, monkeypatch):
+    right = RULES[np.roll]
+
+    def wrong(batch, function, a, shift, axis=None):
+        if (axis is None) == (mistake in WRONG_ROLLS):
+            return right(batch, function, a, shift, axis)
+        return batch.hide(WRONG_ROLLS.get(mistake, np.roll)(batch.rows(a), shift, axis))
+
+    monkeypatch.setitem(RULES, np.roll, wrong)
+    with pytest.raises(AssertionError):
+        check_values_on_varied_calls("roll")
 
 
 @pytest.mark.parametrize("examples", [1, pytest.param(3, marks=pytest.mark.slow)])
