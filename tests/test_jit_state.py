@@ -325,7 +325,9 @@ def test_ctrl_c_in_a_recording_leaves_no_tracer():
         assert np.isfinite(trainer.step(X).item())
         return step.replays == 0
 
-    assert sum(1 for _ in itertools.takewhile(interrupted_at, range(0, 20_000, 97))) in range(30, 200)
+    assert sum(1 for _ in itertools.takewhile(interrupted_at, range(0, 20_000, 97))) in range(
+        30, 200
+    )
 
 
 # -------------------------------------------------------------------------------------- primitives

@@ -4,6 +4,7 @@ import dis
 import functools
 import inspect
 import re
+import sys
 import types
 from typing import Any
 
@@ -31,6 +32,7 @@ _DESCRIPTORS_OF_BUILTINS = (types.MemberDescriptorType, types.GetSetDescriptorTy
 _DEFINED_IN_PYTHON, _CLOSED = 1 << 9, 1 << 8  # flags of a type
 
 
+@functools.cache
 def is_trusted(module: str | None) -> bool:
     return bool(module and _TRUSTED.match(module))
 
@@ -102,10 +104,10 @@ def patched_or_patchable(cls: type) -> list[str]:
     return [
         name
         for name in _methods(cls)
-        if name in ("forward", "loss", "update")
+        if name in ("forward", "loss", "update", "__call__")
         or (
             not is_trusted(getattr(vars(cls).get(name), "__globals__", {}).get("__name__"))
-            and not name.startswith("__")
+            and (name == "__call__" or not name.startswith("__"))
         )
     ]
 
@@ -139,10 +141,21 @@ def dotted_names(code: types.CodeType) -> list[list[Any]]:
     return found + [name for part in inner for name in dotted_names(part)]
 
 
-def attribute_names(code: types.CodeType) -> set[str]:
-    """The names in the code and in its inner functions, those of attributes among them."""
+def mentioned_names(code: types.CodeType) -> set[str]:
+    """The globals, attributes and strings in the code and in its inner functions."""
     inner = [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
-    return set(code.co_names).union(*map(attribute_names, inner))
+    strings = [constant for constant in code.co_consts if isinstance(constant, str)]
+    return {*code.co_names, *strings}.union(*map(mentioned_names, inner))
+
+
+def users_function_below(outer: types.FrameType) -> str | None:
+    """The name of a function of a user's that is running now, and was called from `outer`."""
+    frame: types.FrameType | None = sys._getframe()
+    while frame is not None and frame is not outer:
+        if not is_trusted(frame.f_globals.get("__name__")):
+            return frame.f_code.co_qualname
+        frame = frame.f_back
+    return None
 
 
 def source_of(function: object) -> object:

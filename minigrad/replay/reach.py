@@ -8,6 +8,7 @@ gets a tripwire. If that trips, the next walk goes on into the value, or else gi
 
 import collections
 import contextlib
+import enum
 import functools
 import types
 from collections.abc import Iterable, Sized
@@ -76,7 +77,7 @@ class Reach:
                     where = f" (at {route})" if route else ""
                     self._obstacles[id(value)] = Unreplayable(f"{error}{where}", error.lasting)
         for name, slot in list(self.wired.items()):
-            if id(slot.get()) in self.seen and self.findings.changes[name] < 2:  # by another route
+            if id(slot.get()) in self.seen:  # by another route
                 del self.wired[name]
                 self._sources[id(slot.get())].append(slot)
         for key, obstacle in self._obstacles.items():
@@ -113,12 +114,11 @@ class Reach:
             if name not in findings.varying:
                 self._part(value, route)
             return
-        if name not in findings.read and _can_be_wired(value):
+        # `is`, `type` and `match` trip no wire, so what the code names is never wired by choice.
+        if name not in findings.read and _may_be_unread(slot, value, self._names):
             large = isinstance(value, _CONTAINERS) and len(value) > LARGE
-            if large or findings.changes[name] > 1:
-                self.wired[name] = slot
-                return
-            if not (likely_read or slot.key in self._names or code.is_immutable(value)):
+            restless = findings.changes[name] > 1
+            if large or restless or not (likely_read or code.is_immutable(value)):
                 self.wired[name] = slot
                 self._unnamed[slot.key].append((slot, route))
                 return
@@ -168,6 +168,8 @@ class Reach:
             self._part(getattr(value, "__func__", None), route)
         elif isinstance(value, staticmethod | classmethod):
             self._part(value.__func__, route)
+        elif isinstance(value, functools.cached_property):
+            self._part(value.func, route)
         elif isinstance(value, property):
             self._part((value.fget, value.fset), route)
         elif isinstance(value, type):
@@ -265,6 +267,7 @@ class Reach:
         for name, cell in cells.items():
             if cell == types.CellType():
                 raise Unreplayable(f"its variable {name} has no value yet", lasting=False)
+        self._mention(() if is_trusted else code.mentioned_names(function.__code__))
         chains = [] if is_trusted else code.dotted_names(function.__code__)
         for is_global, name, *attributes in chains:
             slot = Slot("item", function.__globals__, name)
@@ -279,7 +282,6 @@ class Reach:
             if getattr(function, name) or not is_trusted:
                 self._add(Slot("attribute", function, name), f"{route}.{name}")
         if not is_trusted:
-            self._mention(code.attribute_names(function.__code__))
             self.watch.add_container(own := vars(function))
             for name in own:
                 self._add(Slot("item", own, name), f"{route}.{name}", name == "__wrapped__")
@@ -321,6 +323,15 @@ def _takes_anything(slot: Slot) -> bool:
     return not (special or isinstance(slot.holder, functools.partial))
 
 
-def _can_be_wired(value: object) -> bool:
-    """None, numbers and the like are often told apart by `is`, which no tripwire can notice."""
-    return isinstance(value, str | bytes) or not (value is MISSING or code.is_immutable(value))
+def _may_be_unread(slot: Slot, value: object, names: set[str]) -> bool:
+    """Whether a slot has a name that the code does not use, and a value that is no mere token."""
+    if (
+        not isinstance(slot.key, str)
+        or slot.key in names
+        or isinstance(slot.holder, types.CellType)
+    ):
+        return False
+    if slot.kind == "member" and hasattr(type(value), "__get__"):  # any look-up trips its wire
+        return True
+    is_token = isinstance(value, enum.Enum | Saveable) or callable(value) or value is MISSING
+    return isinstance(value, str | bytes) or not (is_token or code.is_immutable(value))

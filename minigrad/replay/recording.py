@@ -105,6 +105,8 @@ class Recording:
             with _no_other_noise(self.reach.generators):
                 outputs = self._trace(tape, alarm, n_args)
         except (Exception, Tripped) as error:
+            if isinstance(error, TypeError) and "Tripwire" in str(error):  # C code has refused one
+                alarm.touched += itertools.compress(self.values, self.is_wired)
             if self.culprit is not None or alarm.touched:
                 tape.forget()
             if self.culprit is not None:
@@ -150,13 +152,14 @@ class Recording:
             return built(next(forms), leaves) if varies else _with_stand_ins(value, tape)
 
         placed = list(map(stand_in, self.slots, self.values, self.varies, self.is_wired))
-        swapped = [at for at, new in enumerate(placed) if new is not self.values[at]]
-        for at in swapped:
-            self.slots[at].put(placed[at])
+        for slot, old, new in zip(self.slots, self.values, placed, strict=True):
+            if new is not old:
+                slot.put(new)
         args = [named.pop(position) for position in range(n_args)]
         given = self._inputs(args, named, placed)[0]
-        call_users = functools.partial(self._call_users, tape, [(at, placed[at]) for at in swapped])
+        call_users = functools.partial(self._call_users, tape, placed)
         alarm.armed = threading.get_ident()
+        tape.library_from = sys._getframe() if self.reach.library_only else None
         with kinds.drawing_through(tape.draw), kinds.recorded_by(tape.refuse_because, call_users):
             result = self.f(*args, **named)
         for at in itertools.compress(range(len(placed)), self.is_wired):
@@ -192,7 +195,7 @@ class Recording:
     def _call_users(
         self,
         tape: Tape,
-        stand_ins: list[tuple[int, object]],
+        placed: list[object],
         op: Function,
         args: Arguments,
         kwargs: Keywords,
@@ -214,9 +217,13 @@ class Recording:
         if any(type(x) is not Traced for x in given):
             raise BatchedValueError  # on which `vmap` calls it row by row
         # It sees the state as it will in a replay: the arrays themselves, and no tripwire.
-        fixed = [
-            (self.slots[at], self.values[at], new) for at, new in stand_ins if not self.varies[at]
-        ]
+        all_slots = zip(self.slots, self.values, placed, self.varies, strict=True)
+        fixed = []
+        for slot, old, new, varies in all_slots:
+            if slot.get() is not new and not isinstance(slot.holder, Tensor):
+                tape.refuse_because(f"it assigns to a variable before it calls {op.__name__}")
+            if new is not old and not varies:
+                fixed.append((slot, old, new))
         for slot, old, _ in fixed:
             slot.put(old)
         try:
@@ -239,7 +246,7 @@ class Recording:
                 elif id(leaf._array) in self.reach.seen:
                     passed_on[at] = "state", leaf._array
                 elif kept.setdefault(block := leaf.window.block, leaf) is not leaf or (
-                    block.role != "temporary"
+                    block.role != "temporary" or leaf.copied_view
                 ):
                     raise Unreplayable("it keeps a view of an array that has another name")
         arrays = {id(leaf): leaf for at, leaf in enumerate(outputs) if at not in passed_on}

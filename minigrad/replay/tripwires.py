@@ -23,7 +23,7 @@ class Alarm:
 
 
 class Tripwire:
-    """Any use of it trips, except `isinstance`. To other threads it is the value itself."""
+    """It trips on any use but `isinstance`, `is` and `type`. Other threads get the value."""
 
     __slots__ = ("alarm", "value")
 
@@ -37,7 +37,14 @@ class Tripwire:
         return getattr(_touched(self), name)
 
 
-class MemberTripwire(Tripwire):
+class CallableTripwire(Tripwire):
+    __slots__ = ()
+
+    def __call__(self, *args: object, **kwargs: object) -> Any:
+        return _touched(self)(*args, **kwargs)
+
+
+class MemberTripwire(CallableTripwire):
     """One for a method or property, which trips as soon as it is looked up."""
 
     __slots__ = ()
@@ -58,7 +65,7 @@ def tripwire(alarm: Alarm, value: object, in_class: bool) -> Tripwire:
         return (PropertyTripwire if hasattr(type(value), "__set__") else MemberTripwire)(
             alarm, value
         )
-    return Tripwire(alarm, value)
+    return (CallableTripwire if callable(value) else Tripwire)(alarm, value)
 
 
 def _touched(wire: Tripwire) -> Any:
@@ -77,7 +84,7 @@ def _passing_on(use: Callable[..., object], reflected: bool = False) -> Callable
 
 # Python looks special methods up on the type, so `__getattribute__` does not see them.
 _BUILTINS = bool, len, iter, next, reversed, hash, repr, str, format, int, float, setattr, delattr
-_OPERATORS = "call getitem setitem delitem contains eq ne lt le gt ge neg pos abs invert index"
+_OPERATORS = "getitem setitem delitem contains eq ne lt le gt ge neg pos abs invert index"
 _BINARY = "add sub mul truediv floordiv mod pow matmul and or xor"
 for _use in _BUILTINS:
     setattr(Tripwire, f"__{_use.__name__}__", _passing_on(_use))

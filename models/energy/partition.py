@@ -207,14 +207,16 @@ def confirmed(forwards: Run, backwards: Run, efforts: Sequence[tuple[Schedule, i
     """log Z from the first of the `efforts`, steps and chains, at which it can be trusted.
 
     `forwards(steps, n_chains, earlier)` runs AIS, and may learn from the `earlier` AIS run, and
-    `backwards` likewise runs reverse AIS. Each must have 20 effective chains, and they must agree
-    to half a nat. They err in opposite directions, so the result is halfway between them.
+    `backwards` likewise runs reverse AIS. Each must have 20 effective chains, or half of fewer
+    than 40, and they must agree to half a nat. They err in opposite directions, so the result is
+    halfway between them.
     """
     forward = None
     for steps, n_chains in efforts:
         forward, reverse = forwards(steps, n_chains, forward), backwards(steps, n_chains, forward)
         gap = abs(forward - reverse)
-        if min(forward.ess, reverse.ess) >= _LEAST_EFFECTIVE and gap <= _LARGEST_GAP:
+        least = min(_LEAST_EFFECTIVE, max(n_chains / 2, 5))
+        if min(forward.ess, reverse.ess) >= least and gap <= _LARGEST_GAP:
             middle = Estimate((forward + reverse) / 2)
             middle.method, middle.runs = "ais", (forward, reverse)
             middle.chains, middle.ess = forward.chains, forward.ess
