@@ -94,9 +94,12 @@ def train(
     On resuming, the optimiser's settings, `epochs`, the schedule, callbacks and frozen layers may
     change; a schedule stretches over the new total. Other data, batch size, classes, shapes, seed
     or model settings, functions among them, are refused by name. A program that sets no seed goes
-    on with the file's. An older file is compared in what it recorded: before release 0.3 no seeds
-    or functions, and in format 1 the classes, shapes, batch size and number of rows. Of the
-    optimiser's settings, format 1 takes only a given `lr`.
+    on with the file's. The seeds compared are those of the current generator and of any that the
+    model or `keep` holds; NumPy's only if both runs gave it a seed under 2³². A seed that only drew
+    the first weights is not compared: the file's weights replace them. An older file is compared in
+    what it recorded: from 0.2.0 or earlier no seeds or functions, and in format 1 the classes,
+    shapes, batch size and number of rows. Of the optimiser's settings, format 1 takes only a given
+    `lr`.
 
     With `comm`, every rank must load the same tuple of arrays, and the loss must be a mean over
     rows. Each takes every n-th row and its own noise and batch statistics; a batch with under two
