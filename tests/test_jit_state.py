@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import datetime
+import enum
 import gc
 import io
 import itertools
@@ -77,12 +78,14 @@ def test_a_users_code_is_replayed_only_on_request(case, steps):  # noqa: F811
     assert steps[-1].replays >= 8, steps[-1].obstacle
 
 
-def test_a_users_rule_for_a_built_in_op_is_not_replayed_by_default(steps, monkeypatch):  # noqa: F811
-    op = mg.primitive(np.positive)
-    op.vjp(lambda g, out, a: g)
-    monkeypatch.setattr("minigrad.distributions.sigmoid", lambda a: mg.sigmoid(op(a)))
+@pytest.mark.parametrize(
+    "target", ["minigrad.distributions.sigmoid", "minigrad.nn.Module.__call__"]
+)
+def test_a_patched_library_is_not_replayed_by_default(target, steps, monkeypatch):  # noqa: F811
+    real = mg.sigmoid if "sigmoid" in target else nn.Module.__call__
+    monkeypatch.setattr(target, lambda *args: real(*args))
     fit(models.DAE(6, 3))
-    assert not steps[-1].replays
+    assert not steps[-1].replays and "<lambda>: pass jit=True" in steps[-1].obstacle
 
 
 def test_callbacks_outside_the_step_do_not_stop_the_default_replay(steps):  # noqa: F811
@@ -197,6 +200,30 @@ def test_an_attribute_that_the_code_does_not_name():
     compare(program, replays=4)
 
 
+Phase = enum.Enum("Phase", "A B C D")
+SEEN_BY_IDENTITY = {
+    "enums": (list(Phase), lambda value: value is Phase.C),
+    "functions": ([np.sin, np.cos, mg.sigmoid, mg.relu], lambda value: value is mg.sigmoid),
+    "strings": (["a", "b", "cd", "e"], lambda value: callable(value) or value in "cd"),
+    "large lists": ([[0] * 300, (0,) * 300] * 2, lambda value: type(value) is list),
+}
+
+
+@pytest.mark.parametrize("kind", SEEN_BY_IDENTITY)
+def test_a_value_that_keeps_changing_and_is_only_told_apart(kind):
+    values, test = SEEN_BY_IDENTITY[kind]
+
+    def program(wrap):
+        config, results = Config(), []
+        f = wrap(lambda x: x * (2 if test(config.out) else 3))
+        for value in values:
+            config.out = value
+            results += [f(X) for _ in range(3)]
+        return results
+
+    compare(program, replays=6)
+
+
 def test_a_large_container_that_is_read():
     def program(wrap):
         table = dict.fromkeys(range(1000), 1.0)
@@ -229,7 +256,7 @@ class Trainer:
         loss.backward()
         self.optimizer.step()
         if self.verbose:
-            self.log.write(f"{len(self.history)}\n")
+            self.log.write("0\n")
         return loss.detach()
 
     def report(self):
@@ -264,7 +291,7 @@ def test_state_beside_the_step_neither_stops_replay_nor_is_watched(kind):
 
 
 def test_an_obstacle_is_named_by_its_route():
-    trainer = Trainer(log=io.StringIO(), history=[])
+    trainer = Trainer(log=io.StringIO())
     step = mg.jit(trainer.step)
     step(X)
     trainer.verbose = True
@@ -353,11 +380,26 @@ def test_a_primitive_that_wraps_scipy_is_one_call():
 
 
 def test_a_foreign_primitive_runs_at_every_replay():
-    clock = itertools.count()
-    stamped = mg.primitive(lambda a: a + next(clock))
-    step = mg.jit(lambda x: stamped(x) - stamped(x))
-    assert_allclose([step(X) for _ in range(3)], -np.ones((3, *X.shape)))
-    assert step.replays == 3
+    seen = []
+    noted = mg.primitive(lambda a: seen.append(a[0, 0].item()) or a)
+    step = mg.jit(lambda x: noted(x + 1))
+    step(X)
+    seen.clear()
+    step(2 * X)
+    assert seen == [2 * X[0, 0] + 1] and step.replays == 2
+
+
+def test_a_foreign_primitive_sees_what_the_step_has_assigned():
+    config = Config()
+    scaled = mg.primitive(lambda a: linalg.norm(a) * config.scale)
+
+    def f(x):
+        before, config.scale = config.scale, 5.0
+        first = scaled(x)
+        config.scale = before
+        return first + scaled(x)
+
+    assert_allclose(list(map(mg.jit(f, strict=False), [X] * 5)), 7 * linalg.norm(X))
 
 
 def test_a_foreign_primitive_that_closes_over_the_steps_values_is_not_replayed():

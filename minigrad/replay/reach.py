@@ -207,7 +207,7 @@ class Reach:
 
     def _enter_attributes(self, value: Any, route: str) -> None:
         self._enter_class(type(value), route, skipped=("__init__", "__post_init__", "__new__"))
-        # The library's code is not searched for names, so it may read any plain value in its objects.
+        # The library's code is not searched for names: it may read any plain value in its objects.
         ours = any(cls.__module__.startswith("minigrad.") for cls in type(value).__mro__)
         own = getattr(value, "__dict__", {})
         slots = [Slot("item", own, name) for name in own if name != "__annotations__"]
