@@ -19,6 +19,7 @@ import numpy as np
 
 import minigrad as mg
 from minigrad.arrays import devices
+from minigrad.nn import Parameter
 from minigrad.saving.locks import sole_writer
 from minigrad.saving.names import describe_code
 from minigrad.saving.saveable import CODE, check_restorable, is_code, restore, snapshot
@@ -64,8 +65,10 @@ class Checkpoint:
             check_restorable(value, name)
         self.path, self.objects = path, objects
         self.setup = {name: _comparable(value) for name, value in setup.items()}
-        start = snapshot(objects)
-        self.began_with, self.first_arrays = _values(start), _values(start, _is_array)
+        start = snapshot(objects, detach=False)
+        self.seeds = _numpy_seeds(start)
+        self.began_with = _values(start) | self.seeds
+        self.first_arrays = _values(start, _can_be_rebound)
         # An epoch is encoded once, as a line of JSON, so that late writes are quick too.
         self.lines = np.array([], "S")
 
@@ -78,7 +81,8 @@ class Checkpoint:
             try:
                 yield history
             finally:
-                left = _values(snapshot(self.objects))
+                end = snapshot(self.objects)
+                left = _values(end) | _numpy_seeds(end)
                 _as_left[self.objects["model"]] = {os.fspath(self.path): left}
 
     def _read(self, resume: bool, device: str, epochs: int) -> History:
@@ -107,11 +111,10 @@ class Checkpoint:
         mg.save(self._content(), self.path)
 
     def _content(self) -> dict[str, object]:
-        state = snapshot(self.objects)
-        arrays = _values(state, _is_array).items()
+        arrays = _values(snapshot(self.objects, detach=False), _can_be_rebound).items()
         rebound = [path for path, array in arrays if array is not self.first_arrays.get(path)]
         run = {"setup": self.setup, "began_with": self.began_with, "history": self.lines}
-        return {**run, "rebound": rebound, **state}
+        return {**run, "rebound": rebound, **snapshot(self.objects)}
 
     def _checked_history(self, saved: Any, epochs: int) -> History:
         if not isinstance(saved, dict) or not {"setup", "history"} <= set(saved):
@@ -132,6 +135,9 @@ class Checkpoint:
         if began_with is None:
             began_with = given | self._rates_to_replace(state)
         left = _as_left.get(self.objects["model"], {}).get(os.fspath(self.path), {})
+        for path, seed in self.seeds.items():
+            if path in began_with and seed not in (began_with[path], left.get(path)):
+                raise ValueError(f"it was made with {path} {began_with[path]}, not {seed}")
         for path, last, holder, key in _leaves(state, _is_plain):
             new, first = given.get(path), began_with.get(path)
             if path not in given or path not in began_with or new == last:
@@ -145,7 +151,10 @@ class Checkpoint:
             elif _is_tunable(path):
                 holder[key] = began_with[path] = new
             elif first == last and new != left.get(path, first):  # training leaves it be
-                raise ValueError(f"it was made with {path} {_shown(first)}, not {_shown(new)}")
+                change = f"it was made with {path} {_shown(first)}, not {_shown(new)}"
+                if is_code(first) and isinstance(holder, dict) and "__class__" in holder:
+                    change += f". If it may change, give its class `_settings = ({key!r},)`"
+                raise ValueError(change)
         self.began_with = began_with
 
     def _rates_to_replace(self, state: dict[str, Any]) -> Values:
@@ -168,6 +177,20 @@ def _is_plain(value: object) -> bool:
 
 def _is_array(value: object) -> bool:
     return devices.is_array(value) and not isinstance(value, np.generic)
+
+
+def _can_be_rebound(value: object) -> bool:
+    return _is_array(value) or (isinstance(value, mg.Tensor) and not isinstance(value, Parameter))
+
+
+def _numpy_seeds(state: dict[str, Any]) -> Values:
+    """The seeds that the program gave NumPy's generators. Fresh entropy is a far larger number."""
+    seeds: Values = {}
+    for path, _, holder, key in _leaves(state, lambda item: isinstance(item, np.random.Generator)):
+        entropy = getattr(holder[key].bit_generator.seed_seq, "entropy", None)
+        if isinstance(entropy, int | np.integer) and entropy < 2**32:
+            seeds[f"{path}.seed"] = int(entropy)
+    return seeds
 
 
 def _is_seed(holder: Any, key: object) -> bool:

@@ -1,5 +1,6 @@
 import contextlib
 import errno
+import gc
 import io
 import json
 import os
@@ -355,3 +356,34 @@ def test_a_built_in_class_calls_no_function_in_its_stored_state(path, name, meth
     with pytest.raises(ValueError, match="cannot load") as refusal:
         load_header(path, {"tuple": [home, model]})
     assert "barred" not in str(refusal.value) and not CALLS
+
+
+def test_the_sole_local_class_loads_with_a_warning_after_its_constant_changes(tmp_path):
+    factor = 2
+
+    class Scale(mg.Saveable):
+        def apply(self):
+            return factor * self.size
+
+    scale, path = Scale(), tmp_path / "scale.npz"
+    scale.size = 5
+    mg.save(scale, path)
+    factor = 3
+    with pytest.warns(RuntimeWarning, match="Scale was saved with other constants"):
+        assert mg.load(path).apply() == 15
+
+
+def test_the_sole_local_class_does_not_stand_for_two_in_a_file(tmp_path):
+    def make_class(factor):
+        class Shift(mg.Saveable):
+            def apply(self):
+                return factor
+
+        return Shift
+
+    mg.save([make_class(1)(), make_class(2)()], tmp_path / "two.npz")
+    first = make_class(1)
+    gc.collect()  # only `first` is left
+    with pytest.raises(ValueError, match="holds both"):
+        mg.load(tmp_path / "two.npz")
+    assert first().apply() == 1

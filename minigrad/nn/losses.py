@@ -97,7 +97,7 @@ def _class_loss(
     weight = 1.0 if weight is None else _like(weight, scores, "weight")
 
     if shape == input.shape:
-        if ignored >= 0:  # a negative one names no class
+        if ignored is not None and ignored >= 0:  # a negative one names no class
             raise ValueError(
                 f"ignore_index={ignored} needs labels, but the target holds probabilities: "
                 "to leave out a row, set its probabilities to 0"

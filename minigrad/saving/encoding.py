@@ -24,6 +24,7 @@ user's are `<module>.<Class>`, and are still found after a move if the class nam
 """
 
 import enum
+import warnings
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from pathlib import Path
@@ -254,11 +255,19 @@ class Reader:
     def _class(self, item: dict[str, Json]) -> type:
         key = item["class"], item.get("variant")
         if key not in self.classes:
-            cls = names.find_class(*key)
+            try:
+                cls, changed = names.find_class(*key), False
+            except ValueError:
+                if key[1] is None or (sole := names.sole_class(key[0])) is None:
+                    raise
+                cls, changed = sole, True
             if twins := [name for (name, _), known in self.classes.items() if known is cls]:
                 raise ValueError(
                     f"it holds both a {twins[0]} and a {key[0]}: define or import both classes"
                 )
+            if changed:
+                message = f"{key[0]} was saved with other constants: its present ones now apply"
+                warnings.warn(message, RuntimeWarning, stacklevel=2)
             self.classes[key] = cls
         return self.classes[key]
 

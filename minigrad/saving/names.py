@@ -85,6 +85,17 @@ def find_class(name: str, variant: str | None = None) -> type:
     return moved[0]
 
 
+def sole_class(name: str) -> type | None:
+    """The class of that name, whatever its variant, if the program has defined just one."""
+    found = {
+        cls
+        for cls in _subclasses(object)
+        if cls.__name__ == name.rpartition(".")[2] and class_name(cls) == name
+        if is_record(cls) or name in SAVEABLE
+    }
+    return found.pop() if len(found) == 1 else None
+
+
 def _subclasses(cls: type) -> Iterator[type]:
     children: list[type] = type.__subclasses__(cls)
     for subclass in children:

@@ -108,8 +108,11 @@ def is_code(item: object) -> bool:
     return isinstance(item, str) and item.startswith(CODE)
 
 
-def snapshot(value: Any, owners: tuple[int, ...] = ()) -> Any:
-    """The state of `value`, with a dict for each object. Arrays are not copied."""
+def snapshot(value: Any, owners: tuple[int, ...] = (), detach: bool = True) -> Any:
+    """The state of `value`, with a dict for each object. Arrays are not copied.
+
+    With `detach`, a tensor that has a `.grad` is replaced by one without: the next step makes it.
+    """
     if _has_attributes_as_state(value):
         if id(value) in owners:  # a child that refers back to its parent
             return CODE
@@ -119,15 +122,16 @@ def snapshot(value: Any, owners: tuple[int, ...] = ()) -> Any:
                 name: item for name, item in state.items() if name not in type(value)._settings
             }
             state |= {name: _numbers(getattr(value, name)) for name in value._setting_buffers}
-        return {"__class__": names.class_name(type(value))} | snapshot(state, (*owners, id(value)))
+        state = snapshot(state, (*owners, id(value)), detach)
+        return {"__class__": names.class_name(type(value))} | state
     if isinstance(value, Tensor):
-        return value if value.grad is None else value.detach()  # the next step makes a new `.grad`
+        return value.detach() if detach and value.grad is not None else value
     if isinstance(value, dict):
         if any(isinstance(key, Tensor | Saveable) for key in value):
             raise TypeError("a checkpoint cannot hold a dict by tensors or modules: use a list")
-        return {key: snapshot(item, owners) for key, item in value.items()}
+        return {key: snapshot(item, owners, detach) for key, item in value.items()}
     if _is_sequence(value):
-        return _sequence_like(value, [snapshot(item, owners) for item in value])
+        return _sequence_like(value, [snapshot(item, owners, detach) for item in value])
     return f"{CODE} {names.describe_code(value)}" if callable(value) else value
 
 
@@ -151,9 +155,21 @@ def check_restorable(value: object, name: str, in_place: bool = True) -> None:
         or (value.is_leaf if isinstance(value, Tensor) else _is_writable_array(value))
     ):
         raise TypeError(
-            f"a checkpoint cannot restore {name}, a {type(value).__name__}, in place: keep a dict "
-            "that holds it, and read it from there"
+            f"a checkpoint cannot restore {name}, a {type(value).__name__}, in place: "
+            + _way_to_keep(value)
         )
+
+
+def _way_to_keep(value: object) -> str:
+    import argparse
+
+    if isinstance(value, np.random.RandomState):
+        return "draw from np.random.default_rng(seed), and keep that"
+    if isinstance(value, argparse.Namespace):
+        return "keep vars() of it, or pass that as settings if it must not change"
+    if value is None or np.isscalar(value) or isinstance(value, Tensor) or devices.is_array(value):
+        return "keep a dict that holds it, and read it from there"
+    return "hold its state in a dict of numbers, text and arrays, or in an mg.Saveable"
 
 
 def _is_writable_array(value: Any) -> bool:
@@ -166,12 +182,14 @@ def restore(current: Any, saved: Any, name: str = "", rebound: Container[str] = 
     """Put a `snapshot` back into `current`, and return what should stand in its place.
 
     Objects, tensors, arrays, generators and containers keep their identity, so that all who hold
-    one see the change. The exception is an array whose dotted path is in `rebound`: the saved run
-    had assigned another array there, so the one that it began with is left as it is.
+    one see the change. The exception is an array or untrained tensor whose dotted path is in
+    `rebound`: the saved run had assigned another there, so the one it began with is left as it is.
     """
     if isinstance(saved, dict) and (isinstance(current, Saveable) or "__class__" in saved):
         return _restore_object(current, dict(saved), name, rebound)
     if isinstance(current, Tensor) and isinstance(saved, Tensor) and current.is_leaf:
+        if name[1:] in rebound and not current.requires_grad:
+            return saved if saved.device == current.device else saved.to(current.device)
         if current.shape == saved.shape:
             current.edit()[...] = devices.asarray(raw(saved), current.device)
             return current

@@ -155,3 +155,8 @@ def test_one_hot(device):
     rows = nn.one_hot(mg.tensor([[2], [0]]), dtype=np.float32)
     assert (rows.tolist(), rows.dtype) == ([[[0, 0, 1]], [[1, 0, 0]]], np.float32)
     np.testing.assert_array_equal(nn.one_hot([1, 1], 3), [[0, 1, 0], [0, 1, 0]])
+
+
+def test_probabilities_take_none_for_no_ignored_label():
+    loss = nn.cross_entropy(np.zeros((2, 2)), np.eye(2), ignore_index=None)
+    assert float(loss) == pytest.approx(np.log(2))

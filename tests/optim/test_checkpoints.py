@@ -1,5 +1,6 @@
 """A checkpoint loses no work, and a resumed run is the run that was asked for."""
 
+import argparse
 import json
 import os
 import shutil
@@ -253,13 +254,14 @@ def test_what_is_kept_comes_back_in_place(path, kind, holder):
     assert drawn(path, 1) + drawn(path, 2) == drawn(path.with_name("unbroken.npz"), 2)
 
 
-def test_an_array_that_training_only_started_from_is_not_overwritten(path):
+@pytest.mark.parametrize("ones", [np.ones, mg.ones])
+def test_an_array_that_training_only_started_from_is_not_overwritten(path, ones):
     def decayed(path, epochs):
-        start = np.ones(2)
+        start = ones(2)
         state = {"average": start}
         step = lambda done: state.update(average=state["average"] / 2 + start)  # noqa: E731
         run(path, epochs, keep={"state": state}, on_progress=step)
-        return start, state["average"]
+        return mg.raw(start), mg.raw(state["average"])
 
     for epochs in (1, 2, 3):
         resumed = decayed(path, epochs)
@@ -274,6 +276,41 @@ def test_an_array_that_training_only_started_from_is_not_overwritten(path):
 def test_what_cannot_come_back_in_place_is_refused_before_training(path, value):
     with pytest.raises(TypeError, match=r"a checkpoint cannot .* mine"):
         run(path, 1, keep={"mine": value}, tap=never)
+
+
+def test_buffers_resume_whether_written_in_place_or_assigned_anew(path):
+    def trained(path, epochs):
+        net = nn.Sequential(new_net(), nn.BatchNorm1d(2))
+        net[1].total, held = mg.zeros(2), net[1].running_mean
+        add = lambda done: setattr(net[1], "total", net[1].total + held)  # noqa: E731
+        return run(path, epochs, net, on_progress=add), held.numpy()
+
+    trained(path, 1)
+    assert_equal(trained(path, 2), trained(path.with_name("unbroken.npz"), 2))
+
+
+def test_the_seed_of_a_kept_numpy_generator_is_compared_if_both_runs_chose_one(path):
+    def with_seed(seed, epochs, path=path):
+        run(path, epochs, keep={"mine": np.random.default_rng(seed)})
+
+    with_seed(0, 1)
+    with_seed(None, 2)
+    with pytest.raises(ValueError, match=r"mine\.seed 0, not 1"):
+        with_seed(1, 3)
+    with_seed(0, 3)
+    for epochs in (1, 2):
+        with_seed(None, epochs, path.with_name("unseeded.npz"))
+
+
+def test_the_advice_for_a_namespace_and_a_random_state_works(path):
+    with pytest.raises(TypeError, match="default_rng"):
+        run(path, 1, keep={"mine": np.random.RandomState(0)})
+    with pytest.raises(TypeError, match=r"keep vars\(\)"):
+        run(path, 1, keep={"mine": argparse.Namespace()})
+    first, second = argparse.Namespace(n=0), argparse.Namespace(n=0)
+    run(path, 1, keep={"mine": vars(first)}, on_progress=lambda done: setattr(first, "n", 7))
+    run(path, 2, keep={"mine": vars(second)})
+    assert second.n == 7
 
 
 def test_a_kept_array_of_another_shape_is_refused(path):
@@ -353,6 +390,16 @@ def test_another_function_is_refused(path, make_first, second):
     with pytest.raises(ValueError, match=r"made with model\.1\.function"):
         run(path, 2, with_activation(second), tap=never)
     run(path, 2, with_activation(make_first()))
+
+
+def test_the_refusal_of_a_function_names_a_way_out_that_works(path, monkeypatch):
+    run(path, 1, with_activation(scaling(1)))
+    with pytest.raises(ValueError, match=r"_settings = \('function',\)"):
+        run(path, 2, with_activation(scaling(2)))
+    monkeypatch.setattr(nn.Tanh, "_settings", ("function",))
+    net = with_activation(scaling(2))
+    run(path, 2, net)
+    assert net[1].function(1) == 2
 
 
 def test_a_function_among_the_settings_is_compared(path):
