@@ -131,12 +131,12 @@ def k_means(rows: HostArray, count: int, standardize: bool = False) -> tuple[Hos
     seeds: list[int] = []
     rng, nearest = np.random.default_rng(0), np.full(len(x), np.inf)
     while len(seeds) < count and nearest.any():
-        odds = nearest if seeds else np.ones(len(x))
-        seeds.append(rng.choice(len(x), p=odds / odds.sum()))
+        odds = np.cumsum(nearest if seeds else np.ones(len(x)))
+        seeds.append(int(odds.searchsorted(rng.random() * odds[-1], side="right")))
         nearest = np.minimum(nearest, distances(x[seeds[-1:]])[:, 0])
 
     means = x[seeds]
-    for _ in range(10):
+    for _ in range(4):  # the clusters need only follow the modes, not be the best
         far = distances(means)
         labels = far.argmin(axis=1)
         sizes = np.bincount(labels, minlength=len(means))

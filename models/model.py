@@ -60,6 +60,7 @@ class Recipe:
     before_use: Hook | None = None  # before each `evaluate`, and at the end
     settings: Mapping[str, object] = field(default_factory=dict)  # a resumed run must keep them
     on_continue: Hook | None = None  # in place of `initialize`, if the model is trained already
+    every_loss: bool = True  # False if the loss's value says little: see `optim.train`
 
 
 class Model(nn.Module):
@@ -134,6 +135,7 @@ class Model(nn.Module):
                 settings={"data": data, **recipe.settings},
                 comm=options.get("comm"),
                 jit=options.get("jit"),
+                every_loss=recipe.every_loss,
             )
             if recipe.before_use is not None:
                 recipe.before_use()

@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import ParamSpec, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, ParamSpec, TypeAlias, TypeVar
 
 import minigrad as mg
 from minigrad import Tensor
 from minigrad.arrays import Array
 from minigrad.optim.optimizer import Optimizer
+
+if TYPE_CHECKING:
+    from minigrad.replay.jit import Jitted
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -48,13 +51,15 @@ def sum_parts(**parts: Tensor) -> Tensor:
     return sum(others, first)
 
 
-def replayed(step: Callable[Parameters, Result], jit: bool | None) -> Callable[Parameters, Result]:
-    """`step`, replayed if `jit` is True. If it is None, only the library's own code is.
+def replayed(
+    step: Callable[Parameters, Result], jit: bool | None
+) -> "Jitted[Parameters, Result] | None":
+    """`step` under `mg.jit`, or None if `jit` is False. If it is None, only our code replays.
 
     No analysis of Python is complete, so a user's loss, override or hook is replayed on request.
     """
     if jit is not None and not jit:
-        return step
+        return None
     jitted = mg.jit(step, strict=False)
     jitted.library_only = jit is None
     return jitted

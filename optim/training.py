@@ -1,5 +1,6 @@
 """The one training loop that every model and example uses."""
 
+import functools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -20,7 +21,10 @@ from minigrad.optim.step import Hook, replayed, train_step
 
 Evaluate: TypeAlias = Callable[[], Mapping[str, SupportsFloat]]
 
+Losses: TypeAlias = dict[str, Tensor]
+
 _WORTH_RECORDING = 50  # steps
+_FEW_STEPS = 8  # in an epoch, below which a second kind of step does not repay its recording
 
 
 class TrainOptions(TypedDict, total=False):
@@ -57,6 +61,7 @@ def train(
     settings: Mapping[str, object] | None = None,
     comm: Any = None,
     jit: bool | None = None,
+    every_loss: bool = True,
 ) -> History:
     """Minimise `loss(*batch)`. Returns a dict for each epoch: `epoch`, `loss` and any metrics.
 
@@ -84,6 +89,8 @@ def train(
                  and average their gradients. Only rank 0 reads and writes the checkpoint.
     jit:         whether to replay the step by `mg.jit`. By default only a step that is wholly the
                  library's own is replayed: one with no loss, layer, override or hook of yours.
+    every_loss:  False if the loss's value says little. The history then takes every 32nd step's,
+                 and a replay need not compute the others.
 
     Random numbers come from the current generator. Losses stay on the device until an epoch ends.
     If one is not finite, FloatingPointError names the step, and the checkpoint is left as it was.
@@ -122,10 +129,20 @@ def train(
     frozen, lr_scale = _frozen_layers(model, optimizer), optimizer.lr_scale
     gradients_ready = ranks.averaging(optimizer, before_step)
 
-    def step(*batch: object) -> dict[str, Tensor]:
-        return train_step(loss, optimizer, batch, gradients_ready, after_step)
+    def step(whole: bool, *batch: object) -> Losses:
+        """A replay computes and copies out only what its step leaves behind."""
+        losses = train_step(loss, optimizer, batch, gradients_ready, after_step)
+        if not whole:
+            optimizer.zero_grad()
+        return losses if whole or every_loss else {}
 
     fast_step = replayed(step, jit)
+    if fast_step is not None and schedule is not None:
+        fast_step.expect_changes(optimizer, "lr_scale")
+    # If no code of a user's runs between the steps, nothing can read or change the state there.
+    between = schedule, on_progress, optimizer, data if callable(data) else None
+    unobserved = all(map(_is_ours, between))
+    steady = unobserved and on_progress is None and jit is None
 
     def training_mode() -> None:
         model.train()
@@ -133,20 +150,30 @@ def train(
             layer.eval()
 
     @nn.deferred_checks()
-    def run_epoch(epoch: int) -> list[dict[str, Tensor]]:
+    def run_epoch(epoch: int) -> dict[int, Losses]:
         training_mode()
-        steps, losses = batches(), []
+        steps, losses = batches(), {}
         ranks.start_epoch(rng)
+        n_steps, was_fast = len(steps), False
+        whole_steps = _whole_steps(n_steps, unobserved, every_loss)
         try:
             for number, batch in enumerate(steps):
-                done = (epoch + number / len(steps)) / epochs
+                done = (epoch + number / n_steps) / epochs
                 if schedule is not None:
                     optimizer.lr_scale = schedule(done)
                 if on_progress is not None:
                     on_progress(done)
-                take = fast_step if len(steps) * epochs >= _WORTH_RECORDING else step
-                losses.append(take(*ranks.share(batch)))
-                report(epoch + number / len(steps))
+                whole = number in whole_steps
+                alike = len(whole_steps) if whole else n_steps - len(whole_steps)
+                if not whole and (number == 0 or number - 1 in whole_steps):
+                    optimizer.zero_grad()  # so that one recording serves all such steps
+                take = step
+                if fast_step is not None:
+                    fast_step.undisturbed = steady and number > 0 and was_fast
+                    if was_fast := alike * epochs >= _WORTH_RECORDING:
+                        take = fast_step
+                losses[number + 1] = take(whole, *ranks.share(batch))
+                report(epoch + number / n_steps)
         finally:
             if schedule is not None:  # or the next run would go on at this one's last rate
                 optimizer.lr_scale = lr_scale
@@ -190,6 +217,19 @@ def train(
     return history
 
 
+def _is_ours(value: object) -> bool:
+    """Whether a function or an object is None or the library's own."""
+    inner = value.func if isinstance(value, functools.partial) else value
+    return inner is None or getattr(inner, "__module__", "").startswith("minigrad.")
+
+
+def _whole_steps(n_steps: int, unobserved: bool, every_loss: bool) -> range:
+    """The steps of an epoch that must leave their gradients and give their loss."""
+    if not unobserved or n_steps < _FEW_STEPS:
+        return range(n_steps)
+    return range(n_steps - 1, -1, -n_steps if every_loss else -32)
+
+
 def _frozen_layers(model: nn.Module, optimizer: Optimizer) -> list[nn.Module]:
     """The layers in eval mode that are to stay in it.
 
@@ -208,11 +248,13 @@ def _frozen_layers(model: nn.Module, optimizer: Optimizer) -> list[nn.Module]:
 
 
 def _mean_losses(
-    steps: list[dict[str, Tensor]], optimizer: Optimizer, ranks: Ranks, epoch: int
+    losses: dict[int, Losses], optimizer: Optimizer, ranks: Ranks, epoch: int
 ) -> dict[str, float]:
-    """An epoch's mean loss and its parts, or an error if training diverged."""
-    if not steps:
+    """The mean of an epoch's `losses`, which are by step, or an error if training diverged."""
+    if not losses:
         raise ValueError("the data gave no batches")
+    numbers = [number for number, step in losses.items() if step]
+    steps = [losses[number] for number in numbers]
 
     def column(name: str) -> HostArray:
         absent = np.zeros_like(mg.raw(steps[0]["loss"]))
@@ -221,12 +263,12 @@ def _mean_losses(
         return ranks.average(Tensor(joined).numpy())
 
     columns = {name: column(name) for name in {name: None for step in steps for name in step}}
-    diverged = np.flatnonzero(~np.isfinite(columns["loss"])) + 1
+    diverged = np.array(numbers)[~np.isfinite(columns["loss"])]
     finite = [np.isfinite(mg.raw(p)).all().astype(np.uint8) for p in optimizer.parameters()]
     weights_finite = devices.concatenate([np.atleast_1d(flag) for flag in finite]).all()
     if len(diverged) or not weights_finite:
         raise FloatingPointError(
-            f"training diverged at step {min(diverged, default=len(steps))} of epoch {epoch + 1}: "
+            f"training diverged at step {min(diverged, default=len(losses))} of epoch {epoch + 1}: "
             "the loss or the weights are not finite. Lower the learning rate, and start with a new "
             "model, or resume from a checkpoint, which still holds the last good epoch"
         )

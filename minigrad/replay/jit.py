@@ -54,13 +54,16 @@ class Jitted(Generic[Parameters, Result]):
         functools.update_wrapper(self, f, updated=())
         self.f, self.strict, self.capture = f, strict, capture
         self.library_only, self.replays = False, 0
+        # A caller sets this while it knows that nothing but `f` and the varying slots change.
+        self.undisturbed = False
+        self._holding: list[Recording] = []  # those that have held since it was set
         self.obstacle: str | None = None  # why the last call was not replayed
         self._recordings: list[tuple[object, Recording]] = []  # the last used first
         self._last: Recording | None = None
         self._findings = Findings()
         self._arenas: Arenas = {}
         self._credit = float(MOST_RECORDINGS)
-        self._gave_up = self._warned = False
+        self._called = self._gave_up = self._warned = False
         self._busy = threading.Lock()
 
     def __call__(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
@@ -72,11 +75,20 @@ class Jitted(Generic[Parameters, Result]):
                 self._note(obstacle)
             finally:
                 self._busy.release()
-        return self.f(*args, **kwargs) if result is NO_MATCH else result  # type: ignore[return-value]
+        if result is not NO_MATCH:
+            return result  # type: ignore[return-value]
+        self._holding = []  # a plain call may change anything
+        return self.f(*args, **kwargs)
+
+    def expect_changes(self, holder: object, attribute: str) -> None:
+        """Declare that an attribute's number varies, so that it is read even while `undisturbed`."""
+        self._findings.varying.add((id(vars(holder)), attribute))
 
     def _replayed(self, args: Arguments, kwargs: Keywords) -> Any:
         context = is_recording.get(), random.current(), devices.get_device()
         self._credit = min(self._credit + 1 / CALLS_PER_RECORDING, MOST_RECORDINGS)
+        if not self.undisturbed:
+            self._holding = []
         for at, (made_in, _) in enumerate(self._recordings):
             if made_in == context and (result := self._try(at, args, kwargs)) is not NO_MATCH:
                 return result
@@ -88,8 +100,13 @@ class Jitted(Generic[Parameters, Result]):
         return self._try(0, args, kwargs)
 
     def _try(self, at: int, args: Arguments, kwargs: Keywords) -> Any:
+        recording = self._recordings[at][1]
+        if recording not in self._holding:
+            if not recording.still_holds():
+                return NO_MATCH
+            self._holding.append(recording)
         try:
-            result = self._recordings[at][1].replay(args, kwargs)
+            result = recording.replay(args, kwargs)
         except WrongAssumption:
             del self._recordings[at]  # the next recording may do without it
             raise
@@ -102,6 +119,9 @@ class Jitted(Generic[Parameters, Result]):
         # The first calls make an optimiser's state and show what varies. Until they have, a
         # recording would serve only once. A strict first call is recorded for its errors.
         last, self._credit = self._last, self._credit - 0.25
+        if not (self.strict or self._called):
+            self._called = True
+            raise Unreplayable("its first call is plain", lasting=False)
         unsettled = not self.strict if last is None else last.note_changes(args, kwargs)
         for attempt in range(MOST_ATTEMPTS):
             self._last = Recording(self.f, args, kwargs, self._findings, self.library_only)

@@ -11,7 +11,7 @@ import pickle
 import random
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -63,28 +63,31 @@ class Recording:
             self.is_wired = [slot.name in self.reach.wired for slot in self.slots]
             varying = self.varying - self.reach.wired.keys()
             self.varies = [slot.name in varying for slot in self.slots]
-            self.form, self.example = self._inputs(args, kwargs, self.values)
+            self.form, self.example = self._inputs(
+                args, kwargs, itertools.compress(self.values, self.varies)
+            )
             self.reach.enter((part, "an argument") for part in objects_in(tuple(self.form)))
         self.is_fixed = [not (a or b) for a, b in zip(self.varies, self.is_wired, strict=True)]
         self.fixed = list(itertools.compress(self.values, self.is_fixed))
+        self.varying_slots = list(itertools.compress(self.slots, self.varies))
         # Of a value that the function does not read, only its type can matter.
         self.unread = list(map(type, itertools.compress(self.values, self.is_wired)))
 
     def _inputs(
-        self, args: Arguments, kwargs: Keywords, values: list[Any]
+        self, args: Arguments, kwargs: Keywords, varying: Iterable[Any]
     ) -> tuple[list[Form], list[Any]]:
-        """The forms and the leaves of the arguments and of the slots that vary."""
+        """The forms and the leaves of the arguments and of the `varying` slots' values."""
         leaves: list[Any] = []
         named = [*enumerate(args), *kwargs.items()]
         forms: list[Form] = [(name, form_of(x, leaves, name in self.varying)) for name, x in named]
-        forms += [form_of(x, leaves, True) for x in itertools.compress(values, self.varies)]
+        forms += [form_of(x, leaves, True) for x in varying]
         return forms, leaves
 
     def note_changes(self, args: Arguments, kwargs: Keywords) -> bool:
-        """Add to the findings what is no longer as it was. Returns whether more may yet change."""
+        """Add to the findings what has changed. Returns whether a container's keys have."""
         findings, forms = self.findings, self._inputs(args, kwargs, [])[0]
         findings.varying.update(form[0] for form in forms if form not in self.form)
-        n_varying, resized = len(findings.varying), self.watch.resized()
+        resized = self.watch.resized()
         changed = [slot for container in resized for slot in self.reach.holders_of(container)]
         for slot, old, wired in zip(self.slots, self.values, self.is_wired, strict=True):
             if not wired and (new := slot.get()) is not old:
@@ -94,7 +97,7 @@ class Recording:
                 if not (devices.is_array(new) or isinstance(new, Tensor | Node)):
                     changed.append(slot)
         findings.changes.update(slot.name for slot in changed)
-        return len(findings.varying) > n_varying or self.watch.read() is None
+        return self.watch.read() is None
 
     # --------------------------------------------------------------------------------- recording
 
@@ -156,7 +159,8 @@ class Recording:
             if new is not old:
                 slot.put(new)
         args = [named.pop(position) for position in range(n_args)]
-        given = self._inputs(args, named, placed)[0]
+        varying = list(itertools.compress(placed, self.varies))
+        given = self._inputs(args, named, varying)[0]
         call_users = functools.partial(self._call_users, tape, placed)
         alarm.armed = threading.get_ident()
         tape.library_from = sys._getframe() if self.reach.library_only else None
@@ -168,7 +172,7 @@ class Recording:
         if alarm.touched or tape.refusal is not None:  # and the function caught the error
             raise tape.refusal or Tripped
 
-        form, after = self._inputs(args, named, placed)
+        form, after = self._inputs(args, named, varying)
         if form != given or any(map(operator.is_not, after, self.inputs)):
             raise Unreplayable("it changes a list, dict or tensor that it is given")
         if (now := self.watch.read()) is None:
@@ -293,19 +297,21 @@ class Recording:
 
     # --------------------------------------------------------------------------------- replaying
 
-    def replay(self, args: Arguments, kwargs: Keywords) -> Any:
-        """What the function would return, after its effects, or NO_MATCH if it would differ."""
+    def still_holds(self) -> bool:
+        """Whether the state is as it was when recorded, apart from the slots known to vary."""
         values = self.watch.read()
-        if values is None or any(
-            map(operator.is_not, itertools.compress(values, self.is_fixed), self.fixed)
-        ):
-            return NO_MATCH
-        if (
-            self.unread
-            and list(map(type, itertools.compress(values, self.is_wired))) != self.unread
-        ):
-            return NO_MATCH
-        form, leaves = self._inputs(args, kwargs, values)
+        return (
+            values is not None
+            and all(map(operator.is_, itertools.compress(values, self.is_fixed), self.fixed))
+            and list(map(type, itertools.compress(values, self.is_wired))) == self.unread
+        )
+
+    def replay(self, args: Arguments, kwargs: Keywords) -> Any:
+        """What the function would return, after its effects, or NO_MATCH if it would differ.
+
+        The caller has made sure that the recording `still_holds`.
+        """
+        form, leaves = self._inputs(args, kwargs, map(Slot.get, self.varying_slots))
         if form != self.form:
             return NO_MATCH
         numbers = self.arithmetic.repeat([leaves[at] for at in self.number_inputs])

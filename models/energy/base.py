@@ -122,11 +122,13 @@ class EnergyModel(EnergyInference):
                     prior.add_sparsity_gradient(weight, prior.default_strength(len(rows)))
             self._centre(gradient)
 
-        def on_progress(done: float) -> None:
-            if done == 0:
-                self._centre_on(mean)
-            if first_k and last_k and first_k != last_k:
-                self.sampler.k = round(first_k + done * (last_k - first_k))
+        def raise_k(done: float) -> None:
+            assert first_k is not None and last_k is not None
+            self.sampler.k = round(first_k + done * (last_k - first_k))
+
+        def take_up() -> None:
+            self._centre_on(mean)
+            self._measure_clusters(rows)
 
         # A caller's optimiser moves the scale itself, so that only its floor is left.
         share = 0.1 if options.get("optimizer") is None else 0.0
@@ -141,14 +143,12 @@ class EnergyModel(EnergyInference):
             loss=lambda batch: self.loss(Tensor(self._drawn(mg.raw(batch), grey, missing))),
             before_step=shape_gradient,
             after_step=learn_scale,
-            on_progress=on_progress,
-            on_continue=lambda: self._measure_clusters(rows),
+            on_progress=raise_k if first_k and last_k and first_k != last_k else None,
+            on_continue=take_up,
+            every_loss=False,
             settings={"gradient": gradient, "k": (first_k, last_k)},
         )
-        self.fit_with(recipe, rows, **options)
-        if not self.history:  # epochs=0 prepares a loop of the caller's own
-            self._centre_on(mean)
-        return self
+        return self.fit_with(recipe, rows, **options)
 
     def initialize(self, data: Array) -> None:
         """Start as the best model with independent visible units."""

@@ -92,7 +92,7 @@ def replayed(
     step: Callable[..., Result], count: int, jit: bool | None = None
 ) -> Callable[..., Result]:
     """`step`, replayed as `optim.train` would with that `jit`, if so many calls repay recording."""
-    return optim_step.replayed(step, jit if count > 100 else False)
+    return optim_step.replayed(step, jit if count > 100 else False) or step
 
 
 def log_sum_over_states(
