@@ -81,7 +81,7 @@ class Jitted(Generic[Parameters, Result]):
         return self.f(*args, **kwargs)
 
     def expect_changes(self, holder: object, attribute: str) -> None:
-        """Declare that an attribute's number varies, so that it is read even while `undisturbed`."""
+        """Declare that an attribute varies, so that it is read even while `undisturbed`."""
         self._findings.varying.add((id(vars(holder)), attribute))
 
     def _replayed(self, args: Arguments, kwargs: Keywords) -> Any:
