@@ -36,7 +36,7 @@ class Clusters(nn.Module):
         Fewer than five rows change nothing.
         """
         some = np.random.default_rng(0).permutation(len(rows))[:_MOST_ROWS]
-        x = np.asarray(devices.asarray(mg.raw(rows)[np.sort(some)], "cpu"), np.float64)
+        x = np.asarray(devices.asarray(mg.raw(rows)[np.sort(some)], "cpu"))
         if len(x) >= LEAST_ROWS:
             self.shares.edit()[...] = 0
             self.means.edit()[...] = 0
@@ -114,13 +114,16 @@ def k_means(rows: HostArray, count: int, standardize: bool = False) -> tuple[Hos
     entries are left out of distances and means. It draws nothing from the current generator.
     """
     known = ~np.isnan(rows)
-    n_known = np.maximum(known.sum(axis=0), 1)
-    centre = np.where(known, rows, 0).sum(axis=0) / n_known
-    x, mask = np.where(known, rows - centre, 0), known.astype(np.float32)
-    spread = np.sqrt((x * x).sum(axis=0) / n_known)
-    scale = np.where(spread > 0, spread, 1) if standardize else 1.0
-    x = (x / scale).astype(np.float32)
-    lengths, whole = (x * x).sum(axis=1, keepdims=True), known.all()
+    whole, n_known = known.all(), np.maximum(known.sum(axis=0), 1)
+    x = rows if whole else np.where(known, rows, 0)
+    centre = (x.sum(axis=0, dtype=np.float64) / n_known).astype(rows.dtype)
+    x = rows - centre if whole else np.where(known, rows - centre, 0)
+    scale: HostArray | float = 1.0
+    if standardize:
+        spread = np.sqrt(np.square(x, dtype=np.float64).sum(axis=0) / n_known)
+        x = x / (scale := np.where(spread > 0, spread, 1))
+    x, mask = x.astype(np.float32, copy=False), known.astype(np.float32)
+    lengths = np.einsum("ij,ij->i", x, x)[:, None]
 
     def distances(means: HostArray) -> HostArray:
         """Squared, from each row to each mean: (rows, k)."""
@@ -147,6 +150,7 @@ def k_means(rows: HostArray, count: int, standardize: bool = False) -> tuple[Hos
             labels[labels == smallest] = far[labels == smallest].argmin(axis=1)
             sizes = np.bincount(labels, minlength=len(means))
         members = (labels == np.flatnonzero(sizes)[:, None]).astype(np.float32)
-        means = members @ x / np.maximum(members @ mask, 1)
-    means[members @ mask < min(2, len(x))] = 0  # or a value that only one row has would be kept
+        counts = members.sum(axis=1, keepdims=True) if whole else members @ mask
+        means = members @ x / np.maximum(counts, 1)
+    means = np.where(counts < min(2, len(x)), 0, means)  # or one row's own value would be kept
     return members.mean(axis=1), centre + scale * means

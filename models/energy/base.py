@@ -13,6 +13,7 @@ from minigrad.data import check_counts
 from minigrad.models.energy import prior
 from minigrad.models.energy.centring import centre_gradients
 from minigrad.models.energy.inference import EnergyInference
+from minigrad.models.energy.partition import block_rows
 from minigrad.models.energy.samplers import (
     CD,
     SMALL_MACHINE,
@@ -91,8 +92,10 @@ class EnergyModel(EnergyInference):
         6,000 updates.
         """
         rows, batch_size = self._visible(data, missing=True), options.get("batch_size", 100)
-        mean, missing = _column_means(rows), bool(np.isnan(rows.sum()))
-        grey = self.units[0].unit_interval and bool(((rows > 0) & (rows < 1)).any())
+        missing = bool(np.isnan(rows.max()))
+        grey = self.units[0].unit_interval and _has_fractions(rows, self.device)
+        if missing:
+            _column_means(rows)  # which refuses a column of nothing but NaN
         first_k, last_k = k if isinstance(k, tuple | list) and len(k) == 2 else (k, k)
         check_counts(batch_size=batch_size, k=1 if k is None else last_k)
         gradient = self._choose_gradient(gradient, options.get("optimizer"))
@@ -127,7 +130,7 @@ class EnergyModel(EnergyInference):
             self.sampler.k = round(first_k + done * (last_k - first_k))
 
         def take_up() -> None:
-            self._centre_on(mean)
+            self._centre_on(_column_means(rows))
             self._measure_clusters(rows)
 
         # A caller's optimiser moves the scale itself, so that only its floor is left.
@@ -222,6 +225,13 @@ class EnergyModel(EnergyInference):
     def _from_format_1(self, state: dict[str, Any]) -> dict[str, Any]:
         state["offsets"] = {str(layer): offset for layer, offset in enumerate(state["offsets"])}
         return super()._from_format_1(state)
+
+
+def _has_fractions(rows: Array, device: str) -> bool:
+    """Whether any value lies strictly between 0 and 1. Blocks of rows stay in the cache."""
+    size = 8 * block_rows(rows.shape[1], device)
+    blocks = (rows[start : start + size] for start in range(0, len(rows), size))
+    return any(((block > 0) & (block < 1)).any() for block in blocks)
 
 
 def _column_means(rows: Array) -> Array:

@@ -1,0 +1,56 @@
+"""The host's time for a GPU step, with no card: python -m tests.nocard benchmarks/host_time.py
+
+It is the real CuPy's time with launches and products doing nothing, which a driver would add to.
+A step on a card cannot take less. Each figure is the median over the replayed steps of one `fit`.
+"""
+
+import contextlib
+import time
+
+import numpy as np
+
+import minigrad as mg
+from minigrad import models
+from minigrad.replay.jit import Jitted
+from tests.nocard import kernels, products
+
+ROWS = np.random.default_rng(0).random((20_000, 784), np.float32)
+BITS = ROWS[:, :64] > 0.5
+FITS = {
+    "RBM 64×16, PCD": lambda: models.RBM(64, 16).fit(BITS, epochs=1, method="pcd"),
+    "RBM 64×16, hopping": lambda: models.RBM(64, 16).fit(BITS, epochs=1),
+    "Ladder": lambda: models.Ladder("mlp").fit(ROWS[:6000], np.arange(6000) % 10, epochs=1),
+}
+LAUNCH, MULTIPLY = kernels.Module.launch, products.multiply
+
+
+class Finished(BaseException):
+    """Enough steps have been timed. What they computed is meaningless."""
+
+
+def microseconds(fit, capture):
+    times = []
+
+    class Timed(Jitted):
+        def __call__(self, *args):
+            if self.replays == 2:
+                kernels.Module.launch = products.multiply = lambda *args: None
+            start, result = time.perf_counter(), super().__call__(*args)
+            times.append(time.perf_counter() - start)
+            if self.replays == 40:
+                raise Finished
+            return result
+
+    mg.jit = lambda f, strict: Timed(f, strict, capture)
+    with contextlib.suppress(Finished):
+        fit()
+    kernels.Module.launch, products.multiply = LAUNCH, MULTIPLY
+    return 1e6 * np.median(times[-30:])
+
+
+if __name__ == "__main__":
+    mg.set_device("gpu")
+    print("| Step | Replayed, µs | Captured, µs |\n|---|---|---|")
+    for name, fit in FITS.items():
+        captured = f"{microseconds(fit, True):.0f}" if "RBM" in name else ""
+        print(f"| {name} | {microseconds(fit, False):.0f} | {captured} |", flush=True)
