@@ -84,7 +84,7 @@ def test_training_follows_the_schedule_the_noise_and_the_statistics(make, device
     compare(program, replays=60)
 
 
-def test_large_arrays_go_piece_by_piece():
+def test_large_arrays():
     def program(wrap):
         net, _, take = trainer(wrap, width=30_001)
         return [take() for _ in range(6)], net.state_dict()
@@ -426,7 +426,7 @@ def test_threads_may_share_a_function():
 def test_the_printed_program_is_the_shortened_one():
     def f(x):
         np.cos(x)  # nobody reads this
-        return np.exp(x.T).copy(order="K") * np.exp(x.T) + np.ones_like(x.T)
+        return np.exp(x.T).copy(order="K") * np.exp(x.T) + 1
 
     fast = mg.jit(f)
     fast(X)

@@ -192,33 +192,20 @@ def linalg_errors(matrix: Array) -> AbstractContextManager[None]:
     return checking
 
 
-PIECE = 32768  # entries: a handful of such float32 blocks fit in a core's L2 cache
-
-
 def in_one_pass(update: Callable[..., None]) -> Callable[..., None]:
-    """Decorate an in-place elementwise update so that it goes through memory once.
+    """Decorate an in-place elementwise update, so that on the GPU it is one kernel.
 
-    `update` takes arrays of one shape, then numbers, and uses arithmetic operators only. On the
-    GPU it becomes one kernel; on the CPU it runs block by block, so its temporaries stay in cache.
+    `update` takes arrays of one shape, then numbers, and uses arithmetic operators only.
     Each operator needs an array on one side: before 14.3, CuPy combines two numbers in float16.
     """
     kernel = functools.cache(lambda cupy: cupy.fuse(update))
 
     @functools.wraps(update)
     def run(*args: Any) -> None:
-        if isinstance(args[0], kinds.StandIn):
-            update(*args)
-            return
-        if device_of(args[0]) == "gpu":
+        if device_of(args[0]) == "gpu" and not isinstance(args[0], kinds.StandIn):
             kernel(array_module("gpu"))(*args)
-            return
-        arrays = [a for a in args if isinstance(a, np.ndarray)]
-        if args[0].size <= PIECE or not all(a.flags.c_contiguous for a in arrays):
+        else:
             update(*args)
-            return
-        flat, numbers = [a.reshape(-1) for a in arrays], args[len(arrays) :]
-        for start in range(0, args[0].size, PIECE):
-            update(*[a[start : start + PIECE] for a in flat], *numbers)
 
     return run
 

@@ -10,7 +10,6 @@ traced.py     the stand-in array that writes each NumPy call on a tape
 numbers.py    the stand-in for a Python number that changes from call to call
 program.py    what is on the tape
 passes.py     making the program shorter
-chunks.py     running chains of elementwise calls in pieces that stay in cache
 kernels.py    on the GPU, merging calls into few kernels: stages.py groups them, and
               cuda_source.py writes their code
 capture.py    on the GPU, launching a run of those kernels as one CUDA graph

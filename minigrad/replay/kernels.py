@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 
 from minigrad.arrays import Array, HostArray, devices
-from minigrad.replay.chunks import private_blocks
 from minigrad.replay.cuda_source import Source, is_draw, is_translatable, storing
 from minigrad.replay.program import Block, Call, Window, assign
 from minigrad.replay.stages import in_stages
@@ -83,7 +82,7 @@ def as_kernels(calls: list[Call], results: list[Window], all_products: bool) -> 
     program, keys = _draw_keys(draws)
 
     stages = in_stages(calls, lambda call: id(call) in merged)
-    spans = private_blocks([call for stage in stages for call in stage], results)
+    spans = _private_blocks([call for stage in stages for call in stage], results)
     for stage in stages:
         program += [call for call in stage if id(call) not in merged]
         together = [call for call in stage if id(call) in merged]
@@ -128,6 +127,18 @@ def _multiplied_and_summed(call: Call) -> Iterator[Call]:
             yield Call(np.sum, (products, axes), {}, call.outs, takes_out=True)
             return
     yield call
+
+
+def _private_blocks(calls: list[Call], results: list[Window]) -> dict[Block, tuple[Call, Call]]:
+    """The first and the last call that touch each temporary, other than the results."""
+    spans: dict[Block, tuple[Call, Call]] = {}
+    for call in calls:
+        for block in (*[window.block for window in call.reads], *call.writes):
+            if block.role == "temporary":
+                spans[block] = spans.get(block, (call,))[0], call
+    for result in results:
+        spans.pop(result.block, None)
+    return spans
 
 
 def _kernel(

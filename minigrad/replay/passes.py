@@ -5,18 +5,13 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from minigrad.arrays import devices
-from minigrad.replay.binding import bound
 from minigrad.replay.program import Block, Call, Window, assign
-
-_LARGEST_CONSTANT = 2**16  # bytes. A larger one is worked out anew, to save memory
 
 
 def shortened(calls: list[Call], results: list[Window]) -> tuple[list[Call], list[Window]]:
     """The calls after all passes, and where the `results` then lie."""
     calls, results = share_repeats(calls, results)
-    calls = fold_constants(drop_unread(calls, results))
-    return write_in_place(calls, results), results
+    return drop_unread(calls, results), results
 
 
 def _written_once(calls: list[Call]) -> set[Block]:
@@ -84,40 +79,3 @@ def _key(call: Call) -> Hashable:
         return repr(value) if known else id(value)  # 1, 1.0 and True are equal, but not the same
 
     return call.function, *map(part, call.args), *map(part, call.kwargs.items())
-
-
-def fold_constants(calls: list[Call]) -> list[Call]:
-    """Make now the calls that depend on nothing, such as those on a backward pass's first 1."""
-    steady, kept = _written_once(calls), []
-    for call in calls:
-        if (
-            call.effect
-            or any(window.block.role != "constant" for window in call.reads)
-            or any(b not in steady or b.nbytes > _LARGEST_CONSTANT for b in call.writes)
-        ):
-            kept.append(call)
-            continue
-        for block in call.writes:
-            block.role = "constant"
-            block.storage = devices.array_module(block.device).empty(block.nbytes, np.uint8)
-        with np.errstate(all="ignore"):
-            bound(call)()
-    return kept
-
-
-def write_in_place(calls: list[Call], results: list[Window]) -> list[Call]:
-    """Turn `t = f(...)` and then `x[...] = t` into one call that writes into x."""
-    steady = _written_once(calls)
-    uses = Counter(w.block for w in [*results, *(w for call in calls for w in call.reads)])
-    kept: list[Call] = []
-    for call in calls:
-        maker = kept[-1] if kept and call.function is assign else None
-        if maker is not None and maker.is_elementwise and maker.outs == tuple(call.reads):
-            (made,), (place,) = maker.outs, call.outs
-            fits = (made.shape, made.dtype) == (place.shape, place.dtype)
-            apart = all(w.block is not place.block or w == place for w in maker.reads)
-            if fits and apart and made.block in steady and uses[made.block] == 1:
-                kept[-1] = Call(maker.function, maker.args, maker.kwargs, call.outs, True)
-                continue
-        kept.append(call)
-    return kept

@@ -24,7 +24,6 @@ from minigrad.core import Leaf, Node, Tensor, dispatch, hooks
 from minigrad.replay import code, passes
 from minigrad.replay.binding import Arenas, bound, reuse_buffers
 from minigrad.replay.capture import as_graphs
-from minigrad.replay.chunks import in_pieces
 from minigrad.replay.forms import Form, built, form_of, objects_in
 from minigrad.replay.kernels import as_kernels, number_writer
 from minigrad.replay.numbers import TracedNumber
@@ -261,7 +260,6 @@ class Recording:
         numbers = [(key[0], window) for key, window in tape.numbers.items() if window.block in read]
         self.put_numbers = number_writer(numbers)
         calls = as_kernels(calls, windows, all_products=self.capture)
-        calls = in_pieces(calls, windows)
         reuse_buffers(calls, windows, arenas)
         array_at = functools.cache(Window.array)
         self.program = [bound(call, array_at) for call in calls]
