@@ -28,7 +28,7 @@ class Finished(BaseException):
     """Enough steps have been timed. What they computed is meaningless."""
 
 
-def microseconds(fit, capture):
+def microseconds(fit):
     times = []
 
     class Timed(Jitted):
@@ -41,7 +41,7 @@ def microseconds(fit, capture):
                 raise Finished
             return result
 
-    mg.jit = lambda f, strict: Timed(f, strict, capture)
+    mg.jit = Timed
     with contextlib.suppress(Finished):
         fit()
     kernels.Module.launch, products.multiply = LAUNCH, MULTIPLY
@@ -50,7 +50,6 @@ def microseconds(fit, capture):
 
 if __name__ == "__main__":
     mg.set_device("gpu")
-    print("| Step | Replayed, µs | Captured, µs |\n|---|---|---|")
+    print("| Replayed step | µs |\n|---|---|")
     for name, fit in FITS.items():
-        captured = f"{microseconds(fit, True):.0f}" if "RBM" in name else ""
-        print(f"| {name} | {microseconds(fit, False):.0f} | {captured} |", flush=True)
+        print(f"| {name} | {microseconds(fit):.0f} |", flush=True)
