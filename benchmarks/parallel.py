@@ -64,7 +64,7 @@ def objective(lr):
     images, labels = data.digits()
     net, loss = perceptron(64, 256, 256, 10)
     optimizer = optim.Adam(net.parameters(), lr)
-    optim.train(net, loss, optimizer, (images[:1400], labels[:1400]), epochs=10)
+    optim.train(net, loss, optimizer, (images[:1400], labels[:1400]), epochs=10, jit=True)
     return loss(images[1400:], labels[1400:]).item()
 
 

@@ -70,7 +70,7 @@ def held_out_loss(
     def loss(rows: Array, labels: Array) -> Array:
         return nn.cross_entropy(net(rows), labels)
 
-    optim.train(net, loss, optim.Adam(net.parameters(), lr=lr), (x, y), epochs=epochs)
+    optim.train(net, loss, optim.Adam(net.parameters(), lr=lr), (x, y), epochs=epochs, jit=True)
     return float(loss(held_x, held_y).item())
 
 
