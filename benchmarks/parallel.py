@@ -44,6 +44,7 @@ def time_epochs(comm, batch_size):
         optim.Adam(net.parameters()),
         rows,
         epochs=4,
+        jit=True,
         batch_size=batch_size,
         evaluate=lambda: {"clock": time.perf_counter()},
         comm=comm,
