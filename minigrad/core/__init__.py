@@ -20,7 +20,7 @@ from minigrad.core.primitive import (
     recording,
 )
 from minigrad.core.sums import Patch
-from minigrad.core.tensor import Leaf, Node, Tensor, raw, tensor
+from minigrad.core.tensor import Leaf, Node, Scalar, Tensor, clock, raw, tensor
 
 __all__ = [
     "Leaf",
@@ -28,8 +28,10 @@ __all__ = [
     "Patch",
     "Primitive",
     "Rule",
+    "Scalar",
     "Tensor",
     "ancestors",
+    "clock",
     "gradients",
     "implements",
     "is_recording",

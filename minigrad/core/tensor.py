@@ -132,6 +132,13 @@ class Tensor(Readable):
         backward(self, gradient, retain_graph, create_graph)
 
 
+class Scalar(Tensor):
+    """A 0-d result, such as a sum. Like a NumPy scalar it has no views, and `+=` replaces it."""
+
+    __slots__ = ()
+    _is_scalar = True
+
+
 def tensor(
     values: ArrayLike,
     dtype: DTypeLike | None = None,

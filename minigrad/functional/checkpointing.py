@@ -14,9 +14,18 @@ import numpy as np
 
 from minigrad.arrays import Array, devices, kinds
 from minigrad.arrays.types import Arguments, Function, Keywords
-from minigrad.core import Node, Patch, Primitive, Tensor, is_recording, is_tracked, raw, recording
+from minigrad.core import (
+    Node,
+    Patch,
+    Primitive,
+    Tensor,
+    clock,
+    is_recording,
+    is_tracked,
+    raw,
+    recording,
+)
 from minigrad.core.primitive import Gradients
-from minigrad.core.tensor import clock
 from minigrad.functional.transforms import argument, crossings, pull_back, recorded_since
 from minigrad.functional.trees import leaves, map_leaves, with_leaves
 from minigrad.functional.wrapping import Transformed

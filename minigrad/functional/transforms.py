@@ -20,6 +20,7 @@ from minigrad.core import (
     Primitive,
     Tensor,
     ancestors,
+    clock,
     gradients,
     is_recording,
     is_tracked,
@@ -28,7 +29,6 @@ from minigrad.core import (
     recording,
     tensor,
 )
-from minigrad.core.tensor import clock
 from minigrad.functional.trees import Tree, leaves, map_leaves, with_leaves
 from minigrad.functional.wrapping import Transformed
 from minigrad.guards.leaks import Severed

@@ -7,9 +7,7 @@ from numpy.typing import ArrayLike
 
 from minigrad.arrays import devices, kinds
 from minigrad.arrays.types import Arguments, Keywords
-from minigrad.core import Node, Primitive, Tensor, is_recording, raw, recording
-from minigrad.core.tensor import clock
-from minigrad.guards.views import Scalar
+from minigrad.core import Node, Primitive, Scalar, Tensor, clock, is_recording, raw, recording
 
 
 def prepare(

@@ -14,9 +14,8 @@ from numpy.typing import DTypeLike
 
 from minigrad.arrays import HostArray
 from minigrad.arrays.types import Arguments
-from minigrad.core import Leaf, Node, Tensor, implements, is_recording, raw
-from minigrad.core.tensor import clock
-from minigrad.guards.views import Scalar, View
+from minigrad.core import Leaf, Node, Scalar, Tensor, clock, implements, is_recording, raw
+from minigrad.guards.views import View
 
 
 def is_live(x: Tensor) -> bool:

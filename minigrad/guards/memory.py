@@ -16,8 +16,7 @@ import numpy as np
 from minigrad.arrays import Array, devices
 from minigrad.arrays.kinds import concrete, memory_of
 from minigrad.arrays.types import Arguments, Keywords
-from minigrad.core import Node, Primitive, Tensor, hooks, recording
-from minigrad.core.tensor import clock
+from minigrad.core import Node, Primitive, Tensor, clock, hooks, recording
 
 # id of a block of memory -> time of the last write into it. Python reuses the ids of dead arrays,
 # which keeps this small, and an old entry is harmless: it is older than any node of the new array.

@@ -10,16 +10,9 @@ from typing import Any, NamedTuple, TypeVar, cast
 from minigrad.arrays import Array
 from minigrad.arrays.kinds import memory_of
 from minigrad.arrays.types import Arguments, Function
-from minigrad.core import Node, Primitive, Tensor, is_recording, recording
+from minigrad.core import Node, Primitive, Scalar, Tensor, is_recording, recording
 
 Result = TypeVar("Result", bound=Array)
-
-
-class Scalar(Tensor):
-    """A 0-d result, such as a sum. Like a NumPy scalar it has no views, and `+=` replaces it."""
-
-    __slots__ = ()
-    _is_scalar = True
 
 
 def scalar_if_0d(result: Result) -> Result:

@@ -10,9 +10,9 @@ from numpy.typing import ArrayLike
 
 from minigrad.arrays import Array, Axes, Shape, devices
 from minigrad.arrays.types import Function
-from minigrad.core import implements, primitive, raw
+from minigrad.core import Scalar, implements, primitive, raw
 from minigrad.guards.unsupported import unsupported
-from minigrad.guards.views import Scalar, ViewOp, array_if_0d, view_op
+from minigrad.guards.views import ViewOp, array_if_0d, view_op
 from minigrad.ops.indexing import IndexPatch, replace
 from minigrad.ops.operands import along, arrays
 

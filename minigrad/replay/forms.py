@@ -10,10 +10,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from minigrad.arrays import devices, kinds
-from minigrad.core import Leaf, Tensor
-from minigrad.core.tensor import clock
+from minigrad.core import Leaf, Scalar, Tensor, clock
 from minigrad.guards.leaks import reaches_a_leaf
-from minigrad.guards.views import Scalar, View
+from minigrad.guards.views import View
 from minigrad.replay.numbers import NUMBER_TYPES, TracedNumber
 from minigrad.replay.program import Unreplayable
 from minigrad.replay.traced import Traced

@@ -20,7 +20,8 @@ import numpy as np
 from minigrad.arrays import Array, devices, kinds
 from minigrad.arrays.batched import BatchedValueError
 from minigrad.arrays.types import Arguments, Function, Keywords
-from minigrad.core import Leaf, Node, Tensor, dispatch, hooks
+from minigrad.core import Leaf, Node, Tensor, dispatch
+from minigrad.guards.memory import note_write
 from minigrad.replay import code, passes
 from minigrad.replay.binding import Arenas, bound, reuse_buffers
 from minigrad.replay.capture import as_graphs
@@ -321,10 +322,10 @@ class Recording:
             buffer[...] = leaves[at]
         self.put_numbers(numbers)
         for array in self.written.values():
-            hooks.on_write(array)
+            note_write(array)
         self._run()
         for at, buffer in self.copied_back:
-            hooks.on_write(leaves[at])
+            note_write(leaves[at])
             leaves[at][...] = buffer
 
         copies = [a[()] if is_scalar else a.copy(order="K") for a, is_scalar in self.results]
