@@ -6,16 +6,22 @@ PyTorch's `inplace` is accepted and has no effect: an input is never overwritten
 
 import functools
 import math
-from typing import cast
+from collections.abc import Callable
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from minigrad.arrays import Array, HostArray
-from minigrad.core import Tensor, primitive
+from minigrad.arrays import Array, HostArray, devices
+from minigrad.core import Rule, Tensor, primitive, raw
+from minigrad.functional.fusion import fused
 from minigrad.nn.module import Module
 from minigrad.nn.signatures import keeps_tensors
 from minigrad.ops.special import log_softmax, relu, sigmoid, softmax, softplus
+
+_PIECE = 32768  # entries: a handful of such float32 arrays fit in a core's cache
+
+_PIECE = 32768  # entries: a handful of such float32 blocks fit in a core's L2 cache
 
 
 @primitive(elementwise=True)
@@ -26,17 +32,30 @@ def leaky_relu(x: Array, negative_slope: float = 0.01) -> Array:
     return np.where(x > 0, x, float(negative_slope) * x)
 
 
-@leaky_relu.vjp
-def _(g: Array, out: Array, x: Array, negative_slope: float = 0.01) -> Array:
+def _leaked(g: Array, x: Array, share: float) -> Array:
+    """g where x > 0, and share·g elsewhere."""
     positive: Array = (x > 0).astype(x.dtype)
-    return g * (positive + float(negative_slope) * (1 - positive))
+    return g * (positive + float(share) * (1 - positive))
+
+
+leaky_relu.vjp(lambda g, out, x, negative_slope=0.01: _leaked(g, x, negative_slope))
+
+
+@primitive(elementwise=True)
+def _elu(x: Array, alpha: float) -> Array:
+    return np.maximum(x, 0) + alpha * np.expm1(np.minimum(x, 0))
+
+
+@_elu.vjp
+def _(g: Array, out: Array, x: Array, alpha: float) -> Array:
+    slope = np.exp(np.clip(x, None, 0))
+    return g * slope if alpha == 1 else _leaked(g * slope, x, alpha)
 
 
 @keeps_tensors
 def elu(x: Array, alpha: float = 1.0) -> Array:
     """x where x > 0, and α(eˣ − 1) elsewhere."""
-    positive = x > 0
-    return np.where(positive, x, float(alpha) * np.expm1(np.where(positive, 0, x)))
+    return _elu(x, float(alpha))
 
 
 @keeps_tensors
@@ -46,41 +65,93 @@ def silu(x: Array) -> Array:
 
 
 @functools.cache
-def _tail_series(degree: int) -> HostArray:
-    """NumPy has no erf. But e^(z²)·erfc(z) is smooth, so a short Chebyshev series matches it."""
+def _tail_polynomial(degree: int, reach: float) -> list[float]:
+    """NumPy has no erf. But Φ(−z) / φ(z) is smooth, so a short polynomial in t = 4 / (z + 4)
+    matches it from z = 0 to `reach`. These are its coefficients in t − ½, the highest first."""
 
-    def scaled_tail(u: float) -> float:
-        z = 3 * (1 + u) / (1.25 - u)  # u from −1 to 1 is z from 0 to 24, where erfc is 10⁻²⁵²
-        return math.exp(z * z) * math.erfc(z)
+    def scaled_tail(centred: float) -> float:
+        z = 4 / (centred + 0.5) - 4
+        return math.exp(z * z / 2) * math.erfc(z / math.sqrt(2)) * math.sqrt(math.pi / 2)
 
-    return np.array(np.polynomial.chebyshev.chebinterpolate(np.vectorize(scaled_tail), degree))
+    domain = 4 / (reach + 4) - 0.5, 0.5
+    series = np.polynomial.Chebyshev.interpolate(np.vectorize(scaled_tail), degree, domain)
+    return list(map(float, series.convert(kind=np.polynomial.Polynomial).coef[::-1]))
+
+
+def _density(x: Array) -> Array:
+    """φ(x) = e^(−x²/2) / √2π."""
+    return np.exp(-0.5 * x * x) * (1 / math.sqrt(2 * math.pi))
+
+
+def _cdf_from_density(x: Array, density: Array) -> Array:
+    centred = 4 / (abs(x) + 4) - 0.5
+    # Past its reach, a tail is too small for the dtype, or nearly so.
+    degree, reach = (22, 37) if x.dtype == np.float64 else (8, 14)
+    first, second, *rest = _tail_polynomial(degree, reach)
+    tail = first * centred + second
+    for coefficient in rest:  # Horner's rule, in place
+        tail *= centred
+        tail += coefficient
+    tail *= density
+    return cast(Array, abs((x > 0) - tail))  # the tail on the left, and 1 − tail on the right
 
 
 @primitive(elementwise=True)
+@np.errstate(over="ignore")  # x² = ∞ gives the right density, 0
 def _normal_cdf(x: Array) -> Array:
     """Φ(x), the probability that a standard normal number is below x."""
-    z = np.minimum(np.abs(x) / math.sqrt(2), 24)
-    series = _tail_series(24 if z.dtype == np.float64 else 10).astype(z.dtype)
-    tail: Array = (
-        0.5 * np.exp(-z * z) * np.polynomial.chebyshev.chebval((1.25 * z - 3) / (z + 3), series)
-    )
-    return np.where(x < 0, tail, 1 - tail)
+    return _cdf_from_density(x, _density(x))
 
 
-_normal_cdf.vjp(lambda g, out, x: g * np.exp(-0.5 * x * x) / math.sqrt(2 * math.pi))
+_normal_cdf.vjp(lambda g, out, x: g * _density(x))
+
+
+def _by_pieces(f: Callable[[Array], tuple[Array, Array]], x: HostArray) -> tuple[Array, Array]:
+    """Both results of an elementwise `f`, a piece at a time, so that its passes stay in cache."""
+    first, second = np.empty_like(x), np.empty_like(x)
+    access: Any = [["readonly"], ["writeonly"], ["writeonly"]]
+    pieces = np.nditer([x, first, second], ["external_loop", "buffered"], access, buffersize=_PIECE)
+    with pieces:
+        for piece, of_first, of_second in pieces:
+            of_first[...], of_second[...] = f(piece)
+    return first, second
+
+
+@fused
+def _exact_gelu(x: Array) -> Array:
+    return x * _normal_cdf(x)
+
+
+@_exact_gelu.fast
+@np.errstate(over="ignore", invalid="ignore")
+def _(x: Array) -> tuple[Array, Rule]:
+    """Finds the slope, Φ + xφ, along with the value, since they share the costly part."""
+
+    def value_and_slope(x: Array) -> tuple[Array, Array]:
+        density = _density(x)
+        cdf = _cdf_from_density(x, density)
+        return x * cdf, cdf + x * density
+
+    if type(x) is np.ndarray and x.size > _PIECE:
+        out, slope = _by_pieces(value_and_slope, x)
+    else:
+        out, slope = value_and_slope(x)
+    return out, lambda g, wanted: (g * slope,)
 
 
 @keeps_tensors
 def gelu(x: Array, approximate: str = "none") -> Array:
-    """x·Φ(x), with Φ the normal distribution function, or its faster "tanh" approximation."""
+    """x·Φ(x), with Φ the normal distribution function, or its "tanh" approximation."""
     if approximate == "tanh":
-        z: Array = np.clip(
-            x, -30, 30
-        )  # beyond that the gate is 0 or 1, and the cube could overflow
-        return x * sigmoid(math.sqrt(8 / math.pi) * (z + 0.044715 * z * z * z))  # ½ + ½ tanh
+        z: Array = np.clip(x, -30, 30)  # beyond that the gate is 0 or 1, and z³ could overflow
+        scale = math.sqrt(8 / math.pi)
+        return x * sigmoid(z * (scale + 0.044715 * scale * np.square(z)))  # σ(2u) = ½ + ½ tanh u
     if approximate != "none":
         raise ValueError(f'approximate must be "none" or "tanh", got {approximate!r}')
-    return x * _normal_cdf(x)
+    x = x if hasattr(x, "dtype") else np.asarray(x)
+    dtype = np.result_type(x.dtype, 1.0)
+    wide = np.promote_types(dtype, np.float32)
+    return _exact_gelu(x) if x.dtype == wide else _exact_gelu(x.astype(wide)).astype(dtype)
 
 
 class ReLU(Module):
@@ -155,6 +226,8 @@ class Softplus(Module):
 
     def forward(self, x: ArrayLike) -> Tensor:
         x = self.as_input(x)
+        if self.beta == 1 and devices.surely(raw(x) <= self.threshold):
+            return softplus(x)
         scaled = self.beta * x
         return cast(Tensor, np.where(scaled > self.threshold, x, softplus(scaled) / self.beta))
 

@@ -6,6 +6,7 @@ float16 prediction is float32, since a sum in float16 soon overflows.
 """
 
 import math
+from typing import cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,6 +18,7 @@ from minigrad.core import Rule, Tensor, is_tracked, primitive, raw
 from minigrad.distributions import Bernoulli, Categorical
 from minigrad.nn.labels import as_indices, indicators
 from minigrad.nn.signatures import keeps_tensors
+from minigrad.ops.indexing import gather, gather_along_axis
 from minigrad.ops.special import log_softmax, softmax, softplus
 
 Weight = ArrayLike | None
@@ -76,15 +78,35 @@ def _(g: Array, out: Array, logits: Array, targets: Array) -> Array:
 _softmax_log_loss.vjp(1)(lambda g, out, logits, targets: -g[..., None] * log_softmax(logits))
 
 
+def _label_loss(log_p: Array, labels: Array) -> Array:
+    """−log p[label]: `_log_loss` for one-hot targets, which it need not make."""
+    return -gather_along_axis(log_p, labels[..., None])[..., 0]
+
+
+@primitive
+def _softmax_label_loss(logits: Array, labels: Array) -> Array:
+    return _label_loss(log_softmax(logits), labels)
+
+
+@_softmax_label_loss.vjp
+def _(g: Array, out: Array, logits: Array, labels: Array) -> Array:
+    targets = indicators(raw(labels), logits.shape[-1], logits.dtype)
+    return g[..., None] * (flushed(softmax(logits)) - targets)
+
+
 def _class_loss(
     log_loss: Rule,
+    label_loss: Rule,
     input: ArrayLike,
     target: ArrayLike,
     weight: Weight,
     ignored: int,
     smoothing: float = 0,
 ) -> tuple[Array, Array | None]:
-    """Turn any target into a weight for each class. Returns `log_loss`, and a mean's divisor."""
+    """Turn any target into a weight for each class. Returns `log_loss`, and a mean's divisor.
+
+    Without smoothing a label gives weight to one class alone, so `label_loss` reads only that.
+    """
     input = _floats(input)
     if input.ndim == 0:
         raise ValueError("the input needs an axis of classes, but it is a scalar")
@@ -106,10 +128,20 @@ def _class_loss(
         targets = targets.transpose(classes_last)
     elif shape == scores.shape[:-1]:
         labels = as_indices(target, classes, devices.device_of(input), ignored=ignored)
-        counted = (labels != ignored).astype(input.dtype)[..., None]
-        targets = indicators(labels, classes, input.dtype) * counted
-        count = (targets * weight).sum()
+        kept = labels != ignored
+        if not smoothing and isinstance(weight, float) and labels.size and devices.surely(kept):
+            return label_loss(scores, labels), None
+        counted = kept.astype(input.dtype)[..., None]
+        shares = (
+            counted
+            if isinstance(weight, float)
+            else counted * gather(weight, (labels * kept)[..., None])
+        )
+        count = shares.sum()
         count = count + (count == 0)  # a batch with no label has loss 0
+        if not smoothing:
+            return _log_loss(-label_loss(scores, labels * kept)[..., None], shares), count
+        targets = indicators(labels, classes, input.dtype) * counted
     else:
         raise ValueError(
             f"for an input of shape {input.shape} the target must be labels of shape "
@@ -143,7 +175,8 @@ def cross_entropy(
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"label_smoothing must lie in [0, 1], got {label_smoothing}")
     options = weight, ignore_index, float(label_smoothing)
-    return _reduce(reduction, *_class_loss(_softmax_log_loss, input, target, *options))
+    losses, count = _class_loss(_softmax_log_loss, _softmax_label_loss, input, target, *options)
+    return _reduce(reduction, losses, count)
 
 
 @keeps_tensors
@@ -156,7 +189,8 @@ def nll_loss(
     reduction: str = "mean",
 ) -> Array:
     """−input[target]: `cross_entropy` for an input that holds log-probabilities already."""
-    return _reduce(reduction, *_class_loss(_log_loss, input, target, weight, ignore_index))
+    losses, count = _class_loss(_log_loss, _label_loss, input, target, weight, ignore_index)
+    return _reduce(reduction, losses, count)
 
 
 @keeps_tensors
@@ -230,6 +264,15 @@ def l1_loss(input: ArrayLike, target: ArrayLike, *, reduction: str = "mean") -> 
     return _reduce(reduction, np.abs(input - target))
 
 
+@primitive(elementwise=True)
+def _huber(difference: Array, delta: float) -> Array:
+    slope = np.clip(difference, -delta, delta)
+    return cast(Array, slope * (difference - 0.5 * slope))
+
+
+_huber.vjp(lambda g, out, difference, delta: g * np.clip(difference, -delta, delta))
+
+
 @keeps_tensors
 def huber_loss(
     input: ArrayLike, target: ArrayLike, reduction: str = "mean", delta: float = 1.0
@@ -238,9 +281,7 @@ def huber_loss(
     if not delta > 0:
         raise ValueError(f"delta must be positive, got {delta}")
     input, target = _pair(input, target)
-    difference = input - target
-    slope = np.clip(difference, -delta, delta)
-    return _reduce(reduction, slope * (difference - 0.5 * slope))
+    return _reduce(reduction, _huber(input - target, float(delta)))
 
 
 @keeps_tensors

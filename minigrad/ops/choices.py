@@ -1,6 +1,7 @@
 """Choosing between values entry by entry. What is not chosen gets no gradient, and leaks no NaN."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from minigrad.guards.unsupported import unsupported
 from minigrad.guards.views import array_if_0d, scalar_if_0d
 from minigrad.ops.indexing import replace
 from minigrad.ops.operands import arrays, operands
+from minigrad.ops.slopes import only_where
 
 
 @primitive(selects=True)
@@ -24,8 +26,10 @@ def chosen(condition: Array, a: Array, b: Array) -> Array:
     return np.where(condition, a, b)
 
 
-chosen.vjp(1)(lambda g, out, condition, a, b: np.where(raw(condition), g, 0))
-chosen.vjp(2)(lambda g, out, condition, a, b: np.where(raw(condition), 0, g))
+chosen.vjp(1)(
+    lambda g, out, condition, a, b: only_where(raw(condition).astype(bool, copy=False), g)
+)
+chosen.vjp(2)(lambda g, out, condition, a, b: only_where(np.logical_not(raw(condition)), g))
 
 
 @implements(np.where)
@@ -90,6 +94,15 @@ def piecewise(x: ArrayLike, condlist: Any, funclist: Any, *args: object, **kw: o
     return y
 
 
+@primitive(elementwise=True, selects=True)
+def clipped(a: Array, low: float, high: float) -> Array:
+    """`clip` of floats between two numbers, as one op."""
+    return np.minimum(np.maximum(a, low), high)
+
+
+clipped.vjp(lambda g, out, a, low, high: only_where((out == a) | (a != a), g))
+
+
 @implements(np.clip)
 def clip(
     a: ArrayLike,
@@ -110,6 +123,10 @@ def clip(
         a = a.astype(np.result_type(*given), copy=False)
     if low is None and high is None:
         return +a
+    lowest, highest = -math.inf if low is None else low, math.inf if high is None else high
+    numbers = isinstance(lowest, int | float) and isinstance(highest, int | float)
+    if numbers and isinstance(a, Tensor) and a.dtype.kind == "f" and lowest < highest:
+        return clipped(a, lowest, highest)
     if low is not None:
         a = np.where((a < low) | (low != low), low, a)  # a bound that is NaN spoils the result
     return scalar_if_0d(a if high is None else np.where((a > high) | (high != high), high, a))

@@ -14,7 +14,7 @@ from minigrad.arrays.devices import module_of
 from minigrad.core import Primitive, Rule, implements, primitive, raw
 from minigrad.guards.ignored import MASKED_RULES
 from minigrad.guards.unsupported import unsupported
-from minigrad.ops.linalg import negligible, solution
+from minigrad.ops.linalg import inv, negligible, solution
 from minigrad.ops.slopes import nan_where, ratio, sign
 
 
@@ -38,7 +38,7 @@ def _mirrored(a: Array) -> Array:
     """The symmetric matrix with the lower triangle of `a`, which is all that LAPACK reads."""
     if a.ndim < 2 or a.shape[-1] != a.shape[-2]:
         raise np.linalg.LinAlgError(f"expected square matrices, got shape {a.shape}")
-    return cast(Array, np.tril(a) + np.tril(a, -1).mT)
+    return np.where(module_of(a).tri(a.shape[-1], dtype=bool), a, a.mT)
 
 
 def _anywhere(condition: Array) -> Array:
@@ -60,7 +60,8 @@ def _(g: Array, out: Array, a: Array) -> Array:
     """L⁻ᵀ Φ(LᵀG) L⁻¹, where Φ keeps the lower triangle and halves the diagonal."""
     inner = out.mT @ g
     inner = (np.tril(inner) + np.tril(inner, -1)) / 2
-    return solution(out.mT, solution(out.mT, inner.mT).mT)
+    inverse = inv(out)  # NumPy has no triangular solver, and two general ones take longer
+    return cast(Array, inverse.mT @ inner @ inverse)
 
 
 @implements(np.linalg.cholesky)

@@ -16,7 +16,7 @@ from minigrad.ops.operands import arrays, reduced_axes, with_axes_kept
 from minigrad.ops.reductions import without_axes
 from minigrad.ops.scans import product_of_others
 from minigrad.ops.shapes import moveaxis
-from minigrad.ops.slopes import direction, length, nan_where, sign
+from minigrad.ops.slopes import direction, in_range, length, nan_where, sign
 
 Order: TypeAlias = float | str | None  # of a norm
 
@@ -148,6 +148,11 @@ def _(g: Array, out: Array, a: Array) -> Array:
 
 @primitive
 def cofactors(a: Array) -> Array:
+    """det(A)·A⁻ᵀ is accurate even near a singular A, as both factors come from one LU
+    factorisation (Stewart 1998, "On the adjugate matrix"). The slower SVD serves at any A."""
+    determinant = det(a)[..., None, None]
+    if devices.surely(in_range(determinant)) and devices.surely_finite(inverse := inv(a)):
+        return determinant * inverse.mT
     u, s, vh = np.linalg.svd(a)
     return cast(Array, det(u @ vh)[..., None, None] * (u * product_of_others(s)[..., None, :]) @ vh)
 
@@ -179,12 +184,18 @@ def slogdet(a: Array) -> SlogdetResult:
     return SlogdetResult(raw(both)[0].copy(), both[1])
 
 
-p_norm = primitive(length)
+@primitive
+def p_norm(a: Array, axis: Axes, p: float) -> Array:
+    if p == 2 and type(a) is np.ndarray and a.ndim > 1 and axis in (-1, a.ndim - 1):
+        return cast(Array, np.sqrt(np.vecdot(a, a))[..., None])  # with no array of squares
+    return length(a, axis, p)
 
 
 @p_norm.vjp
 def _(g: Array, out: Array, a: Array, axis: Axes, p: float) -> Array:
     """sign(a)·|a / ‖a‖|^(p−1), taken as 0 where a is 0."""
+    if p == 2 and a.dtype != np.float16 and devices.surely((raw(out) > 1e-6) & (raw(out) < 1e6)):
+        return g / out * a  # far from 0 and ∞, nothing needs rescaling
     unit = direction(a, axis, p)
     if p >= 2:
         return g * unit if p == 2 else g * unit * abs(unit) ** (p - 2)

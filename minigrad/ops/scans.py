@@ -1,12 +1,13 @@
-"""Running sums and products, and differences. No rule divides, so zeros are no special case."""
+"""Running sums and products, and differences. The rules hold at zeros too."""
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from minigrad.arrays import Array, Axes
-from minigrad.core import implements, primitive
+from minigrad.arrays import Array, Axes, devices
+from minigrad.core import Tensor, implements, primitive
 from minigrad.guards.views import scalar_if_0d
 from minigrad.ops.operands import along, arrays, reduced_last, with_axes_kept
+from minigrad.ops.slopes import in_range
 
 
 @primitive
@@ -84,7 +85,11 @@ def product_of_others(a: Array) -> Array:
     return _delayed(running_product(a)) * after
 
 
-product.vjp(lambda g, out, a: g * product_of_others(a))
+@product.vjp
+def _(g: Array, out: Array, a: Array) -> Array:
+    # Dividing is quicker, but needs a product in range, and its own derivative would cancel.
+    quick = not isinstance(g, Tensor) and devices.surely(in_range(out))
+    return g * (out / a if quick else product_of_others(a))
 
 
 @implements(np.prod)

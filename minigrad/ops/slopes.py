@@ -9,8 +9,8 @@ from typing import cast
 import numpy as np
 from numpy.typing import ArrayLike
 
-from minigrad.arrays import Array, Axes
-from minigrad.core import primitive, raw
+from minigrad.arrays import Array, Axes, devices
+from minigrad.core import Tensor, primitive, raw
 from minigrad.core.sums import widened
 
 
@@ -45,6 +45,16 @@ def direction(a: Array, axis: Axes, p: float = 2) -> Array:
     scale = (np.max if p > 0 else np.min)(abs(raw(a)), axis=axis, keepdims=True)
     a = widened(a) / (scale + (scale == 0))
     return cast(Array, ratio(a, length(a, axis, p)))
+
+
+def in_range(a: Array) -> Array:
+    """Where a result has neither overflowed, nor shrunk to a subnormal or to 0."""
+    return cast(Array, np.isfinite(a) & (abs(a) >= np.finfo(a.dtype).tiny))
+
+
+def only_where(keep: Array, g: Array) -> Array:
+    """`g`, with 0 where `keep` is false. Not a product, as `g` may be ∞ there, and ∞·0 is NaN."""
+    return np.where(keep, g, 0) if isinstance(g, Tensor) else devices.masked(g, keep)
 
 
 def nan_where(undefined: ArrayLike, grad: Array) -> Array:

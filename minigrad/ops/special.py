@@ -6,12 +6,13 @@ from typing import cast
 
 import numpy as np
 
-from minigrad.arrays import Array, Axes, devices
+from minigrad.arrays import Array, Axes
 from minigrad.arrays.types import Function
 from minigrad.core import Tensor, dispatch, primitive
 from minigrad.core.sums import widened
 from minigrad.guards.unsupported import FALLBACKS
 from minigrad.ops.reductions import without_axes
+from minigrad.ops.slopes import only_where
 
 
 def _floats(a: Array) -> Array:
@@ -67,10 +68,7 @@ def relu(a: Array) -> Array:
     return np.maximum(a, 0)
 
 
-@relu.vjp
-def _(g: Array, out: Array, a: Array) -> Array:
-    # Not a product with the mask: √relu(a) sends back ∞, and ∞·0 is NaN.
-    return np.where(a > 0, g, 0) if isinstance(g, Tensor) else devices.masked(g, a > 0)
+relu.vjp(lambda g, out, a: only_where(a > 0, g))
 
 
 def _shifted(a: Array, axis: Axes) -> tuple[Array, Array]:

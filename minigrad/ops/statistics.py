@@ -5,7 +5,7 @@ from typing import cast
 import numpy as np
 from numpy.typing import ArrayLike
 
-from minigrad.arrays import Array, Axes, Shape, devices
+from minigrad.arrays import Array, Axes, HostArray, Shape, devices
 from minigrad.core import implements, is_tracked, raw
 from minigrad.guards.unsupported import unsupported
 from minigrad.guards.views import array_if_0d, scalar_if_0d
@@ -14,12 +14,23 @@ from minigrad.ops.operands import arrays, operands, reduced_axes, reduced_last
 from minigrad.ops.slopes import with_value
 
 
+def _stable_order(a: Array, axis: int | None) -> Array:
+    """A stable `argsort`. NumPy vectorises only the unstable one, which differs only at ties."""
+    if type(a) is not np.ndarray or axis is None or a.dtype.kind != "f" or a.size < 1000:
+        return np.argsort(a, axis, kind="stable")
+    rows = cast(HostArray, a).swapaxes(axis, -1)
+    ordered, order = np.sort(rows), np.argsort(rows)
+    tied = ~(ordered[..., :-1] < ordered[..., 1:]).all(axis=-1)  # a NaN counts as a tie
+    order[tied] = np.argsort(rows[tied], kind="stable")
+    return np.ascontiguousarray(order.swapaxes(axis, -1))
+
+
 @implements(np.sort)
 def sort(
     a: Array, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None
 ) -> Array:
     """Always stable: tied entries keep their order, and each gets the gradient of its place."""
-    return gather_along_axis(a, np.argsort(raw(a), axis, kind="stable"), axis)
+    return gather_along_axis(a, _stable_order(raw(a), axis), axis)
 
 
 @implements(np.partition)
@@ -34,7 +45,8 @@ def _ordered(a: Array, axis: Axes, keepdims: bool) -> Array:
     ordered = sort(reduced_last(a, axis))
     if ordered.shape[-1] == 0:
         raise ValueError("a median or quantile needs at least one entry")
-    ordered = np.where(np.isnan(ordered[..., -1:]), ordered[..., -1:], ordered)
+    if not devices.surely(~(has_nan := np.isnan(raw(ordered)[..., -1:]))):
+        ordered = np.where(has_nan, ordered[..., -1:], ordered)
     ordered = np.moveaxis(ordered, -1, 0)
     return np.expand_dims(ordered, [i + 1 for i in reduced_axes(axis, a.ndim) if keepdims])
 

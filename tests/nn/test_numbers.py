@@ -148,3 +148,29 @@ def test_tracked_class_weights_get_their_gradient():
     log_p = np.array([[-1.0, -9], [-9, -5]])
     slope = mg.grad(lambda w: nn.nll_loss(log_p, [0, 1], w))(np.array([1.0, 3]))
     assert_allclose(slope, [(1 - 4) / 4, (5 - 4) / 4])  # (own loss − weighted mean) / total weight
+
+
+@pytest.mark.parametrize("shape", [(9, 7), (301, 250)], ids=["whole", "in pieces"])
+def test_gelu_and_its_slope_match_erfc_in_any_layout(shape):
+    x = np.linspace(-9, 9, math.prod(shape), dtype=np.float32).reshape(shape).T[::-1]
+    wide = x.astype(float)
+    cdf = np.vectorize(math.erfc)(-wide / math.sqrt(2)) / 2
+    density = np.exp(-(wide**2) / 2) / math.sqrt(2 * math.pi)
+    assert_allclose(nn.gelu(x), wide * cdf, rtol=1e-5)
+    slope = mg.grad(lambda x: nn.gelu(x).sum())
+    for found in slope(x), mg.vmap(slope)(x), mg.jit(slope)(x):
+        assert_allclose(found, cdf + wide * density, rtol=1e-5, atol=2e-7)
+
+
+@pytest.mark.parametrize(("dtype", "huge"), [(np.float32, 1e30), (np.float16, 300)])
+def test_gelu_holds_in_both_tails(dtype, huge, device):
+    value, grad = value_and_gradient(nn.gelu, [-huge, huge], dtype)
+    assert value.dtype == dtype
+    assert value.tolist() == [0, dtype(huge)] and grad.tolist() == [0, 1]
+
+
+@pytest.mark.parametrize(
+    "f", [nn.gelu, nn.elu, lambda x: nn.elu(x, 0.3), lambda x: nn.huber_loss(x, 0)]
+)
+def test_activations_and_huber_have_right_second_derivatives(f):
+    mg.gradcheck(f, np.array([-2.5, -0.7, -0.1, 0.2, 0.9, 3.0]), order=2)

@@ -198,3 +198,13 @@ def test_clip_promotes_all_three_at_once_and_ignores_a_bound_out_of_range():
     assert np.clip(small, -1, 100).numpy().tolist() == [0, 5, 100]
     a, low, high = np.ones(2, np.int16), np.zeros(2, np.uint16), np.ones(2, np.float32)
     assert np.clip(mg.tensor(a), low, high).dtype == np.clip(a, low, high).dtype
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((2000,), 0), ((40, 60), 1), ((60, 40), 0)])
+def test_a_large_sort_is_stable_where_only_some_rows_have_ties(shape, axis):
+    rng = np.random.default_rng(0)
+    x, weights = rng.normal(size=(2, *shape))
+    x[:20] = x[:20].round()
+    ranks = np.argsort(np.argsort(x, axis, kind="stable"), axis)
+    found = mg.grad(lambda x: (np.sort(x, axis) * weights).sum())(x)
+    np.testing.assert_array_equal(found, np.take_along_axis(weights, ranks, axis))
