@@ -83,6 +83,8 @@ def concrete(array: Array) -> Any:
 
 def memory_of(array: Array) -> Array:
     """The array that owns the memory: the same object for an array and all its views."""
+    if type(array) is np.ndarray and array.base is None:
+        return array
     owner: Any = array
     while isinstance(owner, StandIn):
         owner = owner.copied_view.base if owner.copied_view else owner._array

@@ -1,26 +1,19 @@
 """Reverse-mode automatic differentiation. Read the files in this order:
 
-tensor.py     a `Tensor` is an array that remembers the `Node` that made it
+graph.py      a `Node` is one recorded call, and points at the nodes of its arguments
+tensor.py     a `Tensor` is an array that remembers its node. `backward` starts a pass from there
 primitive.py  calling a `Primitive` on tensors computes the result and adds a node
 backward.py   the backward pass visits the nodes, newest first, and applies the chain rule
 sums.py       adding up the gradients of a value that is used several times
 dispatch.py   how `np.tanh(x)` and `x * y` find their primitives
-hooks.py      where the guards attach. It says how to read past each hook
+hooks.py      where the guards attach. Each hook's body is what happens without them
 """
 
-from minigrad.core.backward import ancestors, gradients
 from minigrad.core.dispatch import implements
-from minigrad.core.primitive import (
-    Primitive,
-    Rule,
-    is_recording,
-    is_tracked,
-    no_grad,
-    primitive,
-    recording,
-)
+from minigrad.core.graph import Leaf, Node, ancestors, clock, is_recording, no_grad, recording
+from minigrad.core.primitive import Primitive, Rule, is_tracked, primitive
 from minigrad.core.sums import Patch
-from minigrad.core.tensor import Leaf, Node, Scalar, Tensor, clock, raw, tensor
+from minigrad.core.tensor import Scalar, Tensor, gradients, raw, tensor
 
 __all__ = [
     "Leaf",

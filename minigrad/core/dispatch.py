@@ -1,11 +1,11 @@
 """The table through which NumPy's own functions reach our differentiable versions.
 
-Given a tensor, `np.tanh(x)`, `x * y` and `x.sum()` all end in `call`, which looks the NumPy
-function up in the table. The modules in `ops/` fill it.
+Given a tensor, `np.tanh(x)`, `x * y` and `x.sum()` all look their NumPy function up in this table.
+The modules in `ops/` fill it.
 """
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from minigrad.arrays.types import Arguments, Function, Keywords
 from minigrad.core import hooks
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from minigrad.core.tensor import Tensor
 
 Implementation = TypeVar("Implementation", bound=Function)
+Operator: TypeAlias = Callable[["Tensor", object], "Tensor"]
 
 IMPLEMENTATIONS: dict[Function, Function] = {}
 
@@ -30,11 +31,15 @@ def implements(*numpy_functions: Function) -> Callable[[Implementation], Impleme
 
 def call(tensor: "Tensor", function: Function, args: Arguments, kwargs: Keywords) -> Any:
     """Run our version of a NumPy function that was given `tensor`."""
-    if "out" in kwargs:
-        return hooks.on_out(function, args, kwargs)
-    ours = IMPLEMENTATIONS.get(function) or hooks.on_unknown(function, tensor)
+    if "out" in kwargs or (ours := IMPLEMENTATIONS.get(function)) is None:
+        return hooks.on_unknown(tensor, function, args, kwargs)
     try:
         return ours(*args, **kwargs)
     except TypeError:
-        hooks.on_mismatch(function, ours, args, kwargs)
+        hooks.on_failure(function, args, kwargs)
         raise
+
+
+def operators(ufunc: Function) -> tuple[Operator, Operator]:
+    """The methods for `x * y` and `2 * x`, say. With no keywords to check, they skip `call`."""
+    return lambda x, y: IMPLEMENTATIONS[ufunc](x, y), lambda y, x: IMPLEMENTATIONS[ufunc](x, y)

@@ -1,43 +1,68 @@
-"""The points at which the guards attach. `guards/__init__.py` fills them in.
+"""The points at which the guards attach. `guards/__init__.py` replaces these functions.
 
-A guard turns what would be a wrong gradient into the right one, or into an error. On a first
-reading, take `around_backward(one_pass)` as `one_pass.run()`, `after_op` as giving back its
-`result`, `on_define(f)` as `f` and `on_seed` as 1, and skip the others.
+A guard turns what would be a wrong gradient into the right one, or into an error. The bodies here
+are all that the engine needs for a program that makes no mistake and writes into no tensor.
 """
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
 
 from minigrad.arrays.types import Arguments, Array, Function, Keywords
+from minigrad.core.graph import Gradients, Graph, Node, Parents, Step
 
 if TYPE_CHECKING:
-    from minigrad.core.backward import BackwardPass
     from minigrad.core.primitive import Primitive
-    from minigrad.core.tensor import Node, Tensor
+    from minigrad.core.tensor import Tensor
 
-# An op is called. The usual call, from tensors and numbers to an array of floats, skips the
-# guards unless there is an alert.
-alerts: dict[object, Any] = {}
-before_op: Callable[["Primitive", Arguments, list[Any], dict[int, "Node"], Keywords], None]
-after_op: Callable[["Primitive", Arguments, "Tensor"], "Tensor"]
-on_failure: Callable[[str, Arguments], None]
+alerts: dict[object, Any] = {}  # while this is not empty, every op calls the first two hooks
 
-# A user's function becomes an op or a rule.
-on_define: Callable[[Function], Function]
 
-# A NumPy function is not in the table, may have been given the wrong arguments, or is given `out=`.
-on_unknown: Callable[[Function, "Tensor"], Function]
-on_mismatch: Callable[[Function, Function, Arguments, Keywords], None]
-on_out: Callable[[Function, Arguments, Keywords], Array]
+def before_op(
+    op: "Primitive", args: Arguments, values: list[object], parents: Parents, kwargs: Keywords
+) -> None:
+    """An op is given something other than tensors and numbers."""
 
-# A tensor's memory is about to be written, is handed to the user, or is shared with another tensor.
-on_write: Callable[[Array], None]
-on_lend: Callable[[Array], None]
-on_share: Callable[[Array], None]
 
-# A node whose result is a stand-in has given gradients for these parents: see `vmap`.
-on_stand_in: Callable[["Node", dict[int, "Node"], Any], Any]
+def after_op(op: "Primitive", args: Arguments, result: "Tensor") -> "Tensor":
+    """Such an op has run, or any op has given something other than a NumPy array of floats."""
+    return result
 
-# A backward pass begins. The first checks where it starts, and the second calls its `run`.
-on_seed: Callable[["Tensor", Any], "Tensor"]
-around_backward: Callable[["BackwardPass"], dict["Node", "Tensor"]]
+
+def on_failure(function: Function, args: Arguments, kwargs: Keywords) -> None:
+    """An op or a NumPy function has raised an error, which may deserve a better message."""
+
+
+def on_define(function: Function) -> Function:
+    """A function becomes an op or a rule."""
+    return function
+
+
+def on_unknown(tensor: "Tensor", function: Function, args: Arguments, kwargs: Keywords) -> object:
+    """A NumPy function is not in the table, or is given `out=`."""
+    return NotImplemented
+
+
+def on_access(array: Array, purpose: Literal["write", "lend", "share"]) -> None:
+    """A tensor's memory is to be written now, lent to the user, or shared with another tensor."""
+
+
+def on_stand_in(node: Node, parents: Parents, gradients: Gradients) -> Gradients:
+    """A node whose result is no NumPy array has given gradients for these parents: see `vmap`."""
+    return gradients
+
+
+def on_seed(output: "Tensor", weights: ArrayLike | None) -> "Tensor":
+    """The gradient that a backward pass starts from: 1, or the weight of each entry of `output`."""
+    seed: Tensor = np.add(np.zeros_like(output), 1 if weights is None else weights)
+    return seed
+
+
+def around_backward(
+    run: Function, graph: Graph, seed: Array, targets: Collection[Node], retain: bool, step: Step
+) -> dict[Node, Array]:
+    """A backward pass is to be run."""
+    found: dict[Node, Array] = run(graph, seed, targets, retain, step)
+    return found

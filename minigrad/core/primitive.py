@@ -6,40 +6,18 @@ can be differentiated again, to any order.
 """
 
 import functools
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
-from typing import Any, TypeAlias, overload
+from collections.abc import Callable, Collection
+from typing import TypeAlias, overload
 
-from numpy import ndarray
+from numpy import generic, ndarray
 
 from minigrad.arrays.types import Arguments, Array, Function, Keywords
 from minigrad.core import hooks
-from minigrad.core.tensor import Node, Tensor
+from minigrad.core.graph import Gradients as Gradients
+from minigrad.core.graph import Node, is_recording
+from minigrad.core.tensor import Scalar, Tensor
 
 Rule: TypeAlias = Function
-Gradients: TypeAlias = Any  # a sequence or dict that has a gradient, or None, at some positions
-
-# A context variable, so that one thread's `no_grad` does not switch off another's gradients.
-is_recording: ContextVar[bool] = ContextVar("is_recording", default=True)
-_IMMUTABLE = frozenset({float, int, bool, str, type(None)})
-
-
-@contextmanager
-def recording(enabled: bool) -> Iterator[None]:
-    """Switch the recording of the graph on or off inside a `with` block."""
-    token = is_recording.set(enabled)
-    try:
-        yield
-    finally:
-        is_recording.reset(token)
-
-
-@contextmanager
-def no_grad() -> Iterator[None]:
-    """Compute without recording a graph. Use it as `with no_grad():` or as `@no_grad()`."""
-    with recording(False):
-        yield
 
 
 def is_tracked(value: object) -> bool:
@@ -55,6 +33,7 @@ class Primitive:
 
     needs_values = True  # whether its rules read more than the arguments' shapes
     overwrites_gradient = False  # whether its rules write into `g`
+    immutable = frozenset({float, int, bool, str, type(None)})  # such arguments need no guard
 
     def __init__(self, forward: Function, elementwise: bool = False, selects: bool = False):
         self.forward, self.elementwise, self.selects = forward, elementwise, selects
@@ -77,7 +56,7 @@ class Primitive:
                     parents[position] = node
                 elif arg._severed_at:
                     usual = False
-            elif type(arg) not in _IMMUTABLE:
+            elif type(arg) not in self.immutable:
                 usual = False
         if not usual and (has_tensor or kwargs):
             hooks.before_op(self, args, values, parents, kwargs)
@@ -85,16 +64,17 @@ class Primitive:
         try:
             out: Array = self.forward(*values, **kwargs)
         except (TypeError, ValueError):
-            hooks.on_failure(self.name, values)
+            hooks.on_failure(self, values, kwargs)
             raise
         if not has_tensor:
             return out
 
-        tracked = parents and is_recording.get()
-        result = Tensor(out, Node(self, values, kwargs, out, parents) if tracked else None)
-        if usual and type(out) is ndarray and out.ndim and out.dtype.kind == "f":
-            return result
-        return hooks.after_op(self, args, result)
+        if isinstance(out, generic):  # NumPy gives a scalar for a 0-d result
+            out = out[...]
+        node = Node(self, values, kwargs, out, parents) if parents and is_recording.get() else None
+        if usual and type(out) is ndarray and out.dtype.kind == "f":
+            return Tensor(out, node) if out.ndim else Scalar(out, node)
+        return hooks.after_op(self, args, Tensor(out, node))
 
     def vjp(self, position: int | Rule = 0) -> Rule:
         """Register `rule(g, out, *args, **kwargs)`, the gradient for one argument.

@@ -4,17 +4,19 @@ A float16 sum stops growing at 2048, where adding 1 is lost to rounding. So the 
 float16 value is float32 all through the backward pass, and is rounded once, when it is returned.
 """
 
+from typing import Any
+
 import numpy as np
 
-from minigrad.arrays import Array, devices, kinds
+from minigrad.arrays import Array, devices
+from minigrad.arrays.reading import Readable
 from minigrad.core import hooks
-from minigrad.core.primitive import Gradients
-from minigrad.core.tensor import Node, Tensor, raw
+from minigrad.core.graph import Gradients, Graph, Node, Parents
 
 
 def widened(a: Array) -> Array:
     """float16 as float32, in which long sums neither stall nor overflow."""
-    return a.astype(np.float32) if a.dtype == np.float16 else a
+    return a.astype(np.float32) if a.dtype.char == "e" else a
 
 
 class Patch:
@@ -31,27 +33,32 @@ class Patch:
 class GradientSums:
     """The gradient so far of each node that is still waiting for its turn."""
 
-    def __init__(self, root: Node, seed: Array):
+    def __init__(self, graph: Graph, seed: Array):
+        root = next(reversed(graph))
         self.totals = {root: widened(seed)}
         self.float16_nodes = set() if self.totals[root] is seed else {root}
         self.owned: set[Node] = set()  # where the total was made here, so nothing else holds it
-        self.kind = Tensor if isinstance(seed, Tensor) else np.ndarray
+        self.are_tensors = isinstance(seed, Readable)
+        self.kind: type = type(seed) if self.are_tensors else np.ndarray
+        self.usual = {self.kind}  # the types that need no conversion
+        if type(seed) is np.ndarray:  # NumPy computes faster with scalars than with 0-d arrays
+            self.usual |= {np.float64, np.float32}
 
-    def add(self, node: Node, parents: dict[int, Node], gradients: Gradients) -> None:
+    def add(self, node: Node, parents: Parents, gradients: Gradients) -> None:
         """Add what the rules of `node` gave for its arguments to the totals of their nodes."""
         totals = self.totals
-        if isinstance(node.out, kinds.StandIn):
+        if type(node.out) is not np.ndarray:
             gradients = hooks.on_stand_in(node, parents, gradients)
         for position, parent in parents.items():
             grad, like = gradients[position], node.args[position]
             if (dtype := like.dtype).itemsize == 2:
                 dtype = np.dtype(np.float32)
                 self.float16_nodes.add(parent)
-            if type(grad) is not self.kind:
+            if type(grad) not in self.usual:
                 if grad is None:
                     continue
                 if isinstance(grad, Patch):
-                    totals[parent] = grad.add_to(self._own(parent))
+                    totals[parent] = grad.add_to(self.writable(parent, totals.get(parent)))
                     self.owned.add(parent)
                     continue
                 grad = self._as_kind(grad, like)
@@ -68,31 +75,26 @@ class GradientSums:
                 totals[parent] = totals[parent] + grad
                 self.owned.add(parent)
 
-    def take(self, node: Node) -> Array | None:
-        """The whole gradient of a node, or None if it got none."""
-        if node.parents and node.op.overwrites_gradient:
-            self._own(node)
-        return self.totals.pop(node, None)
-
-    def _own(self, node: Node) -> Array | None:
-        """The total so far, as an array that may be overwritten."""
-        scalar = isinstance(self.totals.get(node), np.generic)  # which takes no write
-        if scalar or (node in self.totals and node not in self.owned):
-            self.totals[node] = np.copy(self.totals[node])
-        return self.totals.get(node)
+    def writable(self, node: Node, total: Any) -> Any:
+        """A node's total, or None, in a form that may be overwritten. A scalar takes no write."""
+        ours = node in self.owned and not isinstance(total, np.generic)
+        return total if ours or total is None else np.copy(total)
 
     def _as_kind(self, grad: Array, like: Array) -> Array:
         """A tensor if the gradient's graph is being made, and otherwise a raw array."""
-        if isinstance(grad, Tensor):
-            return grad if self.kind is Tensor else raw(grad)
+        if isinstance(grad, Readable):
+            return grad if self.are_tensors else grad._array
         array = devices.asarray(grad, devices.device_of(like))
-        return Tensor(array) if self.kind is Tensor else array
+        return self.kind(array) if self.are_tensors else array
 
 
 def _unbroadcast(grad: Array, shape: tuple[int, ...], name: str) -> Array:
     """Broadcasting copies an entry to many places, so its gradient is the sum over those places."""
     added = grad.ndim - len(shape)
-    if added < 0 or any(n not in (1, m) for n, m in zip(shape, grad.shape[added:], strict=True)):
-        raise ValueError(f"a rule of {name} gave shape {grad.shape} for an argument of {shape}")
-    stretched = [added + axis for axis, n in enumerate(shape) if n != grad.shape[added + axis]]
-    return widened(grad).sum((*range(added), *stretched), keepdims=True).reshape(shape)
+    axes = list(range(added))
+    for axis, length in enumerate(shape, start=added):
+        if added < 0 or length not in (1, grad.shape[axis]):
+            raise ValueError(f"a rule of {name} gave shape {grad.shape} for an argument of {shape}")
+        if length != grad.shape[axis]:
+            axes.append(axis)
+    return devices.sum_over(widened(grad), tuple(axes), keepdims=True).reshape(shape)

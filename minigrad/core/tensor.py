@@ -1,58 +1,27 @@
-"""The tensor, and the graph that records how it was computed."""
+"""The tensor, and the two ways to ask for its derivative: `backward` and `gradients`."""
 
-import itertools
-import weakref
-from typing import TYPE_CHECKING, Any, ClassVar, overload
+from collections.abc import Collection, Iterable
+from typing import Any, cast, overload
 
+import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from minigrad.arrays import devices
+from minigrad.arrays import Array, devices
 from minigrad.arrays.reading import Readable
-from minigrad.arrays.types import Arguments, Array, Keywords
 from minigrad.core import dispatch, hooks
-
-if TYPE_CHECKING:
-    from minigrad.core.primitive import Primitive
-
-clock = itertools.count(1)
-
-
-class Node:
-    """One recorded call, `out = op(*args, **kwargs)`, on raw arrays.
-
-    `parents` maps the position of each tracked argument to the node that made it. Nodes point only
-    at older nodes and never at tensors, so a graph has no cycles.
-    """
-
-    __slots__ = ("__weakref__", "args", "kwargs", "op", "out", "parents", "time")
-
-    def __init__(
-        self,
-        op: "Primitive",
-        args: Arguments,
-        kwargs: Keywords,
-        out: Array,
-        parents: dict[int, "Node"],
-    ):
-        self.op, self.args, self.kwargs = op, args, kwargs
-        self.out, self.parents = out, parents
-        self.time = next(clock)
-
-    def free(self) -> None:
-        """Let go of the saved arrays. A node with no parents that is no leaf has been freed."""
-        del self.op, self.args, self.kwargs, self.out
-        self.parents = {}
-
-
-class Leaf(Node):
-    """Where a graph begins: the node of a tensor that was made with `requires_grad=True`."""
-
-    __slots__ = ("tensor",)
-    alive: ClassVar = weakref.WeakValueDictionary[int, "Tensor"]()  # for `minigrad.numpy.zeros`
-
-    def __init__(self, tensor: "Tensor"):
-        self.tensor, self.parents, self.time = weakref.ref(tensor), {}, next(clock)
-        self.alive[self.time] = tensor
+from minigrad.core.backward import backward_pass, chain_rule
+from minigrad.core.graph import (
+    Gradients,
+    Graph,
+    Leaf,
+    Node,
+    Parents,
+    ancestors,
+    between,
+    is_recording,
+    recording,
+)
+from minigrad.core.sums import widened
 
 
 class Tensor(Readable):
@@ -63,8 +32,12 @@ class Tensor(Readable):
     """
 
     __slots__ = ("__weakref__", "_array", "_severed_at", "_version", "grad", "node")
-    # The base class has the operators, the methods and NumPy's protocols. They all call this.
+    # The base class has the operators, the methods and NumPy's protocols. They call this.
     _apply = dispatch.call
+    __add__, __radd__ = dispatch.operators(np.add)
+    __sub__, __rsub__ = dispatch.operators(np.subtract)
+    __mul__, __rmul__ = dispatch.operators(np.multiply)
+    __truediv__, __rtruediv__ = dispatch.operators(np.divide)
 
     def __init__(self, data: Array, node: Node | None = None):
         self._array, self.node = data, node
@@ -75,13 +48,13 @@ class Tensor(Readable):
     @property
     def data(self) -> Array:
         """The raw array."""
-        hooks.on_lend(self._array)
+        hooks.on_access(self._array, "lend")
         return self._array
 
     @data.setter
     def data(self, array: Array) -> None:
         if not isinstance(array, Tensor):
-            hooks.on_lend(array)  # its owner may go on writing into it
+            hooks.on_access(array, "lend")  # its owner may go on writing into it
         self._array = raw(array)
 
     def edit(self) -> Array:
@@ -89,7 +62,7 @@ class Tensor(Readable):
 
         Do not keep the array for a later write: that one would go unnoticed.
         """
-        hooks.on_write(self._array)
+        hooks.on_access(self._array, "write")
         return self._array
 
     @property
@@ -111,7 +84,7 @@ class Tensor(Readable):
 
     def detach(self) -> "Tensor":
         """The same values as a constant, sharing memory until either gets a tracked write."""
-        hooks.on_share(self._array)
+        hooks.on_access(self._array, "share")
         return Tensor(self._array)
 
     def backward(
@@ -127,9 +100,13 @@ class Tensor(Readable):
 
         A float16 `.grad` becomes float32 when a second call adds to it, so that the sum can grow.
         """
-        from minigrad.core.backward import backward  # which is built on this class
-
-        backward(self, gradient, retain_graph, create_graph)
+        graph = {node: node.parents for node in ancestors(self.node)} if self.node else {}
+        leaves = {node for node in graph if type(node) is Leaf}
+        found = differentiate(self, graph, leaves, gradient, retain_graph, create_graph)
+        with recording(create_graph or is_recording.get()):
+            for node, g in found.items():
+                if isinstance(node, Leaf) and (leaf := node.tensor()) is not None:
+                    leaf.grad = g if leaf.grad is None else cast(Tensor, widened(leaf.grad)) + g
 
 
 class Scalar(Tensor):
@@ -163,3 +140,61 @@ def raw(value: object) -> Any: ...
 def raw(value: object) -> Any:
     """The array inside a tensor, to be read and not written. Anything else is returned as it is."""
     return value._array if isinstance(value, Tensor) else value
+
+
+def gradients(
+    output: Tensor,
+    inputs: Tensor | Iterable[Tensor],
+    gradient: ArrayLike | None = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+) -> list[Tensor]:
+    """The derivative of `output` for each of `inputs`, leaving every `.grad` alone.
+
+    An input that the output does not depend on gets zeros. See `Tensor.backward` for the rest.
+    """
+    inputs = [inputs] if isinstance(inputs, Tensor) else list(inputs)
+    if any(x.node is None for x in inputs):
+        raise RuntimeError("every input of gradients() needs requires_grad=True")
+    targets, found = {x.node for x in inputs if x.node}, {}
+    if output.node or output._severed_at:
+        graph = between(targets, output.node) if output.node else {}
+        found = differentiate(output, graph, targets, gradient, retain_graph, create_graph)
+    return [found_or_zeros(found, x) for x in inputs]
+
+
+def found_or_zeros(found: dict[Node, Tensor], x: Tensor) -> Tensor:
+    return found[x.node] if x.node in found else Tensor(np.zeros_like(x._array))
+
+
+def differentiate(
+    output: Tensor,
+    graph: Graph,
+    targets: Collection[Node],
+    weights: ArrayLike | None = None,
+    retain: bool | None = None,
+    create_graph: bool = False,
+) -> dict[Node, Tensor]:
+    """One backward pass from `output`, the last node of `graph`, to the `targets`."""
+    start = hooks.on_seed(output, weights)
+    if not graph:
+        return {}
+    seed, step = (start, recorded_chain_rule) if create_graph else (raw(start), chain_rule)
+    retain = create_graph if retain is None else retain
+    found = hooks.around_backward(backward_pass, graph, seed, targets, retain, step)
+    return {node: g if isinstance(g, Tensor) else Tensor(g) for node, g in found.items()}
+
+
+def recorded_chain_rule(node: Node, g: Array, wanted: Parents) -> Gradients:
+    """`chain_rule` on tensors, for `create_graph`: what the rules compute is recorded in turn."""
+    out, args = as_tensors(node)
+    return node.op.pullback(g, out, wanted, args, node.kwargs)
+
+
+def as_tensors(node: Node) -> tuple[Tensor, list[object]]:
+    """A node's result and arguments, as tensors at their places in the graph."""
+    args = [
+        Tensor(a, node.parents.get(at)) if devices.is_array(a) and a.dtype.kind == "f" else a
+        for at, a in enumerate(node.args)
+    ]
+    return Tensor(node.out, node), args

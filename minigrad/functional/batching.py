@@ -127,8 +127,10 @@ def shared_gradients(node: Node, parents: dict[int, Node], gradients: Gradients)
 
     While the `vmap` is open, each row keeps its own: that is `vmap(grad(f))`.
     """
+    if not (batches := batches_of(node.out)):
+        return gradients
     results = {position: gradients[position] for position in parents}
-    for batch in batches_of(node.out):
+    for batch in batches:
         for at, parent in parents.items():
             if not batch.open and batch not in batches_of(getattr(parent, "out", node.args[at])):
                 results[at] = _summed(results[at], batch)

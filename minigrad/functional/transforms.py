@@ -29,6 +29,8 @@ from minigrad.core import (
     recording,
     tensor,
 )
+from minigrad.core.graph import Graph, between
+from minigrad.core.tensor import differentiate, found_or_zeros
 from minigrad.functional.trees import Tree, leaves, map_leaves, with_leaves
 from minigrad.functional.wrapping import Transformed
 from minigrad.guards.leaks import Severed
@@ -39,6 +41,8 @@ Argnums = int | Sequence[int]
 def _as_floats(value: object, role: str) -> Tensor:
     """A copy of an array or number as an untracked tensor. Integers become float64."""
     value = raw(value)
+    if type(value) is np.ndarray and value.dtype.kind == "f":
+        return Tensor(value.copy())
     if not (devices.is_array(value) or isinstance(value, int | float | np.number | np.bool)):
         raise TypeError(
             f"{role} must be an array or a number, or a list, tuple, dict or dataclass of them, "
@@ -53,7 +57,7 @@ def variable(value: object) -> Tensor:
     if isinstance(value, Tensor) and is_tracked(value):
         return value.copy()
     leaf = _as_floats(value, "a differentiated argument")
-    leaf.requires_grad = True
+    leaf.node = Leaf(leaf)
     return leaf
 
 
@@ -67,8 +71,9 @@ argument.vjp(lambda g, out, a: g)
 
 
 def _output(value: object, began: int) -> Tensor:
-    if not all(batch.open for batch in batches_of(raw(value))):
-        raise TypeError("the result uses a value from inside vmap: return it from there")
+    for batch in batches_of(raw(value)):
+        if not batch.open:
+            raise TypeError("the result uses a value from inside vmap: return it from there")
     if isinstance(value, Tensor) and value.requires_grad:
         return value
     if isinstance(value, Tensor) and value._severed_at > began:
@@ -131,6 +136,10 @@ def _is_constant(node: Node) -> bool:
     return isinstance(node, Severed) or (isinstance(node, Leaf) and node.tensor() is None)
 
 
+def _has_tensor(tree: Tree) -> bool:
+    return any(isinstance(leaf, Tensor) for leaf in leaves(tree))
+
+
 class Trace:
     """One recorded call of `f(x)`, and the form in which results go back to the caller."""
 
@@ -152,8 +161,21 @@ class Trace:
         self.outputs: list[Tensor] = leaves(self.y)
 
         self.has_aux = has_aux
-        self.gives_tensors = any(isinstance(leaf, Tensor) for leaf in leaves(x))
-        self.linked = is_recording.get() and self._reaches_outside()
+        self.gives_tensors = _has_tensor(x)
+        self.targets = {x.node for x in self.inputs if x.node}
+        self.closed_graph = self._closed_graph()
+        self.linked = not self.closed_graph and is_recording.get() and self._reaches_outside()
+
+    def _closed_graph(self) -> Graph | None:
+        """The graph from the inputs to the only result, if no other tracked value leads into it.
+
+        That is the usual case, and this one walk then serves the backward pass too.
+        """
+        root = self.y.node if isinstance(self.y, Tensor) and not self.has_aux else None
+        if root is None or root.time < self.began:
+            return None
+        graph = between(self.targets, root)
+        return graph if all(wanted is node.parents for node, wanted in graph.items()) else None
 
     @functools.cached_property
     def nodes(self) -> dict[Node, None]:
@@ -166,16 +188,36 @@ class Trace:
         results = [value for value in self.outputs + leaves(self.aux) if is_tracked(value)]
         outside: set[Node | None] = {node.parents[at] for node, at in crossings(self.nodes)}
         outside |= {result.node for result in results if result.node not in self.nodes}
-        return bool(outside - {x.node for x in self.inputs})
+        return bool(outside - self.targets)
+
+    def gradient(self) -> Tree:
+        """The gradient of a scalar result, ready for the caller."""
+        if not isinstance(self.y, Tensor):
+            raise TypeError(
+                f"grad needs a scalar, but the function returned a {type(self.y).__name__}: "
+                "pass has_aux=True if it returns (loss, something else)"
+            )
+        if self.y.size != 1:
+            raise ValueError(
+                f"grad needs a scalar, but the function returned shape {self.y.shape}: "
+                "sum it, or use jacobian"
+            )
+        if self.closed_graph:
+            at_nodes = differentiate(self.y, self.closed_graph, self.targets)
+            found = [found_or_zeros(at_nodes, x) for x in self.inputs]
+        else:
+            found = gradients(self.y, self.inputs, create_graph=self.needs_graph())
+        return self.export(with_leaves(self.x, found))
 
     def needs_graph(self, vector: Tree = None) -> bool:
-        return is_recording.get() and (self.linked or any(map(is_tracked, leaves(vector))))
+        tracked = self.linked or (vector is not None and any(map(is_tracked, leaves(vector))))
+        return tracked and is_recording.get()
 
     def export(self, tree: Tree, vector: Tree = None) -> Tree:
         """Results as tracked tensors, plain tensors or arrays: the least that loses nothing."""
         if self.needs_graph(vector):
             return tree
-        as_tensors = self.gives_tensors or any(isinstance(v, Tensor) for v in leaves(vector))
+        as_tensors = self.gives_tensors or (vector is not None and _has_tensor(vector))
 
         def plain(value: object) -> Tree:
             if not isinstance(value, Tensor):
@@ -199,18 +241,21 @@ def trace_call(
     """Record `f(*args, **kwargs)` as a function of the arguments at `argnums`."""
     single = isinstance(argnums, int)
     positions = [argnums] if isinstance(argnums, int) else list(argnums)
-    if not all(-len(args) <= at < len(args) for at in positions):
-        raise TypeError(f"argnums={argnums}, but the call has {len(args)} positional arguments")
-    positions = [at % len(args) for at in positions]
-    if len(set(positions)) < len(positions):
+    try:
+        x = [args[at] for at in positions]
+    except IndexError:
+        message = f"argnums={argnums}, but the call has {len(args)} positional arguments"
+        raise TypeError(message) from None
+    if not single and len({at % len(args) for at in positions}) < len(positions):
         raise ValueError(f"argnums={argnums} names an argument twice")
 
     def of_chosen(x: Tree) -> Tree:
-        chosen = dict(zip(positions, [x] if single else x, strict=True))
-        return f(*[chosen.get(at, arg) for at, arg in enumerate(args)], **kwargs)
+        given = list(args)
+        for at, value in zip(positions, [x] if single else x, strict=True):
+            given[at] = value
+        return f(*given, **kwargs)
 
-    x = tuple(args[at] for at in positions)
-    return Trace(of_chosen, x[0] if single else x, has_aux)
+    return Trace(of_chosen, x[0] if single else tuple(x), has_aux)
 
 
 def value_and_grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
@@ -225,18 +270,8 @@ def _value_and_grad(
     f: Function, argnums: Argnums, has_aux: bool, args: Arguments, kwargs: Keywords
 ) -> tuple[Tree, Tree]:
     trace = trace_call(f, argnums, has_aux, args, kwargs)
-    if not isinstance(trace.y, Tensor):
-        raise TypeError(
-            f"grad needs a scalar, but the function returned a {type(trace.y).__name__}: "
-            "pass has_aux=True if it returns (loss, something else)"
-        )
-    if trace.y.size != 1:
-        raise ValueError(
-            f"grad needs a scalar, but the function returned shape {trace.y.shape}: "
-            "sum it, or use jacobian"
-        )
-    found = gradients(trace.y, trace.inputs, create_graph=trace.needs_graph())
-    return trace.with_aux(trace.export(trace.y)), trace.export(with_leaves(trace.x, found))
+    found = trace.gradient()
+    return trace.with_aux(trace.export(trace.y)), found
 
 
 def grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
@@ -257,8 +292,8 @@ def grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
 
 
 def _grad(f: Function, argnums: Argnums, has_aux: bool, args: Arguments, kwargs: Keywords) -> Tree:
-    value, found = _value_and_grad(f, argnums, has_aux, args, kwargs)
-    return (found, value[1]) if has_aux else found
+    trace = trace_call(f, argnums, has_aux, args, kwargs)
+    return trace.with_aux(trace.gradient())
 
 
 def vjp(f: Function, x: Tree, has_aux: bool = False) -> Tree:

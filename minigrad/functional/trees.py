@@ -10,13 +10,16 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from minigrad.arrays import Array, devices
-from minigrad.core import raw
+from minigrad.core import Tensor, raw
 
 Tree: TypeAlias = Any
+_ARRAYS = (np.ndarray, Tensor)  # the usual leaves, which are looked for first
 
 
 def map_leaves(function: Callable[..., object], tree: Tree, *others: Tree) -> Tree:
     """A tree of the same form, holding `function` of each leaf and its counterparts in `others`."""
+    if isinstance(tree, _ARRAYS):
+        return function(tree, *others)
     if tree is None:
         return None
     if isinstance(tree, dict):
@@ -68,7 +71,7 @@ def branches(tree: Tree) -> dict[Any, Tree] | None:
 
 
 def leaves(tree: Tree) -> list[Any]:
-    if (parts := branches(tree)) is None:
+    if isinstance(tree, _ARRAYS) or (parts := branches(tree)) is None:
         return [] if tree is None else [tree]
     return [leaf for part in parts.values() for leaf in leaves(part)]
 

@@ -13,11 +13,14 @@ anomaly.py      `detect_anomaly`
 This file attaches them to the points that `core/hooks.py` names.
 """
 
+from collections.abc import Collection
+
 import numpy as np
 
-from minigrad.arrays.types import Arguments, Keywords
+from minigrad.arrays.types import Arguments, Array, Function, Keywords
 from minigrad.core import Node, Primitive, Tensor, hooks, is_recording
-from minigrad.core.backward import BackwardPass
+from minigrad.core.dispatch import IMPLEMENTATIONS
+from minigrad.core.graph import Graph, Step
 from minigrad.guards import anomaly, arguments, custom, ignored, leaks, memory, unsupported, writes
 
 
@@ -39,23 +42,36 @@ def _after_op(op: Primitive, args: Arguments, result: Tensor) -> Tensor:
     return result
 
 
-def _around_backward(backward: BackwardPass) -> dict[Node, Tensor]:
-    leaks.check_whole(backward.graph)
-    memory.check_unchanged(backward.graph)
-    with np.errstate(over="ignore"):  # slopes such as 1 / cosh² a are rightly 0 after an overflow
-        found = ignored.run_guarded(backward, anomaly.run_watched)
-    return leaks.severed(memory.unshared(found), backward.create_graph)
+def _on_failure(function: Function, args: Arguments, kwargs: Keywords) -> None:
+    if isinstance(function, Primitive):
+        arguments.check_one_device(function.name, args)
+    else:
+        unsupported.check_arguments(function, IMPLEMENTATIONS[function], args, kwargs)
 
+
+def _on_unknown(tensor: Tensor, function: Function, args: Arguments, kwargs: Keywords) -> object:
+    if "out" in kwargs:
+        return writes.call_with_out(function, args, kwargs)
+    return unsupported.call_fallback(tensor, function, args, kwargs)
+
+
+def _around_backward(
+    run: Function, graph: Graph, seed: Array, targets: Collection[Node], retain: bool, step: Step
+) -> dict[Node, Array]:
+    leaks.check_whole(graph)
+    memory.check_unchanged(graph)
+    with np.errstate(over="ignore"):  # slopes such as 1 / cosh² a are rightly 0 after an overflow
+        found = ignored.run_guarded(run, graph, seed, targets, retain, step)
+    return {**leaks.severed(memory.unshared(found), isinstance(seed, Tensor))}
+
+
+_ON_ACCESS = {"write": memory.note_write, "lend": memory.lend, "share": memory.disown}
 
 hooks.before_op = _before_op
 hooks.after_op = _after_op
-hooks.on_failure = arguments.check_one_device
+hooks.on_failure = _on_failure
 hooks.on_define = custom.shielded
-hooks.on_unknown = unsupported.fallback
-hooks.on_mismatch = unsupported.check_arguments
-hooks.on_out = writes.call_with_out
-hooks.on_write = memory.note_write
-hooks.on_lend = memory.lend
-hooks.on_share = memory.disown
+hooks.on_unknown = _on_unknown
+hooks.on_access = lambda array, purpose: _ON_ACCESS[purpose](array)
 hooks.on_seed = arguments.checked_seed
 hooks.around_backward = _around_backward

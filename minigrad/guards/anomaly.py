@@ -11,8 +11,7 @@ from minigrad.arrays import Array, devices, kinds
 from minigrad.arrays.lines import users_line
 from minigrad.arrays.types import Arguments
 from minigrad.core import Node, Primitive, Tensor, hooks, raw
-from minigrad.core.backward import BackwardPass, Parents
-from minigrad.core.primitive import Gradients
+from minigrad.core.graph import Gradients, Parents, Step
 
 # None outside `detect_anomaly`, "" inside it, and within a rule the line that called the rule's op.
 _blamed: ContextVar[str | None] = ContextVar("blamed", default=None)
@@ -66,9 +65,8 @@ def check_result(op: Primitive, args: Arguments, result: Tensor) -> None:
         _lines[result.node] = line or users_line()
 
 
-def run_watched(backward: BackwardPass) -> dict[Node, Array]:
-    """Run a backward pass, and check the gradients of the ops that were called while watching."""
-    chain_rule = backward.chain_rule
+def watched(chain_rule: Step) -> Step:
+    """`chain_rule`, checking the gradients of the ops that were called while watching."""
 
     def checked(node: Node, g: Array, wanted: Parents) -> Gradients:
         if node not in _lines:
@@ -83,6 +81,4 @@ def run_watched(backward: BackwardPass) -> dict[Node, Array]:
             )
         return gradients
 
-    if _lines:
-        backward.chain_rule = checked
-    return backward.run()
+    return checked if _lines else chain_rule

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 from minigrad.arrays import devices, kinds
 from minigrad.arrays.types import Arguments, Keywords
 from minigrad.core import Node, Primitive, Scalar, Tensor, clock, is_recording, raw, recording
+from minigrad.guards.views import array_if_0d
 
 
 def prepare(
@@ -15,9 +16,11 @@ def prepare(
 ) -> None:
     """Turn a ufunc's lists into arrays, unwrap the keywords, and refuse what has no meaning."""
     for position, value in enumerate(values):
+        if type(value) is np.ndarray:
+            continue
         if isinstance(value, np.ndarray):
             devices.check_plain(value)
-        elif isinstance(op.forward, np.ufunc) and isinstance(value, list | tuple | range):
+        elif isinstance(op.forward, np.ufunc) and isinstance(value, (list, tuple, range)):
             value = devices.operand(value, next(arg for arg in args if isinstance(arg, Tensor)))
             values[position] = raw(value)
             if isinstance(value, Tensor) and value.node is not None:
@@ -31,9 +34,11 @@ def prepare(
 
 
 def checked_result(op: Primitive, result: Tensor) -> Tensor:
-    """An op's result, once it is known to be one array. NumPy gives a scalar for a 0-d one."""
-    out, node = raw(result), result.node
-    if isinstance(out, np.generic) or (isinstance(out, kinds.StandIn) and out._is_scalar):
+    """An op's result, once it is known to be one array."""
+    out, node = result._array, result.node
+    if type(out) is np.ndarray and out.dtype.kind == "f":
+        return result if out.ndim else Scalar(out, node)
+    if isinstance(out, kinds.StandIn) and out._is_scalar:
         out = out[...]
     elif isinstance(out, float | int):
         out = np.asarray(out)
@@ -48,20 +53,26 @@ def checked_result(op: Primitive, result: Tensor) -> Tensor:
     return result if out.ndim else Scalar(out, node)
 
 
-def checked_seed(output: Tensor, seed: ArrayLike | None) -> Tensor:
+def checked_seed(output: Tensor, weights: ArrayLike | None) -> Tensor:
     """The gradient that a backward pass starts from, with the shape and dtype of `output`."""
-    if seed is None:
+    if output.node is None:
+        raise RuntimeError(
+            "this tensor has no graph: none of its inputs has requires_grad=True, it was computed "
+            "under no_grad, or it comes from a gradient that was taken without create_graph=True"
+        )
+    if weights is None:
         if output.size != 1:
             raise ValueError(
                 f"a gradient needs a scalar, but the output has shape {output.shape}: "
                 "sum it, or pass the weight of each entry"
             )
         return Tensor(np.ones_like(raw(output)))
-    start = seed if isinstance(seed, Tensor) else Tensor(devices.asarray(seed, output.device))
+    if not isinstance(start := weights, Tensor):
+        start = Tensor(devices.asarray(weights, output.device))
     if start.shape != output.shape:
         raise ValueError(f"the gradient has shape {start.shape}, but the output has {output.shape}")
     with recording(True):
-        return start.astype(output.dtype)
+        return array_if_0d(start.astype(output.dtype))
 
 
 def check_one_device(name: str, values: Arguments) -> None:

@@ -9,8 +9,7 @@ That takes three times as long, and is seldom needed. So the CPU first tries the
 done if the result is finite. A GPU cannot look without waiting, so it always takes the long way.
 """
 
-import copy
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager, suppress
 from typing import Any, Protocol, runtime_checkable
 
@@ -19,11 +18,11 @@ import numpy as np
 from minigrad.arrays import Array, devices
 from minigrad.arrays.types import Arguments, Function, Keywords
 from minigrad.core import Node, Patch, Tensor, is_recording, raw, recording
-from minigrad.core.backward import BackwardPass, Parents, as_tensors, between
-from minigrad.core.primitive import Gradients
+from minigrad.core.backward import backward_pass
+from minigrad.core.graph import Gradients, Graph, Parents, Step, between
 from minigrad.core.sums import GradientSums
-
-Found = dict[Node, Array]
+from minigrad.core.tensor import as_tensors
+from minigrad.guards.anomaly import watched
 
 # An op that mixes entries can have `rule(g, used, out, wanted, *args)`, where `used` is a mask.
 MASKED_RULES: dict[Function, Function] = {}  # by the op's forward function
@@ -39,45 +38,51 @@ class Composite(Protocol):
         """That graph's outputs, and its input for each `wanted` position."""
 
 
-def run_guarded(backward: BackwardPass, run: Callable[[BackwardPass], Found]) -> Found:
-    """The result of `run(backward)`, without the NaNs of ignored entries."""
-    choices = [node.op for node, wanted in backward.graph.items() if wanted and node.op.selects]
+def run_guarded(
+    run: Function, graph: Graph, seed: Array, targets: Collection[Node], retain: bool, step: Step
+) -> dict[Node, Array]:
+    """The gradients that `run`, a backward pass, finds, without the NaNs of ignored entries."""
+
+    def gradients(step: Step, retain: bool) -> "dict[Node, Array]":
+        found: dict[Node, Array] = run(graph, seed, targets, retain, watched(step))
+        return found
+
+    choices = [node.op for node, wanted in graph.items() if wanted and node.op.selects]
     if not choices:
-        return run(backward)
+        return gradients(step, retain)
+    # The graph of a gradient must leave out a branch that `where` did not take even if its slope
+    # is finite, since its curvature may not be.
+    exact = isinstance(seed, Tensor) and any(op.needs_values for op in choices)
     with np.errstate(invalid="ignore", divide="ignore"):
-        # The graph of a gradient must leave out a branch that `where` did not take even if its
-        # slope is finite, since its curvature may not be.
-        exact = backward.create_graph and any(op.needs_values for op in choices)
-        on_host = devices.device_of(backward.seed) == "cpu"
-        if on_host and not exact and (found := _try_plainly(backward, run)) is not None:
-            return found
-        backward.chain_rule = _Guard(backward, exact).chain_rule
-        return run(backward)
+        if devices.device_of(seed) == "cpu" and not exact:
+            with suppress(FloatingPointError):  # from `detect_anomaly`
+                found = gradients(step, retain=True)
+                if all(devices.surely_finite(raw(g)) for g in found.values()):
+                    if not retain:
+                        _free(graph)
+                    return found
+        return gradients(_Guard(graph, seed, step, exact).chain_rule, retain)
 
 
-def _try_plainly(backward: BackwardPass, run: Callable[[BackwardPass], Found]) -> Found | None:
-    trial = copy.copy(backward)
-    trial.retain = True
-    with suppress(FloatingPointError):  # from `detect_anomaly`
-        found = run(trial)
-        if all(devices.surely_finite(raw(g)) for g in found.values()):
-            for node, wanted in backward.graph.items():
-                if wanted and not backward.retain:
-                    node.free()
-            return found
-    return None
+def _free(graph: Graph) -> None:
+    for node, wanted in graph.items():
+        if wanted:
+            node.free()
 
 
 class _Guard:
     """The markers of one backward pass."""
 
-    def __init__(self, backward: BackwardPass, exact: bool):
-        self.exact, self.unguarded = exact, backward.chain_rule
-        self.markers = GradientSums(backward.root, raw(backward.seed))
-        self.whole = {backward.root}  # the nodes whose entries are all used. They need no marker
+    def __init__(self, graph: Graph, seed: Array, unguarded: Step, exact: bool):
+        self.exact, self.unguarded = exact, unguarded
+        self.markers = GradientSums(graph, raw(seed))
+        # The nodes whose entries are all used, at first the output. They need no marker.
+        self.whole = set(self.markers.totals)
 
     def marker_of(self, node: Node) -> Any:
-        marker = self.markers.take(node)
+        marker = self.markers.totals.pop(node, None)
+        if node.parents and node.op.overwrites_gradient:
+            marker = self.markers.writable(node, marker)
         return None if node in self.whole else marker
 
     def chain_rule(self, node: Node, g: Array, wanted: Parents) -> Gradients:
@@ -131,13 +136,10 @@ class _Guard:
             )
             assert isinstance(total, Tensor) and total.node is not None
             nodes = [x.node for x in inputs if x.node is not None]
-            seed = np.ones_like(raw(total))
-            inner = BackwardPass(
-                between(nodes, total.node), Tensor(seed) if higher_order else seed, nodes, True
-            )
-            guard = _Guard(inner, self.exact)
-            inner.chain_rule = guard.chain_rule
-            found = inner.run()
+            graph, ones = between(nodes, total.node), np.ones_like(raw(total))
+            seed = Tensor(ones) if higher_order else ones
+            guard = _Guard(graph, seed, self.unguarded, self.exact)
+            found = backward_pass(graph, seed, nodes, True, guard.chain_rule)
         gradients = {at: found.get(x) for at, x in zip(wanted, nodes, strict=True)}
         return gradients, {at: guard.marker_of(x) for at, x in zip(wanted, nodes, strict=True)}
 
@@ -166,6 +168,11 @@ def _matrix_product(
     g: Array, used: Array, out: Array, wanted: Collection[int], a: Array, b: Array
 ) -> Gradients:
     """A row of a, or a column of b, whose results were all ignored must not spread its NaN."""
+    if a.ndim == 1 or b.ndim == 1:  # a vector counts as one row, or as one column
+        left, right = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
+        shape = len(left), right.shape[1]
+        both = _matrix_product(g.reshape(shape), used.reshape(shape), out, wanted, left, right)
+        return {at: both[at].reshape((a, b)[at].shape) for at in wanted}
     return (
         g @ np.where(used.any(axis=-2, keepdims=True), b, 0).mT if 0 in wanted else None,
         np.where(used.any(axis=-1, keepdims=True), a, 0).mT @ g if 1 in wanted else None,

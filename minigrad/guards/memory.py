@@ -83,10 +83,8 @@ def frozen(value: Any) -> Any:
 
     A matrix that is used at every step of a loop is copied once, not once per step.
     """
-    if type(value) in (list, tuple):
-        return type(value)(map(frozen, value))
     if not devices.is_array(value):
-        return value
+        return type(value)(map(frozen, value)) if type(value) in (list, tuple) else value
     if value.size < _WORTH_SHARING:
         return value.copy(order="K")
     key = id(memory_of(value)), value.shape
@@ -138,7 +136,8 @@ def unshared(found: dict[Node, Array]) -> dict[Node, Tensor]:
             with recording(True):
                 results[node] = g.copy()
             continue
-        g = devices.asarray(g, devices.device_of(g))
+        if type(g) is not np.ndarray:
+            g = devices.asarray(g, devices.device_of(g))
         alone = memory_of(g) is concrete(g) and concrete(g).flags.c_contiguous and id(g) not in seen
         seen.add(id(g))
         results[node] = Tensor(g if alone else g.copy())

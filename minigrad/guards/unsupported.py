@@ -12,10 +12,14 @@ from minigrad.core import Tensor
 FALLBACKS: list[Callable[[Function, Tensor], Function | None]] = []
 
 
-def fallback(function: Function, tensor: Tensor) -> Function:
+def call_fallback(tensor: Tensor, function: Function, args: Arguments, kwargs: Keywords) -> object:
     for find in FALLBACKS:
         if ours := find(function, tensor):
-            return ours
+            try:
+                return ours(*args, **kwargs)
+            except TypeError:
+                check_arguments(function, ours, args, kwargs)
+                raise
     raise unsupported(name_of(function))
 
 

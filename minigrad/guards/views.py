@@ -94,6 +94,7 @@ class ViewOp(Primitive):
     """An op whose result may share memory with its first argument. Its rule reads no value."""
 
     needs_values = False
+    immutable = Primitive.immutable | {tuple}  # a shape, or an index whose arrays are copies
 
     @classmethod
     def of(cls, forward: Function, selects: bool = False) -> Primitive:
@@ -107,7 +108,7 @@ class ViewOp(Primitive):
             source = _recast(source, Tensor)
             source._array = source._array.copy()
             args = source, *args[1:]
-        result = super().__call__(*args)
+        result = Primitive.__call__(self, *args)
         if isinstance(source, Tensor) and memory_of(result._array) is memory_of(source._array):
             return View(result, source, self, args[1:])
         return result

@@ -10,8 +10,7 @@ from typing import cast
 import numpy as np
 
 from minigrad.arrays import Array
-from minigrad.core import Primitive, Rule, implements, primitive
-from minigrad.ops.numbers import ARITHMETIC, with_ready_numbers
+from minigrad.core import Primitive, Rule, Tensor, implements, primitive
 from minigrad.ops.slopes import ratio, sign
 from minigrad.ops.special import over_cosh_squared, sigmoid
 
@@ -22,7 +21,7 @@ def define(ufunc: np.ufunc, *rules: Rule | None, selects: bool = False) -> None:
     """None stands for a derivative that we lack."""
     op = Primitive(ufunc, elementwise=True, selects=selects)
     op.rules.update({position: rule for position, rule in enumerate(rules) if rule})
-    implements(ufunc)(with_ready_numbers(op) if ufunc in ARITHMETIC else op)
+    implements(ufunc)(op.__call__)  # Python calls a method sooner than an object
 
 
 def define_symmetric(ufunc: np.ufunc, rule: Rule, selects: bool = False) -> None:
@@ -68,17 +67,33 @@ define(np.radians, lambda g, out, a: g * DEGREE)
 define(np.rad2deg, lambda g, out, a: g / DEGREE)
 define(np.degrees, lambda g, out, a: g / DEGREE)
 
+
+def _tanh(g: Array, out: Array, a: Array) -> Array:
+    slope = over_cosh_squared if isinstance(g, Tensor) else over_cosh_squared.forward
+    return slope(g, a)
+
+
 define(np.sinh, lambda g, out, a: g * np.cosh(a))
 define(np.cosh, lambda g, out, a: g * np.sinh(a))
-define(np.tanh, lambda g, out, a: over_cosh_squared(g, a))
+define(np.tanh, _tanh)
 define(np.arcsinh, lambda g, out, a: g / np.hypot(a, 1))
 define(np.arccosh, lambda g, out, a: g / (np.sqrt(a - 1) * np.sqrt(a + 1)))
 define(np.arctanh, lambda g, out, a: g / ((1 - a) * (1 + a)))
 
 
-def _power_base(g: Array, out: Array, a: Array, b: Array) -> Array | None:
+def _whole_power(a: Array, n: int) -> Array:
+    """aⁿ for n ≥ 1, by repeated squaring. A product is many times quicker than `pow`."""
+    if n == 1:
+        return a
+    even = _whole_power(a * a, n // 2)
+    return even * a if n % 2 else even
+
+
+def _power_base(g: Array, out: Array, a: Array, b: Array | float) -> Array | None:
     """b·a^(b−1). For a⁰ this is 0 everywhere, where the formula would give 0·∞ at a = 0."""
     a = a.astype(out.dtype, copy=False)
+    if type(b) is int and 2 <= b <= 16:
+        return g * b * _whole_power(a, b - 1)
     if isinstance(b, int | float):
         return None if b == 0 else g * b * (a if b == 2 else a ** (b - 1))
     return g * b * a ** np.where((a == 0) & (b == 0), 1, b.astype(out.dtype, copy=False) - 1)

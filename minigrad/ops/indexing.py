@@ -33,7 +33,7 @@ index.name = "index"
 @implements(operator.getitem)
 def getitem(x: Array, where: Index) -> Array:
     """`x[where]`, for any index. An entry that is read twice gets both gradients."""
-    if type(where) is int:
+    if type(where) is int or type(where) is slice:
         where = (where,)
     else:
         raw_indices.check(x, where := raw_indices.plain(where, frozen))
@@ -62,6 +62,9 @@ class IndexPatch(Patch):
             return total
         if isinstance(self.values, kinds.StandIn) or not raw_indices.is_basic(self.where):
             total = kinds.able_to_hold(total, self.values, self.where)
+        elif type(total) is np.ndarray:
+            total[self.where] += self.values
+            return total
         raw_indices.add_into(total, self.where, self.values)
         return total
 

@@ -39,6 +39,8 @@ def reduced_axes(axis: Any, ndim: int) -> tuple[int, ...]:
     """An `axis` argument (None, an integer or several) as non-negative axes."""
     if axis is None or ndim == 0:
         return tuple(range(ndim))
+    if type(axis) is int:
+        return (normalize_axis_index(axis, ndim),)
     return tuple(normalize_axis_tuple(axis, ndim))
 
 

@@ -19,9 +19,21 @@ from minigrad.ops.shapes import moveaxis
 
 Mode: TypeAlias = Literal["full", "same", "valid"]
 
-matrix_product = Primitive(np.matmul)  # of matrices, or stacks of them
-matrix_product.vjp(0)(lambda g, out, a, b: g @ b.swapaxes(-1, -2))
-matrix_product.vjp(1)(lambda g, out, a, b: a.swapaxes(-1, -2) @ g)
+matrix_product = Primitive(np.matmul)  # of matrices or vectors, or of equal stacks of matrices
+
+
+@matrix_product.vjp(0)
+def _(g: Array, out: Array, a: Array, b: Array) -> Array:
+    if b.ndim == 1:
+        return g * b if a.ndim == 1 else g[:, None] @ b[None]
+    return g @ b.swapaxes(-1, -2)
+
+
+@matrix_product.vjp(1)
+def _(g: Array, out: Array, a: Array, b: Array) -> Array:
+    if a.ndim == 1:
+        return a * g if b.ndim == 1 else a[:, None] @ g[None]
+    return a.swapaxes(-1, -2) @ g
 
 
 @primitive
@@ -50,13 +62,15 @@ def matmul(a: Array, b: Array) -> Array:
     """Every case of `a @ b`, reduced to a product of matrices."""
     a, b = devices.operand(a, b), devices.operand(b, a)
     left, right = getattr(a, "shape", ()), getattr(b, "shape", ())
-    if not left or not right or left[-1] != right[-min(len(right), 2)]:
+    if not left or not right or left[-1] != right[-2 if len(right) > 1 else 0]:
         raise ValueError(f"matmul cannot multiply shapes {left} and {right}")
     if _is_sparse(a) or _is_sparse(b):
         return _by_sparse(a, b)
+    if len(left) <= 2 and len(right) <= 2:
+        return cast(Array, matrix_product(a, b))
     if len(right) == 1:
-        return scalar_if_0d(matmul(a, b.reshape(right[0], 1)).reshape(left[:-1]))
-    if len(right) == 2 and len(left) != 2:  # one large product is faster than many small ones
+        return matmul(a, b.reshape(right[0], 1)).reshape(left[:-1])
+    if len(right) == 2:  # one large product is faster than many small ones
         rows = a.reshape(math.prod(left[:-1]), left[-1])
         return cast(Array, matrix_product(rows, b).reshape((*left[:-1], right[1])))
     if len(left) == 1:

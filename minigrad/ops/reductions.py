@@ -8,13 +8,15 @@ from typing import cast
 import numpy as np
 from numpy.typing import DTypeLike
 
-from minigrad.arrays import Array, Axes
+from minigrad.arrays import Array, Axes, devices
 from minigrad.arrays.types import Function
 from minigrad.core import Primitive, implements, primitive
 from minigrad.core.sums import widened
 from minigrad.guards.views import scalar_if_0d
 from minigrad.ops.operands import reduced_axes, with_axes_kept
 from minigrad.ops.slopes import direction
+
+_SMALL = 16384  # entries
 
 
 def without_axes(kept: Array, axis: Axes, keepdims: bool) -> Array:
@@ -27,12 +29,17 @@ def without_axes(kept: Array, axis: Axes, keepdims: bool) -> Array:
 
 @primitive
 def summed(a: Array, axis: Axes, keepdims: bool) -> Array:
-    return a.sum(axis=axis, keepdims=keepdims)
+    return devices.sum_over(a, axis, keepdims)
 
 
 @summed.vjp
 def _(g: Array, out: Array, a: Array, axis: Axes, keepdims: bool) -> Array:
-    return np.broadcast_to(g if axis is None else with_axes_kept(g, a.shape, axis), a.shape)
+    g = g if axis is None else with_axes_kept(g, a.shape, axis)
+    if type(g) in (np.ndarray, np.float64, np.float32) and a.size <= _SMALL:
+        spread = np.empty(a.shape, g.dtype)  # quicker to make than a view, and to compute with
+        spread[...] = g
+        return spread
+    return np.broadcast_to(g, a.shape)
 
 
 @implements(np.sum)
@@ -45,6 +52,8 @@ def sum(
 
 
 def _count(a: Array, axis: Axes) -> int:
+    if axis is None:
+        return a.size
     return math.prod(a.shape[i] for i in reduced_axes(axis, a.ndim))
 
 
