@@ -83,9 +83,11 @@ def concrete(array: Array) -> Any:
 
 def memory_of(array: Array) -> Array:
     """The array that owns the memory: the same object for an array and all its views."""
-    if type(array) is np.ndarray and array.base is None:
-        return array
     owner: Any = array
+    if type(owner) is np.ndarray:  # the usual cases: an array, or a view of one
+        base = owner if owner.base is None else owner.base
+        if type(base) is np.ndarray and base.base is None:
+            return base
     while isinstance(owner, StandIn):
         owner = owner.copied_view.base if owner.copied_view else owner._array
     while (base := getattr(owner, "base", None)) is not None and hasattr(base, "base"):

@@ -77,26 +77,24 @@ Step: TypeAlias = Callable[[Node, Array, Parents], Gradients]  # the chain rule 
 
 
 def ancestors(node: Node, since: int = 0) -> list[Node]:
-    """`node` and all that it depends on, oldest first, leaving out nodes older than `since`."""
+    """`node` and all that it depends on, oldest first. It stops at nodes older than `since`."""
     seen, found = {node}, [node]
     for child in found:  # which grows meanwhile. Recursion could not go as deep as a graph can
-        for parent in child.parents.values():
-            if parent not in seen and parent.time >= since:
-                seen.add(parent)
-                found.append(parent)
+        if child.time >= since:
+            for parent in child.parents.values():
+                if parent not in seen:
+                    seen.add(parent)
+                    found.append(parent)
     return sorted(found, key=attrgetter("time"))
 
 
 def between(targets: Collection[Node], root: Node) -> Graph:
     """The nodes on a path from a target to `root`. The others need no gradient."""
     graph: Graph = {}
-    for node in ancestors(root, since=min([target.time for target in targets], default=0)):
-        wanted = node.parents
-        for parent in wanted.values():
-            if parent not in graph:
-                wanted = {at: kept for at, kept in wanted.items() if kept in graph}
-                break
-        # A freed node is kept too, since it may have led to a target.
-        if wanted or node in targets or not (node.parents or type(node) is Leaf):
+    since = min((target.time for target in targets), default=0)
+    for node in ancestors(root, since):
+        wanted = {at: parent for at, parent in node.parents.items() if parent in graph}
+        freed = not node.parents and type(node) is not Leaf  # it may have led to a target
+        if wanted or node in targets or (freed and node.time >= since):
             graph[node] = wanted
     return graph

@@ -90,6 +90,8 @@ class GradientSums:
 
 def _unbroadcast(grad: Array, shape: tuple[int, ...], name: str) -> Array:
     """Broadcasting copies an entry to many places, so its gradient is the sum over those places."""
+    if not shape:
+        return widened(grad).sum()
     added = grad.ndim - len(shape)
     axes = list(range(added))
     for axis, length in enumerate(shape, start=added):

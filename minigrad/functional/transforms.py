@@ -29,7 +29,7 @@ from minigrad.core import (
     recording,
     tensor,
 )
-from minigrad.core.graph import Graph, between
+from minigrad.core.graph import Graph
 from minigrad.core.tensor import differentiate, found_or_zeros
 from minigrad.functional.trees import Tree, leaves, map_leaves, with_leaves
 from minigrad.functional.wrapping import Transformed
@@ -67,6 +67,7 @@ def argument(a: Array) -> Array:
     return a[()]
 
 
+argument.needs_values = False
 argument.vjp(lambda g, out, a: g)
 
 
@@ -116,7 +117,7 @@ def recorded_since(time: int, results: Sequence[Array]) -> dict[Node, None]:
     """The calls made since `time` that `results` depend on, as an ordered set."""
     root = _root([], [result for result in results if is_tracked(result)]).node
     nodes = ancestors(root, since=time)[:-1] if root else []
-    return dict.fromkeys(node for node in nodes if not isinstance(node, Leaf | Severed))
+    return {node: None for node in nodes if node.time >= time and not isinstance(node, (Leaf, Severed))}
 
 
 def crossings(nodes: dict[Node, None]) -> list[tuple[Node, int]]:
@@ -171,11 +172,13 @@ class Trace:
 
         That is the usual case, and this one walk then serves the backward pass too.
         """
-        root = self.y.node if isinstance(self.y, Tensor) and not self.has_aux else None
-        if root is None or root.time < self.began:
+        if self.has_aux or not isinstance(self.y, Tensor) or self.y.node is None:
             return None
-        graph = between(self.targets, root)
-        return graph if all(wanted is node.parents for node, wanted in graph.items()) else None
+        nodes = ancestors(self.y.node, since=self.began)
+        sources = {node for node in nodes if not node.parents}
+        if nodes[0].time < self.began or not sources <= self.targets:
+            return None
+        return {node: node.parents for node in nodes}
 
     @functools.cached_property
     def nodes(self) -> dict[Node, None]:

@@ -66,7 +66,7 @@ def checked_seed(output: Tensor, weights: ArrayLike | None) -> Tensor:
                 f"a gradient needs a scalar, but the output has shape {output.shape}: "
                 "sum it, or pass the weight of each entry"
             )
-        return Tensor(np.ones_like(raw(output)))
+        return Tensor(np.ones_like(output._array))
     if not isinstance(start := weights, Tensor):
         start = Tensor(devices.asarray(weights, output.device))
     if start.shape != output.shape:

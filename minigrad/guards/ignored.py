@@ -17,7 +17,7 @@ import numpy as np
 
 from minigrad.arrays import Array, devices
 from minigrad.arrays.types import Arguments, Function, Keywords
-from minigrad.core import Node, Patch, Tensor, is_recording, raw, recording
+from minigrad.core import Node, Patch, Primitive, Tensor, is_recording, raw, recording
 from minigrad.core.backward import backward_pass
 from minigrad.core.graph import Gradients, Graph, Parents, Step, between
 from minigrad.core.sums import GradientSums
@@ -47,8 +47,7 @@ def run_guarded(
         found: dict[Node, Array] = run(graph, seed, targets, retain, watched(step))
         return found
 
-    choices = [node.op for node, wanted in graph.items() if wanted and node.op.selects]
-    if not choices:
+    if not (choices := _choices(graph)):
         return gradients(step, retain)
     # The graph of a gradient must leave out a branch that `where` did not take even if its slope
     # is finite, since its curvature may not be.
@@ -62,6 +61,18 @@ def run_guarded(
                         _free(graph)
                     return found
         return gradients(_Guard(graph, seed, step, exact).chain_rule, retain)
+
+
+def _choices(graph: Graph) -> list[Primitive]:
+    """The ops that may ignore a computed entry. One of an input, as in `x[0]`, has no slope."""
+    choices = []
+    inputs: set[Node] = set()  # with the nodes that only move the inputs' entries
+    for node, wanted in graph.items():
+        if not wanted or (not node.op.needs_values and inputs.issuperset(wanted.values())):
+            inputs.add(node)
+        elif node.op.selects:
+            choices.append(node.op)
+    return choices
 
 
 def _free(graph: Graph) -> None:

@@ -5,7 +5,8 @@ from the base to it, and takes them again when the base has changed.
 """
 
 import functools
-from typing import Any, NamedTuple, TypeVar, cast
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast
 
 from minigrad.arrays import Array
 from minigrad.arrays.kinds import memory_of
@@ -34,7 +35,8 @@ def _recast(x: Any, kind: type[Tensor]) -> Any:
     return twin
 
 
-class Step(NamedTuple):
+@dataclass(slots=True)
+class Step:
     """`op(a, *options)`, where `a` is the result of the `earlier` step, or else the base."""
 
     earlier: "Step | None"
