@@ -2,7 +2,9 @@
 
 import copy
 import gc
+import inspect
 import pickle
+import runpy
 import threading
 import tracemalloc
 import weakref
@@ -13,6 +15,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import minigrad as mg
 from minigrad import optim
+from minigrad.arrays.summing import sum_over
+from minigrad.core import hooks
 
 
 def leaf(values, **options):
@@ -337,3 +341,43 @@ def test_arithmetic_with_a_number_gives_numpys_bits(ufunc):
             with np.errstate(all="ignore"):
                 assert ufunc(x, number).numpy().tobytes() == ufunc(values, number).tobytes()
                 assert ufunc(number, x).numpy().tobytes() == ufunc(number, values).tobytes()
+
+
+def test_the_plain_bodies_of_the_hooks_are_enough_to_differentiate(monkeypatch):
+    for name, body in runpy.run_path(hooks.__file__).items():
+        if inspect.isfunction(body):
+            assert getattr(hooks, name).__module__ != hooks.__name__  # no hook is without a guard
+            monkeypatch.setattr(hooks, name, body)
+    a, x = np.array([[1.0, 2.0], [3.0, -4.0]]), leaf([0.3, -0.2])
+
+    (np.sum(np.sin(a @ x)) + x[0] * x[1]).backward()
+    assert_allclose(x.grad.numpy(), a.T @ np.cos(a @ [0.3, -0.2]) + [-0.2, 0.3])
+    (weighted,) = mg.gradients(x * x, x, gradient=[1.0, 10.0])
+    assert_allclose(weighted.numpy(), [0.6, -4])
+    assert mg.grad(mg.grad(lambda t: t**3))(2.0) == 12
+
+    with np.errstate(all="ignore"):  # and the guards really are off
+        assert np.isnan(mg.grad(lambda t: np.where(t > 0, np.sqrt(t), 0))(-1.0))
+
+
+@pytest.mark.parametrize("keepdims", [False, True])
+@pytest.mark.parametrize("axis", [None, (), 0, 1, -1, (0, 1), (0, 2)])
+def test_the_quick_sum_over_short_rows_is_numpys(axis, keepdims):
+    a = np.random.default_rng(0).normal(size=(30, 20, 3))
+    for array in (a, a.swapaxes(0, 1)):
+        expected = array.sum(axis, keepdims=keepdims)
+        assert_allclose(sum_over(array, axis, keepdims), expected, atol=1e-12, strict=True)
+
+
+@pytest.mark.parametrize("n", range(2, 19))
+def test_the_slope_of_a_whole_power(n):
+    x = np.array([-1.5, 0.0, 0.7])
+    assert_allclose(mg.grad(lambda x: np.sum(x**n))(x), n * x ** (n - 1))
+
+
+def test_an_ignored_row_spreads_no_nan_through_a_matrix_times_a_vector(device):
+    a = mg.tensor([[1.0, 2.0], [np.nan, 3.0]])
+    for product in (lambda x: a @ x, lambda x: x @ a.T):
+        x = leaf([1.0, 1.0])
+        product(x)[0].backward()
+        assert_array_equal(x.grad.numpy(), [1, 2])

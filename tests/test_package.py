@@ -1,6 +1,7 @@
 """The package as a whole: what it imports, and that it works once installed."""
 
 import ast
+import graphlib
 import re
 import shutil
 import subprocess
@@ -59,6 +60,28 @@ def test_the_core_and_its_guards_stand_on_arrays_alone():
         if path.parts[1] in order:
             used = {n.split(".")[1] for n in imported_names(path) if n.startswith("minigrad.")}
             assert used <= set(order[: order.index(path.parts[1]) + 1]), path
+
+
+def imports_that_run(node):
+    """The `from ... import` statements at any depth, less those for type checkers alone."""
+    if isinstance(node, ast.ImportFrom):
+        yield node
+    elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
+        for child in ast.iter_child_nodes(node):
+            yield from imports_that_run(child)
+
+
+def test_the_core_has_no_import_cycle():
+    files = {path.stem: path for path in (ROOT / "minigrad/core").glob("*.py")}
+    needs = {name: set() for name in files}
+    for name, path in files.items():
+        for statement in imports_that_run(ast.parse(path.read_text(encoding="utf-8"))):
+            if statement.module == "minigrad.core":
+                needs[name] |= {a.name if a.name in files else "__init__" for a in statement.names}
+            elif statement.module.startswith("minigrad.core."):
+                needs[name].add(statement.module.split(".")[2])
+    order = list(graphlib.TopologicalSorter(needs).static_order())  # which raises on a cycle
+    assert (order[0], order[-1]) == ("graph", "__init__")
 
 
 def test_the_typed_program_runs():

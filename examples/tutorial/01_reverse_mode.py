@@ -71,7 +71,7 @@ plt.gca().set(xlabel="x", title="Reverse mode finds the slope")
 plt.legend()
 plt.savefig("01_reverse_mode.png")
 
-# In the library, `Value` is `Tensor` and `Node` in `minigrad/core/tensor.py`. `Primitive.__call__`
-# in `minigrad/core/primitive.py` makes the nodes, with rules such as those in
-# `minigrad/ops/elementwise.py`. `gradient` is `BackwardPass.run` in `minigrad/core/backward.py`,
+# In the library, `Value` is `Node` in `minigrad/core/graph.py`, with a `Tensor` to hold it.
+# `Primitive.__call__` in `minigrad/core/primitive.py` makes the nodes, with rules such as those in
+# `minigrad/ops/elementwise.py`. `gradient` is `backward_pass` in `minigrad/core/backward.py`,
 # and `waiting` is `minigrad/core/sums.py`, which also sums a broadcast gradient back to its shape.

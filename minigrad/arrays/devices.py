@@ -13,13 +13,12 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeGuard
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.typing import DTypeLike
 
 from minigrad.arrays import kinds
 from minigrad.arrays.cards import select_card
 from minigrad.arrays.methods import ArrayMethods
-from minigrad.arrays.types import Array, Axes, HostArray, Shape
+from minigrad.arrays.types import Array, HostArray, Shape
 
 _INSTALL = 'pip install "cupy-cuda12x[ctk]" (or "cupy-cuda13x[ctk]" for a CUDA 13 driver)'
 _default_device = "cpu"
@@ -174,22 +173,6 @@ def masked(a: Array, keep: Array) -> Array:
         bits: HostArray = np.multiply(a.view(f"i{a.itemsize}"), keep)
         return bits.view(a.dtype)
     return np.where(keep, a, 0)
-
-
-def sum_over(a: Array, axis: Axes, keepdims: bool) -> Array:
-    """`a.sum(axis)`, also quick where the last axis is short, as it is for points in space.
-
-    NumPy would start its inner loop afresh for each of the short rows.
-    """
-    if type(a) is np.ndarray and a.size > 1000 and 1 < a.shape[-1] < 8 and a.dtype.char in "fd":
-        axes, last = () if axis is None else normalize_axis_tuple(axis, a.ndim), a.ndim - 1
-        if axes == (last,):
-            total: Array = functools.reduce(np.add, [a[..., i] for i in range(a.shape[-1])])
-            return total[..., None] if keepdims else total
-        if axes and last not in axes and a.flags.c_contiguous:
-            total = np.einsum(a, range(a.ndim), [i for i in range(a.ndim) if i not in axes])
-            return np.expand_dims(total, axes) if keepdims else total
-    return a.sum(axis=axis, keepdims=keepdims)
 
 
 def concatenate(arrays: Sequence[Array], axis: int = 0) -> Array:

@@ -85,9 +85,9 @@ def memory_of(array: Array) -> Array:
     """The array that owns the memory: the same object for an array and all its views."""
     owner: Any = array
     if type(owner) is np.ndarray:  # the usual cases: an array, or a view of one
-        base = owner if owner.base is None else owner.base
-        if type(base) is np.ndarray and base.base is None:
-            return base
+        root = owner if owner.base is None else owner.base
+        if type(root) is np.ndarray and root.base is None:
+            return root
     while isinstance(owner, StandIn):
         owner = owner.copied_view.base if owner.copied_view else owner._array
     while (base := getattr(owner, "base", None)) is not None and hasattr(base, "base"):

@@ -13,25 +13,8 @@ from minigrad.core.dispatch import implements
 from minigrad.core.graph import Leaf, Node, ancestors, clock, is_recording, no_grad, recording
 from minigrad.core.primitive import Primitive, Rule, is_tracked, primitive
 from minigrad.core.sums import Patch
-from minigrad.core.tensor import Scalar, Tensor, gradients, raw, tensor
+from minigrad.core.tensor import Scalar, Tensor, raw
 
-__all__ = [
-    "Leaf",
-    "Node",
-    "Patch",
-    "Primitive",
-    "Rule",
-    "Scalar",
-    "Tensor",
-    "ancestors",
-    "clock",
-    "gradients",
-    "implements",
-    "is_recording",
-    "is_tracked",
-    "no_grad",
-    "primitive",
-    "raw",
-    "recording",
-    "tensor",
-]
+__all__ = ["Leaf", "Node", "ancestors", "clock", "is_recording", "no_grad", "recording"]
+__all__ += ["Patch", "Primitive", "Rule", "implements", "is_tracked", "primitive"]
+__all__ += ["Scalar", "Tensor", "raw"]

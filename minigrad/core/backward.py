@@ -6,7 +6,7 @@ import numpy as np
 
 from minigrad.arrays import Array
 from minigrad.arrays.allocator import keep_freed_memory
-from minigrad.core.graph import Gradients, Graph, Node, Parents, Step, recording
+from minigrad.core.graph import Gradients, Graph, Leaf, Node, Parents, Step, ancestors, recording
 from minigrad.core.sums import GradientSums
 
 
@@ -41,3 +41,15 @@ def backward_pass(
                 if not retain:
                     node.free()
     return found
+
+
+def between(targets: Collection[Node], root: Node) -> Graph:
+    """The nodes on a path from a target to `root`. The others need no gradient."""
+    graph: Graph = {}
+    since = min((target.time for target in targets), default=0)
+    for node in ancestors(root, since):
+        wanted = {at: parent for at, parent in node.parents.items() if parent in graph}
+        freed = not node.parents and type(node) is not Leaf  # it may have led to a target
+        if wanted or node in targets or (freed and node.time >= since):
+            graph[node] = wanted
+    return graph

@@ -74,6 +74,7 @@ Parents: TypeAlias = dict[int, Node]
 Graph: TypeAlias = dict[Node, Parents]  # oldest first, each with the parents that need a gradient
 Gradients: TypeAlias = Any  # a sequence or dict that has a gradient, or None, at some positions
 Step: TypeAlias = Callable[[Node, Array, Parents], Gradients]  # the chain rule at one node
+Pass: TypeAlias = Callable[[Graph, Array, Collection[Node], bool, Step], dict[Node, Array]]
 
 
 def ancestors(node: Node, since: int = 0) -> list[Node]:
@@ -86,15 +87,3 @@ def ancestors(node: Node, since: int = 0) -> list[Node]:
                     seen.add(parent)
                     found.append(parent)
     return sorted(found, key=attrgetter("time"))
-
-
-def between(targets: Collection[Node], root: Node) -> Graph:
-    """The nodes on a path from a target to `root`. The others need no gradient."""
-    graph: Graph = {}
-    since = min((target.time for target in targets), default=0)
-    for node in ancestors(root, since):
-        wanted = {at: parent for at, parent in node.parents.items() if parent in graph}
-        freed = not node.parents and type(node) is not Leaf  # it may have led to a target
-        if wanted or node in targets or (freed and node.time >= since):
-            graph[node] = wanted
-    return graph

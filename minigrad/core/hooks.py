@@ -5,13 +5,13 @@ are all that the engine needs for a program that makes no mistake and writes int
 """
 
 from collections.abc import Collection
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from minigrad.arrays.types import Arguments, Array, Function, Keywords
-from minigrad.core.graph import Gradients, Graph, Node, Parents, Step
+from minigrad.core.graph import Gradients, Graph, Node, Parents, Pass, Step
 
 if TYPE_CHECKING:
     from minigrad.core.primitive import Primitive
@@ -56,13 +56,11 @@ def on_stand_in(node: Node, parents: Parents, gradients: Gradients) -> Gradients
 
 def on_seed(output: "Tensor", weights: ArrayLike | None) -> "Tensor":
     """The gradient that a backward pass starts from: 1, or the weight of each entry of `output`."""
-    seed: Tensor = np.add(np.zeros_like(output), 1 if weights is None else weights)
-    return seed
+    return cast("Tensor", np.add(np.zeros_like(output), 1 if weights is None else weights))
 
 
 def around_backward(
-    run: Function, graph: Graph, seed: Array, targets: Collection[Node], retain: bool, step: Step
+    run: Pass, graph: Graph, seed: Array, targets: Collection[Node], retain: bool, step: Step
 ) -> dict[Node, Array]:
     """A backward pass is to be run."""
-    found: dict[Node, Array] = run(graph, seed, targets, retain, step)
-    return found
+    return run(graph, seed, targets, retain, step)

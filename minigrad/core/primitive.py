@@ -18,6 +18,7 @@ from minigrad.core.graph import Node, is_recording
 from minigrad.core.tensor import Scalar, Tensor
 
 Rule: TypeAlias = Function
+Decorator: TypeAlias = Callable[[Function], "Primitive"]
 
 
 def is_tracked(value: object) -> bool:
@@ -124,9 +125,7 @@ class Primitive:
 @overload
 def primitive(forward: Function) -> Primitive: ...
 @overload
-def primitive(
-    *, elementwise: bool = ..., selects: bool = ...
-) -> Callable[[Function], Primitive]: ...
+def primitive(*, elementwise: bool = ..., selects: bool = ...) -> Decorator: ...
 def primitive(
     forward: Function | None = None, *, elementwise: bool = False, selects: bool = False
 ) -> object:

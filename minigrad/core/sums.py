@@ -10,6 +10,7 @@ import numpy as np
 
 from minigrad.arrays import Array, devices
 from minigrad.arrays.reading import Readable
+from minigrad.arrays.summing import unbroadcast
 from minigrad.core import hooks
 from minigrad.core.graph import Gradients, Graph, Node, Parents
 
@@ -40,7 +41,7 @@ class GradientSums:
         self.owned: set[Node] = set()  # where the total was made here, so nothing else holds it
         self.are_tensors = isinstance(seed, Readable)
         self.kind: type = type(seed) if self.are_tensors else np.ndarray
-        self.usual = {self.kind}  # the types that need no conversion
+        self.usual: set[type] = {self.kind}  # the types that need no conversion
         if type(seed) is np.ndarray:  # NumPy computes faster with scalars than with 0-d arrays
             self.usual |= {np.float64, np.float32}
 
@@ -63,7 +64,7 @@ class GradientSums:
                     continue
                 grad = self._as_kind(grad, like)
             if grad.shape != like.shape:
-                grad = _unbroadcast(grad, like.shape, node.op.name)
+                grad = unbroadcast(widened(grad), like.shape, node.op.name)
             if grad.dtype is not dtype:
                 grad = grad.astype(dtype, copy=False)
 
@@ -86,17 +87,3 @@ class GradientSums:
             return grad if self.are_tensors else grad._array
         array = devices.asarray(grad, devices.device_of(like))
         return self.kind(array) if self.are_tensors else array
-
-
-def _unbroadcast(grad: Array, shape: tuple[int, ...], name: str) -> Array:
-    """Broadcasting copies an entry to many places, so its gradient is the sum over those places."""
-    if not shape:
-        return widened(grad).sum()
-    added = grad.ndim - len(shape)
-    axes = list(range(added))
-    for axis, length in enumerate(shape, start=added):
-        if added < 0 or length not in (1, grad.shape[axis]):
-            raise ValueError(f"a rule of {name} gave shape {grad.shape} for an argument of {shape}")
-        if length != grad.shape[axis]:
-            axes.append(axis)
-    return devices.sum_over(widened(grad), tuple(axes), keepdims=True).reshape(shape)

@@ -1,26 +1,16 @@
-"""The tensor, and the two ways to ask for its derivative: `backward` and `gradients`."""
+"""The tensor: an array that remembers how it was computed, and can start a backward pass."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from typing import Any, cast, overload
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import ArrayLike
 
 from minigrad.arrays import Array, devices
 from minigrad.arrays.reading import Readable
 from minigrad.core import dispatch, hooks
 from minigrad.core.backward import backward_pass, chain_rule
-from minigrad.core.graph import (
-    Gradients,
-    Graph,
-    Leaf,
-    Node,
-    Parents,
-    ancestors,
-    between,
-    is_recording,
-    recording,
-)
+from minigrad.core.graph import Graph, Leaf, Node, ancestors, is_recording, recording
 from minigrad.core.sums import widened
 
 
@@ -116,23 +106,6 @@ class Scalar(Tensor):
     _is_scalar = True
 
 
-def tensor(
-    values: ArrayLike,
-    dtype: DTypeLike | None = None,
-    device: str | None = None,
-    requires_grad: bool = False,
-) -> Tensor:
-    """A new tensor holding a copy of `values`. Without `dtype`, NumPy's rules choose it."""
-    if isinstance(values, Tensor) and values.requires_grad:
-        raise TypeError("tensor() would lose the gradient: use .to(), .astype() or .detach()")
-    array = devices.asarray(raw(values), device, dtype)
-    if array.dtype.kind not in "biuf":
-        raise TypeError(f"a tensor holds real numbers or booleans, not {array.dtype}")
-    result = Tensor(array.copy())
-    result.requires_grad = requires_grad
-    return result
-
-
 @overload
 def raw(value: Array) -> Array: ...
 @overload
@@ -140,31 +113,6 @@ def raw(value: object) -> Any: ...
 def raw(value: object) -> Any:
     """The array inside a tensor, to be read and not written. Anything else is returned as it is."""
     return value._array if isinstance(value, Tensor) else value
-
-
-def gradients(
-    output: Tensor,
-    inputs: Tensor | Iterable[Tensor],
-    gradient: ArrayLike | None = None,
-    retain_graph: bool | None = None,
-    create_graph: bool = False,
-) -> list[Tensor]:
-    """The derivative of `output` for each of `inputs`, leaving every `.grad` alone.
-
-    An input that the output does not depend on gets zeros. See `Tensor.backward` for the rest.
-    """
-    inputs = [inputs] if isinstance(inputs, Tensor) else list(inputs)
-    if any(x.node is None for x in inputs):
-        raise RuntimeError("every input of gradients() needs requires_grad=True")
-    targets, found = {x.node for x in inputs if x.node}, {}
-    if output.node or output._severed_at:
-        graph = between(targets, output.node) if output.node else {}
-        found = differentiate(output, graph, targets, gradient, retain_graph, create_graph)
-    return [found_or_zeros(found, x) for x in inputs]
-
-
-def found_or_zeros(found: dict[Node, Tensor], x: Tensor) -> Tensor:
-    return found[x.node] if x.node in found else Tensor(np.zeros_like(x._array))
 
 
 def differentiate(
@@ -185,7 +133,7 @@ def differentiate(
     return {node: g if isinstance(g, Tensor) else Tensor(g) for node, g in found.items()}
 
 
-def recorded_chain_rule(node: Node, g: Array, wanted: Parents) -> Gradients:
+def recorded_chain_rule(node: Node, g: Array, wanted: Collection[int]) -> object:
     """`chain_rule` on tensors, for `create_graph`: what the rules compute is recorded in turn."""
     out, args = as_tensors(node)
     return node.op.pullback(g, out, wanted, args, node.kwargs)

@@ -27,8 +27,9 @@ from contextlib import contextmanager
 from typing import overload
 
 from minigrad.arrays.types import Arguments, Array, Keywords
-from minigrad.core import Primitive, Rule, Tensor, gradients, hooks, recording
+from minigrad.core import Primitive, Rule, Tensor, hooks, recording
 from minigrad.core.primitive import Gradients
+from minigrad.functional.gradients import gradients
 
 
 class Fused:

@@ -9,8 +9,9 @@ import numpy as np
 from minigrad.arrays import Array, devices, kinds
 from minigrad.arrays.batched import Batch
 from minigrad.arrays.types import Arguments, Function, Keywords
-from minigrad.core import Tensor, gradients, raw, recording
+from minigrad.core import Tensor, raw, recording
 from minigrad.functional.batching import stacked
+from minigrad.functional.gradients import gradients
 from minigrad.functional.transforms import Argnums, Trace, trace_call, variable
 from minigrad.functional.trees import Tree, map_leaves, with_leaves
 from minigrad.functional.wrapping import Transformed

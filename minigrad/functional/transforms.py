@@ -21,19 +21,19 @@ from minigrad.core import (
     Tensor,
     ancestors,
     clock,
-    gradients,
     is_recording,
     is_tracked,
     primitive,
     raw,
     recording,
-    tensor,
 )
 from minigrad.core.graph import Graph
-from minigrad.core.tensor import differentiate, found_or_zeros
+from minigrad.core.tensor import differentiate
+from minigrad.functional.gradients import found_or_zeros, gradients
 from minigrad.functional.trees import Tree, leaves, map_leaves, with_leaves
 from minigrad.functional.wrapping import Transformed
 from minigrad.guards.leaks import Severed
+from minigrad.ops.creation import tensor
 
 Argnums = int | Sequence[int]
 
@@ -117,7 +117,8 @@ def recorded_since(time: int, results: Sequence[Array]) -> dict[Node, None]:
     """The calls made since `time` that `results` depend on, as an ordered set."""
     root = _root([], [result for result in results if is_tracked(result)]).node
     nodes = ancestors(root, since=time)[:-1] if root else []
-    return {node: None for node in nodes if node.time >= time and not isinstance(node, (Leaf, Severed))}
+    calls = (node for node in nodes if not isinstance(node, Leaf | Severed))
+    return dict.fromkeys(node for node in calls if node.time >= time)
 
 
 def crossings(nodes: dict[Node, None]) -> list[tuple[Node, int]]:

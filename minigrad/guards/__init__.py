@@ -20,7 +20,7 @@ import numpy as np
 from minigrad.arrays.types import Arguments, Array, Function, Keywords
 from minigrad.core import Node, Primitive, Tensor, hooks, is_recording
 from minigrad.core.dispatch import IMPLEMENTATIONS
-from minigrad.core.graph import Graph, Step
+from minigrad.core.graph import Graph, Pass, Step
 from minigrad.guards import anomaly, arguments, custom, ignored, leaks, memory, unsupported, writes
 
 
@@ -56,7 +56,7 @@ def _on_unknown(tensor: Tensor, function: Function, args: Arguments, kwargs: Key
 
 
 def _around_backward(
-    run: Function, graph: Graph, seed: Array, targets: Collection[Node], retain: bool, step: Step
+    run: Pass, graph: Graph, seed: Array, targets: Collection[Node], retain: bool, step: Step
 ) -> dict[Node, Array]:
     leaks.check_whole(graph)
     memory.check_unchanged(graph)

@@ -18,8 +18,8 @@ import numpy as np
 from minigrad.arrays import Array, devices
 from minigrad.arrays.types import Arguments, Function, Keywords
 from minigrad.core import Node, Patch, Primitive, Tensor, is_recording, raw, recording
-from minigrad.core.backward import backward_pass
-from minigrad.core.graph import Gradients, Graph, Parents, Step, between
+from minigrad.core.backward import backward_pass, between
+from minigrad.core.graph import Gradients, Graph, Parents, Pass, Step
 from minigrad.core.sums import GradientSums
 from minigrad.core.tensor import as_tensors
 from minigrad.guards.anomaly import watched
@@ -39,28 +39,24 @@ class Composite(Protocol):
 
 
 def run_guarded(
-    run: Function, graph: Graph, seed: Array, targets: Collection[Node], retain: bool, step: Step
+    run: Pass, graph: Graph, seed: Array, targets: Collection[Node], retain: bool, step: Step
 ) -> dict[Node, Array]:
     """The gradients that `run`, a backward pass, finds, without the NaNs of ignored entries."""
-
-    def gradients(step: Step, retain: bool) -> "dict[Node, Array]":
-        found: dict[Node, Array] = run(graph, seed, targets, retain, watched(step))
-        return found
-
     if not (choices := _choices(graph)):
-        return gradients(step, retain)
+        return run(graph, seed, targets, retain, watched(step))
     # The graph of a gradient must leave out a branch that `where` did not take even if its slope
     # is finite, since its curvature may not be.
     exact = isinstance(seed, Tensor) and any(op.needs_values for op in choices)
     with np.errstate(invalid="ignore", divide="ignore"):
         if devices.device_of(seed) == "cpu" and not exact:
             with suppress(FloatingPointError):  # from `detect_anomaly`
-                found = gradients(step, retain=True)
+                found = run(graph, seed, targets, True, watched(step))
                 if all(devices.surely_finite(raw(g)) for g in found.values()):
                     if not retain:
                         _free(graph)
                     return found
-        return gradients(_Guard(graph, seed, step, exact).chain_rule, retain)
+        guard = _Guard(graph, seed, step, exact)
+        return run(graph, seed, targets, retain, watched(guard.chain_rule))
 
 
 def _choices(graph: Graph) -> list[Primitive]:

@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from minigrad.arrays import Array, devices
-from minigrad.core import Tensor, raw, tensor
+from minigrad.core import Tensor, raw
 from minigrad.nn.linear import affine, fan_in_uniform
 from minigrad.nn.module import Module
-from minigrad.ops.creation import zeros
+from minigrad.ops.creation import tensor, zeros
 from minigrad.ops.special import relu, sigmoid
 
 State = TypeVar("State", bound=Tensor | tuple[Tensor, Tensor])  # h, or the LSTM's (h, c)

@@ -5,10 +5,11 @@ from typing import ClassVar, cast
 import numpy as np
 from numpy.typing import ArrayLike
 
-from minigrad.core import Rule, Tensor, tensor
+from minigrad.core import Rule, Tensor
 from minigrad.nn import losses
 from minigrad.nn.losses import Weight
 from minigrad.nn.module import Module
+from minigrad.ops.creation import tensor
 
 
 def _buffer(values: Weight) -> Tensor | None:

@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from minigrad.arrays import HostArray, devices
-from minigrad.core import Tensor, is_recording, raw, tensor
+from minigrad.core import Tensor, is_recording, raw
+from minigrad.ops.creation import tensor
 from minigrad.saving.saveable import Saveable, State
 
 Arguments = ParamSpec("Arguments")

@@ -7,8 +7,9 @@ from typing import TypeVar
 from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import ArrayLike
 
-from minigrad.core import Tensor, tensor
+from minigrad.core import Tensor
 from minigrad.nn.module import Module
+from minigrad.ops.creation import tensor
 
 Anything = TypeVar("Anything")
 

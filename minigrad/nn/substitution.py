@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from minigrad.core import Tensor, tensor
+from minigrad.core import Tensor
 from minigrad.nn.module import Module, Parameter
+from minigrad.ops.creation import tensor
 from minigrad.random import Generator
 from minigrad.saving.saveable import Saveable, attributes
 

@@ -4,13 +4,30 @@ import functools
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from minigrad.arrays import Array, Shape, devices, kinds
 from minigrad.arrays.types import Function
 from minigrad.core import Tensor, implements, raw
 from minigrad.guards import memory
 from minigrad.guards.unsupported import FALLBACKS
+
+
+def tensor(
+    values: ArrayLike,
+    dtype: DTypeLike | None = None,
+    device: str | None = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """A new tensor holding a copy of `values`. Without `dtype`, NumPy's rules choose it."""
+    if isinstance(values, Tensor) and values.requires_grad:
+        raise TypeError("tensor() would lose the gradient: use .to(), .astype() or .detach()")
+    array = devices.asarray(raw(values), device, dtype)
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"a tensor holds real numbers or booleans, not {array.dtype}")
+    result = Tensor(array.copy())
+    result.requires_grad = requires_grad
+    return result
 
 
 def full(

@@ -8,7 +8,8 @@ from typing import cast
 import numpy as np
 from numpy.typing import DTypeLike
 
-from minigrad.arrays import Array, Axes, devices
+from minigrad.arrays import Array, Axes
+from minigrad.arrays.summing import sum_over
 from minigrad.arrays.types import Function
 from minigrad.core import Primitive, implements, primitive
 from minigrad.core.sums import widened
@@ -29,7 +30,7 @@ def without_axes(kept: Array, axis: Axes, keepdims: bool) -> Array:
 
 @primitive
 def summed(a: Array, axis: Axes, keepdims: bool) -> Array:
-    return devices.sum_over(a, axis, keepdims)
+    return sum_over(a, axis, keepdims)
 
 
 @summed.vjp

@@ -9,7 +9,8 @@ from numpy.typing import ArrayLike
 
 from minigrad.arrays import Array, devices
 from minigrad.arrays.subnormals import flushed
-from minigrad.core import Tensor, ancestors, no_grad, primitive, raw, tensor
+from minigrad.core import Tensor, ancestors, no_grad, primitive, raw
+from minigrad.ops.creation import tensor
 from minigrad.ops.special import logsumexp, softmax
 from minigrad.stochastic.units import OneHotUnits, Units, arange
 

@@ -1,0 +1,38 @@
+"""Sums along axes."""
+
+import functools
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from minigrad.arrays.types import Array, Axes
+
+
+def unbroadcast(grad: Array, shape: tuple[int, ...], name: str) -> Array:
+    """Broadcasting copies an entry to many places, so its gradient is the sum over those places."""
+    if not shape:
+        return grad.sum()
+    added = grad.ndim - len(shape)
+    axes = list(range(added))
+    for axis, length in enumerate(shape, start=added):
+        if added < 0 or length not in (1, grad.shape[axis]):
+            raise ValueError(f"a rule of {name} gave shape {grad.shape} for an argument of {shape}")
+        if length != grad.shape[axis]:
+            axes.append(axis)
+    return sum_over(grad, tuple(axes), keepdims=True).reshape(shape)
+
+
+def sum_over(a: Array, axis: Axes, keepdims: bool) -> Array:
+    """`a.sum(axis)`, also quick where the last axis is short, as it is for points in space.
+
+    NumPy would start its inner loop afresh for each of the short rows.
+    """
+    if type(a) is np.ndarray and a.size > 1000 and 1 < a.shape[-1] < 8 and a.dtype.char in "fd":
+        axes, last = () if axis is None else normalize_axis_tuple(axis, a.ndim), a.ndim - 1
+        if axes == (last,):
+            total: Array = functools.reduce(np.add, [a[..., i] for i in range(a.shape[-1])])
+            return total[..., None] if keepdims else total
+        if axes and last not in axes and a.flags.c_contiguous:
+            total = np.einsum(a, range(a.ndim), [i for i in range(a.ndim) if i not in axes])
+            return np.expand_dims(total, axes) if keepdims else total
+    return a.sum(axis=axis, keepdims=keepdims)
