@@ -11,6 +11,7 @@ from minigrad.guards.unsupported import unsupported
 from minigrad.guards.views import array_if_0d, scalar_if_0d
 from minigrad.ops.indexing import gather_along_axis
 from minigrad.ops.operands import arrays, operands, reduced_axes, reduced_last
+from minigrad.ops.shapes import moveaxis
 from minigrad.ops.slopes import with_value
 
 
@@ -47,7 +48,7 @@ def _ordered(a: Array, axis: Axes, keepdims: bool) -> Array:
         raise ValueError("a median or quantile needs at least one entry")
     if not devices.surely(~(has_nan := np.isnan(raw(ordered)[..., -1:]))):
         ordered = np.where(has_nan, ordered[..., -1:], ordered)
-    ordered = np.moveaxis(ordered, -1, 0)
+    ordered = moveaxis(ordered, -1, 0)
     return np.expand_dims(ordered, [i + 1 for i in reduced_axes(axis, a.ndim) if keepdims])
 
 
