@@ -25,6 +25,8 @@ def main(args: Flags, out: Folder) -> Metrics:
         fill_in(args, epochs=80, method="cd", final_k=25, gradient="plain")
     elif images.name == "digits":
         fill_in(args, epochs=100)
+    elif images.name == "mnist":
+        fill_in(args, method="pcd")  # hardly any hop is taken there, and trying costs time
     fill_in(args, hidden=500 if n_pixels > 400 else 16, k=1)
     rbm = models.RBM(n_pixels, args.hidden, seed=args.seed)
     if args.start:

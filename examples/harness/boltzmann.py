@@ -30,7 +30,11 @@ def add_machine_flags(parser: argparse.ArgumentParser) -> None:
 def add_rbm_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--hidden", type=positive, help="default: 16, or 500 for MNIST-sized rows")
-    add("--method", choices=["hopping", "cd", "pcd", "tempering"], help="default: hopping")
+    add(
+        "--method",
+        choices=["hopping", "cd", "pcd", "tempering"],
+        help="default: hopping; pcd on MNIST",
+    )
     add("--final-k", type=positive, help="let k rise to this during training")
     add("--gradient", choices=["centred", "enhanced", "plain"], help="default: centred")
     add("--start", type=Path, metavar="FILE", help="train an earlier rbm.npz further")
