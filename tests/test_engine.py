@@ -381,3 +381,10 @@ def test_an_ignored_row_spreads_no_nan_through_a_matrix_times_a_vector(device):
         x = leaf([1.0, 1.0])
         product(x)[0].backward()
         assert_array_equal(x.grad.numpy(), [1, 2])
+
+
+def test_only_an_index_of_computed_values_needs_the_nan_guard():
+    x = np.array([4.0, -1.0])
+    with np.errstate(invalid="ignore"):
+        for f in (lambda x: np.sqrt(x[:1])[0], lambda x: np.sqrt(x[::-1]).reshape(2, 1)[1, 0]):
+            assert_array_equal(mg.grad(f)(x), [0.25, 0])

@@ -60,7 +60,10 @@ def run_guarded(
 
 
 def _choices(graph: Graph) -> list[Primitive]:
-    """The ops that may ignore a computed entry. One of an input, as in `x[0]`, has no slope."""
+    """The ops that may ignore a computed entry.
+
+    Indexing an input, as in `x[0]`, does not count: no slope lies behind the entries left out.
+    """
     choices = []
     inputs: set[Node] = set()  # with the nodes that only move the inputs' entries
     for node, wanted in graph.items():
