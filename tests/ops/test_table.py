@@ -166,7 +166,7 @@ def test_every_op_has_a_row():
     exported = (getattr(mg, name) for name in mg.__all__)
     ours |= {f for f in exported if getattr(f, "__module__", "").startswith("minigrad.ops")}
     # test_usage.py and ../test_writes.py have these.
-    hooks = {devices.move, operator.setitem, mg.zeros, mg.ones, mg.full}
+    hooks = {devices.move, operator.setitem, mg.tensor, mg.zeros, mg.ones, mg.full}
     hooks |= {np.zeros_like, np.ones_like, np.empty_like, np.common_type}
     hooks |= {np.array2string, np.array_repr, np.array_str}
     hooks |= {np.save, np.savetxt, np.savez, np.savez_compressed}
