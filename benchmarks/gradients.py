@@ -2,8 +2,8 @@
 
 Each figure is minigrad's time ÷ the other library's, in float64, so below 1 is faster. "plain" is
 `mg.grad` and "replayed" is `mg.jit` of that. PyTorch and HIPS autograd run eagerly, and JAX is
-compiled by `jax.jit`. Each library has a process of its own, since importing one can change how
-memory is allocated for all. Use a quiet machine.
+compiled by `jax.jit`, which unrolls loops, so they are short. Each library has its own process,
+since importing one can change how memory is allocated for all. Use a quiet machine.
 """
 
 import argparse
@@ -56,11 +56,11 @@ def recurrence(xp, constant):
 
 
 def pendulum(xp, constant):
-    """The final angle after 50 steps, as a function of the first angle, gravity and friction."""
+    """The final angle after 12 steps, as a function of the first angle, gravity and friction."""
 
     def angle(p):
         theta, gravity, friction, speed = p[0], p[1], p[2], 0.0
-        for _ in range(50):
+        for _ in range(12):
             speed = speed - 0.05 * (gravity * xp.sin(theta) + friction * speed)
             theta = theta + 0.05 * speed
         return theta
