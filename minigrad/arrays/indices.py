@@ -1,5 +1,6 @@
 """Indices of raw arrays: checking one, reading a part, and adding into one."""
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -124,4 +125,17 @@ def add_into(total: Array, where: Plain, values: Array) -> None:
 
 @kinds.dispatched
 def add_at(total: Array, where: Plain, values: Array) -> None:
+    if _picks_rows(total, where):  # as an embedding does: NumPy is quick only along one axis
+        rows, width = where[0].astype(np.intp), math.prod(total.shape[1:])
+        values = np.broadcast_to(values, rows.shape + total.shape[1:]).ravel()
+        total, where = (
+            total.reshape(-1),
+            ((rows.reshape(-1, 1) * width + np.arange(width)).ravel(),),
+        )
     devices.module_of(total).add.at(total, where, values)  # NumPy cannot hand CuPy a tuple index
+
+
+def _picks_rows(total: Array, where: Plain) -> bool:
+    """Whether the index picks whole rows of a NumPy array that flattens into a view."""
+    flattens = type(total) is np.ndarray and total.ndim > 1 and total.flags.c_contiguous
+    return flattens and len(where) == 1 and _is_integer_array(where[0])

@@ -124,4 +124,8 @@ def _contract(first: Term, second: Term, kept: set[str], sizes: dict[str, int]) 
 
     a, b = grouped(a, left, batch, rows, inner), grouped(b, right, batch, inner, columns)
     labels = "".join(batch + rows + columns)
-    return (a @ b if inner else a * b).reshape([sizes[c] for c in labels]), labels
+    if batch and inner and not rows and not columns:  # `@` would make a BLAS call for each pair
+        product = (a * b.mT).sum(axis=-1, dtype=a.dtype)
+    else:
+        product = a @ b if inner else a * b
+    return product.reshape([sizes[c] for c in labels]), labels

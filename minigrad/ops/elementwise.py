@@ -11,7 +11,7 @@ import numpy as np
 
 from minigrad.arrays import Array
 from minigrad.core import Primitive, Rule, Tensor, implements, primitive
-from minigrad.ops.slopes import ratio, sign
+from minigrad.ops.slopes import only_where, ratio, sign
 from minigrad.ops.special import over_cosh_squared, sigmoid
 
 LOG_2, LOG_10, DEGREE = math.log(2), math.log(10), math.pi / 180
@@ -135,7 +135,7 @@ define_symmetric(np.logaddexp2, lambda g, out, a, b: g * sigmoid(LOG_2 * _lead(o
 
 def _winner(g: Array, out: Array, a: Array, b: Array) -> Array:
     """None of `g` where `b` was chosen, half of it at a tie, and otherwise all."""
-    return np.where(a == b, 0.5 * g, np.where(b == out, 0, g))
+    return only_where(b != out, g) + only_where(a == b, 0.5 * g)
 
 
 for _ufunc in (np.maximum, np.minimum, np.fmax, np.fmin):
@@ -153,7 +153,8 @@ def _(g: Array, out: Array, a: Array) -> Array:
     """(cos πa − sinc a) / a. That cancels near 0, where its Taylor series takes over."""
     near = np.abs(a) < 0.3
     t = math.pi * np.where(near, a, 0)
-    series = sum(
-        (-1) ** k * 2 * k / math.factorial(2 * k + 1) * t ** (2 * k - 1) for k in range(1, 10)
-    )
-    return g * np.where(near, math.pi * series, (np.cos(math.pi * a) - out) / np.where(near, 1, a))
+    square, series = t * t, 0.0
+    for k in range(9, 0, -1):  # Horner's rule for Σ (−1)ᵏ 2k t²ᵏ⁻² / (2k + 1)!
+        series = series * square + (-1) ** k * 2 * k / math.factorial(2 * k + 1)
+    far = (np.cos(math.pi * a) - out) / np.where(near, 1, a)
+    return g * np.where(near, math.pi * t * series, far)

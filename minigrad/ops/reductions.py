@@ -15,7 +15,7 @@ from minigrad.core import Primitive, implements, primitive
 from minigrad.core.sums import widened
 from minigrad.guards.views import scalar_if_0d
 from minigrad.ops.operands import reduced_axes, with_axes_kept
-from minigrad.ops.slopes import direction
+from minigrad.ops.slopes import direction, only_where
 
 _SMALL = 16384  # entries
 
@@ -136,7 +136,7 @@ def _(g: Array, out: Array, a: Array, pick: Function, axis: Axes, keepdims: bool
     chosen = (a == with_axes_kept(out, a.shape, axis)) | np.isnan(a)
     ties = chosen.sum(axis=axis, keepdims=True)
     g = with_axes_kept(g, a.shape, axis)
-    return np.where(chosen, g / ties.astype(g.dtype), 0)
+    return only_where(chosen, g / ties.astype(g.dtype))
 
 
 @implements(np.max, np.amax)

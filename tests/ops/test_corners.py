@@ -208,3 +208,13 @@ def test_a_large_sort_is_stable_where_only_some_rows_have_ties(shape, axis):
     ranks = np.argsort(np.argsort(x, axis, kind="stable"), axis)
     found = mg.grad(lambda x: (np.sort(x, axis) * weights).sum())(x)
     np.testing.assert_array_equal(found, np.take_along_axis(weights, ranks, axis))
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int64])
+def test_repeated_and_negative_rows_of_a_wide_table_each_get_their_gradient(dtype):
+    rows = np.array([[3, -1], [0, 3]], dtype)  # 3 × 100 does not fit an int8
+    weights = np.arange(400.0).reshape(2, 2, 20, 5)
+    found = mg.grad(lambda table: (table[rows] * weights).sum())(np.ones((4, 20, 5)))
+    expected = np.zeros((4, 20, 5))
+    expected[0], expected[3] = weights[1, 0], weights[0, 0] + weights[0, 1] + weights[1, 1]
+    assert_array_equal(found, expected)
