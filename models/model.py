@@ -59,7 +59,7 @@ class Recipe:
     on_progress: Callable[[float], object] | None = None  # before each step, given the share done
     before_use: Hook | None = None  # before each `evaluate`, and at the end
     settings: Mapping[str, object] = field(default_factory=dict)  # a resumed run must keep them
-    on_continue: Hook | None = None  # in place of `initialize`, if the model is trained already
+    on_start: Hook | None = None  # before each run, and after `initialize` if the model is new
     every_loss: bool = True  # False if the loss's value says little: see `optim.train`
 
 
@@ -109,8 +109,8 @@ class Model(nn.Module):
         def start(resumed: bool) -> None:
             if not (resumed or self.trained):
                 self._initialize_unfrozen(data)
-            elif recipe.on_continue is not None:
-                recipe.on_continue()
+            if recipe.on_start is not None:
+                recipe.on_start()
             self.trained, self.history = True, []
 
         with self._training():

@@ -1,6 +1,5 @@
 """The one training loop that every model and example uses."""
 
-import functools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -17,14 +16,10 @@ from minigrad.optim.checkpoints import RESERVED, Checkpoint, History
 from minigrad.optim.optimizer import Optimizer
 from minigrad.optim.parallel import Ranks
 from minigrad.optim.schedules import Schedule
-from minigrad.optim.step import Hook, replayed, train_step
+from minigrad.optim.step import Hook, train_step
+from minigrad.optim.stepper import Losses, Stepper
 
 Evaluate: TypeAlias = Callable[[], Mapping[str, SupportsFloat]]
-
-Losses: TypeAlias = dict[str, Tensor]
-
-_WORTH_RECORDING = 50  # steps
-_FEW_STEPS = 8  # in an epoch, below which a second kind of step does not repay its recording
 
 
 class TrainOptions(TypedDict, total=False):
@@ -90,7 +85,8 @@ def train(
     jit:         whether to replay the step by `mg.jit`. By default only a step that is wholly the
                  library's own is replayed: one with no loss, layer, override or hook of yours.
     every_loss:  False if the loss's value says little. The history then takes every 32nd step's,
-                 and a replay need not compute the others.
+                 counted back from an epoch's last, and a replay need not compute the others.
+                 Divergence is then found at the next of those steps.
 
     Random numbers come from the current generator. Losses stay on the device until an epoch ends.
     If one is not finite, FloatingPointError names the step, and the checkpoint is left as it was.
@@ -136,13 +132,12 @@ def train(
             optimizer.zero_grad()
         return losses if whole or every_loss else {}
 
-    fast_step = replayed(step, jit)
-    if fast_step is not None and schedule is not None:
-        fast_step.expect_changes(optimizer, "lr_scale")
-    # If no code of a user's runs between the steps, nothing can read or change the state there.
     between = schedule, on_progress, optimizer, data if callable(data) else None
-    unobserved = all(map(_is_ours, between))
-    steady = unobserved and on_progress is None and jit is None
+    stepper = Stepper(step, optimizer, epochs, jit, every_loss, between)
+    if schedule is not None:
+        stepper.expect_schedule()
+    if on_progress is not None:
+        stepper.expect_any_change()
 
     def training_mode() -> None:
         model.train()
@@ -154,8 +149,8 @@ def train(
         training_mode()
         steps, losses = batches(), {}
         ranks.start_epoch(rng)
-        n_steps, was_fast = len(steps), False
-        whole_steps = _whole_steps(n_steps, unobserved, every_loss)
+        n_steps = len(steps)
+        stepper.start_epoch(n_steps)
         try:
             for number, batch in enumerate(steps):
                 done = (epoch + number / n_steps) / epochs
@@ -163,16 +158,7 @@ def train(
                     optimizer.lr_scale = schedule(done)
                 if on_progress is not None:
                     on_progress(done)
-                whole = number in whole_steps
-                alike = len(whole_steps) if whole else n_steps - len(whole_steps)
-                if not whole and (number == 0 or number - 1 in whole_steps):
-                    optimizer.zero_grad()  # so that one recording serves all such steps
-                take = step
-                if fast_step is not None:
-                    fast_step.undisturbed = steady and number > 0 and was_fast
-                    if was_fast := alike * epochs >= _WORTH_RECORDING:
-                        take = fast_step
-                losses[number + 1] = take(whole, *ranks.share(batch))
+                losses[number + 1] = stepper.take(number, ranks.share(batch))
                 report(epoch + number / n_steps)
         finally:
             if schedule is not None:  # or the next run would go on at this one's last rate
@@ -215,19 +201,6 @@ def train(
             if file is not None:
                 file.write(record)
     return history
-
-
-def _is_ours(value: object) -> bool:
-    """Whether a function or an object is None or the library's own."""
-    inner = value.func if isinstance(value, functools.partial) else value
-    return inner is None or getattr(inner, "__module__", "").startswith("minigrad.")
-
-
-def _whole_steps(n_steps: int, unobserved: bool, every_loss: bool) -> range:
-    """The steps of an epoch that must leave their gradients and give their loss."""
-    if not unobserved or n_steps < _FEW_STEPS:
-        return range(n_steps)
-    return range(n_steps - 1, -1, -n_steps if every_loss else -32)
 
 
 def _frozen_layers(model: nn.Module, optimizer: Optimizer) -> list[nn.Module]:

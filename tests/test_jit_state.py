@@ -340,7 +340,7 @@ def test_ctrl_c_in_a_recording_leaves_no_tracer():
             return trace
 
         step, inside = mg.jit(trainer.step), []
-        for _ in range(3):  # which show what varies
+        for _ in range(2):  # which show what varies
             step(X)
         assert not step.replays
         sys.settrace(trace)

@@ -13,7 +13,8 @@ from minigrad.arrays.reading import Readable
 from minigrad.arrays.types import Array, Index
 
 Plain: TypeAlias = tuple[Any, ...]  # an index that holds no tensor and no list
-_BASIC = (int, slice, np.integer, type(None), type(Ellipsis))
+_FIXED = (int, np.integer, type(None), type(Ellipsis))
+_BASIC = (*_FIXED, slice)
 _USUAL = frozenset(_BASIC)  # an exact type is quicker to test
 
 
@@ -21,6 +22,8 @@ def plain(index: Index, copy: Callable[[Array], Array]) -> Plain:
     """An index as a tuple. Its arrays go through `copy`, since their owner could change them."""
 
     def part(item: Any) -> object:
+        if isinstance(item, slice):
+            return with_fixed_bounds(item)
         if isinstance(item, list | tuple | range):
             array = np.array(item)
             return array if array.size else array.astype(np.intp)
@@ -30,7 +33,17 @@ def plain(index: Index, copy: Callable[[Array], Array]) -> Plain:
         return copy(item._array[()] if is_integer else item._array)
 
     items = index if isinstance(index, tuple) else (index,)
-    return tuple([item if isinstance(item, _BASIC) else part(item) for item in items])
+    return tuple([item if isinstance(item, _FIXED) else part(item) for item in items])
+
+
+def with_fixed_bounds(part: slice) -> slice:
+    """A slice with integers for the bounds that are 0-d arrays, which their owner could change."""
+    bounds = part.start, part.stop, part.step
+    if _USUAL.issuperset(map(type, bounds)):
+        return part
+    values = [bound._array if isinstance(bound, Readable) else bound for bound in bounds]
+    pairs = zip(bounds, values, strict=True)
+    return slice(*[operator.index(b) if type(value) is np.ndarray else b for b, value in pairs])
 
 
 def is_basic(where: Plain) -> bool:

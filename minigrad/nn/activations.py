@@ -21,8 +21,6 @@ from minigrad.ops.special import log_softmax, relu, sigmoid, softmax, softplus
 
 _PIECE = 32768  # entries: a handful of such float32 arrays fit in a core's cache
 
-_PIECE = 32768  # entries: a handful of such float32 blocks fit in a core's L2 cache
-
 
 @primitive(elementwise=True)
 def leaky_relu(x: Array, negative_slope: float = 0.01) -> Array:
@@ -145,7 +143,7 @@ def gelu(x: Array, approximate: str = "none") -> Array:
     if approximate == "tanh":
         z: Array = np.clip(x, -30, 30)  # beyond that the gate is 0 or 1, and z³ could overflow
         scale = math.sqrt(8 / math.pi)
-        return x * sigmoid(z * (scale + 0.044715 * scale * np.square(z)))  # σ(2u) = ½ + ½ tanh u
+        return x * sigmoid(z * (scale + 0.044715 * scale * z * z))  # σ(2u) = ½ + ½ tanh u
     if approximate != "none":
         raise ValueError(f'approximate must be "none" or "tanh", got {approximate!r}')
     x = x if hasattr(x, "dtype") else np.asarray(x)

@@ -271,6 +271,7 @@ def _huber(difference: Array, delta: float) -> Array:
 
 
 _huber.vjp(lambda g, out, difference, delta: g * np.clip(difference, -delta, delta))
+_huber.vjp(1)(lambda g, out, difference, delta: g * np.maximum(np.abs(difference) - delta, 0))
 
 
 @keeps_tensors
@@ -281,7 +282,8 @@ def huber_loss(
     if not delta > 0:
         raise ValueError(f"delta must be positive, got {delta}")
     input, target = _pair(input, target)
-    return _reduce(reduction, _huber(input - target, float(delta)))
+    threshold = delta if isinstance(delta, Tensor) else float(delta)
+    return _reduce(reduction, _huber(input - target, threshold))
 
 
 @keeps_tensors

@@ -33,8 +33,10 @@ index.name = "index"
 @implements(operator.getitem)
 def getitem(x: Array, where: Index) -> Array:
     """`x[where]`, for any index. An entry that is read twice gets both gradients."""
-    if type(where) is int or type(where) is slice:
+    if type(where) is int:
         where = (where,)
+    elif type(where) is slice:
+        where = (raw_indices.with_fixed_bounds(where),)
     else:
         raw_indices.check(x, where := raw_indices.plain(where, frozen))
     part: Array = index(x, where)

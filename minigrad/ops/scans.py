@@ -87,8 +87,8 @@ def product_of_others(a: Array) -> Array:
 
 @product.vjp
 def _(g: Array, out: Array, a: Array) -> Array:
-    # Dividing is quicker, but needs a product in range, and its own derivative would cancel.
-    quick = not isinstance(g, Tensor) and devices.surely(in_range(out))
+    # Dividing is quicker, but needs every partial product in range, and its own slope cancels.
+    quick = not isinstance(g, Tensor) and devices.surely(in_range(running_product(a)))
     return g * (out / a if quick else product_of_others(a))
 
 

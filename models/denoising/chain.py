@@ -159,7 +159,6 @@ class DenoisingChain(Model):
 
     def initialize(self, rows: Array) -> None:
         """Match each column's mean, or the tied weights spend the first epochs on explaining it."""
-        self._measure_clusters(rows)
         if self.log_std is None:
             self.visible_bias.edit()[...] = Bernoulli().input_for(np.nanmean(rows, axis=0))
             return
@@ -198,7 +197,7 @@ class DenoisingChain(Model):
             lr=default_rate(self, 3e-3),
             updates=3000,
             loss=with_holes if holes.any() else None,
-            on_continue=lambda: self._measure_clusters(rows),
+            on_start=lambda: self._measure_clusters(rows),
         )
         return self.fit_with(recipe, rows, **options)
 

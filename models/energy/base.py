@@ -147,7 +147,7 @@ class EnergyModel(EnergyInference):
             before_step=shape_gradient,
             after_step=learn_scale,
             on_progress=raise_k if first_k and last_k and first_k != last_k else None,
-            on_continue=take_up,
+            on_start=take_up,
             every_loss=False,
             settings={"gradient": gradient, "k": (first_k, last_k)},
         )
@@ -159,7 +159,6 @@ class EnergyModel(EnergyInference):
             self.scaler.measure(data)
         self._centre_on(_column_means(data))
         self._layers()[1][0].edit()[...] = self._base_bias(0)
-        self._measure_clusters(data)
 
     def _measure_clusters(self, rows: Array) -> None:
         self.clusters.measure(rows, standardize=not self.units[0].unit_interval)

@@ -218,3 +218,26 @@ def test_repeated_and_negative_rows_of_a_wide_table_each_get_their_gradient(dtyp
     expected = np.zeros((4, 20, 5))
     expected[0], expected[3] = weights[1, 0], weights[0, 0] + weights[0, 1] + weights[1, 1]
     assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize("bound", [np.array, mg.tensor])
+@pytest.mark.parametrize("index", [lambda part: part, lambda part: (..., part)])
+def test_a_slice_keeps_the_bounds_that_it_had(bound, index):
+    x, stop = mg.tensor(np.ones(4), requires_grad=True), bound(np.array(2))
+    total = x[index(slice(None, stop))].sum()
+    stop += 2
+    total.backward()
+    assert_array_equal(x.grad.numpy(), [1, 1, 0, 0])
+
+
+def test_a_products_gradient_survives_a_subnormal_on_the_way():
+    assert_allclose(mg.grad(np.prod)(np.float32([1e-22, 3e-23, 1e30]))[:2], [3e7, 1e8], 1e-6)
+
+
+def test_the_huber_loss_has_a_gradient_for_its_threshold():
+    slope = mg.grad(lambda delta: mg.nn.huber_loss(np.array([-3, 0.1]), np.zeros(2), "sum", delta))
+    assert slope(1.0) == 2  # of δ(3 − δ/2)
+
+
+def test_the_tanh_gelu_of_small_integers_does_not_overflow():
+    assert_allclose(mg.nn.gelu(np.array([12, 20], np.int8), "tanh"), [12, 20])

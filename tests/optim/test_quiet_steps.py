@@ -69,3 +69,27 @@ def test_the_rbms_history_has_every_32nd_steps_loss_and_replay_computes_no_other
     again = models.RBM(6, 3, seed=0).fit(BITS, epochs=1, batch_size=2, method="pcd")
     assert_array_equal(again.weight.numpy(), rbm.weight.numpy())
     assert {"log1p" in str(recording) for _, recording in steps[-1]._recordings} == {False, True}
+
+
+@pytest.mark.parametrize("batch_size", [1, 7, 20])
+def test_the_history_is_the_same_whoever_wrote_the_schedule(batch_size):
+    def history(schedule):
+        rbm = models.RBM(6, 3, seed=0).fit(BITS, epochs=2, batch_size=batch_size, schedule=schedule)
+        return [record["loss"] for record in rbm.history]
+
+    assert_allclose(history(optim.linear_decay()), history(by_hand(optim.linear_decay())), 0, 1e-4)
+
+
+def test_a_callback_may_be_a_built_in_method():
+    rbm, seen = models.RBM(6, 3), []
+    sgd = optim.SGD(rbm.parameters(), lr=0.1)
+    optim.train(rbm, rbm.loss, sgd, (BITS,), epochs=1, batch_size=35, on_progress=seen.append)
+    assert seen == [0, 0.5]
+
+
+def test_an_rbm_is_centred_on_its_data_though_initialize_is_overridden():
+    class FromZero(models.RBM):
+        def initialize(self, data):
+            pass
+
+    assert_allclose(FromZero(6, 3).fit(BITS, epochs=1).offsets[0].numpy(), BITS.mean(axis=0), 1e-6)
