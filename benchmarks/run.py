@@ -287,14 +287,15 @@ def main():
         result, failures = measure(name, args)
         print(f"| {' | '.join([name, *row(result, failures, args).values()])} |", flush=True)
         problems += [f"{name}: {library} failed: {why}" for library, why in failures.items()]
-        if (ratio := ratios_to_pytorch(result).get("minigrad")) is not None:
-            ratios[name] = np.median(ratio)
+        for library, ratio in ratios_to_pytorch(result).items():
+            ratios.setdefault(library, {})[name] = np.median(ratio)
         everything[name] = {library: rows.tolist() for library, rows in result.items()} | failures
         if args.json:
             args.json.write_text(json.dumps(everything))
-    if set(HEADLINE) <= set(ratios):
-        mean = np.exp(np.mean([np.log(ratios[name]) for name in HEADLINE]))
-        print(f"\nGeometric mean of {', '.join(HEADLINE)}: {mean:.2f}")
+    for library, found in ratios.items():
+        if set(HEADLINE) <= set(found):
+            mean = np.exp(np.mean([np.log(found[name]) for name in HEADLINE]))
+            print(f"\nGeometric mean of {', '.join(HEADLINE)}, for {library}: {mean:.2f}")
     if problems:
         sys.exit("\n" + "\n".join(problems))
 
