@@ -30,6 +30,7 @@ class DBM(MeanFieldModel):
     """
 
     starts_at_zero = "biases.0"
+    _fine_tunes = False  # whether joint training starts from `pretrain`'s stack
 
     def __init__(
         self,
@@ -114,9 +115,13 @@ class DBM(MeanFieldModel):
         return list(self.weights), list(self.biases)
 
     def _default_lr(self) -> float:
-        """Without tempering, the chains keep up only with short steps."""
+        """Long steps outrun a large machine's chains, and in a pre-trained one they can grow modes
+        that neither the data nor the chains visit.
+        """
         lr = super()._default_lr() / 3
-        return lr if sum(self.sizes) <= SMALL_MACHINE else min(lr, 0.01)
+        if sum(self.sizes) > SMALL_MACHINE:
+            return min(lr, 0.01)
+        return min(lr, 0.05) if self._fine_tunes else lr
 
     def fit(
         self,
@@ -133,9 +138,12 @@ class DBM(MeanFieldModel):
         """
         path, batch_size = options.get("checkpoint"), options.get("batch_size", 100)
         wanted = pretrain and epochs != 0 and len(self.sizes) > 2 and not self.trained
-        if wanted and is_first_rank(options):  # the other ranks get its parameters
+        if wanted:
             check_counts(epochs=1 if epochs is None else epochs, batch_size=batch_size)
-            if path is None or not check_path(path, options.get("resume", False)):
+            first = is_first_rank(options)
+            if not first or (path is not None and check_path(path, options.get("resume", False))):
+                self._fine_tunes = True  # the first rank or the checkpoint supplies the stack
+            else:
                 progress, jit = options.get("progress", False), options.get("jit")
                 self.pretrain(
                     data, epochs=epochs, batch_size=batch_size, progress=progress, jit=jit
@@ -169,6 +177,7 @@ class DBM(MeanFieldModel):
                 for sizes, (below, above) in zip(pairwise(self.sizes), pairwise(kinds), strict=True)
             ]
         self.history = train_stack(rbms, rows, epochs, options)
+        self._fine_tunes = True
         if not doubled:
             return self.grow_from(*rbms)
         state: dict[str, Array] = {}

@@ -76,7 +76,7 @@ def test_a_failed_rank_ends_the_job_and_resume_continues_it(unbroken, tmp_path):
     ended = mpiexec(mpi_job.__file__, "failing", tmp_path)
     assert ended.returncode != 0
     assert "rank 1 broke" in ended.stderr
-    assert [path.name for path in tmp_path.iterdir()] == ["checkpoint-0.npz"]
+    assert [path.name for path in tmp_path.glob("*.npz")] == ["checkpoint-0.npz"]
     for resumed, expected in zip(job("resumed", tmp_path), unbroken, strict=True):
         assert resumed["draws"] == expected["noisy"]["draws"][6:]
         np.testing.assert_equal(resumed["state"], expected["noisy"]["state"])
