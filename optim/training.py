@@ -145,9 +145,9 @@ def train(
             layer.eval()
 
     @nn.deferred_checks()
-    def run_epoch(epoch: int) -> dict[int, Losses]:
+    def run_epoch(epoch: int) -> list[Losses]:
         training_mode()
-        steps, losses = batches(), {}
+        steps, losses = batches(), []
         ranks.start_epoch(rng)
         n_steps = len(steps)
         stepper.start_epoch(n_steps)
@@ -158,7 +158,7 @@ def train(
                     optimizer.lr_scale = schedule(done)
                 if on_progress is not None:
                     on_progress(done)
-                losses[number + 1] = stepper.take(number, ranks.share(batch))
+                losses.append(stepper.take(number, ranks.share(batch)))
                 report(epoch + number / n_steps)
         finally:
             if schedule is not None:  # or the next run would go on at this one's last rate
@@ -221,13 +221,13 @@ def _frozen_layers(model: nn.Module, optimizer: Optimizer) -> list[nn.Module]:
 
 
 def _mean_losses(
-    losses: dict[int, Losses], optimizer: Optimizer, ranks: Ranks, epoch: int
+    losses: list[Losses], optimizer: Optimizer, ranks: Ranks, epoch: int
 ) -> dict[str, float]:
-    """The mean of an epoch's `losses`, which are by step, or an error if training diverged."""
+    """The mean of an epoch's `losses` that are not empty, or an error if training diverged."""
     if not losses:
         raise ValueError("the data gave no batches")
-    numbers = [number for number, step in losses.items() if step]
-    steps = [losses[number] for number in numbers]
+    numbers = [number for number, step in enumerate(losses, start=1) if step]
+    steps = [step for step in losses if step]
 
     def column(name: str) -> HostArray:
         absent = np.zeros_like(mg.raw(steps[0]["loss"]))
