@@ -5,11 +5,11 @@ code of a user's runs between the steps, then most need not be whole, and a repl
 that the state is as it was.
 """
 
-import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
 from minigrad import Tensor
+from minigrad.guards.custom import is_ours
 from minigrad.optim.optimizer import Optimizer
 from minigrad.optim.step import replayed
 
@@ -34,7 +34,7 @@ class Stepper:
     ):
         self.plain, self.replayed = step, replayed(step, jit)
         self.optimizer, self.epochs, self.every_loss = optimizer, epochs, every_loss
-        self.unobserved = all(map(_is_ours, between))
+        self.unobserved = all(code is None or is_ours(code) for code in between)
         self.steady = self.unobserved and jit is None  # so only our steps change the state
 
     def expect_schedule(self) -> None:
@@ -66,9 +66,3 @@ class Stepper:
         else:
             losses, self.last_was_replayed = self.plain(whole, *batch), False
         return losses if self.every_loss or number in self.reported else {}
-
-
-def _is_ours(value: object) -> bool:
-    """Whether a function or an object is None or the library's own."""
-    inner = value.func if isinstance(value, functools.partial) else value
-    return inner is None or str(getattr(inner, "__module__", None)).startswith("minigrad.")

@@ -11,10 +11,15 @@ from minigrad.arrays.types import Function
 from minigrad.core import Tensor
 
 
+def is_ours(value: object) -> bool:
+    """Whether a function or an object is the library's own."""
+    inner = value.func if isinstance(value, functools.partial) else value
+    return (getattr(inner, "__module__", None) or "").startswith("minigrad.")
+
+
 def shielded(function: Function) -> Function:
     """`function`, given arguments that it cannot change. The library's own are trusted."""
-    inner = function.func if isinstance(function, functools.partial) else function
-    if (getattr(inner, "__module__", None) or "").startswith("minigrad."):
+    if is_ours(function):
         return function
     name = getattr(function, "__qualname__", "a custom op")
 
