@@ -12,11 +12,13 @@ from minigrad import Tensor, nn
 from minigrad.arrays import Array, HostArray, devices
 from minigrad.data import check_counts
 from minigrad.data.checks import as_numbers
-from minigrad.models.model import Model
+from minigrad.data.columns import check_names, column_names
+from minigrad.models.model import Model, with_known_cells
 from minigrad.models.sequence.gaps import Effort, Gaps, Strategy, pieces, stretches
 from minigrad.models.sequence.outputs import Keys, Steps, Symbols
+from minigrad.models.sequence.seasons import Season
 from minigrad.models.sequence.series import Reals
-from minigrad.models.sequence.windows import padded
+from minigrad.models.sequence.windows import hole_lengths, padded
 
 
 class SequenceModel(Model):
@@ -37,6 +39,7 @@ class SequenceModel(Model):
     _imputer: ClassVar[type[Strategy]]
     _most_factors: ClassVar[int] = 0  # of Gaussian noise that the channels share
     starts_at_zero = "bias"
+    season: Season | None = None  # if there is one, the rest of the model sees a series without it
 
     def __init__(
         self,
@@ -66,7 +69,7 @@ class SequenceModel(Model):
 
     def loss(self, sequences: Sequence[ArrayLike]) -> Array:
         """The mean of −log P(x_t | the steps that the model reads). NaN is left out of each x_t."""
-        steps, lengths = padded(self._checked(sequences, missing=True))
+        steps, lengths = padded(self._without_season(self._checked(sequences, missing=True)))
         x = self._vectors(steps)
         with self.rng:
             return self._loss(x, x, devices.asarray(lengths, self.device))
@@ -83,7 +86,10 @@ class SequenceModel(Model):
 
     def initialize(self, sequences: Sequence[ArrayLike]) -> None:
         """Start as the one-gram model, and measure a real-valued series."""
-        bias = self.distribution.measure(self._training_data(sequences))
+        checked = self._training_data(sequences)
+        if self.season is not None:
+            self.season.measure(max(checked, key=len))
+        bias = self.distribution.measure(self._without_season(checked))
         self.bias.edit()[...] = devices.asarray(bias, self.device, self.dtype)
 
     # ----------------------------------------------------------------------------------- gaps
@@ -101,20 +107,26 @@ class SequenceModel(Model):
     ) -> HostArray:
         """`n_samples` copies of a sequence, with the steps where `missing` is True drawn anew.
 
-        The values at those steps are ignored. See `gap_log_likelihood` for the options.
+        The values at those steps are ignored, and the others come back exactly.
+        See `gap_log_likelihood` for the options.
         """
+        self._match_columns(sequence)
         if not isinstance(sequence, str):  # which `check` has advice for
             sequence = as_numbers(mg.raw(sequence), "the sequence", missing=True).copy()
             sequence[_checked_mask(missing, len(sequence), "missing")] = 0
         known = self.distribution.check(sequence, "the sequence", missing=False)
         mask = _checked_mask(missing, len(known), "missing")
         check_counts(n_samples=n_samples)
-        filled = np.repeat(self._result(known)[None], n_samples, axis=0)
+        filled = np.repeat(self._result(known, sequence)[None], n_samples, axis=0)
         effort = Effort(n_samples, sweeps, lookahead)
         with self._inference():
             for _, solver, _ in self._solvers([known], [mask], strategy, effort, context):
                 span = self.distribution.from_vectors(solver.fill()[solver.places])
                 filled[:, mask] = devices.asarray(span, "cpu").swapaxes(0, 1)
+            if self.season is not None and mask.all():  # nothing tells the phase, so it is drawn
+                filled += self.season.sample(n_samples, len(mask))
+            elif self.season is not None:
+                filled[:, mask] += self._season_around(known, mask)[mask]
         return filled
 
     def impute(
@@ -130,7 +142,8 @@ class SequenceModel(Model):
 
         With `means`, by its conditional mean: for symbols, their probabilities (T, n_visible).
         NaN may mark a whole step or single channels. Each sees at least `context` steps on both
-        sides. `n_samples` counts chains or particles, for the models that need them.
+        sides. `n_samples` counts chains or particles, for the models that need them. Known values
+        come back exactly, so float64 stays float64.
 
         A long series is filled in overlapping stretches, so the cost is linear. `OneWayRNN` uses a
         particle filter, which weighs the next `context` / 4 steps.
@@ -138,8 +151,13 @@ class SequenceModel(Model):
         check_counts(n_samples=n_samples, sweeps=sweeps, context=context)
         if getattr(data, "ndim", 0) > 2 or (isinstance(data, list) and np.ndim(data[:1]) > 2):
             raise ValueError("impute takes one sequence, not several: call it for each")
+        self._match_columns(data)
         known = self.distribution.check(mg.raw(data), "data", missing=True)
-        x, effort = self._vectors(known).copy(), Effort(n_samples, sweeps, lookahead=context // 4)
+        effort, season = Effort(n_samples, sweeps, lookahead=context // 4), None
+        if self.season is not None:
+            season = self.season.estimate(known)
+            context = int(hole_lengths(known).clip(max=512).max(initial=context))  # see both ends
+        x = self._vectors(known if season is None else known - season).copy()
         filled = x.copy() if means else x  # a draw must join up with the earlier ones
         holes = np.isnan(known.reshape(len(known), -1).sum(axis=1))
         with self._inference():
@@ -150,7 +168,9 @@ class SequenceModel(Model):
         result = np.asarray(devices.asarray(filled, "cpu"))
         if self.output == "categorical":
             return result if means else result.argmax(axis=-1)
-        return np.where(np.isnan(known), result, known)
+        if season is not None:
+            result = (result + season).astype(self.dtype)
+        return with_known_cells(data, result)
 
     def gap_log_likelihood(
         self,
@@ -205,6 +225,9 @@ class SequenceModel(Model):
         if not isinstance(context, int | np.integer) or context < 0:
             raise ValueError(f"context must be a whole number, at least 0, got {context!r}")
 
+        if self.season is not None:
+            pairs = zip(sequences, masks, strict=True)
+            sequences = [x - self._season_around(x, mask) for x, mask in pairs]
         groups, spans = defaultdict(list), {}
         for number, mask in enumerate(masks):
             if mask.any():
@@ -225,28 +248,54 @@ class SequenceModel(Model):
                 gaps.span[np.flatnonzero(pattern).tolist()] = np.nan
                 yield members, self.strategies[name](self, gaps, effort), truth
 
+    # -------------------------------------------------------------------------------- seasons
+
+    def _without_season(self, sequences: list[HostArray]) -> list[HostArray]:
+        if self.season is None:
+            return sequences
+        return [(x - self.season.estimate(x)).astype(x.dtype) for x in sequences]
+
+    def _season_around(self, series: HostArray, missing: HostArray) -> HostArray:
+        """The season as the steps that are not `missing` tell it."""
+        assert self.season is not None
+        return self.season.estimate(np.where(missing[:, None], np.nan, series))
+
     # ---------------------------------------------------------------------------------- input
 
-    def _checked(self, sequences: Sequence[ArrayLike], missing: bool = False) -> list[HostArray]:
+    def _checked(
+        self, sequences: Sequence[ArrayLike], missing: bool = False, fitting: bool = False
+    ) -> list[HostArray]:
         if not len(sequences):
             raise ValueError("there are no sequences")
         if getattr(sequences, "ndim", None) == self.distribution.ndim == 2:
             raise ValueError(
                 "sequences has 2 axes, like one sequence: put a lone sequence in a list"
             )
+        first_names = None  # a new model has no names yet, but its frames must agree
+        for i, x in enumerate(sequences):
+            if names := column_names(x):
+                self._match_columns(x, fitting=fitting)
+                first_names = first_names or names
+                check_names(names, first_names, f"sequence {i}")
         check = self.distribution.check
         return [check(mg.raw(x), f"sequence {i}", missing) for i, x in enumerate(sequences)]
 
     def _training_data(self, sequences: Sequence[ArrayLike]) -> list[HostArray]:
-        checked = self._checked(sequences, missing=True)
+        checked = self._checked(sequences, missing=True, fitting=True)
         unseen = np.logical_and.reduce([np.isnan(x).all(axis=0) for x in checked])
         if unseen.any():
             where = f"channel {unseen.argmax()}" if unseen.ndim else "the sequences"
             raise ValueError(f"every value of {where} is NaN, so there is nothing to learn from")
         return checked
 
-    def _result(self, stored: HostArray) -> HostArray:
-        return stored.astype(np.int64 if self.output == "categorical" else self.dtype)
+    def _result(self, stored: HostArray, given: ArrayLike) -> HostArray:
+        """The sequence that the user has `given`, in a dtype that rounds none of its values."""
+        if self.output == "categorical":
+            return stored.astype(np.int64)
+        exact = as_numbers(mg.raw(given), "the sequence", missing=True)
+        if exact.dtype.kind != "f" and (exact == stored).all():  # as are the 0 and 1 of a roll
+            exact = stored
+        return exact.astype(np.result_type(exact, self.dtype))
 
     def _vectors(self, steps: HostArray) -> Array:
         return self.distribution.to_vectors(devices.asarray(steps, self.device), self.dtype)

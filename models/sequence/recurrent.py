@@ -17,6 +17,8 @@ from minigrad.models.sequence.networks import DEFAULTS, NetworkOptions, Reader, 
 from minigrad.models.sequence.series import with_outages
 from minigrad.models.sequence.windows import Windows
 
+WINDOW = 32  # steps, by default
+
 
 class RecurrentModel(SequenceModel):
     """A sequence model whose logits come from a reader for each direction, and a readout."""
@@ -74,6 +76,10 @@ class RecurrentModel(SequenceModel):
         )
         return self.distribution.logits(self.readout(features) + self.bias, neighbours)
 
+    def _window(self) -> int:
+        """The length of the training windows, if the user gives none."""
+        return WINDOW
+
     def _carrying_loss(self, batch_size: int) -> Callable[[Array, Array, Array], Array]:
         raise ValueError(f"{type(self).__name__} cannot carry its state: only OneWayRNN can")
 
@@ -81,7 +87,7 @@ class RecurrentModel(SequenceModel):
         self,
         sequences: Sequence[ArrayLike],
         *,
-        length: int = 32,
+        length: int | None = None,
         carry: bool = False,
         clip: float | None = 5.0,
         **options: Unpack[FitOptions],
@@ -91,12 +97,14 @@ class RecurrentModel(SequenceModel):
         The defaults are `lr=0.01` and 10 epochs, or as many as make 200 updates. For real values
         they are 0.02 and 500 updates, with a weight decay of 4 / the number of steps.
 
-        carry: take the windows in order and start each from the state that the last one left:
-               truncated backpropagation through time. For `OneWayRNN`.
-        clip:  the largest norm of the gradient.
+        length: 32 by default, and more for a `BidirectionalNADE` on a series with long holes.
+        carry:  take the windows in order and start each from the state that the last one left:
+                truncated backpropagation through time. For `OneWayRNN`.
+        clip:   the largest norm of the gradient.
         """
         checked, batch_size = self._training_data(sequences), options.get("batch_size", 16)
-        check_counts(length=length, batch_size=batch_size)
+        spacing = WINDOW if length is None else length
+        check_counts(length=spacing, batch_size=batch_size)
         if clip is not None and not clip > 0:
             raise ValueError(f"clip must be positive or None, got {clip}")
         if carry and options.get("comm") is not None:
@@ -104,6 +112,13 @@ class RecurrentModel(SequenceModel):
         carrying = self._carrying_loss(batch_size) if carry else None
         parameters, n_steps = list(self.parameters()), sum(map(len, checked))
         real = self.output == "gaussian"
+        windows = Windows(checked, spacing, batch_size, carry, self.device)
+
+        def adapt_windows() -> None:
+            """To what `initialize` has measured, or a checkpoint has restored."""
+            windows.length = length or self._window()
+            if self.season is not None:
+                windows.hold(self._without_season(checked))
 
         def loss(*batch: Array) -> Array:
             steps, lengths, continues = map(mg.raw, batch)
@@ -120,8 +135,9 @@ class RecurrentModel(SequenceModel):
                 parameters, lr, weight_decay=4 / n_steps if real else 0.0
             ),
             loss=loss,
-            batches=lambda size: Windows(checked, length, size, carry, self.device),
+            batches=lambda size: windows,
+            on_start=adapt_windows,
             before_step=None if clip is None else partial(optim.clip_grad_norm_, parameters, clip),
-            settings={"length": length, "carry": carry, "clip": clip},
+            settings={"length": spacing, "carry": carry, "clip": clip},
         )
         return self.fit_with(recipe, checked, **options)

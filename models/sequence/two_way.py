@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Mapping, Sequence
 from typing import ClassVar, Unpack
 
 import numpy as np
@@ -21,8 +22,9 @@ from minigrad.models.sequence.gaps import (
 )
 from minigrad.models.sequence.networks import NetworkOptions, take
 from minigrad.models.sequence.one_way import Independent
-from minigrad.models.sequence.recurrent import RecurrentModel
-from minigrad.models.sequence.windows import reverse
+from minigrad.models.sequence.recurrent import WINDOW, RecurrentModel
+from minigrad.models.sequence.seasons import Season
+from minigrad.models.sequence.windows import hole_lengths, reverse
 
 
 class TwoWay(Reading):
@@ -145,11 +147,18 @@ class BidirectionalNADE(BidirectionalRNN):
     missing. Longer gaps are new to the model: to sample whole sequences, make both as long as the
     training windows. The loss is taken at all steps, or if `masked` at the missing ones only.
 
+    A real-valued series also trains on outages of up to a whole window, and windows grow to three
+    times its long holes, up to 128 steps. Its steady waves, such as a yearly season, are taken out
+    before the network reads it, and put back into what is filled: see `seasons.py`. They are sought
+    in the longest training sequence, which must show 2.5 cycles. `forward` is the network alone, so
+    it takes and predicts x − `season.estimate(x)`.
+
     Filling costs the square of the span, so `OneWayRNN` is the model for long samples.
     """
 
     strategies: ClassVar[dict[str, type[Strategy]]] = {"nade": NADE}
     _imputer = NADE
+    long_hole: Tensor | None = None  # the length of the training series' long holes
 
     def __init__(
         self,
@@ -171,6 +180,25 @@ class BidirectionalNADE(BidirectionalRNN):
         if not 1 <= gap <= spacing:
             raise ValueError(f"need 1 ≤ gap ≤ spacing, got {gap} and {spacing}")
         self.masked, self.gap, self.spacing = masked, gap, spacing
+        if output == "gaussian":
+            self.season = Season(n_visible, device, dtype)
+            self.long_hole = mg.zeros((), int, device)
+
+    def initialize(self, sequences: Sequence[ArrayLike]) -> None:
+        """Also measure the holes: nine tenths of the missing values lie in none that is longer."""
+        super().initialize(sequences)
+        if self.long_hole is not None:
+            holes = np.concatenate([[0], *map(hole_lengths, self._training_data(sequences))])
+            holes.sort()
+            self.long_hole.edit()[...] = int(holes[np.cumsum(holes) >= 0.9 * holes.sum()][0])
+
+    def implied_state(self, given: Mapping[str, ArrayLike]) -> dict[str, ArrayLike]:
+        return super().implied_state(given) | ({} if self.long_hole is None else {"long_hole": 0})
+
+    def _window(self) -> int:
+        """Room for a long hole and as much on each side. The outages in training grow with it."""
+        hole = 0 if self.long_hole is None else int(self.long_hole.item())
+        return min(max(WINDOW, 3 * hole), 4 * WINDOW)
 
     def forward(
         self, x: ArrayLike, lengths: ArrayLike | None = None, missing: ArrayLike | None = None

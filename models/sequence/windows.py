@@ -22,26 +22,30 @@ class Windows:
     def __init__(
         self, sequences: list[HostArray], length: int, batch_size: int, in_order: bool, device: str
     ):
-        padding = np.full_like(sequences[0][:1], np.nan)
-        self.steps = devices.asarray(np.concatenate([*sequences, padding]), device)
         self.sizes = np.array([len(sequence) for sequence in sequences])
         self.counts = -(-self.sizes // length)  # of windows in each sequence
         self.n_rows = int(self.sizes.sum())
         self.length, self.batch_size, self.in_order = length, batch_size, in_order
-        self.device = device
+        self.spacing, self.device = length, device  # windows longer than their spacing overlap
+        self.hold(sequences)
+
+    def hold(self, sequences: list[HostArray]) -> None:
+        """Cut the windows from these sequences, which must have the sizes of the first."""
+        padding = np.full_like(sequences[0][:1], np.nan)
+        self.steps = devices.asarray(np.concatenate([*sequences, padding]), self.device)
 
     def __len__(self) -> int:
         return -(-int(self.counts.sum()) // self.batch_size)
 
     def __call__(self) -> Self:
-        rng, length = mg.random.current(), self.length
+        rng, length, spacing = mg.random.current(), self.length, self.spacing
         order = rng.permutation(len(self.sizes), "cpu")
         counts = self.counts[order]
         owner = np.repeat(order, counts)
         size = self.sizes[owner]
-        offset = length * (np.arange(len(owner)) - np.repeat(np.cumsum(counts) - counts, counts))
+        offset = spacing * (np.arange(len(owner)) - np.repeat(np.cumsum(counts) - counts, counts))
         if not self.in_order:  # a window that would stick out moves in, to save padding
-            shift = rng.integers(length, len(self.sizes), "cpu") - length // 2
+            shift = rng.integers(spacing, len(self.sizes), "cpu") - length // 2
             offset = np.clip(offset + shift[owner], 0, np.maximum(size - length, 0))
         starts = (np.cumsum(self.sizes) - self.sizes)[owner] + offset
         windows = np.stack([starts, np.minimum(size - offset, length), offset > 0], axis=1)
@@ -67,6 +71,12 @@ def padded(sequences: Sequence[HostArray]) -> tuple[HostArray, HostArray]:
     for column, sequence in enumerate(sequences):
         steps[: len(sequence), column] = sequence
     return steps, lengths
+
+
+def hole_lengths(series: HostArray) -> HostArray:
+    """The length of each run of NaN that lies between two known values of a channel."""
+    runs = np.concatenate([np.diff(np.flatnonzero(~np.isnan(x))) - 1 for x in series.T])
+    return runs[runs > 0]
 
 
 def times(x: Array) -> Array:

@@ -200,3 +200,40 @@ def test_learns_waves_and_a_copied_channel_from_data_with_holes():
 def test_bad_input_is_named(call, message):
     with pytest.raises(ValueError, match=message):
         call(new(models.OneWayRNN))
+
+
+@pytest.mark.parametrize("network", [models.OneGram, *NETWORKS])
+@pytest.mark.parametrize(
+    ("output", "values"),
+    [
+        ("gaussian", WALK),
+        ("gaussian", 19580329 + np.arange(120).reshape(40, 3)),
+        ("bernoulli", 1 / (1 + np.exp(WALK))),
+    ],
+)
+def test_known_cells_come_back_exactly_from_a_float32_model(network, output, values):
+    sizes, mask = [3] + [2] * (network is not models.OneGram), np.arange(40) == 9
+    model = network(*sizes, output=output, seed=0).fit([values], epochs=1)
+    assert_array_equal(model.fill(values, mask, sweeps=1)[0, ~mask], values[~mask])
+    for given in (values, np.where(mask[:, None], np.nan, values)):
+        assert_array_equal(model.impute(given, n_samples=2, sweeps=1)[~mask], values[~mask])
+
+
+@pytest.mark.parametrize("network", [models.OneGram, *NETWORKS])
+def test_frames_keep_their_columns_and_may_hold_na(network):
+    pd = pytest.importorskip("pandas")
+    frame, mask = pd.DataFrame(WALK, columns=list("abc")), np.arange(40) == 9
+    nullable = pd.DataFrame(HOLED, columns=list("abc")).convert_dtypes()
+    first, second = (new(network).fit([x], epochs=1) for x in (nullable, HOLED))
+    assert_array_equal(first.impute(nullable, sweeps=1), second.impute(HOLED, sweeps=1))
+    for other in (frame[list("bac")], frame.rename(columns={"a": "z"})):
+        for call in (
+            lambda x: new(network).fit([frame, x], epochs=1),
+            lambda x: first.fit([x], epochs=1),
+            lambda x: first.loss([x]),
+            lambda x: first.impute(x),
+            lambda x: first.fill(x, mask),
+            lambda x: first.gap_log_likelihood([x], [mask]),
+        ):
+            with pytest.raises(ValueError, match="columns"):
+                call(other)

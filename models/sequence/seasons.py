@@ -1,0 +1,150 @@
+"""The steady waves of a series, such as a yearly season, found by harmonic regression.
+
+This is not in Berglund (2017). A small network does not learn to carry a wave's phase through a
+long gap, but the known values tell that phase. So a channel is taken as
+
+    x_t = Σ_k (a_k cos 2π f_k t + b_k sin 2π f_k t) + rest_t,
+
+and the network models the rest. The frequencies f come from the training data. A sequence may
+begin at any phase, so a and b are estimated from each sequence's own known values.
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import ArrayLike, DTypeLike
+
+import minigrad as mg
+from minigrad import nn
+from minigrad.arrays import HostArray, devices
+
+MOST_WAVES = 8  # in a channel, harmonics included
+FEWEST_CYCLES = 2.5  # a slower wave cannot be told from a trend
+NEIGHBOURS = 20  # the frequencies on each side of a peak that give the level of the noise
+PROMINENCE = 30  # a peak's power over their median: noise gets there in under 1 series of 100
+
+
+class Season(nn.Module):
+    """The waves of each channel. There are none until `measure` finds some. It runs on the host."""
+
+    def __init__(self, size: int, device: str | None, dtype: DTypeLike):
+        self.frequencies = mg.zeros((size, MOST_WAVES), dtype, device)  # 0 marks an unused place
+        self.coefficients = mg.zeros((size, MOST_WAVES, 2), dtype, device)  # a and b in training
+        self.rest = mg.zeros((size, 3), dtype, device)  # as `_ar1` describes it
+
+    def measure(self, series: HostArray) -> None:
+        """Find the waves of a series (T, channels), in which NaN marks a missing value."""
+        found = zip(*map(_find_waves, series.astype(np.float64).T), strict=True)
+        buffers = self.frequencies, self.coefficients, self.rest
+        for buffer, values in zip(buffers, found, strict=True):
+            buffer.edit()[...] = devices.asarray(np.array(values), buffer.device, buffer.dtype)
+
+    def estimate(self, series: HostArray) -> HostArray:
+        """The sum of the waves at every step of a series (T, channels), given its known values."""
+        frequencies, rests = (x.numpy().astype(np.float64) for x in (self.frequencies, self.rest))
+        amplitudes = np.linalg.norm(self.coefficients.numpy().astype(np.float64), axis=-1)
+        season = np.zeros(series.shape)
+        for c in np.flatnonzero(frequencies.any(axis=1)):
+            used = frequencies[c] > 0
+            x = series[:, c].astype(np.float64)
+            season[:, c] = _follow_waves(x, frequencies[c, used], amplitudes[c, used], rests[c])
+        return season
+
+    def sample(self, n: int, length: int) -> HostArray:
+        """The training series' waves (n, length, channels), each from a random phase on."""
+        frequencies = self.frequencies.numpy()
+        period = 1 / frequencies.min(where=frequencies > 0, initial=1)
+        times = period * mg.random.current().uniform((n, 1), "float64", "cpu") + np.arange(length)
+        waves = zip(frequencies, self.coefficients.numpy(), strict=True)
+        return np.stack([_basis(times, f) @ ab.ravel() for f, ab in waves], axis=-1)
+
+    def implied_state(self, given: Mapping[str, ArrayLike]) -> dict[str, ArrayLike]:
+        names = ("frequencies", "coefficients", "rest")
+        return {name: np.zeros(getattr(self, name).shape) for name in names}
+
+
+def _find_waves(x: HostArray) -> tuple[HostArray, HostArray, HostArray]:
+    """One channel's frequencies, coefficients and rest. Each wave is sought in the last's rest."""
+    frequencies, coefficients = np.zeros(MOST_WAVES), np.zeros((MOST_WAVES, 2))
+    t = np.flatnonzero(~np.isnan(x))
+    if len(t) < 4 * NEIGHBOURS or np.ptp(x[t]) == 0:
+        return frequencies, coefficients, np.zeros(3)
+    rest = x = x[t]
+    for count in range(1, MOST_WAVES + 1):
+        process = _ar1(t, rest)
+        frequency = _peak(t, _innovations(t, rest - process[0], process)[:, 0])
+        if frequency is None:
+            break
+        frequencies[count - 1] = frequency
+        basis = _basis(t, frequencies[:count])
+        columns = _innovations(t, np.c_[basis, np.ones(len(t)), x - process[0]], process)
+        weights = np.linalg.lstsq(columns[:, :-1], columns[:, -1], rcond=1e-4)[0][:-1]
+        coefficients[:count], rest = weights.reshape(count, 2), x - basis @ weights
+    return frequencies, coefficients, _ar1(t, rest)
+
+
+def _peak(t: HostArray, values: HostArray) -> float | None:
+    """The frequency of the periodogram's highest peak among those that stand out, if any does."""
+    span, finer = t[-1] - t[0] + 1, 16  # zero padding gives frequencies between Fourier's own
+    spread = np.zeros(span)
+    spread[t - t[0]] = values - values.mean()
+    power = np.abs(np.fft.rfft(spread, finer * span)) ** 2
+    around = sliding_window_view(np.pad(power[::finer], NEIGHBOURS, "reflect"), 2 * NEIGHBOURS + 1)
+    noise = np.repeat(np.median(around, axis=1), finer)[: len(power)]
+    before, after = np.roll(power, 1), np.r_[power[1:], power[-2]]
+    is_peak = (power > before) & (power >= after) & (power > PROMINENCE * noise)
+    is_peak[: int(FEWEST_CYCLES * finer)] = False
+    if not is_peak.any():
+        return None
+    k = np.argmax(power * is_peak)
+    vertex = (after[k] - before[k]) / (2 * (2 * power[k] - before[k] - after[k]))  # of a parabola
+    return float(k + vertex) / (finer * span)
+
+
+def _follow_waves(
+    x: HostArray, frequencies: HostArray, amplitudes: HostArray, process: HostArray
+) -> HostArray:
+    """The posterior mean of one channel's waves, if the rest is the AR(1) `process`.
+
+    A priori a and b are N(0, amplitude² / 2). They may drift, so they are fitted in overlapping
+    blocks of at least 16 cycles, which fade into each other.
+    """
+    half = max(round(8 / frequencies.min()), 512)
+    prior_std, season = np.repeat(amplitudes, 2) / np.sqrt(2), np.zeros(len(x))
+    for middle in range(0, len(x) + half, half):
+        start = max(min(middle - half, len(x) - 2 * half), 0)  # a block at an end moves in
+        t = np.arange(start, min(start + 2 * half, len(x)))
+        basis, known = _basis(t, frequencies) * prior_std, ~np.isnan(x[t])
+        columns = _innovations(t[known], np.c_[basis, x[t] - process[0]][known], process)
+        design, target = columns[:, :-1], columns[:, -1]
+        weights = np.linalg.solve(design.T @ design + np.eye(len(prior_std)), design.T @ target)
+        season[t] += np.maximum(1 - abs(t - middle) / half, 0) * (basis @ weights)
+    return season
+
+
+def _basis(t: HostArray, frequencies: HostArray) -> HostArray:
+    """cos 2π f t and sin 2π f t for each f in turn, along a new last axis."""
+    angles = 2 * np.pi * t[..., None] * frequencies
+    return np.stack([np.cos(angles), np.sin(angles)], axis=-1).reshape(
+        *t.shape, 2 * len(frequencies)
+    )
+
+
+def _ar1(t: HostArray, x: HostArray) -> HostArray:
+    """The mean, standard deviation and correlation ρ of an AR(1) process with values x at t."""
+    std = max(x.std(), 1e-7 * np.abs(x).max(), 1e-30)  # exact waves leave only rounding
+    correlation = 1 - np.mean((np.diff(x) / std) ** 2 / np.diff(t)) / 2
+    return np.array([x.mean(), std, np.clip(correlation, 0, 1 - 1e-6)])
+
+
+def _innovations(t: HostArray, x: HostArray, process: HostArray) -> HostArray:
+    """Each row of x less its AR(1) prediction from the row before, over that prediction's error.
+
+    These are independent with variance 1, so least squares on them weighs holes and trends rightly.
+    """
+    _, std, correlation = process
+    columns = np.c_[x]
+    c = correlation ** np.diff(t, prepend=-np.inf)[:, None]  # the first row has none before it
+    innovations: HostArray = (columns - c * np.roll(columns, 1, axis=0)) / (std * np.sqrt(1 - c**2))
+    return innovations
