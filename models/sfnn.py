@@ -2,10 +2,10 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, Self, Unpack
+from typing import Self, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -19,8 +19,31 @@ from minigrad.distributions import Bernoulli, Categorical, Distribution, Gaussia
 from minigrad.models.input_scaler import InputScaler
 from minigrad.models.model import FitOptions, Model, Recipe
 from minigrad.models.standardizer import Standardizer
+from minigrad.nn.linear import affine
+from minigrad.saving.saveable import State, set_attributes
 
 _SAMPLES_AT_ONCE = 2000  # rows × samples in one pass of an evaluation, which bounds its memory
+_MAX_LOG_STD_SHIFT = 4.0
+
+
+class LogStdShift(nn.Module):
+    """What the last hidden layer h adds to each target's log σ: c·tanh(W(h − ½) / cn), for n units.
+
+    This departs from the paper, so that one component of the mixture can be a spike and another a
+    long tail. W starts at 0. Dividing by n makes σ learn more slowly than the means do, or it would
+    shrink around single rows. The bound c keeps σ from collapsing on a value that repeats exactly.
+    """
+
+    def __init__(self, n_hidden: int, n_targets: int, device: str | None, dtype: DTypeLike):
+        self.weight = nn.Parameter(mg.zeros((n_targets, n_hidden), dtype, device))
+
+    def forward(self, h: Array) -> Array:
+        shift = affine(h - 0.5, self.weight, None) / h.shape[-1]
+        return _MAX_LOG_STD_SHIFT * np.tanh(shift / _MAX_LOG_STD_SHIFT)
+
+    def implied_state(self, given: Mapping[str, ArrayLike]) -> dict[str, ArrayLike]:
+        """A state dict without W is of a model whose σ does not depend on h."""
+        return {"weight": np.zeros(self.weight.shape)}
 
 
 class SFNN(Model):
@@ -30,8 +53,8 @@ class SFNN(Model):
     stochastic_fraction: the share of each hidden layer that is binary, as one number or one for
                          each layer. The other units are sigmoids, so 0 gives an ordinary MLP.
     output:              "bernoulli" for targets in [0, 1]; "gaussian" for real ones in any units,
-                         each with a learned standard deviation; "categorical" for class numbers
-                         or one-hot rows; or `Categorical(sizes)` for several one-hot groups.
+                         whose means and standard deviations both depend on h; "categorical" for
+                         class numbers or one-hot rows; or `Categorical(sizes)` for several groups.
     estimator:           a name in `stochastic.ESTIMATORS`, or an estimator.
     n_samples:           M, the number of samples in the training criterion (Eq. 3.75).
 
@@ -89,8 +112,19 @@ class SFNN(Model):
         if output == "gaussian":
             self.target_scaler = Standardizer(sizes[-1], device, dtype)
             self.log_std = nn.Parameter(mg.zeros(sizes[-1], dtype, device))  # once standardised
+            # Last, since a checkpoint's optimiser knows the other parameters by their places.
+            self.log_std_shift = LogStdShift(sizes[-2], sizes[-1], device, dtype)
 
-    def _from_format_1(self, state: dict[str, Any]) -> dict[str, Any]:
+    def __setstate__(self, state: State) -> None:
+        """A Gaussian SFNN of release 0.2.0 has no shift, and gets one of 0."""
+        set_attributes(self, state)
+        if "log_std" in state and "log_std_shift" not in state:
+            if not isinstance(like := state["log_std"], Tensor):
+                raise ValueError("its SFNN's log_std is not a tensor")
+            shift = LogStdShift(state["sizes"][-2], len(like), like.device, like.dtype)
+            set_attributes(self, {"log_std_shift": shift})
+
+    def _from_format_1(self, state: State) -> State:
         """A checkpoint of format 1 does not name its estimator, and had only this default."""
         if not self._estimator_was_given:
             self.estimator = stochastic.StraightThrough()
@@ -98,15 +132,32 @@ class SFNN(Model):
 
     @property
     def distribution(self) -> Distribution:
-        """P(y | h), given the output layer that h leads to."""
+        """P(y | h), given the output layer that h leads to. A Gaussian has the σ of h = ½."""
         if self.output == "gaussian":
             return Gaussian(self.log_std + self.target_scaler.log_scale)
         return Categorical(self.groups) if self.output == "categorical" else Bernoulli()
 
     def forward(self, x: ArrayLike, draw: Callable[[Array], Array] = stochastic.bernoulli) -> Array:
         """The output's logits, or its Gaussian means, with binary states from `draw(logits)`."""
-        a = self.layers[-1](self._hidden(x, draw) - 0.5)
+        return self._output(self._hidden(x, draw))
+
+    def _output(self, h: Array) -> Array:
+        a = self.layers[-1](h - 0.5)
         return self.target_scaler.restore(a) if self.output == "gaussian" else a
+
+    def _distribution_given(self, h: Array) -> Distribution:
+        """`distribution`, with the σ of this last hidden layer if it is a Gaussian."""
+        if self.output == "gaussian":
+            return Gaussian(self.log_std + self.target_scaler.log_scale + self.log_std_shift(h))
+        return self.distribution
+
+    def _log_prob(self, y: Array, h: Array, known: Array | None = None) -> Array:
+        """log P(y | h), for the last hidden layer h."""
+        return self._distribution_given(h).log_prob(y, self._output(h), known)
+
+    def _draw_targets(self, h: Array) -> Array:
+        """y ~ P(y | h), for the last hidden layer h."""
+        return self._distribution_given(h).sample(self._output(h))
 
     def _hidden(self, x: ArrayLike, draw: Callable[[Array], Array] = stochastic.bernoulli) -> Array:
         """The last hidden layer. In each, the first units are drawn and the rest are sigmoids."""
@@ -137,7 +188,7 @@ class SFNN(Model):
             )
 
         def log_p(draw: Callable[[Array], Array]) -> Array:
-            return self.distribution.log_prob(y, self(x, draw), known)
+            return self._log_prob(y, self._hidden(x, draw), known)
 
         if not any(self.n_stochastic):
             return -log_p(stochastic.bernoulli).mean()
@@ -203,7 +254,7 @@ class SFNN(Model):
         """
 
         def log_mean(x: Array, y: Array, *mask: Array) -> Array:
-            parts = [self.distribution.log_prob(y, self(xs), *mask) for xs in _copies(x, n_samples)]
+            parts = [self._log_prob(y, self._hidden(xs), *mask) for xs in _copies(x, n_samples)]
             return mg.logsumexp(np.concatenate(parts), axis=0) - math.log(n_samples)
 
         examples = self._examples(inputs, targets)
@@ -219,13 +270,12 @@ class SFNN(Model):
         """
 
         def fill(x: Array, y: Array) -> Array:
-            a = np.concatenate([mg.raw(self(xs)) for xs in _copies(x, n_samples)])
-            log_p = mg.raw(self.distribution.log_prob(y, a, ~np.isnan(y)))
-            weights = mg.softmax(log_p.T)
+            h = np.concatenate([mg.raw(self._hidden(xs)) for xs in _copies(x, n_samples)])
+            weights = mg.softmax(mg.raw(self._log_prob(y, h, ~np.isnan(y))).T)
             if means:
-                return (weights.T[..., None] * self.distribution.mean(a)).sum(axis=0)
+                return (weights.T[..., None] * self.distribution.mean(self._output(h))).sum(axis=0)
             chosen = self.rng.categorical(weights)
-            return self.distribution.sample((chosen.T[..., None] * a).sum(axis=0))
+            return self._draw_targets((chosen.T[..., None] * h).sum(axis=0))
 
         x, y, *_ = self._examples(inputs, targets)
         filled = self._report(fill, x, y, rows=_rows_at_once(n_samples))
@@ -244,8 +294,8 @@ class SFNN(Model):
         """`n` draws of y for each row: (rows, n, outputs). With `means`, each is E[y | h]."""
 
         def draw(x: Array) -> Array:
-            a = self(np.repeat(x[:, None], n, axis=1))
-            return self.distribution.mean(a) if means else self.distribution.sample(a)
+            h = self._hidden(np.repeat(x[:, None], n, axis=1))
+            return self.distribution.mean(self._output(h)) if means else self._draw_targets(h)
 
         return self._report(draw, self._inputs(inputs), rows=_rows_at_once(n))
 

@@ -40,10 +40,16 @@ def mixture(model, x):
     return weights, h, (h - 0.5) @ model.layers[-1].weight.numpy().T + model.layers[-1].bias.numpy()
 
 
+def deviations(model, h):
+    """Each component's standard deviations, from its last hidden layer."""
+    shift = (h - 0.5) @ model.log_std_shift.weight.numpy().T / h.shape[1]
+    return np.exp(model.log_std.numpy() + 4 * np.tanh(shift / 4))
+
+
 def true_log_likelihood(model, x, y):
-    weights, _, a = mixture(model, x)
+    weights, h, a = mixture(model, x)
     if model.output == "gaussian":
-        return np.log(weights @ stats.norm.pdf(y, a, np.exp(model.log_std.numpy())).prod(axis=1))
+        return np.log(weights @ stats.norm.pdf(y, a, deviations(model, h)).prod(axis=1))
     return np.log(weights @ stats.bernoulli.pmf(y, expit(a)).prod(axis=1))
 
 
@@ -75,7 +81,7 @@ def test_samples_and_summaries_match_enumeration(output):
     model, n = tiny(output=output), 40_000
     weights, h, a = mixture(model, X[0])
     means = expit(a) if output == "bernoulli" else a
-    noise = means * (1 - means) if output == "bernoulli" else np.exp(2 * model.log_std.numpy())
+    noise = means * (1 - means) if output == "bernoulli" else deviations(model, h) ** 2
     mean = weights @ means
     variance = weights @ ((means - mean) ** 2 + noise)
     samples, margin = model.sample(X[:1], n)[0], 5 * np.sqrt(variance.max() / n)
@@ -91,12 +97,12 @@ def test_a_missing_target_is_summed_out_and_imputed_from_the_known_one(output):
     """The means' standard errors are below 0.006 and the draws' below 0.03: bounds of 5 or more."""
     model, y = tiny(output=output, estimator="exact"), np.array([[1, np.nan]])
     model.layers[-1].weight.edit()[...] = [[3, -3], [4, -2]]
-    weights, _, a = mixture(model, X[0])
+    weights, h, a = mixture(model, X[0])
     means = expit(a) if output == "bernoulli" else a
     p = (
         means[:, 0]
         if output == "bernoulli"
-        else stats.norm.pdf(1, a[:, 0], np.exp(model.log_std.numpy()[0]))
+        else stats.norm.pdf(1, a[:, 0], deviations(model, h)[:, 0])
     )
     assert model.loss(X[:1], y).item() == pytest.approx(-np.log(weights @ p))
     expected = (weights * p) @ means[:, 1] / (weights @ p)
@@ -141,6 +147,57 @@ def test_the_defaults_find_two_branches_in_raw_units():
     x, y = 300 * x + 5000, 40 * y - 900
     model = SFNN([1, 16, 16, 1], output="gaussian", seed=0).fit(x[:500], y[:500])
     assert model.log_likelihood(x[500:], y[500:]).mean() + np.log(40) > 0.5
+
+
+def rain(noise):
+    """Half of the days are dry, and the others have a long tail. `noise` blurs the zeros."""
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(1200, 2))
+    wet = rng.random(1200) < expit(x[:, 0])
+    return x, (wet * rng.exponential(10, 1200) + rng.normal(0, noise, 1200))[:, None]
+
+
+@pytest.mark.slow
+def test_the_defaults_fit_a_spike_with_a_long_tail():
+    x, y = rain(0.1)
+    model = SFNN([2, 16, 16, 1], output="gaussian", seed=0).fit(x[:800], y[:800])
+    x, y = x[800:], y[800:]
+    dry, wet = stats.norm.pdf(y[:, 0], 0, 0.1), stats.exponnorm.pdf(y[:, 0], 100, 0, 0.1)
+    truth = np.log(expit(-x[:, 0]) * dry + expit(x[:, 0]) * wet)
+    assert model.log_likelihood(x, y, 500).mean() > truth.mean() - 0.2
+
+
+@pytest.mark.slow
+def test_exact_zeros_do_not_collapse_the_deviation():
+    x, y = rain(0)
+    model = SFNN([2, 16, 16, 1], output="gaussian", seed=0).fit(x[:800], y[:800])
+    assert np.isfinite(model.log_likelihood(x[800:], y[800:])).all()
+    assert np.mean(abs(model.sample(x[800:], 20)) < 0.1) == pytest.approx(0.5, abs=0.1)
+
+
+def test_draws_have_the_deviation_of_their_own_component():
+    """A fair coin picks σ = 0.05 or 21. The bound is 6 standard errors, and one σ misses it."""
+    model, x = SFNN([1, 1, 1], output="gaussian", seed=0), np.zeros((4000, 1))
+    for parameter in model.parameters():
+        parameter.edit()[...] = 0
+    model.log_std_shift.weight.edit()[...] = 8
+    for draws in (model.sample(x), model.impute(x, x * np.nan, n_samples=5)):
+        shares = [np.mean(abs(draws) < 0.2), np.mean(abs(draws) > 2)]
+        assert_allclose(shares, [0.504, 0.462], atol=0.048)
+
+
+def test_a_state_dict_without_the_shift_has_one_deviation():
+    model = tiny(output="gaussian", stochastic_fraction=0)
+    model.load_state_dict({k: v for k, v in model.state_dict().items() if "shift" not in k})
+    expected = stats.norm.logpdf(Y, model.predict(X), np.exp(model.log_std.numpy())).sum(axis=1)
+    assert_allclose(model.log_likelihood(X, Y), expected)
+
+
+def test_the_shift_is_the_last_parameter():
+    """The optimiser in a checkpoint that has no shift knows the others by their places."""
+    names = [name for name, _ in tiny(output="gaussian").named_parameters()]
+    layers = [f"layers.{i}.{kind}" for i in range(3) for kind in ("weight", "bias")]
+    assert names == ["log_std", *layers, "log_std_shift.weight"]
 
 
 def test_results_follow_the_units():
