@@ -6,7 +6,7 @@ strategies of Table 2.6 on held-out gaps of five steps. By default the text is m
     python examples/fill_gaps.py --text "the qu___ brown fox"
     python examples/fill_gaps.py --data book.txt            # or --data-dir, for all its .txt files
     python examples/fill_gaps.py --data jsb_chorales.json --midi
-    python examples/fill_gaps.py --data sensors.csv         # a row for each step; fills empty cells
+    python examples/fill_gaps.py --data sensors.csv         # a row for each step; writes filled.csv
 """
 
 import bisect
@@ -19,7 +19,7 @@ import minigrad as mg
 from harness import Flags, Folder, Metrics, fill_in, flags, launch, positive, refuse
 from harness.flags import TABLE_FLAGS
 from harness.sequences import GAP, mean_and_error, random_gaps, read_corpus, save_rolls, save_scores
-from harness.series import fill_series, read_series
+from harness.series import fill_series, names_a_table
 from minigrad import data, models, optim
 from minigrad.arrays import HostArray
 from minigrad.models.sequence.model import SequenceModel
@@ -75,8 +75,8 @@ def complete(model: Any, alphabet: models.Alphabet, text: str) -> list[tuple[str
 
 
 def main(args: Flags, out: Folder) -> Metrics:
-    if (series := read_series(args)) is not None:
-        return fill_series(args, out, series)
+    if names_a_table(args):
+        return fill_series(args, out)
     refuse(args, *TABLE_FLAGS, because="the data is text or music")
     fill_in(args, split="test", effort=1)
     quick = not (args.data or args.data_dir or args.paper)

@@ -6,7 +6,7 @@
     python examples/gsn.py --data-dir datasets/mnist --score rbm.npz dbn.npz
 
 A table of your own gets a Gaussian output, unless most of its values lie at the ends of their
-range, as pixels do.
+range, as pixels do. Its rows may have holes.
 """
 
 from pathlib import Path
@@ -25,7 +25,7 @@ Scored = models.GSN | models.DAE | models.RBM | models.DBN | models.DBM
 
 def train(args: Flags, out: Folder, rows: Array, validation: Array) -> models.GSN | models.DAE:
     width = rows.shape[1]
-    binary = args.paper or np.isin(rows, (0, 1)).mean() > 0.5
+    binary = args.paper or np.isin(rows[~np.isnan(rows)], (0, 1)).mean() > 0.5
     noise = 0.4 if args.paper and args.noise is None else args.noise
     process = models.SaltAndPepperCorruption if binary else models.GaussianCorruption
     corruption = None if noise is None else process(noise)
@@ -60,7 +60,7 @@ def train(args: Flags, out: Folder, rows: Array, validation: Array) -> models.GS
         lr, momentum, decay, epochs = 0.25, 0.5, 0.995, 1000
     else:
         lr, momentum, decay, epochs = 10.0, 0.0, 1.0, 500 if model.walkback > 1 else 200
-        rows = (rows > 0.5).astype(np.float32)
+        rows = rows.round()
     epochs = args.epochs or epochs
     sgd = optim.SGD(model.parameters(), lr * model.walkback / width, momentum, dampening=momentum)
     model.trained = True  # so that the biases start at 0, as published
@@ -106,17 +106,23 @@ def draw_pictures(out: Folder, model: models.GSN | models.DAE, samples: Array, t
 
 
 def main(args: Flags, out: Folder) -> Metrics:
-    images, n = load_images(args, out), args.samples
+    images, n = load_images(args, out, holes=True), args.samples
     if images.name == "digits":  # these are mostly grey, and sampling grey pixels adds much noise
         images = images._replace(train=images.train.round(), test=images.test.round())
-    if len(images.train) < 2:
-        raise ValueError(f"{images.name} needs 3 rows or more: to train, to validate and to test")
-    rows, validation = np.split(images.train, [-min(1000, -(-len(images.train) // 6))])
+    # The model learns from rows with holes too. A Parzen score needs complete ones.
+    complete = np.flatnonzero(~np.isnan(images.train).any(axis=1))
+    if len(complete) < 2:
+        raise ValueError(f"{images.name} needs 3 complete rows: to train, to validate and to test")
+    fitted, held_out = np.split(complete, [-min(1000, -(-len(complete) // 6))])
+    rows, validation = images.train[fitted], images.train[held_out]
     metrics = {}
 
     def score(prefix: str, centres: Array, binary: bool = False) -> None:
         rounded = np.round if binary else np.asarray
         centres, tuning, test = rounded(centres), rounded(validation), rounded(images.test)
+        if not {*map(bytes, tuning)} - {*map(bytes, centres.astype(tuning.dtype))}:
+            print(f"No {prefix}parzen: every validation row is a centre, so the bandwidth is 0.")
+            return
         bandwidth = models.parzen_bandwidth(centres, tuning)
         values = models.parzen_log_likelihood(centres, test, bandwidth)
         metrics[f"{prefix}parzen"] = values.mean()
@@ -142,7 +148,7 @@ def main(args: Flags, out: Folder) -> Metrics:
             score(f"{name}_", samples)
     else:
         fill_in(args, model="gsn")
-        model = train(args, out, rows, validation)
+        model = train(args, out, np.delete(images.train, held_out, axis=0), validation)
         mg.save(model, out.path(f"{args.model}.npz"))
         samples = draw_centres(model, rows[:1], n)
         draw_pictures(out, model, samples, images.test)

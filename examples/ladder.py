@@ -2,7 +2,7 @@
 
 The baseline is the same encoder on the same labels, with no denoising cost. Errors are in percent.
 With no flags: the 8×8 digits and 50 labels. conv-large reads CIFAR-10.
-A table of your own may have any units. Its last column is the class, or −1 where that is unknown.
+A table of your own may have any units. Where the class is unknown, its label is empty or −1.
 """
 
 from typing import Any

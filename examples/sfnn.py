@@ -3,7 +3,8 @@
 An ordinary network can only blur all possible completions together. Binary stochastic units make
 a mixture, if they are trained with several samples: M = 1 drives them deterministic.
 
-With --data and a table of measurements, it models the last column given the others instead.
+With --data and a table of measurements, it models one column given the others instead: --target,
+or the last column of numbers.
 """
 
 from pathlib import Path
@@ -13,8 +14,9 @@ import numpy as np
 import minigrad as mg
 from harness import Flags, Folder, Metrics, flags, launch, load_images, positive, refuse
 from harness.binary import binarize, independent_log_likelihood
+from harness.datasets import table_as_images
 from harness.figures import figure, save_curves, show_tiles
-from harness.tables import read_table
+from harness.tables import OwnTable, encoded, read_table, with_time
 from minigrad import models, stochastic
 from minigrad.arrays import HostArray
 
@@ -27,10 +29,14 @@ CURVES = {
 
 def main(args: Flags, out: Folder) -> Metrics:
     if args.data and Path(args.data).is_file():
-        table, _ = read_table(args, labelled=False)
-        if (table != table.round()).any() and (table.min() < 0 or table.max() > 1):  # not pixels
-            return model_last_column(args, out, table)
-    images = load_images(args, out)
+        refuse(args, "data_dir", because="the table is a file of your own")
+        table = read_table(args)
+        if args.target is not None or not are_pixels(table):
+            return model_one_column(args, out, table)
+        images = table_as_images(args.data, table, out)
+    else:
+        refuse(args, "target", because="the data is not a table of your own")
+        images = load_images(args, out)
     width = images.train.shape[1]
     half, large = width // 2, width > 256
     sizes = [half, *[200 if large else 48] * 2, width - half]
@@ -74,15 +80,30 @@ def main(args: Flags, out: Folder) -> Metrics:
     return metrics | {"independent_pixels_nll": -independent_log_likelihood(lower, test[:, half:])}
 
 
-def model_last_column(args: Flags, out: Folder, table: HostArray) -> Metrics:
-    """P(last column | the others), in the table's units, beside a line with Gaussian errors."""
-    refuse(args, "data_dir", because="the table is a file of your own")
+def are_pixels(table: OwnTable) -> bool:
+    """Whether all columns are numbers, and those are whole or lie in [0, 1]."""
+    if len(table.columns) < 2 or any(x.dtype == object for x in table.columns.values()):
+        return False
+    values = np.concatenate(list(table.columns.values()))
+    return not (values % 1 > 0).any() or not ((values < 0) | (values > 1)).any()
+
+
+def model_one_column(args: Flags, out: Folder, table: OwnTable) -> Metrics:
+    """P(one column | the others), in the table's units, beside a line with Gaussian errors."""
     if args.paper:
         raise ValueError("--paper is for images, not a table of measurements")
-    if len(table) < 10 or table.shape[1] < 2:
-        raise ValueError(f"{args.data} needs at least 10 rows and 2 columns, not {table.shape}")
-    test, train = np.split(np.random.default_rng(0).permutation(table), [len(table) // 5])
-    (x, y), (test_x, test_y) = (np.hsplit(rows, [-1]) for rows in (train, test))
+    numbers = [name for name, column in table.columns.items() if column.dtype != object]
+    target = args.target or next(reversed(numbers), None)
+    if target not in numbers:
+        raise ValueError(f"--target must be one of the columns of numbers: {numbers!s:.300}")
+    rows, _, names = encoded(table._replace(columns=with_time(table.columns, table.file)))
+    if len(rows) < 10 or len(names) < 2 or target not in names:
+        raise ValueError(f"{args.data} needs 10 complete rows of {target!r} and another column")
+    inputs = [name for name in names if name != target]
+    print(f"Modelling {target!r} given {inputs!s:.300}. Give --target for another column.")
+    rows = rows[:, [names.index(name) for name in (*inputs, target)]]
+    test, train = np.split(np.random.default_rng(0).permutation(rows), [len(rows) // 5])
+    (x, y), (test_x, test_y) = (np.hsplit(part, [-1]) for part in (train, test))
     model = models.SFNN(
         [x.shape[1], 32, 32, 1],
         output="gaussian",
@@ -96,7 +117,7 @@ def model_last_column(args: Flags, out: Folder, table: HostArray) -> Metrics:
     with figure(out.path("samples.png"), title="Held-out rows, and a sample for each") as axes:
         axes.plot(test_x[:, 0], test_y[:, 0], "k.", label="data")
         axes.plot(test_x[:, 0], model.sample(test_x)[:, 0, 0], "x", label="sample")
-        axes.set(xlabel="first column", ylabel="last column")
+        axes.set(xlabel=inputs[0], ylabel=target)
         axes.legend()
 
     design, test_design = (np.c_[rows, np.ones(len(rows))] for rows in (x, test_x))
@@ -147,5 +168,6 @@ if __name__ == "__main__":
     add("--samples", type=positive, default=20, help="M, in training (default: 20)")
     add("--lr", type=float, help="Adam's first learning rate")
     add("--stochastic", type=float, help="the share of binary units")
+    add("--target", metavar="NAME", help="the column to model; default: the last of numbers")
     add("--alone", action="store_true", help="skip the networks for comparison")
     launch(main, parser)

@@ -8,7 +8,7 @@ import numpy as np
 
 from harness.flags import TABLE_FLAGS, Flags, refuse
 from harness.folder import Folder
-from harness.tables import read_table, unit_scale
+from harness.tables import OwnTable, encoded, read_table, unit_scale
 from minigrad import data
 from minigrad.arrays import HostArray
 
@@ -29,8 +29,11 @@ class Images(NamedTuple):
     test_labels: HostArray
 
 
-def load_images(args: Flags, out: Folder, labelled: bool = False) -> Images:
-    """The data that the flags choose: the small digits, or MNIST with --paper or --data-dir."""
+def load_images(args: Flags, out: Folder, labelled: bool = False, holes: bool = False) -> Images:
+    """The data that the flags choose: the small digits, or MNIST with --paper or --data-dir.
+
+    For a model that takes `holes`, the training rows of a table keep theirs, as NaN.
+    """
     name = args.data or ("mnist" if args.paper or args.data_dir else "digits")
     if name in DOWNLOADS or name == "digits":
         refuse(args, *TABLE_FLAGS, because=f"{name} is not a table of your own")
@@ -40,15 +43,32 @@ def load_images(args: Flags, out: Folder, labelled: bool = False) -> Images:
     if name != "digits" and not Path(name).exists():
         raise ValueError(f"--data {name} is not a file, nor one of digits, mnist and fashion")
     refuse(args, "data_dir", because=f"--data {name} needs no download")
-    rows, labels = data.digits() if name == "digits" else read_table(args, labelled)
-    if len(rows) < 2:
-        raise ValueError(f"{name} has one row, but training and testing need one each")
-    # The same fifth is held out whatever the seed, so that runs can be compared.
-    test, train = np.split(np.random.default_rng(0).permutation(len(rows)), [-(-len(rows) // 5)])
-    if rows.min() < 0 or rows.max() > 1:
-        low, span = unit_scale(rows[train])
-        rows = np.clip((rows - low) / span, 0, 1).astype(np.float32)
+    if name == "digits":
+        return _split(name, *data.digits())
+    return table_as_images(name, read_table(args, labelled), out, holes)
+
+
+def table_as_images(name: str, table: OwnTable, out: Folder, holes: bool = False) -> Images:
+    rows, labels, columns = encoded(table, holes)
+    images = _split(name, rows, labels)
+    low, span = np.zeros(len(columns)), np.ones(len(columns))
+    if np.nanmin(rows) < 0 or np.nanmax(rows) > 1:
+        low, span = unit_scale(images.train)
         scale = out.path("scale.json")
-        scale.write_text(json.dumps({"low": low.tolist(), "span": span.tolist()}))
+        scale.write_text(json.dumps({"columns": columns, "low": [*low], "span": [*span]}))
         print(f"Bringing each column into [0, 1] as (x - low) / span, with those in {scale}")
+    train, test = (np.clip((x - low) / span, 0, 1) for x in (images.train, images.test))
+    return images._replace(train=train.astype(np.float32), test=test.astype(np.float32))
+
+
+def _split(name: str, rows: HostArray, labels: HostArray) -> Images:
+    """A fifth of the complete rows is held out: the same whatever the seed, to compare runs."""
+    order = np.random.default_rng(0).permutation(len(rows))
+    complete = order[~np.isnan(rows).any(axis=1)[order]]
+    if len(complete) < 2:
+        raise ValueError(
+            f"{name} has under 2 complete rows, but training and testing need one each"
+        )
+    test = complete[: -(-len(complete) // 5)]
+    train = order[~np.isin(order, test)]
     return Images(name, rows[train], labels[train], rows[test], labels[test])

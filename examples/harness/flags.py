@@ -5,7 +5,7 @@ from pathlib import Path
 
 Flags = argparse.Namespace
 
-TABLE_FLAGS = ("last_column", "header", "decimal")
+TABLE_FLAGS = ("last_column", "label_column", "ignore", "keep", "header", "decimal")
 DATA_FLAGS = ("data", "data_dir", *TABLE_FLAGS)
 
 
@@ -25,6 +25,9 @@ def flags(description: str | None, paper: str) -> argparse.ArgumentParser:
     add("--resume", action="store_true", help="continue from the checkpoint in --out")
     add = parser.add_argument_group("for a table of your own").add_argument
     add("--last-column", choices=["label", "data"], help="default: a label if it looks like one")
+    add("--label-column", metavar="NAME", help="the column that holds the classes")
+    add("--ignore", nargs="+", metavar="NAME", help="columns that the model is not given")
+    add("--keep", nargs="+", metavar="NAME", help="numbers that are data, though like identifiers")
     add("--header", action=argparse.BooleanOptionalAction, help="whether the first row has names")
     add("--decimal", choices=[".", ","], metavar="MARK", help="the decimal mark: . or ,")
     return parser

@@ -4,23 +4,28 @@ Everything here returns NumPy arrays on the host.
 """
 
 from minigrad.data.checks import check_counts, check_labels, check_rows
+from minigrad.data.columns import Columns, encode_labels
 from minigrad.data.images import cifar10, digits, fashion_mnist, mnist
 from minigrad.data.music import piano_rolls, write_midi
 from minigrad.data.synthetic import shapes, texture_mnist
-from minigrad.data.tables import read_array
+from minigrad.data.tables import TableFile, read_array, read_table
 from minigrad.data.whitening import Whitening
 
 __all__ = [
+    "Columns",
+    "TableFile",
     "Whitening",
     "check_counts",
     "check_labels",
     "check_rows",
     "cifar10",
     "digits",
+    "encode_labels",
     "fashion_mnist",
     "mnist",
     "piano_rolls",
     "read_array",
+    "read_table",
     "shapes",
     "texture_mnist",
     "write_midi",

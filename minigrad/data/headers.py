@@ -5,17 +5,19 @@ import re
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-MISSING = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "?"}
+from minigrad.arrays import HostArray
+from minigrad.data.cells import MISSING
+
 # What was meant as a value, readable or not. Any other cell may be a title or a column's name.
 _VALUE = re.compile(r"\W*(\d.*|true|false|yes|no|inf(inity)?)|#\S+[!?]|-", re.I)
 
 
 class Row(NamedTuple):
-    line: int
-    cells: list[str]  # without the empty ones at the end
-    length: int  # with them
+    first_line: int
+    line: int  # the last one, as a quoted cell may span several
+    cells: list[str]  # without spaces around them, and without the empty ones at the end
+    written: list[str]  # with both
     is_comment: bool
 
 
@@ -23,6 +25,7 @@ class Layout(NamedTuple):
     start: int  # the first line that may hold data
     width: int
     reason: str  # for that width
+    names: list[str]  # empty if there is no header
     index_columns: int = 0
     may_be_names: bool = False  # nothing says whether the first row is data
 
@@ -32,14 +35,16 @@ def find(rows: list[Row], header: bool | None, ask_commas: bool) -> Layout:
     comments = list(itertools.takewhile(lambda row: row.is_comment, rows))
     rows = [row for row in rows if not row.is_comment]
     text = list(itertools.takewhile(_is_text, rows))
-    numbers = rows[len(text) :]
+    if len(rows) > len(text) + 1 and _names_numbers(rows[len(text)], rows[len(text) + 1]):
+        text.append(rows[len(text)])
+    numbers = rows[len(text) :] or rows[1:]  # a table may hold nothing but words
     if not numbers:
         raise ValueError("it is empty, or has no rows of numbers")
     widest = max(numbers, key=lambda row: len(row.cells))
     width = len(widest.cells)
     pairs = [",".join(row.cells) for row in numbers] if ask_commas and width == 2 else ["no"]
     if all(re.fullmatch(r"[-−]?\d+(,\d+)?", pair) for pair in pairs) and (
-        (text and text[-1].length == 1) or any(re.search(r",0\d", pair) for pair in pairs)
+        (text and len(text[-1].written) == 1) or any(re.search(r",0\d", pair) for pair in pairs)
     ):
         raise ValueError(
             f"line {widest.line} has two columns, or one with a decimal comma "
@@ -55,14 +60,14 @@ def find(rows: list[Row], header: bool | None, ask_commas: bool) -> Layout:
         names = (fitting or numbers)[0]
     if names is None or header is False:
         start = (names or numbers[0]).line
-        return Layout(start, width, f"line {widest.line} has {width}", 0, header is None)
+        return Layout(start, width, f"line {widest.line} has {width}", [], 0, header is None)
     if names is rows[-1]:
         raise ValueError("it has no rows of numbers under its header")
     reason = f"the header on line {names.line} names {len(names.cells)}"
     if width > len(names.cells):
         reason += "; decimal commas need semicolons or quotes"
     # pandas and R leave the index column unnamed.
-    return Layout(names.line + 1, len(names.cells), reason, int(not names.cells[0]))
+    return Layout(names.line + 1, len(names.cells), reason, names.cells, int(not names.cells[0]))
 
 
 def _is_text(row: Row) -> bool:
@@ -74,7 +79,15 @@ def _is_text(row: Row) -> bool:
     return not any(_VALUE.fullmatch(cell) or cell.lower() in MISSING - {""} for cell in row.cells)
 
 
-def stands_out(table: NDArray[np.float32]) -> bool:
+def _names_numbers(row: Row, below: Row) -> bool:
+    """Whether most cells above numbers are words, in a header that has a name like No or 2nd."""
+    pairs = zip(row.cells, below.cells, strict=False)
+    above = [cell for cell, lower in pairs if re.fullmatch(r"[-+]?\d[\d.,]*", lower)]
+    words = sum(not _VALUE.fullmatch(cell) and cell.lower() not in MISSING for cell in above)
+    return words >= 2 and 2 * words > len(above)
+
+
+def stands_out(table: HostArray) -> bool:
     """Whether the first row may be names that are numbers: column numbers, years, wavelengths."""
     table = table[:1000, ~np.isnan(table[0])].astype(float)
     first, rest, width = table[0], table[1:], table.shape[1]

@@ -1,29 +1,95 @@
 """A user's own rows, from a .npy file or from a CSV file as people and spreadsheets save it."""
 
 import array
-import csv
-import functools
-import io
-import itertools
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from datetime import datetime
 from pathlib import Path
 from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from minigrad.data import headers
+from minigrad.arrays import HostArray
+from minigrad.data import cells, headers
 from minigrad.data.checks import as_numbers, check_rows, flatten
+from minigrad.data.columns import holes_of
 from minigrad.data.files import FilePath, read_bytes
-from minigrad.data.headers import Row
+from minigrad.data.sheets import Sheet
 
-_HEAD = 1000  # lines, by which the separator and the header are judged
-_LARGEST = float(np.finfo(np.float32).max)
-_NUMBERS_ONLY = re.compile(r"([-−+.,;|\"\s\de]|true|false|nan?)*", re.I)
-_MAYBE_THOUSANDS = re.compile(r"[-−+]?[1-9]\d{0,2}[.,]\d{3}")
-_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([,'’\s]\d{3})+(\.\d*)?")
+_IF_NAMES = "; if this row holds the columns' names, pass header=True"
+
+
+class TableFile(dict[str, HostArray]):
+    """What `read_table` gives: each column by its name, and the file that they came from."""
+
+    def __init__(self, columns: Mapping[str, HostArray], names: list[str], sheet: Sheet | None):
+        super().__init__(columns)
+        self._names, self._sheet = names, sheet  # the names include those of ignored columns
+
+    def write_filled(self, path: FilePath, filled: Mapping[str, HostArray]) -> int:
+        """Copy the file to `path` with its holes taken from `filled`, and return their number.
+
+        `filled` has whole columns of numbers or text, by name. Titles, the header and all known
+        cells keep their text. A new number gets as many decimals as the others in its column.
+        A .npy file is written as CSV.
+        """
+        sheet = self._sheet or _as_sheet(self)
+        new: dict[int, dict[int, str]] = defaultdict(dict)
+        for name, values in filled.items():
+            known, column = self[name], self._names.index(name)
+            if len(values) != len(known):
+                raise ValueError(f"{name!r} has {len(known)} rows, but {len(values)} were given")
+            holes = np.flatnonzero(holes_of(known) & ~holes_of(values))
+            texts = values[holes]
+            if len(holes) and known.dtype.kind == "f":
+                texts = _spelled(texts, known, sheet, column)
+            for row, text in zip(holes.tolist(), texts, strict=True):
+                new[row][column] = str(text)
+        Path(path).expanduser().write_bytes(sheet.replaced(new))
+        return sum(map(len, new.values()))
+
+
+def read_table(
+    path: FilePath,
+    *,
+    header: bool | None = None,
+    decimal: str | None = None,
+    ignore: Collection[str] = (),
+) -> TableFile:
+    """The columns of a file that `read_array` could open, by name, with text and dates too.
+
+    | Column | Array | Missing |
+    |---|---|---|
+    | numbers | float64 | NaN |
+    | dates, such as 2012-01-31, 31/01/2012 or 20120131 | datetime64 | NaT |
+    | other text, and dates whose day and month cannot be told apart | `str` objects | None |
+
+    Without a header the names are "column 1" and so on. The columns in `ignore` are not read.
+    Words that differ only in case or by a final period get their commonest spelling, and among
+    words None is a word. Stray text among numbers or dates is an error, as is a row of totals.
+    """
+    path = _checked(path, header, decimal)
+    if path.suffix.lower() == ".npy":
+        rows = _read_npy(path, missing=True)
+        names = _names([], rows.shape[1], ignore)
+        columns = dict(zip(names, np.array(rows.T, np.float64, order="C"), strict=True))
+        table = TableFile(columns, names, None)
+        if ignore:  # they must still be written back
+            table = TableFile(
+                {n: columns[n] for n in names if n not in ignore}, names, _as_sheet(table)
+            )
+        return table
+    content = read_bytes(path)
+    with _naming(path):
+        sheet = Sheet(content, header, decimal)
+        layout = sheet.layout
+        width = layout.width - layout.index_columns
+        names = _names(layout.names[layout.index_columns :], width, ignore)
+        return TableFile(_typed_columns(sheet, names, ignore, header), names, sheet)
 
 
 def read_array(
@@ -41,11 +107,38 @@ def read_array(
     - Skipped: one header row, titles above it, blank rows, `#` comments, empty columns at the
       right, and a first column with an empty name, as pandas and R write their index.
     - Missing: an empty cell, NaN, NA, N/A, #N/A, `<NA>`, null, None and ?. With `missing`, so is a
-      blank line within a single column.
+      blank line within a single column. Rows of empty cells at the end are no rows.
     - Asked about: thousands separators, only values like 1,234, and a first row of numbers that may
       be names, such as 0,1,2 or years. Lines like 0,5 with no header are two columns.
     - Refused with the line and the value: text among the data, and a row of another length.
     """
+    path = _checked(path, header, decimal)
+    if path.suffix.lower() == ".npy":
+        return np.array(_read_npy(path, missing), np.float32, order="C")
+    content = read_bytes(path)
+    with _naming(path):
+        sheet, values = Sheet(content, header, decimal), array.array("f")
+        layout = sheet.layout
+        for row, texts in sheet.rows(keep_empty=missing):
+            numbers = list(map(sheet.number, texts))
+            if None in numbers:
+                column = numbers.index(None)
+                fault = cells.number_fault(texts[column], sheet.mark)
+                fault += _IF_NAMES if row.line == layout.start and layout.may_be_names else ""
+            elif not missing and math.isnan(sum(cast(list[float], numbers))):
+                column = int(np.isnan(cast(list[float], numbers)).argmax())
+                fault = f"is {repr(texts[column]) if texts[column] else 'empty'}"
+                fault += ": pass missing=True to read that as NaN"
+            else:
+                values.extend(cast(list[float], numbers))
+                continue
+            raise ValueError(f"line {row.line}, column {layout.index_columns + column + 1} {fault}")
+        table = np.array(values, np.float32).reshape(-1, layout.width - layout.index_columns)
+        _check_first_row(table, layout)
+        return table
+
+
+def _checked(path: FilePath, header: bool | None, decimal: str | None) -> Path:
     if decimal not in (None, ".", ","):
         raise ValueError(f'decimal must be "." or ",", not {decimal!r}')
     if not isinstance(header, bool | None):  # to pandas, header=0 means that there is one
@@ -53,18 +146,21 @@ def read_array(
     path = Path(path).expanduser()
     if path.suffix.lower() in (".npz", ".xls", ".xlsx", ".ods", ".mat", ".parquet", ".json"):
         raise ValueError(f"{path}: {path.suffix} files are not read; save the rows as .npy or .csv")
-    if path.suffix.lower() == ".npy":
-        return _read_npy(path, missing)
-    content = read_bytes(path)
+    return path
+
+
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    """Puts the file's name into an error about its content."""
     try:
-        return _read_table(content, header, decimal, missing)
+        yield
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} has another encoding than UTF-8: save it so ({error})") from None
     except ValueError as error:
         raise ValueError(f"{path} (read as UTF-8): {error}") from None
 
 
-def _read_npy(path: Path, missing: bool) -> NDArray[np.float32]:
+def _read_npy(path: Path, missing: bool) -> HostArray:
     try:
         # Mapping compares the size in the header with the file's, and never unpickles.
         stored = np.lib.format.open_memmap(path, mode="r")
@@ -73,129 +169,116 @@ def _read_npy(path: Path, missing: bool) -> NDArray[np.float32]:
     except Exception as error:  # NumPy's header parser fails in many ways
         raise ValueError(f"{path} is truncated or not a .npy file of numbers ({error})") from None
     rows = check_rows(flatten(as_numbers(stored, str(path))), missing=missing, name=str(path))
-    if rows.itemsize > 4 and (np.abs(rows) > _LARGEST).any():
+    if rows.itemsize > 4 and (np.abs(rows) > cells.LARGEST).any():
         raise ValueError(f"{path} holds values that are too large for float32")
-    return np.array(rows, np.float32, order="C")
+    return rows
 
 
-def _read_table(
-    content: bytes, header: bool | None, decimal: str | None, missing: bool
-) -> NDArray[np.float32]:
-    def lines() -> Iterator[str]:
-        # Text is split anew for each pass: a large file's cells would not fit in memory.
-        return io.TextIOWrapper(io.BytesIO(content), "utf-8-sig")
-
-    head = list(itertools.islice(filter(str.strip, lines()), _HEAD))
-    separator = _separator(head, decimal)
-    first_rows = itertools.islice((row for row in _rows(lines(), separator) if row.cells), _HEAD)
-    layout = headers.find(list(first_rows), header, ask_commas=separator == "," and not decimal)
-
-    def body() -> Iterator[Row]:
-        rows = _rows(lines(), separator)
-        return (row for row in rows if row.line >= layout.start and not row.is_comment)
-
-    mark = decimal or _decimal_mark(body(), separator)
-    number = functools.lru_cache(4096)(lambda cell: _number(cell, mark, bool(decimal), missing))
-    values, blanks = array.array("f"), 0
-    for row in body():
-        if not row.cells and not (missing and row.length):
-            blanks += missing and layout.width == 1  # a gap, if more of the column follows
-            continue
-        if not len(row.cells) <= layout.width <= row.length:
-            raise ValueError(
-                f"line {row.line} has {max(len(row.cells), min(row.length, layout.width))} values "
-                f"({separator.join(row.cells)!r:.40}), but {layout.reason}"
-            )
-        cells = (row.cells + [""] * layout.width)[layout.index_columns : layout.width]
-        if None in (numbers := list(map(number, cells))):
-            column = numbers.index(None)
-            fault = _fault(cells[column], mark)
-            if row.line == layout.start and layout.may_be_names:
-                fault += "; if this row holds the columns' names, pass header=True"
-            raise ValueError(f"line {row.line}, column {layout.index_columns + column + 1} {fault}")
-        values.extend([math.nan] * blanks + cast(list[float], numbers))
-        blanks = 0
-    table = np.array(values, np.float32).reshape(-1, layout.width - layout.index_columns)
-    if layout.may_be_names and headers.stands_out(table):
+def _check_first_row(numbers: HostArray, layout: headers.Layout) -> None:
+    if layout.may_be_names and headers.stands_out(numbers):
         raise ValueError(
             f"line {layout.start} may be data, or numbers that name the columns: "
             "pass header=True or header=False, or put names above the data"
         )
-    return table
 
 
-def _separator(lines: list[str], decimal: str | None) -> str:
-    """Judged by the lines of numbers, because titles and names may hold any punctuation."""
-    lines = [line for line in lines if re.search(r"\w", line) and not line.startswith("# ")]
-    sample = "".join(list(filter(_NUMBERS_ONLY.fullmatch, lines)) or lines[-1:])
-    sample = re.sub(r'"[^"]*"', "x", sample)
-    if decimal == ",":
-        sample = re.sub(r"(?<![\d,])(\d+),(\d+)(?![\d,])", r"\1\2", sample)
-    if found := next((mark for mark in ";\t|," if mark in sample), None):
-        return found
-    return " " if re.search(r"\S +\S", sample) else "\t"
+def _names(written: list[str], width: int, ignore: Collection[str]) -> list[str]:
+    """A different name for each column, also where the header has none or repeats one."""
+    names: list[str] = []
+    for place, name in enumerate(written or [""] * width, 1):
+        name = name or f"column {place}"
+        names.append(f"{name} (column {place})" if name in names else name)
+    if unknown := [name for name in ignore if name not in names]:
+        raise ValueError(f"there is no column {unknown[0]!r} to ignore, only {names!s:.300}")
+    return names
 
 
-def _rows(lines: Iterable[str], separator: str) -> Iterator[Row]:
-    is_comment = False
+def _typed_columns(
+    sheet: Sheet, names: list[str], ignore: Collection[str], header: bool | None
+) -> dict[str, HostArray]:
+    """One pass reads the numbers. A second keeps the text of the columns that hold other things."""
+    values, lines = array.array("d"), []
+    for row, texts in sheet.rows():
+        # No cell is read as infinity, so it can mark those that are no number.
+        values.extend([math.inf if x is None else x for x in map(sheet.number, texts)])
+        lines.append(row.line)
+    numbers = np.frombuffer(values).reshape(-1, len(names))
+    has_text = np.isinf(numbers).any(axis=0)
+    _check_first_row(numbers[:, ~has_text], sheet.layout)
 
-    def prepared(line: str) -> str:
-        nonlocal is_comment
-        is_comment = bool(re.match(r'\s*#(\s|$)|"?sep=', line))
-        line = line.replace('"', "").lstrip("# \t") if is_comment else line
-        return line.strip() if separator == " " or (line.isspace() and "\t" not in line) else line
-
-    reader = csv.reader(
-        map(prepared, lines), delimiter=separator, skipinitialspace=True, strict=True
-    )
-    try:
-        for written in reader:
-            cells = list(map(str.strip, written))
-            while cells and not cells[-1]:
-                cells.pop()
-            yield Row(reader.line_num, cells, len(written), is_comment)
-    except csv.Error as error:
-        raise ValueError(f"line {reader.line_num} is not valid CSV ({error})") from None
-
-
-def _decimal_mark(rows: Iterator[Row], separator: str) -> str:
-    """The mark in the first cell that settles it: "1,234" does not, but "0,234" and "1,23" do."""
-    doubt = ""
-    for row in rows:
-        for cell in row.cells if re.search("[.,]", "".join(row.cells)) else ():
-            if (marks := re.findall("[.,]", cell)) and _NUMBERS_ONLY.fullmatch(cell):
-                # Points that separate thousands come with semicolons between the cells.
-                if not _MAYBE_THOUSANDS.fullmatch(cell) or ("." in cell and separator != ";"):
-                    return str(marks[-1])
-                doubt = doubt or (
-                    f"line {row.line}: {cell!r} may hold a decimal mark or a thousands separator; "
-                    "pass decimal='.' or decimal=','"
-                )
-    if doubt:
-        raise ValueError(doubt)
-    return "."
+    wanted = [place for place, name in enumerate(names) if name not in ignore]
+    written: dict[int, list[str]] = {place: [] for place in wanted if has_text[place]}
+    for _, texts in sheet.rows() if written else ():
+        for place, column in written.items():
+            column.append(texts[place])
+    if header is None and has_text.all() and any(names[p] in written[p] for p in written):
+        raise ValueError(
+            f"the words on line {sheet.layout.start - 1} recur below, so they may be data and not "
+            "the columns' names: pass header=True or header=False"
+        )
+    return {
+        names[place]: _text_column(written[place], names[place], lines, sheet)
+        if place in written
+        else _number_column(numbers[:, place])
+        for place in wanted
+    }
 
 
-def _number(cell: str, mark: str, grouped: bool, missing: bool) -> float | None:
-    """A cell's value, if it has one. Thousands are read only where the mark is known for sure."""
-    text = cell.lower().replace("−", "-")
-    if text in headers.MISSING:
-        return math.nan if missing else None
-    if mark == ",":
-        text = text.translate(str.maketrans(",.", ".,"))
-    if grouped and _GROUPED.fullmatch(text):
-        text = re.sub(r"[,'’\s]", "", text)
-    try:
-        value = float({"true": "1", "false": "0"}.get(text, text))
-    except ValueError:
-        return None
-    return value if abs(value) <= _LARGEST and "_" not in text else None
+def _number_column(numbers: HostArray) -> HostArray:
+    """The numbers, or the dates that all of them spell, as 19580329 does."""
+    known = numbers[~np.isnan(numbers)]
+    if len(known) and known.min() >= 1800_00_00 and known.max() < 2200_00_00:
+        texts = [f"{value:.10g}" for value in numbers]
+        if dates := cells.dates(set(texts) - {"nan"}):
+            return _date_column(texts, dates)
+    return numbers.copy()
 
 
-def _fault(cell: str, mark: str) -> str:
-    if cell.lower() in headers.MISSING:
-        return f"is {repr(cell) if cell else 'empty'}: pass missing=True to read that as NaN"
-    fault = f"is {cell!r:.40}, not a finite float32 number"
-    if re.fullmatch(r"[-−+]?\d[\d.,'’\s]*\d", cell):
-        fault += f" (the decimal mark is {mark!r}; thousands separators need decimal=)"
-    return fault
+def _date_column(texts: list[str], dates: Mapping[str, datetime]) -> HostArray:
+    return np.array([dates.get(text) for text in texts], "datetime64[us]")
+
+
+def _text_column(texts: list[str], name: str, lines: list[int], sheet: Sheet) -> HostArray:
+    """The dates or the words in a column that is not all numbers. `lines` has each row's line."""
+    counts = Counter(text for text in texts if text not in cells.MISSING_TEXT)
+
+    def refuse(text: str, fault: str) -> ValueError:
+        line = lines[texts.index(text)]
+        if line == sheet.layout.start and sheet.layout.may_be_names:
+            return ValueError(f"line {line}, column {name!r} {fault}{_IF_NAMES}")
+        return ValueError(
+            f"line {line}, column {name!r} {fault}: correct or empty the cell, delete the row if "
+            f"it is not data, or pass ignore=[{name!r}]"
+        )
+
+    if re.fullmatch(r"(grand )?totals?:?|sum", texts[-1], re.I) and counts[texts[-1]] == 1:
+        raise ValueError(f"line {lines[-1]} is a row of totals ({texts[-1]!r}): delete it")
+    undated = [text for text in counts if not cells.DATE_OR_TIME.fullmatch(text)]
+    if not undated and (dates := cells.dates(counts)):
+        return _date_column(texts, dates)
+    if undated and 10 * sum(counts[text] for text in undated) < counts.total():
+        raise refuse(undated[0], f"is {undated[0]!r:.40}, not a date or a time like the others")
+    strays = [text for text in counts if sheet.number(text) is None]
+    if undated and strays and cells.are_measurements(counts, strays):
+        raise refuse(strays[0], cells.number_fault(strays[0], sheet.mark))
+    spelling = cells.categories(counts)
+    return np.array([spelling.get(text) for text in texts], object)
+
+
+def _spelled(values: HostArray, known: HostArray, sheet: Sheet, column: int) -> HostArray:
+    """Numbers as text, in the manner of the `known` ones in that column of the sheet."""
+    known = known[~np.isnan(known)]
+    if len(known) and np.isin(known, (0, 1)).all():  # they may be written as False and True
+        spelling = {sheet.number(texts[column]): texts[column] for _, texts in sheet.rows()}
+        if all(value in spelling for value in values):
+            return np.array([spelling[value] for value in values])
+    places = next((n for n in range(10) if len(known) and (known.round(n) == known).all()), None)
+    # Adding 0 turns −0 into 0.
+    texts = [str(x) if places is None else f"{round(x, places) + 0:.{places}f}" for x in values]
+    return np.array([text.replace(".", sheet.mark) for text in texts])
+
+
+def _as_sheet(columns: Mapping[str, HostArray]) -> Sheet:
+    """The CSV file that has these numbers, and no header."""
+    rows = np.column_stack(list(columns.values())).tolist()
+    return Sheet("".join(",".join(map(repr, row)) + "\n" for row in rows).encode(), False, ".")
