@@ -18,8 +18,8 @@ class InputScaler(Standardizer):
         move together act as one large input, so they shrink until no direction's standard
         deviation is over 4. Without `stretch`, that is the only change of scale, and all share it.
         """
-        self.measure(rows)
-        low, high = rows.min(axis=0), rows.max(axis=0)
+        columns = self.measure(rows)
+        low, high = devices.asarray([columns.low, columns.high], self.mean.device, self.mean.dtype)
         mean, scale = self.mean.edit(), self.scale.edit()
         kept = (low == 0) & (high <= 1) & keep_unit
         kept &= stretch | kept.all()

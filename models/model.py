@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Self, Unpack
+from types import MappingProxyType
+from typing import Any, Self, Unpack, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,7 +14,9 @@ from numpy.typing import ArrayLike
 import minigrad as mg
 from minigrad import Tensor, nn, optim
 from minigrad.arrays import Array, HostArray, devices
-from minigrad.data import check_counts, check_rows
+from minigrad.data.checks import as_numbers, check_counts, check_table
+from minigrad.data.columns import check_names, column_names
+from minigrad.data.rows import MappedRows, is_mapped
 from minigrad.optim.schedules import Schedule
 from minigrad.optim.step import Hook
 
@@ -70,9 +73,13 @@ class Model(nn.Module):
     dict for each epoch of that call. `loss(batch)` is the differentiable objective, for a loop of
     your own. It checks the values of an array but not of a tensor, since that would make a GPU
     wait. `log_likelihood`, `transform`, `sample` and `predict` return NumPy arrays.
+
+    A model that was fitted on a data frame refuses a frame with other columns, or another order.
     """
 
-    _settings = ("history",)  # that of the last `fit`: a checkpoint keeps its run's own
+    # Those of the last `fit`: a checkpoint keeps its run's own history, and compares its data.
+    _settings = ("history", "column_names")
+    column_names: Mapping[str, list[str]] = MappingProxyType({})  # of each frame that `fit` took
     starts_at_zero: str | None = None  # the name of a parameter that is 0 until it is trained
 
     def __init__(self, seed: int | None = None):
@@ -225,22 +232,37 @@ class Model(nn.Module):
         unit_interval: bool = False,
         name: str = "data",
         missing: bool = False,
+        fitting: bool = False,
     ) -> Array:
         """A user's rows, checked, as a raw array of the model's dtype on its device.
 
-        With `missing`, NaN may mark what is not known.
+        With `missing`, NaN may mark what is not known. With `fitting`, a frame's column names are
+        remembered, and a memory-mapped array stays in its file, as `MappedRows`.
         """
-        rows = check_rows(
-            mg.raw(values), width, unit_interval=unit_interval, name=name, missing=missing
-        )
-        if rows.itemsize > self.dtype.itemsize:
+        self._match_columns(values, name, fitting)
+        if isinstance(values, MappedRows):  # checked already, by the `fit` that calls this one
+            return cast(Array, values) if fitting else values[:]
+        rows = as_numbers(mg.raw(values), name, missing)
+        check_table(rows, width, unit_interval, missing, name)
+        if rows.dtype.kind == "f" and rows.itemsize > self.dtype.itemsize:
             largest = float(max(np.fmax.reduce(rows, None), -np.fmin.reduce(rows, None)))
             if largest > float(np.finfo(self.dtype).max):
                 raise ValueError(
                     f"{name} holds a value of size {largest:g}, too large for {self.dtype}: "
                     "rescale it"
                 )
+        if fitting and self.device == "cpu" and is_mapped(rows):
+            return cast(Array, MappedRows(rows, self.dtype))
         return devices.asarray(rows, self.device, self.dtype)
+
+    def _match_columns(self, values: object, name: str = "data", fitting: bool = False) -> None:
+        """Refuse a frame whose columns are not those of the frame that `fit` took as `name`."""
+        if (names := column_names(values)) is None:
+            return
+        if name in self.column_names and self.trained:
+            check_names(names, self.column_names[name], name)
+        elif fitting:
+            self.column_names = {**self.column_names, name: names}
 
     def _report(self, compute: Callable[..., Array], *arrays: Array, rows: int = 1000) -> HostArray:
         """`compute` on so many rows at a time, with no graph, as one NumPy array."""
@@ -251,6 +273,12 @@ class Model(nn.Module):
                 for start in range(0, len(arrays[0]), rows)
             ]
         return np.concatenate([devices.asarray(mg.raw(part), "cpu") for part in parts])
+
+
+def with_known_cells(data: ArrayLike, filled: HostArray) -> HostArray:
+    """`data` with its holes taken from `filled`, in a type that holds the known cells exactly."""
+    given = as_numbers(mg.raw(data), "data", missing=True)
+    return np.where(np.isnan(given), filled, given)
 
 
 def _both(first: Hook | None, second: Callable[[], Any] | None) -> Callable[[], Any] | None:

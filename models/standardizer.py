@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike, DTypeLike
 import minigrad as mg
 from minigrad import nn
 from minigrad.arrays import Array, devices
+from minigrad.data.rows import ColumnStatistics, column_statistics
 
 
 class Standardizer(nn.Module):
@@ -20,22 +21,20 @@ class Standardizer(nn.Module):
     def __init__(self, width: int, device: str | None = None, dtype: DTypeLike = np.float32):
         self.mean, self.scale = mg.zeros(width, dtype, device), mg.ones(width, dtype, device)
 
-    def measure(self, rows: Array, together: bool = False) -> None:
+    def measure(self, rows: Array, together: bool = False) -> ColumnStatistics:
         """Take each column's mean and standard deviation from `rows`, leaving out NaN.
 
         With `together` all columns share one scale, their root mean variance. That suits pixels,
         of which some hardly vary. A column that does not vary at all keeps the scale 1.
         """
-        x = devices.asarray(mg.raw(rows), "cpu").reshape(-1, len(self.mean))
-        known = ~np.isnan(x)
-        counts = np.maximum(known.sum(axis=0), 1)
-        mean = np.sum(x, axis=0, where=known, dtype=np.float64) / counts
-        variance = np.sum((x - mean) ** 2, axis=0, where=known) / counts
+        columns = column_statistics(mg.raw(rows), len(self.mean))
+        mean, variance = columns.mean, columns.variance.copy()
         rounding = np.finfo(self.mean.dtype).eps * np.abs(mean)
         variance[variance <= rounding**2] = 0
         scale = np.sqrt(variance.mean(keepdims=True) if together else variance)
         self.mean.edit()[...] = devices.asarray(mean, self.mean.device)
         self.scale.edit()[...] = devices.asarray(np.where(scale > 0, scale, 1), self.mean.device)
+        return columns
 
     def forward(self, x: Array) -> Array:
         return (x - mg.raw(self.mean)) / mg.raw(self.scale)

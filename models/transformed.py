@@ -103,6 +103,7 @@ class TransformedMLP(Model):
 
     def forward(self, x: ArrayLike) -> Array:
         """Logits, of shape (rows, classes), with no noise."""
+        self._match_columns(x)
         return self._preactivations(self.as_input(x))[-1]
 
     def loss(self, batch: ArrayLike, labels: ArrayLike) -> Array:
@@ -117,7 +118,8 @@ class TransformedMLP(Model):
     def initialize(self, data: ArrayLike, labels: ArrayLike | None = None) -> None:
         """Measure the columns, unless the weights have already learned from them as they are."""
         if np.allclose(self.layers[-1][0].bias.numpy(), self._first_bias, rtol=0, atol=1e-7):
-            self.scaler.adapt(self._rows(data, self.sizes[0]), stretch=not self.input_noise)
+            rows = self._rows(data, self.sizes[0], fitting=True)
+            self.scaler.adapt(rows, stretch=not self.input_noise)
 
     def reparametrize(self, data: ArrayLike) -> None:
         """Set the input's mean, α, β and perhaps γ from these rows. The outputs do not change.
@@ -183,7 +185,7 @@ class TransformedMLP(Model):
         check_counts(refresh=refresh)
         if momentum is not None and options.get("optimizer") is not None:
             raise ValueError("momentum is for the model's own optimiser: set it in yours")
-        x = self._rows(data, self.sizes[0])
+        x = self._rows(data, self.sizes[0], fitting=True)
         y = check_labels(labels, len(x), self.sizes[-1])
         sample, self.steps = x[:: math.ceil(len(x) / 1000)].copy(), 0
 

@@ -19,6 +19,7 @@ import numpy as np
 
 import minigrad as mg
 from minigrad.arrays import devices
+from minigrad.data.rows import MappedRows, blocks
 from minigrad.nn import Parameter
 from minigrad.saving.locks import sole_writer
 from minigrad.saving.names import describe_code
@@ -236,6 +237,10 @@ def _comparable(value: object) -> object:
         if isinstance(part, list | tuple):
             for item in part:
                 add(item)
+        elif isinstance(part, MappedRows):  # the same checksum as if it were in memory
+            digest.update(f"{part.dtype}{part.shape}".encode())
+            for rows in blocks(part):
+                digest.update(np.asarray(rows).tobytes())
         elif part is not None:
             array = np.asarray(devices.asarray(mg.raw(part), "cpu"))
             if array.dtype.hasobject:

@@ -1,5 +1,6 @@
 """The input checks that every model runs before it starts work."""
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -20,10 +21,18 @@ def check_rows(
 
     A float array comes back uncopied; booleans and integers become float32. `width` is the number
     of columns required, and `unit_interval` also requires every value to lie in [0, 1]. With
-    `missing`, NaN is admitted, and so are None and masked entries, which become NaN. Messages call
-    the input `name` and count rows and columns from 0.
+    `missing`, NaN is admitted, and so are None, `pd.NA` and masked entries, which become NaN.
+    Messages call the input `name` and count rows and columns from 0.
     """
     rows = as_numbers(values, name, missing)
+    check_table(rows, width, unit_interval, missing, name)
+    return rows if rows.dtype.kind == "f" else rows.astype(np.float32)
+
+
+def check_table(
+    rows: HostArray, width: int | None, unit_interval: bool, missing: bool, name: str
+) -> None:
+    """The checks of `check_rows`, on an array of any real type. Nothing is copied."""
     if rows.size == 0:
         raise ValueError(f"{name} is empty (shape {rows.shape})")
     if rows.ndim != 2:
@@ -36,8 +45,6 @@ def check_rows(
         raise ValueError(
             f"{name} has the wrong width: {rows.shape[1]} columns, where {width} are expected"
         )
-    if rows.dtype.kind != "f":
-        rows = rows.astype(np.float32)
     # An extreme needs no temporary array. `minimum` passes a NaN on, and `fmin` skips it.
     lowest, highest = (np.fmin, np.fmax) if missing else (np.minimum, np.maximum)
     low, high = lowest.reduce(rows, axis=None), highest.reduce(rows, axis=None)
@@ -49,7 +56,6 @@ def check_rows(
             f"{name} must lie in [0, 1], but its values run from {low!s} to {high!s} "
             f"({_first(rows, (rows < 0) | (rows > 1))}): {_advice(rows, low, high)}"
         )
-    return rows
 
 
 def _advice(rows: HostArray, low: float, high: float) -> str:
@@ -71,9 +77,12 @@ def check_labels(
 ) -> NDArray[np.int64]:
     """`labels` as an int64 vector with one class from 0 to `n_classes` − 1 for each row.
 
-    With `allow_unlabelled`, −1 marks a row that has no label, as in scikit-learn.
+    With `allow_unlabelled`, −1 marks a row that has no label, as in scikit-learn, and so does a
+    missing value.
     """
-    values = as_numbers(labels, "labels")
+    values = as_numbers(labels, "labels", missing=allow_unlabelled)
+    if allow_unlabelled and values.dtype.kind == "f":
+        values = np.where(np.isnan(values), -1, values)
     if values.ndim != 1:
         raise ValueError(
             f"labels must be a vector of class numbers, but their shape is {values.shape}: "
@@ -111,16 +120,28 @@ def as_numbers(values: Any, name: str, missing: bool = False) -> HostArray:
         array = np.asarray(values if on_host else devices.asarray(values, "cpu"))
     except ValueError as error:
         raise ValueError(f"{name} is ragged: its rows must all have the same length") from error
-    if array.dtype == object:  # such as a data frame with both boolean and float columns
-        for value in array.flat:
-            real = isinstance(value, int | float | np.integer | np.floating | np.bool)
-            if not (real or (missing and value is None)):
-                raise ValueError(f"{name} must hold real numbers, but it holds {value!r:.40}")
-        return array.astype(np.float64)
+    if array.dtype == object:  # such as a data frame whose columns differ in type
+        holes = is_missing(array)
+        for place, value in enumerate(array.flat):
+            if not (is_real(value) or (missing and holes.flat[place])):
+                names = getattr(values, "columns", None)
+                where = "it" if names is None else f"its column {names[place % len(names)]!r}"
+                raise ValueError(f"{name} must hold real numbers, but {where} holds {value!r:.40}")
+        return np.where(holes, np.nan, array).astype(np.float64)
     if array.dtype.kind not in "biuf":
         kind = "text" if array.dtype.kind in "SUT" else array.dtype.name
         raise ValueError(f"{name} must hold real numbers, but it holds {kind}")
     return array
+
+
+def is_real(value: object) -> bool:
+    return isinstance(value, int | float | np.integer | np.floating | np.bool)
+
+
+def is_missing(cells: HostArray) -> NDArray[np.bool]:
+    """Where an array of any type holds NaN, NaT, None or `pd.NA`."""
+    pandas = sys.modules.get("pandas")  # a program that has not imported it has no `pd.NA`
+    return np.asarray(pandas.isna(cells) if pandas else (cells != cells) | (cells == None))  # noqa: E711
 
 
 def flatten(items: HostArray) -> HostArray:

@@ -18,7 +18,8 @@ from numpy.typing import ArrayLike, DTypeLike
 import minigrad as mg
 from minigrad import Tensor, nn
 from minigrad.arrays import Array, HostArray, devices
-from minigrad.data import check_counts
+from minigrad.data.checks import as_numbers, check_counts
+from minigrad.data.rows import blocks, column_statistics
 from minigrad.distributions import Bernoulli, Distribution, Gaussian
 from minigrad.models.clusters import Clusters, set_state_with_clusters
 from minigrad.models.denoising.corruption import (
@@ -27,7 +28,7 @@ from minigrad.models.denoising.corruption import (
     SaltAndPepperCorruption,
 )
 from minigrad.models.denoising.rates import default_rate
-from minigrad.models.model import FitOptions, Model, Recipe
+from minigrad.models.model import FitOptions, Model, Recipe, with_known_cells
 from minigrad.models.standardizer import Standardizer
 
 _MOST_VALUES = 2**30  # in one result: 4 GB of float32
@@ -160,7 +161,8 @@ class DenoisingChain(Model):
     def initialize(self, rows: Array) -> None:
         """Match each column's mean, or the tied weights spend the first epochs on explaining it."""
         if self.log_std is None:
-            self.visible_bias.edit()[...] = Bernoulli().input_for(np.nanmean(rows, axis=0))
+            mean = devices.asarray(column_statistics(mg.raw(rows)).mean, self.device, self.dtype)
+            self.visible_bias.edit()[...] = Bernoulli().input_for(mean)
             return
         self.scaler.measure(rows)
         if not self.relative_noise:
@@ -182,8 +184,8 @@ class DenoisingChain(Model):
         By default there are at least 20 epochs and 3,000 updates, at a rate of 3 over the largest
         fan-in, kept between 0.003 and 0.03.
         """
-        rows = self._visible(data, missing=True)
-        holes = devices.asarray(np.isnan(rows).sum(axis=0), "cpu")
+        rows = self._visible(data, missing=True, fitting=True)
+        holes = devices.asarray(sum(np.isnan(block).sum(axis=0) for block in blocks(rows)), "cpu")
         if holes.max() == len(rows):
             raise ValueError(f"column {holes.argmax()} of data is NaN in every row: leave it out")
 
@@ -274,7 +276,7 @@ class DenoisingChain(Model):
             mean = total.reshape(n_chains, *x.shape).mean(axis=0) / (steps - steps // 4)
             return np.where(np.isnan(x), self.scaler.restore(mean), x)
 
-        return self._report(average if means else draw, rows)
+        return with_known_cells(data, self._report(average if means else draw, rows))
 
     def _after(self, steps: int, x: Array, known: Array | None = None) -> Step:
         return next(islice(self._walk(x, known), steps - 1, None))
@@ -292,12 +294,14 @@ class DenoisingChain(Model):
         with self.rng:
             return np.where(known, x, self.clusters.choose(x, variance, noise)), known
 
-    def _visible(self, values: ArrayLike, missing: bool = False) -> Array:
-        return self._rows(values, self.n_visible, self.log_std is None, missing=missing)
+    def _visible(self, values: ArrayLike, missing: bool = False, fitting: bool = False) -> Array:
+        bounded = self.log_std is None
+        return self._rows(values, self.n_visible, bounded, missing=missing, fitting=fitting)
 
     def _masked(self, x: ArrayLike, known: ArrayLike) -> Array:
         """Checked rows, with NaN where they are not `known`."""
-        x, known = (devices.asarray(mg.raw(array), "cpu") for array in (x, known))
+        self._match_columns(x)
+        x, known = as_numbers(mg.raw(x), "data", missing=True), as_numbers(mg.raw(known), "known")
         if known.shape not in (x.shape, x.shape[-1:]) or not np.isin(known, (0, 1)).all():
             raise ValueError(
                 f"known must be a boolean mask of shape {x.shape[-1:]} or {x.shape}, "

@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 import minigrad as mg
 from minigrad import Tensor, nn, optim
+from minigrad.arrays import devices
 from minigrad.arrays.types import Array, HostArray, Raw
 from minigrad.data.checks import as_numbers, check_labels, flatten
 from minigrad.models.denoising.combinator import (
@@ -259,13 +260,12 @@ class Ladder(Model):
         Equal deviations would blow up the columns that seldom vary, such as a border's pixels.
         """
         if self.rescales:
-            self.scaler.measure(rows)
-            columns = rows.reshape(-1, len(self.scaler.scale))
-            ranges = columns.max(axis=0) - columns.min(axis=0)
+            columns = self.scaler.measure(rows)
+            ranges = columns.high - columns.low
             ranges = np.where(ranges > 0, ranges, ranges.max())
             if ranges.any():
-                spread = np.sqrt(np.mean((columns / ranges).var(axis=0)))
-                self.scaler.scale.edit()[...] = 4 * spread * ranges
+                spread = np.sqrt(np.mean(columns.variance / ranges**2))
+                self.scaler.scale.edit()[...] = devices.asarray(4 * spread * ranges, self.device)
 
     def fit(self, data: ArrayLike, labels: ArrayLike, **options: Unpack[FitOptions]) -> Self:
         """Train with Adam. A label of −1 marks an unlabelled row.
@@ -276,7 +276,7 @@ class Ladder(Model):
         up to 1,500. The rate is 3 over the largest fan-in, kept between 0.002 and 0.03, and falls
         to 0 over the last third.
         """
-        rows, batch_size = self._images(data), options.get("batch_size", 100)
+        rows, batch_size = self._images(data, fitting=True), options.get("batch_size", 100)
         labels = check_labels(labels, len(rows), self.n_classes, allow_unlabelled=True)
         labelled = examples, _ = labelled_part(rows, labels)
         if min(len(examples), batch_size) < 2:
@@ -326,6 +326,7 @@ class Ladder(Model):
             units = slice(end, end := end + shape[0])
             mean, variance = self.unit_means[units], self.unit_variances[units]
             stored.append((mean.reshape(shape), variance.reshape(shape)))
+        self._match_columns(x)
         scaled = self.scaler(self._shaped(self.as_input(x)))
         return self.network.encode(scaled, stored=stored).logits
 
@@ -351,12 +352,14 @@ class Ladder(Model):
             raise ValueError(f"batch normalisation needs at least 2 rows, got {len(batch)}")
         return self.scaler(batch)
 
-    def _images(self, x: ArrayLike) -> Array:
+    def _images(self, x: ArrayLike, fitting: bool = False) -> Array:
         """A user's rows or images, checked, on the model's device."""
+        self._match_columns(x, fitting=fitting)
         x = as_numbers(mg.raw(x), "data")
         if x.ndim > 2:
             self._shaped(x)  # refuses, say, images with their channels last
-        return self._shaped(self._rows(flatten(x), math.prod(self.network.shapes[0])))
+        width = math.prod(self.network.shapes[0])
+        return self._shaped(self._rows(flatten(x), width, fitting=fitting))
 
 
 def _cost_weights(

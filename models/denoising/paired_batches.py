@@ -9,13 +9,16 @@ import numpy as np
 import minigrad as mg
 from minigrad import Tensor
 from minigrad.arrays import Array, HostArray, devices
+from minigrad.data.rows import MappedRows
 
 
 def labelled_part(rows: Array, labels: HostArray) -> tuple[Array, Array]:
     """The rows whose labels are not −1, and those labels, on the device of `rows`."""
     known = np.flatnonzero((labels.reshape(len(labels), -1) >= 0).all(axis=1))
     device = devices.device_of(rows)
-    return rows[devices.asarray(known, device)], devices.asarray(labels[known], device)
+    numbers = devices.asarray(known, device)
+    examples = rows.subset(numbers) if isinstance(rows, MappedRows) else rows[numbers]
+    return examples, devices.asarray(labels[known], device)
 
 
 def full_batches(rows: Array, size: int, steps: int, rng: mg.random.Generator) -> Array:

@@ -1,20 +1,26 @@
 """A semi-supervised classifier and an imputer for scikit-learn. Only this module needs it."""
 
-from collections.abc import Sequence
-from typing import Self, cast
+from collections.abc import Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
+from sklearn import get_config
 from sklearn.base import BaseEstimator, ClassifierMixin, OneToOneFeatureMixin, TransformerMixin
 from sklearn.metrics import accuracy_score
-from sklearn.utils import Tags, check_random_state
+from sklearn.utils import Tags, assert_all_finite, check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from minigrad.arrays import HostArray
+from minigrad.data.columns import Columns, encode_labels, holes_of
 from minigrad.models.denoising.corruption import GaussianCorruption
 from minigrad.models.denoising.dae import DAE
 from minigrad.models.denoising.ladder import Ladder
+from minigrad.models.model import FitOptions
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 RandomState = int | np.random.RandomState | None
 _FLOATS = (np.float64, np.float32)
@@ -25,15 +31,12 @@ def _seed(state: RandomState) -> int | None:
     return None if state is None else int(check_random_state(state).randint(2**31 - 1))
 
 
-def _marked(y: HostArray) -> HostArray:
-    """Where the label is −1, which an array of strings holds as text."""
-    return np.isin(y.astype(str), ["-1", "-1.0"])
-
-
 class LadderClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     """`models.Ladder`, sized from the data. Labels are numbers or strings.
 
-    −1 marks an unlabelled row, unless the only other label is 1: then those are the two classes.
+    A missing or blank label marks an unlabelled row. So does −1, unless the only other label is 1:
+    then those are the two classes.
+
     `hidden` lists the hidden layers' widths. The other arguments are those of `Ladder` and its
     `fit`, and None follows the data. The fitted network is `ladder_`.
     """
@@ -47,21 +50,21 @@ class LadderClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         epochs: int | None = None,
         batch_size: int = 100,
         lr: float | None = None,
+        progress: bool = False,
         random_state: RandomState = None,
     ):
         self.hidden, self.denoising, self.noise = hidden, denoising, noise
         self.epochs, self.batch_size, self.lr = epochs, batch_size, lr
-        self.random_state = random_state
+        self.progress, self.random_state = progress, random_state
 
     def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
         """Train a new network on all rows, labelled or not."""
-        rows, names = validate_data(self, X, y, dtype=_FLOATS, ensure_min_samples=2)
-        known = ~_marked(names)
-        if set(names) == {-1, 1}:
-            known[:] = True
-        check_classification_targets(names[known])
-        labels = np.full(len(rows), -1)
-        classes, labels[known] = np.unique(names[known], return_inverse=True)
+        if y is None:
+            raise ValueError("LadderClassifier requires y to be passed, but the target y is None")
+        labels, classes = encode_labels(y)
+        rows, labels = validate_data(self, X, labels, dtype=_FLOATS, ensure_min_samples=2)
+        assert_all_finite(classes, input_name="y")
+        check_classification_targets(classes[labels[labels >= 0]])
         if len(classes) < 2:
             raise ValueError(f"y needs labels of 2 or more classes, but has {len(classes)} class")
         width = rows.shape[1]
@@ -73,7 +76,9 @@ class LadderClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             seed=_seed(self.random_state),
             dtype=rows.dtype,
         )
-        ladder.fit(rows, labels, epochs=self.epochs, batch_size=self.batch_size, lr=self.lr)
+        options: FitOptions = {"epochs": self.epochs, "batch_size": self.batch_size, "lr": self.lr}
+        options["progress"] = self.progress
+        ladder.fit(rows, labels, **options)
         self.ladder_, self.classes_ = ladder, classes
         return self
 
@@ -89,17 +94,27 @@ class LadderClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
     def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
         """The accuracy on the labelled rows, so that cross-validation can take unlabelled ones."""
-        predicted, names = self.predict(X), np.ravel(y)
-        known = ~_marked(names) | _marked(self.classes_).any()
+        # The classes go in too, since they settle whether −1 is one of them.
+        names = np.concatenate([self.classes_, np.asarray(y, object).ravel()], dtype=object)
+        labels, classes = encode_labels(names)
+        labels = labels[len(self.classes_) :]
+        known = labels >= 0
         weights = None if sample_weight is None else np.asarray(sample_weight)[known]
-        return float(accuracy_score(names[known], predicted[known], sample_weight=weights))
+        predicted = self.predict(X)[known]
+        return float(accuracy_score(classes[labels[known]], predicted, sample_weight=weights))
 
 
 class DenoisingImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):  # type: ignore[misc]
-    """Fills each NaN with its mean given the rest of its row, by a `models.DAE`.
+    """Fills each missing value with its mean given the rest of its row, by a `models.DAE`.
 
     Columns may have any units, and the training rows may have holes. The arguments are those of
     `DAE` and its `fit`, and None follows the data. The fitted network is `dae_`.
+
+    A pandas frame may also have text, categories, dates and nullable numbers. It comes back as a
+    frame of the same dtypes, with the likeliest category or a whole number where one is needed.
+    Dates, identifiers and empty columns pass through, holes and all: `columns_.unused` names them.
+    As elsewhere in scikit-learn, a frame of plain numbers gives an array, unless `set_output` asks
+    for a frame.
     """
 
     def __init__(
@@ -109,31 +124,54 @@ class DenoisingImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):  
         epochs: int | None = None,
         batch_size: int = 100,
         lr: float | None = None,
+        progress: bool = False,
         random_state: RandomState = None,
     ):
         self.n_hidden, self.epochs, self.batch_size = n_hidden, epochs, batch_size
-        self.lr, self.random_state = lr, random_state
+        self.lr, self.progress, self.random_state = lr, progress, random_state
 
-    def fit(self, X: ArrayLike, y: object = None) -> Self:
+    def fit(self, X: Any, y: object = None) -> Self:
         """Train a new network."""
-        rows = validate_data(self, X, dtype=_FLOATS, ensure_all_finite="allow-nan")
+        self.columns_ = Columns(X) if _is_frame(X) else None
+        if self.columns_ is not None:  # a column of floats may take any value, whatever it holds
+            whole = self.columns_.whole.items()
+            self.columns_.whole = {name: ends for name, ends in whole if X[name].dtype.kind != "f"}
+        rows = self._rows(X, reset=True)
         width = rows.shape[1]
         n_hidden = min(max(4 * width, 64), 1000) if self.n_hidden is None else self.n_hidden
         seed = _seed(self.random_state)
         dae = DAE(width, n_hidden, output="gaussian", seed=seed, dtype=rows.dtype)
-        self.dae_ = dae.fit(rows, epochs=self.epochs, batch_size=self.batch_size, lr=self.lr)
+        self.dae_ = dae.fit(
+            rows, epochs=self.epochs, batch_size=self.batch_size, lr=self.lr, progress=self.progress
+        )
         return self
 
-    def transform(self, X: ArrayLike) -> HostArray:
+    def transform(self, X: Any) -> Any:
         """A copy of `X` with its holes filled. A row's result does not depend on the other rows."""
         check_is_fitted(self, "dae_")
-        rows: HostArray = validate_data(
-            self, X, dtype=_FLOATS, ensure_all_finite="allow-nan", copy=True, reset=False
-        )
+        rows = self._rows(X, reset=False).copy()
         incomplete = np.flatnonzero(np.isnan(rows).any(axis=1))
         for start in range(0, len(incomplete), 1000):
             some = incomplete[start : start + 1000]
             rows[some] = self._filled(rows[some])
+        if self.columns_ is None or not _is_frame(X):
+            return rows
+        frame = _with_holes_filled(X, self.columns_.fill(X, rows))
+        plain = all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in X.dtypes)
+        asked = getattr(self, "_sklearn_output_config", {}).get("transform")
+        if plain and (asked or get_config()["transform_output"]) == "default":
+            return frame.to_numpy(np.result_type(np.float32, *X.dtypes))
+        return frame
+
+    def _rows(self, X: Any, reset: bool) -> HostArray:
+        """`X` as numbers. scikit-learn notes or checks its columns' names and their count."""
+        if self.columns_ is not None and _is_frame(X):
+            return self.columns_.encode(validate_data(self, X, reset=reset, skip_check_array=True))
+        if self.columns_ is not None and self.columns_.numbers != self.columns_.names:
+            raise ValueError("the imputer was fitted on a frame with more than numbers: pass one")
+        rows: HostArray = validate_data(
+            self, X, dtype=_FLOATS, ensure_all_finite="allow-nan", reset=reset
+        )
         return rows
 
     def _filled(self, rows: HostArray, steps: int = 80) -> HostArray:
@@ -155,3 +193,28 @@ class DenoisingImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):  
         tags.input_tags.allow_nan = True
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
+
+
+def _is_frame(X: object) -> bool:
+    return hasattr(X, "iloc") and hasattr(X, "columns")
+
+
+def _with_holes_filled(frame: "DataFrame", filled: Mapping[Hashable, HostArray]) -> "DataFrame":
+    """A copy of `frame` in which only the holes are written, so that all else stays as it was."""
+    result = frame.copy()
+    for name, cells in filled.items():
+        column, holes = frame[name].copy(), holes_of(np.asarray(frame[name]))
+        guesses = cells[holes]
+        if column.dtype == "category":  # new rows may lack some of those that were fitted
+            new = [value for value in dict.fromkeys(guesses) if value not in column.cat.categories]
+            column = column.cat.add_categories(new) if new else column
+        elif column.dtype.kind in "iu":
+            guesses = guesses.astype(float).round()
+        elif column.dtype.kind == "f":  # which is also how pandas reads text that is all missing
+            is_text = any(isinstance(guess, str) for guess in guesses)
+            column = column.astype(object) if is_text else column
+            guesses = guesses if is_text else guesses.astype(f"f{column.dtype.itemsize}")
+        if holes.any():
+            column.iloc[np.flatnonzero(holes)] = guesses.tolist()
+            result[name] = column
+    return result

@@ -13,6 +13,7 @@ from minigrad import Tensor, nn, optim
 from minigrad.arrays import Array, HostArray
 from minigrad.data import check_counts
 from minigrad.data.checks import as_numbers, flatten
+from minigrad.data.rows import blocks, column_statistics
 from minigrad.models.denoising.grouping_scores import check_label_sets
 from minigrad.models.denoising.ladder import LadderNetwork
 from minigrad.models.denoising.ladder_layers import dense, is_count
@@ -191,18 +192,18 @@ class Tagger(Model):
 
     def initialize(self, rows: Array, *labelled: Array) -> None:
         """Bring the data to [0, 1], with objects as 1s. z starts with its mean and spread."""
-        low, high = rows.min(), rows.max()
-        if self.follows_data and self.foreground and rows.mean() > 0.6:
+        _, mean, variance, low, high = (a.item() for a in column_statistics(mg.raw(rows), 1))
+        if self.follows_data and self.foreground and mean > 0.6:
             self.scaler.mean.edit()[...], self.scaler.scale.edit()[...] = 1, -1
         elif self.follows_data and (low < 0 or high > 1) and low < high:
             self.scaler.mean.edit()[...], self.scaler.scale.edit()[...] = low, high - low
-        self.data_mean.edit()[...] = self.scaler(rows.mean())[0]
+        self.data_mean.edit()[...] = self.scaler(cast(Array, mean))[0]
         if self.output == "gaussian" and low < high:
             self.z_bias.edit()[...] = mg.raw(self.data_mean)
-            self.z_gain.edit()[...] = 0.75 * rows.std() / mg.raw(self.scaler.scale)
+            self.z_gain.edit()[...] = 0.75 * variance**0.5 / mg.raw(self.scaler.scale)
             self.heat = 1.0
 
-    def _anneal(self, data_variance: Callable[[], Array], done: float) -> None:
+    def _anneal(self, data_variance: Callable[[], float], done: float) -> None:
         """Keep v above a floor that falls from ⅔ of the data's variance to 0, once.
 
         Left alone, v drops within a few hundred steps. Then groups gain by lying just above and
@@ -230,7 +231,7 @@ class Tagger(Model):
         By default there are at least 10 epochs and 600 updates. The rate is 3 over the largest
         fan-in, kept between 0.001 and 0.03, and falls to 0 over the last 40%.
         """
-        rows = self._checked(data)
+        rows = self._checked(data, fitting=True)
         labelled: Sequence[Array] = ()
         if labels is not None:
             labels = check_label_sets(labels, len(rows), self._n_classes(), allow_unlabelled=True)
@@ -243,6 +244,10 @@ class Tagger(Model):
             parts["supervised"] = class_weight * self.class_loss(examples, classes)
             return optim.sum_parts(**cast(dict[str, Tensor], parts))
 
+        @cache  # measured only if it is needed
+        def data_variance() -> float:
+            return float(column_statistics(rows, 1).variance[0])
+
         recipe = Recipe(
             lr=default_rate(self, 1e-3),
             epochs=10,
@@ -250,7 +255,7 @@ class Tagger(Model):
             schedule=optim.linear_decay(0.6),
             batches=partial(PairedBatches, rows, labelled),
             loss=with_labels if labelled else None,
-            on_progress=partial(self._anneal, cache(rows.var)),  # measured only if it is needed
+            on_progress=partial(self._anneal, data_variance),
             settings={"class_weight": class_weight},
         )
         return self.fit_with(recipe, rows, *labelled, **options)
@@ -357,8 +362,10 @@ class Tagger(Model):
             raise ValueError(f"expected rows of {self.sizes[0]} values, got the shape {x.shape}")
         return self.scaler(x)
 
-    def _checked(self, x: ArrayLike) -> Array:
-        rows = self._rows(flatten(as_numbers(mg.raw(x), "data")), self.sizes[0])
-        if self.output == "bernoulli" and not bool(((rows == 0) | (rows == 1)).all()):
+    def _checked(self, x: ArrayLike, fitting: bool = False) -> Array:
+        self._match_columns(x, fitting=fitting)
+        rows = self._rows(flatten(as_numbers(mg.raw(x), "data")), self.sizes[0], fitting=fitting)
+        binary = (((block == 0) | (block == 1)).all() for block in blocks(rows))
+        if self.output == "bernoulli" and not all(binary):
             raise ValueError('the data must be 0s and 1s: threshold it, or use output="gaussian"')
         return rows

@@ -8,12 +8,12 @@ from numpy.typing import ArrayLike, DTypeLike
 
 import minigrad as mg
 from minigrad import Tensor, nn, optim
-from minigrad.arrays import Array
+from minigrad.arrays import Array, devices
 from minigrad.data import check_counts
+from minigrad.data.rows import blocks, column_statistics
 from minigrad.models.energy import prior
 from minigrad.models.energy.centring import centre_gradients
 from minigrad.models.energy.inference import EnergyInference
-from minigrad.models.energy.partition import block_rows
 from minigrad.models.energy.samplers import (
     CD,
     SMALL_MACHINE,
@@ -91,9 +91,11 @@ class EnergyModel(EnergyInference):
         at most 0.001, and a sparse prior is added (prior.py). Up to 512 units, such a fit makes
         6,000 updates.
         """
-        rows, batch_size = self._visible(data, missing=True), options.get("batch_size", 100)
-        missing = bool(np.isnan(rows.max()))
-        grey = self.units[0].unit_interval and _has_fractions(rows, self.device)
+        rows = self._visible(data, missing=True, fitting=True)
+        batch_size = options.get("batch_size", 100)
+        missing = any(np.isnan(block.max()) for block in blocks(rows))
+        fractions = (((block > 0) & (block < 1)).any() for block in blocks(rows))
+        grey = self.units[0].unit_interval and any(fractions)
         if missing:
             _column_means(rows)  # which refuses a column of nothing but NaN
         first_k, last_k = k if isinstance(k, tuple | list) and len(k) == 2 else (k, k)
@@ -226,19 +228,14 @@ class EnergyModel(EnergyInference):
         return super()._from_format_1(state)
 
 
-def _has_fractions(rows: Array, device: str) -> bool:
-    """Whether any value lies strictly between 0 and 1. Blocks of rows stay in the cache."""
-    size = 8 * block_rows(rows.shape[1], device)
-    blocks = (rows[start : start + size] for start in range(0, len(rows), size))
-    return any(((block > 0) & (block < 1)).any() for block in blocks)
-
-
 def _column_means(rows: Array) -> Array:
     """In float64, and over the known values."""
-    mean = rows.mean(axis=0, dtype=np.float64)
+    sums = np.stack([block.sum(axis=0, dtype=np.float64) for block in blocks(rows)])
+    mean: Array = sums.sum(axis=0) / len(rows)
     if np.isnan(mean).any():
-        known = ~np.isnan(rows)
-        if not (seen := known.any(axis=0)).all():
-            raise ValueError(f"column {int(seen.argmin())} of data is all NaN: nothing to learn")
-        mean = np.where(known, rows, 0).sum(axis=0, dtype=np.float64) / known.sum(axis=0)
+        columns = column_statistics(rows)
+        if not columns.n_known.all():
+            empty = columns.n_known.argmin()
+            raise ValueError(f"column {empty} of data is all NaN: nothing to learn")
+        mean = devices.asarray(columns.mean, devices.device_of(mean))
     return mean

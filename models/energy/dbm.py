@@ -166,7 +166,7 @@ class DBM(MeanFieldModel):
         tempering it takes hundreds of epochs to get back. So by default a machine of over 512
         units trains ordinary RBMs, and is put together by `grow_from`.
         """
-        rows, last = self._visible(data, missing=True), len(self.sizes) - 1
+        rows, last = self._visible(data, missing=True, fitting=True), len(self.sizes) - 1
         if last == 1:
             raise ValueError("pre-training needs two hidden layers or more: call fit")
         doubled = sum(self.sizes) <= SMALL_MACHINE if doubled is None else doubled

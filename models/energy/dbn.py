@@ -74,7 +74,7 @@ class DBN(Model):
         at that one's likelihood. Each has its own checkpoint: "run.npz" stands for "run.1.npz" and
         so on.
         """
-        rows = self.rbms[0]._visible(data, missing=True)
+        rows = self.rbms[0]._visible(data, missing=True, fitting=True)
         with self._training():
             self.history = train_stack(list(self.rbms), rows, epochs, options, _start_as_mirror)
         self.trained = True

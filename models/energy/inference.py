@@ -26,7 +26,7 @@ from minigrad.models.energy.samplers import (
 )
 from minigrad.models.energy.scale import LearnedScale
 from minigrad.models.energy.units import Gaussian, Units
-from minigrad.models.model import Model
+from minigrad.models.model import Model, with_known_cells
 
 Chain: TypeAlias = Callable[[Array, int, bool], Array]  # rows with NaN, steps, means -> states
 
@@ -246,7 +246,8 @@ class EnergyInference(Model):
             ends = self._as_rows(chain(np.repeat(rows, n_chains, axis=0), steps, means))
             return np.where(np.isnan(rows), ends.reshape(len(rows), n_chains, -1).mean(1), rows)
 
-        return self._report(fill, given, rows=self._block() // max(n_chains, 8))
+        filled = self._report(fill, given, rows=self._block() // max(n_chains, 8))
+        return with_known_cells(data, filled)
 
     def _guess(self, rows: Array, steps: int) -> tuple[Array, Array]:
         """States after so many Gibbs steps with the known values of `rows` clamped, and that mask.
@@ -298,8 +299,9 @@ class EnergyInference(Model):
 
     # ---------------------------------------------------------------------------------- helpers
 
-    def _visible(self, values: ArrayLike, missing: bool = False) -> Array:
-        rows = self._rows(values, self.n_visible, self.units[0].unit_interval, missing=missing)
+    def _visible(self, values: ArrayLike, missing: bool = False, fitting: bool = False) -> Array:
+        bounded = self.units[0].unit_interval
+        rows = self._rows(values, self.n_visible, bounded, missing=missing, fitting=fitting)
         self.units[0].check(rows)
         return rows
 

@@ -63,14 +63,14 @@ def train_stack(
     return history
 
 
-def _hidden_means(rbm: RBM, data: Array) -> Array:
+def _hidden_means(rbm: RBM, rows: Array) -> Array:
     """Training data for the RBM above: the hidden means, given v as `fit` reads it."""
 
     def encode(v: Array) -> Array:
         v = rbm._drawn(v, rbm.units[0].unit_interval, bool(np.isnan(v).any()))
         return rbm.units[1].mean(rbm._hidden_input(rbm._states(v)))
 
-    return rbm._report(encode, rbm._visible(data, missing=True), rows=rbm._block())
+    return rbm._report(encode, rows, rows=rbm._block())
 
 
 def _checkpoint(name: str | os.PathLike[str], layer: int, resume: bool) -> Path:

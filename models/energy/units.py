@@ -13,6 +13,7 @@ import numpy as np
 import minigrad as mg
 from minigrad import distributions
 from minigrad.arrays import Array, Operand, devices
+from minigrad.data.rows import blocks
 
 
 class Units(distributions.Distribution):
@@ -93,11 +94,14 @@ class OneHot(distributions.Categorical, Units):
             off: Array = abs(group.sum(axis=-1, keepdims=True) - 1)
             return np.where(unknown > 0, unknown < 1, off > 1e-3)
 
-        if len(places := np.argwhere(devices.asarray(self.by_group(faulty, rows), "cpu"))):
-            raise ValueError(
-                f"group {places[0, 1]} of row {places[0, 0]} must sum to 1, or be all NaN: "
-                "categorical units take one-hot columns, as from nn.one_hot"
-            )
+        first = 0
+        for block in blocks(rows):
+            for row, group in np.argwhere(devices.asarray(self.by_group(faulty, block), "cpu")):
+                raise ValueError(
+                    f"group {group} of row {first + row} must sum to 1, or be all NaN: "
+                    "categorical units take one-hot columns, as from nn.one_hot"
+                )
+            first += len(block)
 
 
 Kind: TypeAlias = str | Units | distributions.Categorical

@@ -41,7 +41,7 @@ def test_device_arrays_come_to_the_host(gpu):
     [
         ([[0, 0], [0, np.nan]], "NaN in row 1, column 1"),
         ([[0, 0], [-np.inf, 0]], "-inf in row 1, column 0"),
-        ([[0, 255]], "255.0 in row 0, column 1): divide 8-bit pixels by 255"),
+        ([[0, 255]], "255 in row 0, column 1): divide 8-bit pixels by 255"),
         ([[0, -0.5]], "-0.5 in row 0, column 1): rescale"),
         ([], "empty"),
         (np.zeros((0, 2)), "empty"),

@@ -427,7 +427,7 @@ def test_loss_refuses_an_array_with_nan(row):
 @every_classifier
 def test_bad_labels_are_refused(row):
     model = row.new()
-    for bad in [*(with_entry(LABELS, v) for v in (CLASSES, -2, 0.5, np.nan)), LABELS[1:], "abc"]:
+    for bad in [*(with_entry(LABELS, v) for v in (CLASSES, -2, 0.5, np.inf)), LABELS[1:], "abc"]:
         assert_refused(model, "label", row.fit, model, (X, bad))
 
 

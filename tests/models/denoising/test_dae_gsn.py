@@ -238,7 +238,7 @@ def test_every_verb_works_on_either_device(device, build):
     results = {
         (3, 6): model.sample(3, steps=2),
         (2, 1, 6): model.chain(ROWS[:1], 2),
-        (23, 6): model.impute(np.where(ROWS, ROWS, np.nan), steps=2),
+        (23, 6): model.impute(np.where(ROWS, ROWS, np.nan).astype(np.float32), steps=2),
         (12, 6): model.reconstruct(ROWS[::2].astype(int)),
         (23, 3 if isinstance(model, GSN) else 4): model.transform(ROWS),
     }

@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 
 pytest.importorskip("sklearn")
@@ -64,3 +65,62 @@ def test_reordered_columns_are_noticed():
     for verb in (classifier.fit(frame, NAMES).predict, imputer.fit(frame).transform):
         with pytest.raises(ValueError, match="same order"):
             verb(frame.iloc[:, ::-1])
+
+
+def mixed_frame(n=90):
+    """`kind` follows `x`, and so does `count`."""
+    x = np.tile([0.1, 5.1, 10.1], n // 3)
+    kinds = np.tile(["low", "mid", "high"], n // 3)
+    columns = {
+        "id": [f"row {row}" for row in range(n)],
+        "day": pd.date_range("2012-01-01", periods=n),
+        "x": x.astype(np.float32),
+        "kind": pd.Categorical(kinds),
+        "text": kinds,
+        "count": pd.array(np.round(x), "UInt8"),
+        "large": pd.array(2**60 + np.arange(n), "Int64"),
+        "flag": pd.array(x > 7, "boolean"),
+    }
+    return pd.DataFrame(columns, index=np.arange(n)[::-1] // 2)
+
+
+def test_a_mixed_frame_comes_back_whole():
+    whole = mixed_frame()
+    holed = whole.copy()
+    for row, name in enumerate(["kind", "text", "count", "flag"] * 3):
+        holed.iloc[row, holed.columns.get_loc(name)] = None
+    imputer = DenoisingImputer(epochs=400, random_state=0)
+    pd.testing.assert_frame_equal(imputer.fit_transform(holed), whole, check_exact=True)
+    assert list(imputer.columns_.unused) == ["id", "day"]
+    assert holed.isna().sum().sum() == 12
+
+    # Alone, a row has no categories to go by, and pandas takes its missing text for a number.
+    alone = whole.iloc[:1].assign(kind=pd.Categorical([None]), text=np.nan, x=np.float32("nan"))
+    assert list(imputer.transform(alone).iloc[0][["kind", "text"]]) == ["low", "low"]
+    with pytest.raises(ValueError, match="same order"):
+        imputer.transform(whole.iloc[:, ::-1])
+    with pytest.raises(ValueError, match="fitted on a frame"):
+        imputer.transform(np.zeros(whole.shape))
+
+
+def test_a_frame_of_plain_numbers_gives_an_array_unless_a_frame_is_asked_for():
+    frame = pd.DataFrame({"n": range(20), "x": [0.0, 1.0, np.nan, 1.0] * 5})
+    imputer = DenoisingImputer(epochs=1, random_state=0).fit(frame)
+    array = imputer.transform(frame)
+    assert isinstance(array, np.ndarray) and array[2, 1] % 1
+    filled = imputer.set_output(transform="pandas").transform(frame)
+    assert (filled.dtypes == frame.dtypes).all() and (filled == array).all(axis=None)
+
+
+@pytest.mark.parametrize("none", ["", " ", None, np.nan, pd.NA])
+def test_an_empty_label_is_no_class(none):
+    x, y = np.random.default_rng(0).normal(size=(30, 3)), ["a", "b"] * 5 + [none] * 20
+    model = LadderClassifier(epochs=1).fit(x, y)
+    assert list(model.classes_) == ["a", "b"]
+    assert model.score(x, y) == np.mean(model.predict(x[:10]) == y[:10])
+
+
+@pytest.mark.parametrize("kind", [LadderClassifier, DenoisingImputer])
+def test_progress_shows_a_bar(kind, capsys):
+    kind(epochs=1, progress=True).fit(np.eye(4), [0, 1, 0, 1])
+    assert "epoch" in capsys.readouterr().err

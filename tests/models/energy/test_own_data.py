@@ -114,7 +114,7 @@ def test_a_table_with_holes_is_fitted_and_filled():
     table = np.where(holes, np.nan, x)
     rbm = models.RBM(4, 2, visible="gaussian", seed=0).fit(table, epochs=60)
     filled = rbm.impute(table, steps=40, means=True)
-    np.testing.assert_array_equal(filled[~holes], x[~holes].astype(np.float32))
+    np.testing.assert_array_equal(filled[~holes], x[~holes])
     assert np.sqrt(np.mean(((filled - x) / x.std(axis=0))[holes] ** 2)) < 0.5
 
 
