@@ -1,9 +1,10 @@
 """The sequence models, the SFNN and the transformed MLP."""
 
-from functools import partial
+from functools import cache, partial
+from itertools import product
 
 import numpy as np
-from scipy import special, stats
+from scipy import linalg, special, stats
 from sklearn import datasets
 from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.mixture import GaussianMixture
@@ -88,7 +89,84 @@ def gaps(kind, make, seed):
     return tuple(np.sqrt(np.mean((x - test)[hidden] ** 2)) for x in (filled, lines))
 
 
-DENSITY, LINES = "log p(y given x)", "straight lines"
+def kalman_filter(y, period, noise, level_noise):
+    """A level, a slope and three harmonics, which all drift, and whose sum is seen with noise.
+
+    Returns the log-likelihood, the transition, the observation vector, and for each step the
+    state's mean and covariance, as predicted and as updated. Both noises are standard deviations.
+    """
+    angles = 2 * np.pi * np.arange(1, 4) / period
+    turns = [[[np.cos(a), np.sin(a)], [-np.sin(a), np.cos(a)]] for a in angles]
+    move, read = linalg.block_diag([[1, 1], [0, 1]], *turns), np.tile([1.0, 0.0], 4)
+    drift = np.diag((level_noise * np.array([1, 0.003] + [0.1] * 6)) ** 2)
+    mean, cov, total, steps = np.eye(8)[0] * np.nanmean(y), np.eye(8) * np.nanvar(y), 0.0, []
+    for value in y:
+        mean, cov = predicted = move @ mean, move @ cov @ move.T + drift
+        if not np.isnan(value):
+            error, variance = value - read @ mean, read @ cov @ read + noise**2
+            gain = cov @ read / variance
+            mean, cov = mean + gain * error, cov - np.outer(gain, gain) * variance
+            total -= (error**2 / variance + np.log(2 * np.pi * variance)) / 2
+        steps.append((*predicted, mean, cov))
+    return total, move, read, steps
+
+
+def kalman_smoother(y, period):
+    """Each value's mean and deviation, by Rauch, Tung and Striebel, with the likeliest noises."""
+    sizes = np.nanstd(np.diff(y)) * np.geomspace(1 / 16, 1, 7)
+    noises = max(product(sizes, sizes), key=lambda pair: kalman_filter(y, period, *pair)[0])
+    _, move, read, steps = kalman_filter(y, period, *noises)
+    smoothed = [steps[-1][2:]]
+    for (_, _, mean, cov), (next_mean, next_cov, _, _) in zip(
+        steps[-2::-1], steps[:0:-1], strict=True
+    ):
+        gain, (later_mean, later_cov) = np.linalg.solve(next_cov, move @ cov).T, smoothed[-1]
+        mean = mean + gain @ (later_mean - next_mean)
+        smoothed.append((mean, cov + gain @ (later_cov - next_cov) @ gain.T))
+    means, covs = map(np.array, zip(*smoothed[::-1], strict=True))
+    return means @ read, np.sqrt(covs @ read @ read + noises[0] ** 2)
+
+
+@cache
+def half_year_gaps(path, seed):
+    """Eight gaps of 26 weeks in weekly CO₂: each method's errors in them, and its deviations."""
+    y = np.genfromtxt(path, delimiter=",", names=True)["co2"]
+    t, part = np.arange(len(y)), len(y) // 8
+    starts = part * np.arange(8) + np.random.default_rng(seed).integers(26, part - 52, 8)
+    hidden = np.isin(t, starts[:, None] + np.arange(26))
+    holed, scored = np.where(hidden, np.nan, y), hidden & ~np.isnan(y)
+    series, known = holed[:, None], ~np.isnan(holed)
+    model = models.BidirectionalNADE(1, 32, output="gaussian", seed=seed).fit([series])
+    spread = np.std([model.impute(series)[:, 0] for _ in range(20)], axis=0, ddof=1)
+    found = {
+        "ours": (model.impute(series, means=True)[:, 0], spread),
+        LINES: (np.interp(t, t[known], y[known]), 0 * y),
+        KALMAN: kalman_smoother(holed, period=365.25 / 7),
+    }
+    return {name: ((mean - y)[scored], std[scored]) for name, (mean, std) in found.items()}
+
+
+def co2_errors(path, baseline, seed):
+    found = half_year_gaps(path, seed)
+    return tuple(np.sqrt(np.mean(found[name][0] ** 2)) for name in ("ours", baseline))
+
+
+def co2_coverage(path, seed):
+    found = half_year_gaps(path, seed)
+    return tuple(np.mean(abs(errors) < 2 * std) for errors, std in (found["ours"], found[KALMAN]))
+
+
+def table_jobs(folder):
+    """The jobs on the files in `folder`. co2.csv has Mauna Loa's weekly means in a column `co2`."""
+    job, path = partial(Job, "BidirectionalNADE", "co2.csv, half-year gaps"), folder / "co2.csv"
+    return [
+        job("RMSE in gaps", LINES, partial(co2_errors, path, LINES), higher_is_better=False),
+        job("RMSE in gaps", KALMAN, partial(co2_errors, path, KALMAN), higher_is_better=False),
+        job("within ±2 deviations", KALMAN, partial(co2_coverage, path)),
+    ]
+
+
+DENSITY, LINES, KALMAN = "log p(y given x)", "straight lines", "Kalman smoother"
 JOBS = [
     Job(
         "SFNN, Gaussian",
