@@ -1,4 +1,7 @@
-"""The jobs of `defaults.py`. Each module is a family of models, and has a list `JOBS`."""
+"""The jobs of `defaults.py`. Each module is a family of models, and has a list `JOBS`.
+
+One with jobs on real tables also has `table_jobs(folder)`.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple

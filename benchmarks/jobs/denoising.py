@@ -1,12 +1,14 @@
 """The Ladder with few labels, the chains' samples and imputation, and Tagger's groups."""
 
 import itertools
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
+import pandas as pd
 from sklearn import datasets
 from sklearn.cluster import KMeans
-from sklearn.impute import KNNImputer
+from sklearn.experimental import enable_iterative_imputer  # noqa: F401
+from sklearn.impute import IterativeImputer, KNNImputer
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import train_test_split
 from sklearn.neural_network import BernoulliRBM
@@ -16,6 +18,8 @@ from sklearn.semi_supervised import LabelSpreading
 
 from jobs import Job
 from minigrad import models
+from minigrad.data import Columns
+from minigrad.models.denoising.scikit_learn import DenoisingImputer
 
 
 def few_labels(load, each, spreading, seed):
@@ -55,6 +59,50 @@ def filled_holes(load, seed):
     theirs = scaler.inverse_transform(KNNImputer().fit_transform(scaler.fit_transform(table)))
     errors = [(filled - x) / x.std(axis=0) for filled in (dae.impute(table, means=True), theirs)]
     return [np.sqrt(np.mean(error[holes] ** 2)) for error in errors]
+
+
+@cache
+def filled_frame(path, seed):
+    """A frame with a fifth of its cells hidden. For each method, the scores at those cells.
+
+    They are the RMSE of the numbers, in deviations of each column, and the share of categories that
+    are right. `IterativeImputer` gets the categories one-hot. It predicts each of those columns
+    from its equally missing neighbours, so a logistic regression on its other columns does that.
+    """
+    frame = pd.read_csv(path)
+    hidden = frame.notna() & (np.random.default_rng(seed).random(frame.shape) < 0.2)
+    holed = frame.mask(hidden)
+    columns, scaler = Columns(holed), StandardScaler()
+    rows = IterativeImputer(max_iter=100).fit_transform(scaler.fit_transform(columns.encode(holed)))
+    theirs = pd.DataFrame(columns.fill(holed, scaler.inverse_transform(rows)))
+    for name in columns.categories:
+        others, known = np.delete(rows, columns.places[name], axis=1), holed[name].notna()
+        theirs[name] = LogisticRegression().fit(others[known], holed[name][known]).predict(others)
+    ours = DenoisingImputer(random_state=seed).fit_transform(holed)
+    numbers, kinds = columns.numbers, list(columns.categories)
+
+    def scores(filled):
+        errors = ((filled[numbers] - frame[numbers]) / frame[numbers].std()).to_numpy(float)
+        right = (filled[kinds] == frame[kinds]).to_numpy(bool)
+        return np.sqrt(np.mean(errors[hidden[numbers]] ** 2)), right[hidden[kinds]].mean()
+
+    return list(zip(scores(ours), scores(theirs), strict=True))
+
+
+def table_jobs(folder):
+    def job(name, measure, which):
+        def run(seed):
+            return filled_frame(folder / name, seed)[which]
+
+        title = f"{name}, 20% missing"
+        baseline = ["IterativeImputer", "logistic regression after it"][which]
+        return Job("DenoisingImputer", title, measure, baseline, run, bool(which))
+
+    return [
+        job(name, measure, which)
+        for name in ("penguins.csv", "seattle-weather.csv")
+        for which, measure in enumerate(["RMSE of numbers", "categories right"])
+    ]
 
 
 def crossed_bars(seed):
