@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import shlex
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -104,3 +105,59 @@ def test_raw_columns_are_rescaled_by_the_training_rows(start):
     assert images.test.min() >= 0 and images.test.max() <= 1
     restored = images.train * scale["span"] + scale["low"]
     assert_allclose(np.abs(restored[:, None] - MEASURES).sum(axis=2).min(axis=1), 0, atol=1e-3)
+
+
+def fruit_table(kind=lambda row: "plum" if row % 2 else "fig", mass=lambda row: row % 7 + 0.5):
+    rows = [
+        f"{row + 1},2012/01/{row % 28 + 1},{kind(row)},{mass(row)},{row % 3}" for row in range(40)
+    ]
+    return "\n".join(["No,day,kind,mass,width", *(row + ".25" for row in rows), ",,,,"])
+
+
+@pytest.fixture
+def load(start, tmp_path):
+    def load(text, *flags, **options):
+        (tmp_path / "own.csv").write_text(text)
+        return start("--data", str(tmp_path / "own.csv"), *flags).images(**options)
+
+    return load
+
+
+def test_class_names_are_labels_and_dates_and_row_numbers_are_left_out(load, capsys):
+    images = load(fruit_table(kind=lambda row: ["fig", "plum", "plum", ""][row % 4]), labelled=True)
+    assert (images.train.shape, images.test.shape) == ((32, 2), (8, 2))
+    assert np.bincount(1 + np.r_[images.train_labels, images.test_labels]).tolist() == [10, 10, 20]
+    printed = capsys.readouterr().out
+    assert "column 'No'" in printed and "column 'day'" in printed and "1: 'plum'" in printed
+
+
+@pytest.mark.parametrize(
+    ("flags", "width"),
+    [("--keep No", 3), ("--ignore mass", 1), ("--last-column data", 4), ("--label-column No", 4)],
+)
+def test_flags_choose_columns_by_name(load, flags, width):
+    assert load(fruit_table(), *flags.split()).train.shape[1] == width
+
+
+def test_holes_go_only_to_a_model_that_takes_them(load, capsys):
+    text = fruit_table(mass=lambda row: "NA" if row < 5 else row + 0.5)
+    images = load(text)
+    assert len(images.train) + len(images.test) == 35 and not np.isnan(images.train).any()
+    assert "Leaving out 5 of 40 rows" in capsys.readouterr().out
+    images = load(text, holes=True)
+    assert (np.isnan(images.train).sum(), np.isnan(images.test).sum()) == (5, 0)
+
+
+@pytest.mark.parametrize(
+    ("text", "advice"),
+    [
+        ("0,1,2\n" + "5,6,7.5\n" * 9, "--header"),
+        ("a;b\n" + "1,234;5\n" * 9, "--decimal ,"),
+        (fruit_table(mass=lambda row: f"{row}.5 kg"), "--ignore 'mass'"),
+    ],
+)
+def test_the_advice_in_an_error_is_a_flag_that_works(load, text, advice):
+    with pytest.raises(ValueError, match=advice) as error:
+        load(text)
+    assert "=" not in str(error.value).partition("own.csv")[2]
+    load(text, *shlex.split(advice))

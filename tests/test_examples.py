@@ -29,6 +29,7 @@ LESS_THAN = {
     "fill_gaps": ("gsn_nll", "one_way_nll"),
     "gsn": ("independent_pixels_parzen", "parzen"),
     "gsn_theorem": ("ergodic_total_variation", "not_ergodic_total_variation"),
+    "impute": ("dae_error", "baseline_error"),
     "ladder": ("test_error", "supervised_error"),
     "mlp": ("test_error", "baseline_test_error"),
     "rbm_cd": ("independent_log_likelihood", "test_log_likelihood"),
@@ -120,12 +121,24 @@ def test_a_missing_gpu_ends_in_one_line(tmp_path, monkeypatch):
     assert "CuPy" in result.stderr
 
 
-@pytest.mark.parametrize(("value", "cause"), [(np.nan, "NaN in row 3"), (np.inf, "inf in row 3")])
-def test_bad_data_is_named_before_anything_is_written(value, cause, tmp_path):
+def test_bad_data_is_named_before_anything_is_written(tmp_path):
     rows = np.zeros((10, 4))
-    rows[3, 1] = value
+    rows[3, 1] = np.inf
     np.save(tmp_path / "rows.npy", rows)
     result = run("rbm_cd", tmp_path / "out", "--data", tmp_path / "rows.npy")
     assert result.returncode == 1
-    assert cause in result.stderr
+    assert "inf in row 3" in result.stderr
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("name", ["fill_gaps", "impute"])
+def test_a_filled_table_differs_only_in_its_holes(name, tmp_path):
+    days = np.datetime64("2012-01-01") + np.arange(120)
+    lines = ["date,kind,x"]
+    lines += [f"{d.item():%Y%m%d},{'ab'[t % 2]},{np.sin(t / 5):.2f}" for t, d in enumerate(days)]
+    lines[50] = lines[50].rpartition(",")[0] + ","
+    (tmp_path / "in.csv").write_text("\n".join([*lines, ",,", ",,"]))
+    metrics(name, tmp_path, "--data", tmp_path / "in.csv", "--epochs", "1", "--hidden", "4")
+    written = (tmp_path / "filled.csv").read_text().splitlines()
+    assert written[:50] + written[51:] == lines[:50] + lines[51:]
+    assert abs(float(written[50].removeprefix(lines[50]))) < 5

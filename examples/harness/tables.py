@@ -196,8 +196,10 @@ def encoded(table: OwnTable, holes: bool = False) -> tuple[HostArray, HostArray,
         raise ValueError("every column is more than half empty")
     rows = kinds.encode(columns)
     kept = ~(np.isnan(rows).all(axis=1) if holes else np.isnan(rows).any(axis=1))
-    if not kept.all():
-        print(f"Leaving out {np.sum(~kept)} of {len(rows)} rows, which have empty cells.")
+    # A spreadsheet's empty line is no row, but one with only a date has a hole.
+    written = ~np.all([holes_of(column) for column in table.file.values()], axis=0)
+    if lost := np.sum(written & ~kept):
+        print(f"Leaving out {lost} of {written.sum()} rows, which have empty cells.")
     names = [
         f"{name}={value}" if name in kinds.categories else name
         for name in columns

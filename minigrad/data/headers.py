@@ -83,7 +83,8 @@ def _names_numbers(row: Row, below: Row) -> bool:
     """Whether most cells above numbers are words, in a header that has a name like No or 2nd."""
     pairs = zip(row.cells, below.cells, strict=False)
     above = [cell for cell, lower in pairs if re.fullmatch(r"[-+]?\d[\d.,]*", lower)]
-    words = sum(not _VALUE.fullmatch(cell) and cell.lower() not in MISSING for cell in above)
+    values = MISSING | {"true", "false", "inf"}
+    words = sum(cell[:1].isalpha() and cell.lower() not in values for cell in above)
     return words >= 2 and 2 * words > len(above)
 
 

@@ -13,6 +13,7 @@ from minigrad.data.headers import Row
 
 _HEAD = 1000  # lines, by which the separator and the header are judged
 _SEPARATORS = ";\t|,"
+_QUOTED = re.compile(r'(?<![^\s,;|])("[^"]*")+')
 _NUMBERS_ONLY = re.compile(r"([-−+.,;|\"\s\de]|true|false|nan?)*", re.I)
 _ONE_DECIMAL_MARK = re.compile(r"[-−+]?([\d'’\s]*[.,]|[\d.]+,|[\d,]+\.)\d+(e[-−+]?\d+)?", re.I)
 _MAYBE_THOUSANDS = re.compile(r"[-−+]?[1-9]\d{0,2}[.,]\d{3}")
@@ -103,22 +104,22 @@ class Sheet:
 def _separator(lines: list[str], decimal: str | None) -> str:
     """Judged by the lines of numbers, because titles and names may hold any punctuation.
 
-    If all lines have text, it is the mark that cuts most of them into the same number of cells.
+    If most lines have text, it is the mark that cuts most of them into the same number of cells.
     """
-    lines = [line for line in lines if re.search(r"\w", line) and not line.startswith("# ")]
-    of_numbers = list(filter(_NUMBERS_ONLY.fullmatch, lines))
-    sample = re.sub(r'"[^"]*"', "x", "".join(of_numbers or lines))
+    text = _QUOTED.sub("nan", "".join(line for line in lines if not line.startswith("# ")))
     if decimal == ",":
-        sample = re.sub(r"(?<![\d,])(\d+),(\d+)(?![\d,])", r"\1\2", sample)
-    if not of_numbers and (records := sample.splitlines()):
+        text = re.sub(r"(?<![\d,])(\d+),(\d+)(?![\d,])", r"\1\2", text)
+    records = [record for record in text.splitlines() if re.search(r"\w", record)]
+    of_numbers = list(filter(_NUMBERS_ONLY.fullmatch, records))
 
-        def agreeing(mark: str) -> int:
-            widths = Counter(record.count(mark) for record in records if mark in record)
-            return max(widths.values(), default=0)
+    def agreeing(mark: str) -> int:
+        widths = Counter(record.count(mark) for record in records if mark in record)
+        return max(widths.values(), default=0)
 
-        if 2 * agreeing(best := max(_SEPARATORS, key=agreeing)) > len(records):
-            return best
-        sample = records[-1]
+    best = max(_SEPARATORS, key=agreeing)
+    if 2 * len(of_numbers) < len(records) < 2 * agreeing(best):
+        return best
+    sample = "\n".join(of_numbers or records[-1:])
     if found := next((mark for mark in _SEPARATORS if mark in sample), None):
         return found
     return " " if re.search(r"\S +\S", sample) else "\t"

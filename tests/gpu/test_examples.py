@@ -25,6 +25,7 @@ TINY = {
     "fill_gaps": "--data text.txt --hidden 3 --gaps 2",
     "gsn": "--data images.npy --hidden 4 3 --walkback 1 --samples 100",
     "gsn_theorem": "",
+    "impute": "--hidden 4",
     "ladder": "--data labelled.npy --labels 6",
     "mlp": "--data labelled.npy --model conv",
     "rbm_cd": "--data images.npy --hidden 4 --method tempering --check-ais --ais-steps 10",
