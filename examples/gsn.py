@@ -60,7 +60,7 @@ def train(args: Flags, out: Folder, rows: Array, validation: Array) -> models.GS
         lr, momentum, decay, epochs = 0.25, 0.5, 0.995, 1000
     else:
         lr, momentum, decay, epochs = 10.0, 0.0, 1.0, 500 if model.walkback > 1 else 200
-        rows = rows.round()
+        rows = np.round(rows)
     epochs = args.epochs or epochs
     sgd = optim.SGD(model.parameters(), lr * model.walkback / width, momentum, dampening=momentum)
     model.trained = True  # so that the biases start at 0, as published

@@ -64,7 +64,7 @@ def table_as_images(name: str, table: OwnTable, out: Folder, holes: bool = False
 def _split(name: str, rows: HostArray, labels: HostArray) -> Images:
     """A fifth of the complete rows is held out: the same whatever the seed, to compare runs."""
     order = np.random.default_rng(0).permutation(len(rows))
-    complete = order[~np.isnan(rows).any(axis=1)[order]]
+    complete = order[~np.isnan(rows.sum(axis=1)[order])]
     if len(complete) < 2:
         raise ValueError(
             f"{name} has under 2 complete rows, but training and testing need one each"

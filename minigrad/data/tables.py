@@ -203,7 +203,7 @@ def _typed_columns(
         values.extend([math.inf if x is None else x for x in map(sheet.number, texts)])
         lines.append(row.line)
     numbers = np.frombuffer(values).reshape(-1, len(names))
-    has_text = np.isinf(numbers).any(axis=0)
+    has_text = np.asarray(np.isinf(numbers).any(axis=0))
     _check_first_row(numbers[:, ~has_text], sheet.layout)
 
     wanted = [place for place, name in enumerate(names) if name not in ignore]
