@@ -123,10 +123,11 @@ class SequenceModel(Model):
             for _, solver, _ in self._solvers([known], [mask], strategy, effort, context):
                 span = self.distribution.from_vectors(solver.fill()[solver.places])
                 filled[:, mask] = devices.asarray(span, "cpu").swapaxes(0, 1)
-            if self.season is not None and mask.all():  # nothing tells the phase, so it is drawn
-                filled += self.season.sample(n_samples, len(mask))
-            elif self.season is not None:
-                filled[:, mask] += self._season_around(known, mask)[mask]
+            if self.season is not None and self.season.measured:
+                if mask.all():  # nothing tells the phase, so it is drawn
+                    filled += self.season.sample(n_samples, len(mask))
+                else:
+                    filled[:, mask] += self._season_around(known, mask)[mask]
         return filled
 
     def impute(
@@ -154,7 +155,7 @@ class SequenceModel(Model):
         self._match_columns(data)
         known = self.distribution.check(mg.raw(data), "data", missing=True)
         effort, season = Effort(n_samples, sweeps, lookahead=context // 4), None
-        if self.season is not None:
+        if self.season is not None and self.season.measured:
             season = self.season.estimate(known)
             context = int(hole_lengths(known).clip(max=512).max(initial=context))  # see both ends
         x = self._vectors(known if season is None else known - season).copy()

@@ -40,6 +40,11 @@ class Season(nn.Module):
         for buffer, values in zip(buffers, found, strict=True):
             buffer.edit()[...] = devices.asarray(np.array(values), buffer.device, buffer.dtype)
 
+    @property
+    def measured(self) -> bool:
+        """Whether `measure` has had a series to search, with or without finding waves."""
+        return bool(self.rest.numpy().any())
+
     def estimate(self, series: HostArray) -> HostArray:
         """The sum of the waves at every step of a series (T, channels), given its known values."""
         frequencies, rests = (x.numpy().astype(np.float64) for x in (self.frequencies, self.rest))
@@ -71,17 +76,18 @@ def _find_waves(x: HostArray) -> tuple[HostArray, HostArray, HostArray]:
     if len(t) < 4 * NEIGHBOURS or np.ptp(x[t]) == 0:
         return frequencies, coefficients, np.zeros(3)
     rest = x = x[t]
+    least = 1e-3 * x.std()  # of the rest's deviation: exact waves leave nothing but rounding
     for count in range(1, MOST_WAVES + 1):
-        process = _ar1(t, rest)
+        process = _ar1(t, rest, least)
         frequency = _peak(t, _innovations(t, rest - process[0], process)[:, 0])
-        if frequency is None:
+        if frequency is None or rest.std() < least:
             break
         frequencies[count - 1] = frequency
         basis = _basis(t, frequencies[:count])
         columns = _innovations(t, np.c_[basis, np.ones(len(t)), x - process[0]], process)
         weights = np.linalg.lstsq(columns[:, :-1], columns[:, -1], rcond=1e-4)[0][:-1]
         coefficients[:count], rest = weights.reshape(count, 2), x - basis @ weights
-    return frequencies, coefficients, _ar1(t, rest)
+    return frequencies, coefficients, _ar1(t, rest, least)
 
 
 def _peak(t: HostArray, values: HostArray) -> float | None:
@@ -99,7 +105,7 @@ def _peak(t: HostArray, values: HostArray) -> float | None:
         return None
     k = np.argmax(power * is_peak)
     vertex = (after[k] - before[k]) / (2 * (2 * power[k] - before[k] - after[k]))  # of a parabola
-    return float(k + vertex) / (finer * span)
+    return float((k + vertex) / (finer * span))
 
 
 def _follow_waves(
@@ -117,8 +123,8 @@ def _follow_waves(
         t = np.arange(start, min(start + 2 * half, len(x)))
         basis, known = _basis(t, frequencies) * prior_std, ~np.isnan(x[t])
         columns = _innovations(t[known], np.c_[basis, x[t] - process[0]][known], process)
-        design, target = columns[:, :-1], columns[:, -1]
-        weights = np.linalg.solve(design.T @ design + np.eye(len(prior_std)), design.T @ target)
+        rows = np.r_[columns, np.eye(len(prior_std), len(prior_std) + 1)]  # the prior, as data
+        weights = np.linalg.lstsq(rows[:, :-1], rows[:, -1])[0]
         season[t] += np.maximum(1 - abs(t - middle) / half, 0) * (basis @ weights)
     return season
 
@@ -131,9 +137,9 @@ def _basis(t: HostArray, frequencies: HostArray) -> HostArray:
     )
 
 
-def _ar1(t: HostArray, x: HostArray) -> HostArray:
+def _ar1(t: HostArray, x: HostArray, least_std: float) -> HostArray:
     """The mean, standard deviation and correlation ρ of an AR(1) process with values x at t."""
-    std = max(x.std(), 1e-7 * np.abs(x).max(), 1e-30)  # exact waves leave only rounding
+    std = max(x.std(), least_std)
     correlation = 1 - np.mean((np.diff(x) / std) ** 2 / np.diff(t)) / 2
     return np.array([x.mean(), std, np.clip(correlation, 0, 1 - 1e-6)])
 

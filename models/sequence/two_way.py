@@ -25,6 +25,7 @@ from minigrad.models.sequence.one_way import Independent
 from minigrad.models.sequence.recurrent import WINDOW, RecurrentModel
 from minigrad.models.sequence.seasons import Season
 from minigrad.models.sequence.windows import hole_lengths, reverse
+from minigrad.saving.saveable import State, set_attributes
 
 
 class TwoWay(Reading):
@@ -181,8 +182,19 @@ class BidirectionalNADE(BidirectionalRNN):
             raise ValueError(f"need 1 ≤ gap ≤ spacing, got {gap} and {spacing}")
         self.masked, self.gap, self.spacing = masked, gap, spacing
         if output == "gaussian":
-            self.season = Season(n_visible, device, dtype)
-            self.long_hole = mg.zeros((), int, device)
+            self._add_season(device, dtype)
+
+    def _add_season(self, device: str | None, dtype: DTypeLike) -> None:
+        self.season = Season(self.n_visible, device, dtype)
+        self.long_hole = mg.zeros((), int, device)
+
+    def __setstate__(self, state: State) -> None:
+        """A Gaussian NADE of release 0.2.0 has no season, and gets one with no waves."""
+        set_attributes(self, state)
+        if state.get("output") == "gaussian" and "season" not in state:
+            if not isinstance(bias := state.get("bias"), Tensor) or len(bias) < self.n_visible:
+                raise ValueError("its BidirectionalNADE's bias does not fit its n_visible")
+            self._add_season(bias.device, bias.dtype)
 
     def initialize(self, sequences: Sequence[ArrayLike]) -> None:
         """Also measure the holes: nine tenths of the missing values lie in none that is longer."""

@@ -75,6 +75,13 @@ def test_half_a_season_is_filled_whether_or_not_training_had_holes(training, dev
     assert rms((filled.mean(axis=0) - SERIES)[first]) < 0.8
 
 
+def test_waves_without_noise_are_filled():
+    exact = np.c_[np.sin(T / 5), np.ones(len(T)), np.sin(T * np.pi / 2), (-1.0) ** T]
+    series = np.where(GAP[:, None], np.nan, exact)
+    model = models.BidirectionalNADE(4, 2, output="gaussian", seed=0).fit([series], epochs=10)
+    assert_allclose(model.impute(series, means=True), exact, atol=0.05)
+
+
 def test_the_season_never_sees_the_steps_to_be_filled():
     mask, changed = T // 3 == 200, SERIES[:, None].copy()
     changed[mask] += 50
