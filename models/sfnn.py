@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -12,7 +13,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 import minigrad as mg
 from minigrad import Tensor, nn, optim, stochastic
-from minigrad.arrays import Array, HostArray
+from minigrad.arrays import Array, HostArray, devices
 from minigrad.data import check_counts, check_labels
 from minigrad.data.checks import as_numbers
 from minigrad.distributions import Bernoulli, Categorical, Distribution, Gaussian
@@ -20,30 +21,49 @@ from minigrad.models.input_scaler import InputScaler
 from minigrad.models.model import FitOptions, Model, Recipe
 from minigrad.models.standardizer import Standardizer
 from minigrad.nn.linear import affine
+from minigrad.optim.checkpoints import check_path
 from minigrad.saving.saveable import State, set_attributes
 
 _SAMPLES_AT_ONCE = 2000  # rows × samples in one pass of an evaluation, which bounds its memory
-_MAX_LOG_STD_SHIFT = 4.0
+_MAX_LOG_STD_SHIFT = 5.0  # c in `Deviation`
+_FLOOR = 0.01  # in the target's standard deviations
 
 
-class LogStdShift(nn.Module):
-    """What the last hidden layer h adds to each target's log σ: c·tanh(W(h − ½) / cn), for n units.
+class Deviation(nn.Module):
+    """Each standardised target's log σ, given the last hidden layer h, from its value s at h = ½:
+
+        σ = exp(s + c·tanh(g·W(h − ½) / c)) + floor
 
     This departs from the paper, so that one component of the mixture can be a spike and another a
-    long tail. W starts at 0. Dividing by n makes σ learn more slowly than the means do, or it would
-    shrink around single rows. The bound c keeps σ from collapsing on a value that repeats exactly.
+    long tail. W starts at 0, and c bounds its effect. The small gain g makes σ learn more slowly
+    than the means, or it would shrink around single rows, the more so with many targets.
     """
 
     def __init__(self, n_hidden: int, n_targets: int, device: str | None, dtype: DTypeLike):
         self.weight = nn.Parameter(mg.zeros((n_targets, n_hidden), dtype, device))
+        self.floor = mg.zeros(n_targets, dtype, device)
 
-    def forward(self, h: Array) -> Array:
-        shift = affine(h - 0.5, self.weight, None) / h.shape[-1]
-        return _MAX_LOG_STD_SHIFT * np.tanh(shift / _MAX_LOG_STD_SHIFT)
+    def set_floor(self, targets: Array) -> None:
+        """Give a floor to each column in which one value fills over a twentieth of the rows.
+
+        The likelihood of such a value grows without limit as σ → 0, and so do the gradients.
+        """
+        for i, column in enumerate(devices.asarray(targets, "cpu").T):
+            known = column[~np.isnan(column)]
+            repeats = np.unique(known, return_counts=True)[1].max(initial=0)
+            self.floor.edit()[i] = _FLOOR if repeats > max(len(known) / 20, 1) else 0
+
+    def forward(self, log_std: Array, h: Array) -> Array:
+        n_targets, n_hidden = self.weight.shape
+        gain = 3 / (n_hidden * math.sqrt(n_targets))
+        shift = gain * affine(h - 0.5, self.weight, None)
+        shift = _MAX_LOG_STD_SHIFT * np.tanh(shift / _MAX_LOG_STD_SHIFT)
+        std: Array = np.exp(log_std + shift) + self.floor
+        return np.log(std)
 
     def implied_state(self, given: Mapping[str, ArrayLike]) -> dict[str, ArrayLike]:
-        """A state dict without W is of a model whose σ does not depend on h."""
-        return {"weight": np.zeros(self.weight.shape)}
+        """A state dict without these is of a model whose σ does not depend on h."""
+        return {"weight": np.zeros(self.weight.shape), "floor": np.zeros(self.floor.shape)}
 
 
 class SFNN(Model):
@@ -113,16 +133,16 @@ class SFNN(Model):
             self.target_scaler = Standardizer(sizes[-1], device, dtype)
             self.log_std = nn.Parameter(mg.zeros(sizes[-1], dtype, device))  # once standardised
             # Last, since a checkpoint's optimiser knows the other parameters by their places.
-            self.log_std_shift = LogStdShift(sizes[-2], sizes[-1], device, dtype)
+            self.deviation = Deviation(sizes[-2], sizes[-1], device, dtype)
 
     def __setstate__(self, state: State) -> None:
-        """A Gaussian SFNN of release 0.2.0 has no shift, and gets one of 0."""
+        """A Gaussian SFNN of release 0.2.0 has no `deviation`, and gets one that leaves σ be."""
         set_attributes(self, state)
-        if "log_std" in state and "log_std_shift" not in state:
+        if "log_std" in state and "deviation" not in state:
             if not isinstance(like := state["log_std"], Tensor):
                 raise ValueError("its SFNN's log_std is not a tensor")
-            shift = LogStdShift(state["sizes"][-2], len(like), like.device, like.dtype)
-            set_attributes(self, {"log_std_shift": shift})
+            deviation = Deviation(state["sizes"][-2], len(like), like.device, like.dtype)
+            set_attributes(self, {"deviation": deviation})
 
     def _from_format_1(self, state: State) -> State:
         """A checkpoint of format 1 does not name its estimator, and had only this default."""
@@ -134,7 +154,7 @@ class SFNN(Model):
     def distribution(self) -> Distribution:
         """P(y | h), given the output layer that h leads to. A Gaussian has the σ of h = ½."""
         if self.output == "gaussian":
-            return Gaussian(self.log_std + self.target_scaler.log_scale)
+            return self._distribution_given(np.full_like(mg.raw(self.deviation.weight)[0], 0.5))
         return Categorical(self.groups) if self.output == "categorical" else Bernoulli()
 
     def forward(self, x: ArrayLike, draw: Callable[[Array], Array] = stochastic.bernoulli) -> Array:
@@ -148,7 +168,7 @@ class SFNN(Model):
     def _distribution_given(self, h: Array) -> Distribution:
         """`distribution`, with the σ of this last hidden layer if it is a Gaussian."""
         if self.output == "gaussian":
-            return Gaussian(self.log_std + self.target_scaler.log_scale + self.log_std_shift(h))
+            return Gaussian(self.deviation(self.log_std, h) + self.target_scaler.log_scale)
         return self.distribution
 
     def _log_prob(self, y: Array, h: Array, known: Array | None = None) -> Array:
@@ -204,6 +224,7 @@ class SFNN(Model):
         self.input_mean.edit()[...] = self.input_scaler(x).mean(axis=0)
         if self.output == "gaussian":
             self.target_scaler.measure(y)
+            self.deviation.set_floor(y)
             # One wide Gaussian over all branches is a plateau. Narrow ones compete, and part.
             self.log_std.edit()[...] = math.log(0.3) if any(self.n_stochastic) else 0
         else:
@@ -225,6 +246,8 @@ class SFNN(Model):
         if binarize and self.output == "categorical":
             raise ValueError("binarize draws each target alone, so it is not for categorical ones")
         x, y, *mask = self._examples(inputs, targets, binarize)
+        self._match_columns(inputs, "inputs", fitting=True)
+        self._match_columns(targets, "targets", fitting=True)
         if mask and not mask[0].any(axis=0).all():
             column = int(mask[0].any(axis=0).argmin())
             raise ValueError(
@@ -238,11 +261,23 @@ class SFNN(Model):
 
         recipe = Recipe(lr=0.015, updates=1000, loss=loss, settings={"binarize": binarize})
         if self.output == "gaussian":
+            if options.get("resume") and (path := options.get("checkpoint")) is not None:
+                self._fix_deviation_if_absent_from(path)
             # A Gaussian prior on the weights. More inputs make it easier to learn rows by heart.
             decay = max(0.3, 0.1 * self.sizes[0]) / len(x)
             adam = partial(optim.Adam, list(self.parameters()), weight_decay=decay)
             recipe = replace(recipe, lr=0.03, updates=2000, optimizer=adam)
         return self.fit_with(recipe, x, y, *mask, **options)
+
+    def _fix_deviation_if_absent_from(self, checkpoint: str | os.PathLike[str]) -> None:
+        """A run that began without `deviation` goes on as it began: W becomes a constant 0."""
+        saved = mg.load(checkpoint) if check_path(checkpoint, resume=True) else None
+        weight = self.deviation.weight
+        others = [parameter.shape for parameter in self.parameters() if parameter is not weight]
+        match saved:
+            case {"setup": {"shapes": shapes}} if shapes == others:
+                zeros = mg.zeros(weight.shape, self.dtype, self.device)
+                set_attributes(self.deviation, {"weight": zeros})
 
     def log_likelihood(
         self, inputs: ArrayLike, targets: ArrayLike, n_samples: int = 100
@@ -329,6 +364,7 @@ class SFNN(Model):
 
     def _targets(self, targets: ArrayLike) -> HostArray:
         """As the user gave them, but with class numbers as one-hot rows."""
+        self._match_columns(targets, "targets")
         y = as_numbers(mg.raw(targets), "targets", missing=True)
         if self.output != "categorical" or self.groups or y.ndim != 1:
             return y

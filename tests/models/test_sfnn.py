@@ -9,7 +9,7 @@ from scipy import stats
 from scipy.special import expit
 
 import minigrad as mg
-from minigrad import nn, stochastic
+from minigrad import nn, optim, stochastic
 from minigrad.distributions import Categorical
 from minigrad.models import SFNN
 from minigrad.saving.saveable import restore
@@ -23,6 +23,7 @@ BLANK, TWO_MODES = np.zeros((200, 1)), np.repeat([[0] * 6, [1] * 6], 100, axis=0
 def tiny(**options):
     model = SFNN([3, 2, 2, 2], seed=0, dtype=np.float64, **{"stochastic_fraction": 1} | options)
     shapes = {k: v.shape for k, v in model.state_dict().items() if "scaler" not in k}
+    shapes.pop("deviation.floor", None)
     model.load_state_dict({k: np.random.default_rng(1).normal(size=s) for k, s in shapes.items()})
     return model
 
@@ -42,8 +43,9 @@ def mixture(model, x):
 
 def deviations(model, h):
     """Each component's standard deviations, from its last hidden layer."""
-    shift = (h - 0.5) @ model.log_std_shift.weight.numpy().T / h.shape[1]
-    return np.exp(model.log_std.numpy() + 4 * np.tanh(shift / 4))
+    gain = 3 / h.shape[1] / np.sqrt(model.sizes[-1])
+    shift = gain * (h - 0.5) @ model.deviation.weight.numpy().T
+    return np.exp(model.log_std.numpy() + 5 * np.tanh(shift / 5))
 
 
 def true_log_likelihood(model, x, y):
@@ -172,32 +174,49 @@ def test_exact_zeros_do_not_collapse_the_deviation():
     x, y = rain(0)
     model = SFNN([2, 16, 16, 1], output="gaussian", seed=0).fit(x[:800], y[:800])
     assert np.isfinite(model.log_likelihood(x[800:], y[800:])).all()
-    assert np.mean(abs(model.sample(x[800:], 20)) < 0.1) == pytest.approx(0.5, abs=0.1)
+    assert np.mean(abs(model.sample(x[800:], 20)) < 0.5) == pytest.approx(np.mean(y < 0.5), abs=0.1)
+
+
+def test_only_a_target_with_a_much_repeated_value_gets_a_floor():
+    y = np.c_[np.maximum(X[:, 0] - 0.5, 0), X[:, 1]]
+    model = SFNN([3, 4, 2], output="gaussian").fit(X, y, epochs=0)
+    model.log_std.edit()[...] = np.log(1e-6)
+    assert_allclose(np.exp(model.distribution.log_std.numpy()), y.std(0) * [0.01, 1e-6], rtol=1e-3)
 
 
 def test_draws_have_the_deviation_of_their_own_component():
-    """A fair coin picks σ = 0.05 or 21. The bound is 6 standard errors, and one σ misses it."""
+    """A fair coin picks σ = 0.05 or 20. The bound is 6 standard errors, and one σ misses it."""
     model, x = SFNN([1, 1, 1], output="gaussian", seed=0), np.zeros((4000, 1))
     for parameter in model.parameters():
         parameter.edit()[...] = 0
-    model.log_std_shift.weight.edit()[...] = 8
+    model.deviation.weight.edit()[...] = 2.3
     for draws in (model.sample(x), model.impute(x, x * np.nan, n_samples=5)):
         shares = [np.mean(abs(draws) < 0.2), np.mean(abs(draws) > 2)]
-        assert_allclose(shares, [0.504, 0.462], atol=0.048)
+        assert_allclose(shares, [0.504, 0.46], atol=0.048)
 
 
-def test_a_state_dict_without_the_shift_has_one_deviation():
+def test_a_state_dict_with_one_deviation_keeps_it():
     model = tiny(output="gaussian", stochastic_fraction=0)
-    model.load_state_dict({k: v for k, v in model.state_dict().items() if "shift" not in k})
+    model.load_state_dict({k: v for k, v in model.state_dict().items() if "deviation" not in k})
     expected = stats.norm.logpdf(Y, model.predict(X), np.exp(model.log_std.numpy())).sum(axis=1)
     assert_allclose(model.log_likelihood(X, Y), expected)
 
 
-def test_the_shift_is_the_last_parameter():
-    """The optimiser in a checkpoint that has no shift knows the others by their places."""
-    names = [name for name, _ in tiny(output="gaussian").named_parameters()]
-    layers = [f"layers.{i}.{kind}" for i in range(3) for kind in ("weight", "bias")]
-    assert names == ["log_std", *layers, "log_std_shift.weight"]
+@pytest.mark.parametrize("optimizer", [None, optim.RMSprop])
+def test_a_checkpoint_with_one_deviation_goes_on_as_it_began(optimizer, tmp_path):
+    def train(model, **options):
+        model.fit(X, X[:, :2], epochs=4, batch_size=4, optimizer=optimizer, **options)
+        return model.state_dict()
+
+    whole, begun, resumed = (SFNN([3, 4, 2], output="gaussian", seed=1) for _ in range(3))
+    for model in (whole, begun):
+        vars(model.deviation)["weight"] = mg.zeros((2, 4), np.float32)
+    path = tmp_path / "checkpoint.npz"
+    train(begun, checkpoint=path, stop=lambda history: len(history) == 2)
+    saved = mg.load(path)
+    del saved["model"]["deviation"]
+    mg.save(saved, path)
+    np.testing.assert_equal(train(resumed, checkpoint=path, resume=True), train(whole))
 
 
 def test_results_follow_the_units():
@@ -209,6 +228,16 @@ def test_results_follow_the_units():
     assert_allclose((second.sample(1e4 * X - 7) - shift) / scale, first.sample(X), atol=1e-6)
     moved = second.log_likelihood(1e4 * X - 7, Y * scale + shift)
     assert_allclose(moved, first.log_likelihood(X, Y) - np.log(scale).sum(), atol=1e-6)
+
+
+def test_swapped_columns_of_inputs_or_targets_are_refused():
+    pd = pytest.importorskip("pandas")
+    x, y = pd.DataFrame(X, columns=["a", "b", "c"]), pd.DataFrame(Y, columns=["u", "v"])
+    model = SFNN([3, 2, 2]).fit(x, y, epochs=1)
+    assert np.isfinite(model.log_likelihood(x, y)).all()
+    for frames, name in [((x[["b", "a", "c"]], y), "inputs"), ((x, y[["v", "u"]]), "targets")]:
+        with pytest.raises(ValueError, match=name):
+            model.log_likelihood(*frames)
 
 
 def test_entropy_is_one_bit_for_fair_coins_and_zero_when_saturated():
