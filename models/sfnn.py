@@ -16,6 +16,7 @@ from minigrad import Tensor, nn, optim, stochastic
 from minigrad.arrays import Array, HostArray, devices
 from minigrad.data import check_counts, check_labels
 from minigrad.data.checks import as_numbers
+from minigrad.data.rows import column_statistics
 from minigrad.distributions import Bernoulli, Categorical, Distribution, Gaussian
 from minigrad.models.input_scaler import InputScaler
 from minigrad.models.model import FitOptions, Model, Recipe
@@ -219,9 +220,10 @@ class SFNN(Model):
 
     def initialize(self, inputs: ArrayLike, targets: ArrayLike, known: Array | None = None) -> None:
         """Measure the columns, and start the output at the targets' mean."""
-        x, y, *_ = self._examples(inputs, targets)
+        x, y, *_ = self._examples(inputs, targets, fitting=True)
         self.input_scaler.adapt(x, keep_unit=self.output != "gaussian")
-        self.input_mean.edit()[...] = self.input_scaler(x).mean(axis=0)
+        mean = devices.asarray(column_statistics(x).mean, self.device, self.dtype)
+        self.input_mean.edit()[...] = self.input_scaler(mean)
         if self.output == "gaussian":
             self.target_scaler.measure(y)
             self.deviation.set_floor(y)
@@ -245,9 +247,7 @@ class SFNN(Model):
         """
         if binarize and self.output == "categorical":
             raise ValueError("binarize draws each target alone, so it is not for categorical ones")
-        x, y, *mask = self._examples(inputs, targets, binarize)
-        self._match_columns(inputs, "inputs", fitting=True)
-        self._match_columns(targets, "targets", fitting=True)
+        x, y, *mask = self._examples(inputs, targets, binarize, fitting=True)
         if mask and not mask[0].any(axis=0).all():
             column = int(mask[0].any(axis=0).argmin())
             raise ValueError(
@@ -359,12 +359,12 @@ class SFNN(Model):
 
         return self._report(mean, self._inputs(inputs), rows=_rows_at_once(n_samples))
 
-    def _inputs(self, inputs: ArrayLike, grey: bool = False) -> Array:
-        return self._rows(inputs, self.sizes[0], grey, "inputs")
+    def _inputs(self, inputs: ArrayLike, grey: bool = False, fitting: bool = False) -> Array:
+        return self._rows(inputs, self.sizes[0], grey, "inputs", fitting=fitting)
 
-    def _targets(self, targets: ArrayLike) -> HostArray:
+    def _targets(self, targets: ArrayLike, fitting: bool = False) -> HostArray:
         """As the user gave them, but with class numbers as one-hot rows."""
-        self._match_columns(targets, "targets")
+        self._match_columns(targets, "targets", fitting)
         y = as_numbers(mg.raw(targets), "targets", missing=True)
         if self.output != "categorical" or self.groups or y.ndim != 1:
             return y
@@ -373,10 +373,13 @@ class SFNN(Model):
             np.isnan(y)[:, None], np.nan, nn.one_hot(labels, self.sizes[-1], self.dtype)
         )
 
-    def _examples(self, inputs: ArrayLike, targets: ArrayLike, grey: bool = False) -> list[Array]:
+    def _examples(
+        self, inputs: ArrayLike, targets: ArrayLike, grey: bool = False, fitting: bool = False
+    ) -> list[Array]:
         """Checked inputs and targets and, if any target is missing, the mask of the known ones."""
-        x, bounded = self._inputs(inputs, grey), grey or self.output != "gaussian"
-        y = self._rows(self._targets(targets), self.sizes[-1], bounded, "targets", missing=True)
+        x, bounded = self._inputs(inputs, grey, fitting), grey or self.output != "gaussian"
+        targets = self._targets(targets, fitting)
+        y = self._rows(targets, self.sizes[-1], bounded, "targets", missing=True)
         if len(x) != len(y):
             raise ValueError(f"there are {len(y)} targets for {len(x)} inputs")
         if self.output == "categorical":

@@ -80,8 +80,14 @@ JOBS = []  # the one job here needs a table
 
 
 def table_jobs(folder):
-    """`folder` holds seattle-weather.csv, from the repository vega/vega-datasets."""
+    """`folder` holds seattle-weather.csv, NOAA's daily records."""
     run = partial(rain, folder / "seattle-weather.csv")
     return [
-        Job("SFNN, Gaussian", "rain in Seattle", "log p(y given x)", "mixture density network", run)
+        Job(
+            "SFNN, Gaussian",
+            "rain in seattle-weather.csv",
+            "log p(y given x)",
+            "mixture density network",
+            run,
+        )
     ]
