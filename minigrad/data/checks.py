@@ -1,6 +1,7 @@
 """The input checks that every model runs before it starts work."""
 
 import sys
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -135,7 +136,7 @@ def as_numbers(values: Any, name: str, missing: bool = False) -> HostArray:
 
 
 def is_real(value: object) -> bool:
-    return isinstance(value, int | float | np.integer | np.floating | np.bool)
+    return isinstance(value, int | float | Decimal | np.integer | np.floating | np.bool)
 
 
 def is_missing(cells: HostArray) -> NDArray[np.bool]:

@@ -5,7 +5,8 @@ floats with NaN for a missing cell, and text is an array of objects with None.
 """
 
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any, Protocol
+from decimal import Decimal
+from typing import Any, Protocol, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -15,6 +16,7 @@ from minigrad.data.checks import is_missing, is_real
 from minigrad.saving.saveable import Saveable
 
 MOST_CATEGORIES = 1000  # in one column, each of which takes a column of its own
+_CONTAINERS = (list, tuple, set, dict, np.ndarray)
 
 
 class Table(Protocol):
@@ -65,13 +67,15 @@ class Columns(Saveable):
             self._classify(name, table[name])
 
     def _classify(self, name: Hashable, column: ArrayLike) -> None:
-        cells = np.asarray(column)
+        cells = _cells(column)
         known = cells[~holes_of(cells)]
-        declared = str(getattr(column, "dtype", "")) == "category"
+        declared = _is_categorical(column)
         if not len(known):
             self.unused[name] = "it is empty"
         elif cells.dtype.kind in "mM" or hasattr(known[0], "isoformat"):
             self.unused[name] = "it holds dates or times"
+        elif cells.dtype == object and any(isinstance(cell, _CONTAINERS) for cell in known):
+            self.unused[name] = "its cells hold several values each"
         elif not declared and _are_numbers(known):
             self.numbers.append(name)
             numbers = known.astype(float)
@@ -107,7 +111,7 @@ class Columns(Saveable):
             raise ValueError(f"the table has no column that a model can use: {self.unused}")
         rows = np.full((len(table[self.names[0]]), self.width), np.nan)
         for name, place in self.places.items():
-            cells = np.asarray(table[name])
+            cells = _cells(table[name])
             known = np.flatnonzero(~holes_of(cells))
             if name in self.categories:
                 numbering = {value: n for n, value in enumerate(self.categories[name])}
@@ -131,16 +135,17 @@ class Columns(Saveable):
         """
         filled = {}
         for name, place in self.places.items():
-            cells = np.array(table[name])
+            cells = _cells(table[name]).copy()
             holes = holes_of(cells)
             guesses = estimates[holes, place]
             if name in self.categories:
                 cells = cells.astype(object)
                 cells[holes] = np.array(self.categories[name], object)[guesses.argmax(axis=1)]
             elif name in self.whole:
-                cells[holes] = guesses[:, 0].round().clip(*self.whole[name])
+                whole = guesses[:, 0].round().clip(*self.whole[name])
+                cells[holes] = _like(cells[~holes], [int(number) for number in whole])
             else:
-                cells[holes] = guesses[:, 0]
+                cells[holes] = _like(cells[~holes], guesses[:, 0].tolist())
             filled[name] = cells
         return filled
 
@@ -170,6 +175,22 @@ def holes_of(cells: HostArray) -> NDArray[np.bool]:
         return is_missing(cells)
     blank = [isinstance(cell, str) and not cell.strip() for cell in cells.flat]
     return is_missing(cells) | np.array(blank, np.bool).reshape(cells.shape)
+
+
+def _is_categorical(column: object) -> bool:
+    return str(getattr(column, "dtype", "")) == "category"
+
+
+def _cells(column: ArrayLike) -> HostArray:
+    """Beside a hole, pandas would turn categories that are integers into floats, and round them."""
+    return np.asarray(cast(HostArray, column).astype(object) if _is_categorical(column) else column)
+
+
+def _like(known: HostArray, numbers: Sequence[float]) -> Sequence[float | Decimal]:
+    """Databases give numbers as Decimals, which cannot be added to floats."""
+    if len(known) and isinstance(known[0], Decimal):
+        return [Decimal(str(number)) for number in numbers]
+    return numbers
 
 
 def _are_numbers(cells: HostArray) -> bool:

@@ -13,6 +13,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from minigrad.arrays import HostArray
+from minigrad.data.checks import is_real
 from minigrad.data.columns import Columns, encode_labels, holes_of
 from minigrad.models.denoising.corruption import GaussianCorruption
 from minigrad.models.denoising.dae import DAE
@@ -149,13 +150,21 @@ class DenoisingImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):  
     def transform(self, X: Any) -> Any:
         """A copy of `X` with its holes filled. A row's result does not depend on the other rows."""
         check_is_fitted(self, "dae_")
-        rows = self._rows(X, reset=False).copy()
+        given = None
+        if self.columns_ is not None and not _is_frame(X):  # an array, in the frame's order
+            given = dict(zip(self.columns_.names, self._rows(X, reset=False).T, strict=True))
+            rows = self.columns_.encode(given)
+        else:
+            rows = self._rows(X, reset=False).copy()
         incomplete = np.flatnonzero(np.isnan(rows).any(axis=1))
         for start in range(0, len(incomplete), 1000):
             some = incomplete[start : start + 1000]
             rows[some] = self._filled(rows[some])
-        if self.columns_ is None or not _is_frame(X):
+        if self.columns_ is None:
             return rows
+        if given is not None:
+            filled = np.column_stack(list(self.columns_.fill(given, rows).values()))
+            return filled.astype(np.result_type(*given.values()))
         frame = _with_holes_filled(X, self.columns_.fill(X, rows))
         plain = all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in X.dtypes)
         asked = getattr(self, "_sklearn_output_config", {}).get("transform")
@@ -167,7 +176,7 @@ class DenoisingImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):  
         """`X` as numbers. scikit-learn notes or checks its columns' names and their count."""
         if self.columns_ is not None and _is_frame(X):
             return self.columns_.encode(validate_data(self, X, reset=reset, skip_check_array=True))
-        if self.columns_ is not None and self.columns_.numbers != self.columns_.names:
+        if self.columns_ is not None and not _fit_in_an_array(self.columns_):
             raise ValueError("the imputer was fitted on a frame with more than numbers: pass one")
         rows: HostArray = validate_data(
             self, X, dtype=_FLOATS, ensure_all_finite="allow-nan", reset=reset
@@ -197,6 +206,12 @@ class DenoisingImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):  
 
 def _is_frame(X: object) -> bool:
     return hasattr(X, "iloc") and hasattr(X, "columns")
+
+
+def _fit_in_an_array(columns: Columns) -> bool:
+    """Whether every column is used, and holds numbers or booleans."""
+    values = (value for values in columns.categories.values() for value in values)
+    return not columns.unused and all(map(is_real, values))
 
 
 def _with_holes_filled(frame: "DataFrame", filled: Mapping[Hashable, HostArray]) -> "DataFrame":

@@ -1,3 +1,5 @@
+from decimal import Decimal
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -124,3 +126,31 @@ def test_an_empty_label_is_no_class(none):
 def test_progress_shows_a_bar(kind, capsys):
     kind(epochs=1, progress=True).fit(np.eye(4), [0, 1, 0, 1])
     assert "epoch" in capsys.readouterr().err
+
+
+def test_an_imputer_fitted_on_numbers_and_booleans_takes_an_array():
+    frame = pd.DataFrame({"x": [0.1, 5.1] * 10, "flag": [False, True] * 10})
+    imputer = DenoisingImputer(epochs=200, random_state=0).fit(frame)
+    with pytest.warns(UserWarning, match="feature names"):
+        filled = imputer.transform(np.array([[0.1, np.nan], [5.1, np.nan]], np.float32))
+    np.testing.assert_array_equal(filled, np.array([[0.1, 0], [5.1, 1]], np.float32), strict=True)
+
+
+def test_filled_cells_have_the_type_of_the_known_ones():
+    frame = pd.DataFrame(
+        {
+            "price": [Decimal(n) / 8 for n in range(20)],
+            "count": pd.Series(range(20), dtype=object),
+            "code": pd.Categorical([2**60 + 1, 2**60 + 2] * 10),
+            "tags": [["a"], ["a", "b"]] * 10,
+            "place": [(0, 1), (2, 3)] * 10,
+        }
+    )
+    frame.iloc[0] = None
+    imputer = DenoisingImputer(epochs=1, random_state=0)
+    filled = imputer.fit_transform(frame)
+    assert imputer.columns_.numbers == ["price", "count"]
+    assert list(imputer.columns_.unused) == ["tags", "place"]
+    assert type(filled["price"][0]) is Decimal and type(filled["count"][0]) is int
+    assert filled["code"][0] in (2**60 + 1, 2**60 + 2)
+    pd.testing.assert_frame_equal(filled[1:], frame[1:], check_exact=True)
