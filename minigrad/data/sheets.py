@@ -126,18 +126,18 @@ def _separator(lines: list[str], decimal: str | None) -> str:
 
 
 def _rows(lines: Iterable[str], separator: str) -> Iterator[Row]:
-    is_comment = False
+    is_comment, first_line = False, 1
 
     def prepared(line: str) -> str:
         nonlocal is_comment
-        is_comment = bool(re.match(r'\s*#(\s|$)|"?sep=', line))
+        starts_row = reader.line_num + 1 == first_line  # if not, it goes on with a quoted cell
+        is_comment = starts_row and bool(re.match(r'\s*#(\s|$)|"?sep=', line))
         line = line.replace('"', "").lstrip("# \t") if is_comment else line
         return line.strip() if separator == " " or (line.isspace() and "\t" not in line) else line
 
     reader = csv.reader(
         map(prepared, lines), delimiter=separator, skipinitialspace=True, strict=True
     )
-    first_line = 1
     try:
         for written in reader:
             stripped = list(map(str.strip, written))

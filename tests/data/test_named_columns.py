@@ -148,3 +148,9 @@ def test_any_content_gives_columns_of_one_length_or_an_error_that_names_the_file
         assert "in.csv" in str(error)
     else:
         assert len({len(column) for column in table.values()} - {0}) == 1
+
+
+@pytest.mark.parametrize("note", ["to do\n# first\nthen", "to do\n# last"])
+def test_a_line_within_a_quoted_cell_is_no_comment(read, note):
+    table = read(f'a,b,note\n1.5,2,"{note}"\n2.5,3,done\n3.5,4,done\n')
+    assert list(table["note"]) == [note, "done", "done"]
