@@ -2,6 +2,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
+# $(call install,FOLDER) is `pip install` in that environment. --group needs pip 25.1, and an
+# environment that uv made has no pip.
+install = $(1)/bin/python -m ensurepip > /dev/null && \
+	$(1)/bin/python -m pip install --quiet "pip>=25.1" && $(1)/bin/python -m pip install --quiet
+
 .PHONY: example test test-slow test-oldest test-cupy cupy-oldest cupy-newest crosscheck lint typecheck docs benchmark
 
 example: .venv/.examples
@@ -10,12 +15,12 @@ example: .venv/.examples
 test: .venv/.test
 	$(BIN)/pytest
 
-test-slow: .venv/.test .venv/.cluster
+test-slow: .venv/.test .venv/.cluster .venv/.installers
 	$(BIN)/pytest -m slow
 
 test-oldest:
 	$(PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/pip install --quiet --editable ".[test]" "numpy==2.0.0"
+	$(call install,.venv-oldest) --editable . --group test "numpy==2.0.0"
 	.venv-oldest/bin/pytest
 
 # The real CuPy with no card, which needs Linux and g++: see docs/gpu.md.
@@ -24,7 +29,7 @@ test-cupy:
 
 cupy-oldest:
 	$(PYTHON) -m venv .venv-$@
-	.venv-$@/bin/pip install --quiet --editable ".[test]" "cupy-cuda12x==14.0.0" \
+	$(call install,.venv-$@) --editable . --group test "cupy-cuda12x==14.0.0" \
 		"cuda-toolkit[cudart,nvrtc]==12.*"
 	.venv-$@/bin/python benchmarks/card.py --no-card --out build/$@ || (cat build/$@/stage-*.md; false)
 	.venv-$@/bin/pytest --no-card -m gpu
@@ -34,7 +39,7 @@ cupy-newest:
 	$(PYTHON) -m venv .venv-$@
 	rm -rf build/lib && .venv-$@/bin/pip install --quiet ".[cuda12]"
 	.venv-$@/bin/python -m tests.nocard --nvrtc examples/rbm_cd.py --device gpu --out build/$@
-	.venv-$@/bin/pip install --quiet ".[test]"
+	$(call install,.venv-$@) --group test
 	.venv-$@/bin/pytest --no-card -m gpu
 
 crosscheck: .venv/.test .venv/.crosscheck
@@ -61,6 +66,10 @@ benchmark: .venv/.benchmark
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
+.venv/.examples: pyproject.toml | $(BIN)/python
+	$(call install,.venv) --editable ".[examples]"
+	touch $@
+
 .venv/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --editable ".[$*]"
+	$(call install,.venv) --editable . --group $*
 	touch $@

@@ -2,7 +2,9 @@
 
 import doctest
 import importlib
+import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -29,6 +31,43 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
     script.write_text(PAGES[page], encoding="utf-8")
     result = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+def readme_commands():
+    """The shell commands, in blocks or in the prose, in the order that a reader meets them."""
+    pattern = r"^```sh\n(.*?)\n```|`((?:python3?|make|uv|\.venv/bin/\w+) [^`]+)`"
+    text = (ROOT / "README.md").read_text(encoding="utf-8")
+    return [block or span for block, span in re.findall(pattern, text, re.MULTILINE | re.DOTALL)]
+
+
+def ci_runs(command):
+    lines = (ROOT / ".ci" / "run").read_text(encoding="utf-8").splitlines()
+    return command in [line.strip().removesuffix(" || exit 1") for line in lines]
+
+
+def test_ci_runs_the_readmes_test_command():
+    (command,) = [c for c in readme_commands() if c.endswith(".venv/bin/pytest")]
+    assert ci_runs(command)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("with_uv", [False, True], ids=["pip", "uv"])
+def test_the_readmes_commands_work_in_order_in_a_fresh_copy(with_uv, tmp_path):
+    """Those that CI runs word for word are left to it, and pytest only collects the tests."""
+    environment = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "VIRTUAL_ENV")}
+    environment["PYTEST_ADDOPTS"] = "--collect-only -q"
+    if with_uv:
+        uv = Path(pytest.importorskip("uv").find_uv_bin())
+        environment["PATH"] += os.pathsep + str(uv.parent)
+        environment["UV_PYTHON"] = sys.executable
+    copy = tmp_path / "minigrad"
+    ignored = shutil.ignore_patterns(".*", "*.egg-info", "build", "runs", "site", "uv.lock")
+    shutil.copytree(ROOT, copy, ignore=ignored)
+    commands = [c for c in readme_commands() if c.startswith("uv ") == with_uv and not ci_runs(c)]
+    assert len(commands) >= 2
+    for command in commands:
+        result = subprocess.run(command, shell=True, cwd=copy, env=environment, capture_output=True)
+        assert result.returncode == 0, (command, result.stdout[-2000:], result.stderr[-2000:])
 
 
 def test_every_source_file_that_the_manual_names_exists():
