@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack, redirect_stdout
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import minigrad as mg
 from harness.flags import Flags
@@ -26,6 +26,8 @@ def launch(experiment: Callable[[Flags, Folder], Metrics], parser: argparse.Argu
     `python -X dev` shows the traceback.
     Under `mpiexec` the ranks train together, and what any but rank 0 writes or prints is dropped.
     """
+    # A redirected stream on Windows has no Greek letters, and a user's own names may be anything.
+    cast(io.TextIOWrapper, sys.stdout).reconfigure(errors="backslashreplace")
     args = parser.parse_args()
     root = args.out or Path("runs") / Path(parser.prog).stem
     try:

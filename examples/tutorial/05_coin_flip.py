@@ -31,7 +31,7 @@ for name, estimate in estimates.items():
     # angle is that between the estimator's mean and the true gradient.
     report = stochastic.audit(f, [a[20]], name)
     assert np.allclose([report.mean[0], report.variance[0]], [mean[20], deviation[20] ** 2])
-    print(f"{name} at a = −2: {report}")
+    print(f"{name} at a = -2: {report}")
 
 # REINFORCE is right on average. Straight-through is not: at a = −2 it even has the wrong sign. It
 # is used because its variance stays low when there are many units, where REINFORCE's grows.

@@ -48,7 +48,7 @@ posterior = mg.softmax(-((grid - centres) ** 2) / (2 * variance))
 best = (posterior * ((grid - centres) * spread**2 / variance + centres)).sum(axis=1)
 denoised, cluster = (tensor.numpy() for tensor in denoise(grid))
 cluster = cluster[:, np.argsort(means.numpy()[:, 0])]  # the units come in either order
-print(f"υ = {weight.item():.3f}, and the best is {spread**2 / variance:.3f}")
+print(f"upsilon = {weight.item():.3f}, and the best is {spread**2 / variance:.3f}")
 assert abs(denoised[:, 0] - best).max() < 0.05 and abs(cluster - posterior).max() < 0.03
 
 # Tagger asks "which cluster?" of every pixel of one image, where the clusters are its objects. Each
