@@ -8,10 +8,10 @@ import numpy as np
 from scipy import special as sp
 
 from minigrad.arrays import Array, Operand, devices
-from minigrad.core import primitive
+from minigrad.core import primitive, raw
 from minigrad.ops.elementwise import LOG_2, LOG_10, define, define_symmetric
 from minigrad.ops.plain import on_values
-from minigrad.ops.slopes import sign
+from minigrad.ops.slopes import nan_where, sign
 from minigrad.ops.special import over_one_plus_exp
 
 ERF, BELL = 2 / math.sqrt(math.pi), 1 / math.sqrt(2 * math.pi)  # the slopes of erf and ndtr at 0
@@ -148,7 +148,7 @@ define(sp.yv, None, lambda g, out, v, x: g * (sp.yv(v - 1.0, x) - sp.yv(v + 1.0,
 define(sp.yn, None, lambda g, out, n, x: g * (sp.yv(n - 1.0, x) - sp.yv(n + 1.0, x)) / 2)
 define(sp.iv, None, lambda g, out, v, x: g * (sp.iv(v - 1.0, x) + sp.iv(v + 1.0, x)) / 2)
 define(sp.kv, None, lambda g, out, v, x: -g * (sp.kv(v - 1.0, x) + sp.kv(v + 1.0, x)) / 2)
-define(sp.ive, None, lambda g, out, v, x: g * _scaled_slope(v, _double(x)))
+define(sp.ive, None, lambda g, out, v, x: g * _scaled_slope(_double(v), _double(x)))
 define(sp.j0, lambda g, out, x: -g * sp.j1(x))
 define(sp.j1, lambda g, out, x: g * (sp.j0(x) - sp.jv(2.0, x)) / 2)
 define(sp.y0, lambda g, out, x: -g * sp.y1(x))
@@ -162,5 +162,22 @@ define(sp.k1, lambda g, out, x: -g * (sp.k0(x) + out / x))
 
 
 def _scaled_slope(v: Operand, x: Array) -> Array:
-    """Of Iᵥ(x)·e^−|x|."""
-    return cast(Array, (sp.ive(v - 1.0, x) + sp.ive(v + 1.0, x)) / 2 - sign(x) * sp.ive(v, x))
+    """Of Iᵥ(x)·e^−|x|. The recurrence cancels for large |x|, and `ive` is NaN beyond 10⁹."""
+    edge = 200 * (1.0 + v * v)
+    far = abs(x) > edge
+    near = np.where(far, 1, x)
+    slope = (sp.ive(v - 1.0, near) + sp.ive(v + 1.0, near)) / 2 - sign(near) * sp.ive(v, near)
+    # Iᵥ(−x) = (−1)ᵛ·Iᵥ(x), which is real only for whole v.
+    parity = (far & (x < 0)) * (raw(v) + 1.0) % 2
+    far_slope = (1 - 2 * parity) * _asymptotic_slope(v, np.where(far, abs(x), edge))
+    return np.where(far, nan_where(parity % 1 != 0, far_slope), slope)
+
+
+def _asymptotic_slope(v: Operand, x: Array) -> Array:
+    """Of Hankel's series Iᵥ(x)·e⁻ˣ ≈ Σₖ cₖ·x^−(k + ½) / √(2π), term by term, for x ≫ v²."""
+    term = BELL / np.sqrt(x) / x
+    slope = -term / 2
+    for k in range(1, 8):
+        term = term * ((2 * k - 1) ** 2 - 4 * v * v) / (8 * k) / x
+        slope = slope - (k + 0.5) * term
+    return cast(Array, slope)

@@ -109,7 +109,7 @@ def test_scipy_is_loaded_only_when_it_is_used():
     dirichlet.logpdf([0.2, 0.8], [1, 3]); dirichlet([1, 3]).pdf([0, 1]); norm(1, 2).ppf(0.3)
     multivariate_normal.logpdf([1, 2, 3]); multivariate_normal([0, 1], 2).pdf([[1, 2]])
     multivariate_normal.logpdf(0.5, 1, 2); multivariate_normal([0, 0], [1, 2]).entropy()
-    expon.logpdf(2); norm.pdf(1)""".replace("\n    ", "; ").split("; "),
+    rice.logpdf(2, 1); norm.pdf(1)""".replace("\n    ", "; ").split("; "),
 )
 def test_densities_are_scipys_at_the_edges_too(code):
     values = {"x": numpy.array([-inf, -1, 0, 0.5, 1, 3, inf, nan]), "inf": inf}
@@ -171,7 +171,7 @@ def test_a_sparse_factor_stays_sparse_and_may_change_afterwards(kind):
     [
         (lambda x: linalg.sqrtm(np.diag(x)), r"scipy\.linalg\.sqrtm.*numpy\(\)"),
         (lambda x: stats.norm.ppf(0.3, loc=x), r"scipy\.stats\.norm\.ppf"),
-        (lambda x: stats.expon.logpdf(x), r"scipy\.stats\.expon\.logpdf"),
+        (lambda x: stats.rice.logpdf(x, 1), r"scipy\.stats\.rice\.logpdf"),
         (lambda x: stats.norm(x).rvs(), r"scipy\.stats\.norm"),
         (lambda x: stats.multivariate_normal.logpdf(x, x, 1, True), "allow_singular"),
         (lambda x: linalg.solve(np.diag(x), x, assume_a="banded"), "assume_a='banded'"),
