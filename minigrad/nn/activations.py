@@ -158,8 +158,8 @@ class ReLU(Module):
     def __init__(self, inplace: bool = False):
         pass
 
-    def forward(self, x: ArrayLike) -> Tensor:
-        return relu(self.as_input(x))
+    def forward(self, input: ArrayLike) -> Tensor:
+        return relu(self.as_input(input))
 
 
 class LeakyReLU(Module):
@@ -168,8 +168,8 @@ class LeakyReLU(Module):
     def __init__(self, negative_slope: float = 0.01, inplace: bool = False):
         self.negative_slope = negative_slope
 
-    def forward(self, x: ArrayLike) -> Tensor:
-        return leaky_relu(self.as_input(x), self.negative_slope)
+    def forward(self, input: ArrayLike) -> Tensor:
+        return leaky_relu(self.as_input(input), self.negative_slope)
 
 
 class ELU(Module):
@@ -178,8 +178,8 @@ class ELU(Module):
     def __init__(self, alpha: float = 1.0, inplace: bool = False):
         self.alpha = alpha
 
-    def forward(self, x: ArrayLike) -> Tensor:
-        return elu(self.as_input(x), self.alpha)
+    def forward(self, input: ArrayLike) -> Tensor:
+        return elu(self.as_input(input), self.alpha)
 
 
 class GELU(Module):
@@ -188,8 +188,8 @@ class GELU(Module):
     def __init__(self, approximate: str = "none"):
         self.approximate = approximate
 
-    def forward(self, x: ArrayLike) -> Tensor:
-        return gelu(self.as_input(x), self.approximate)
+    def forward(self, input: ArrayLike) -> Tensor:
+        return gelu(self.as_input(input), self.approximate)
 
 
 class SiLU(Module):
@@ -198,22 +198,22 @@ class SiLU(Module):
     def __init__(self, inplace: bool = False):
         pass
 
-    def forward(self, x: ArrayLike) -> Tensor:
-        return silu(self.as_input(x))
+    def forward(self, input: ArrayLike) -> Tensor:
+        return silu(self.as_input(input))
 
 
 class Sigmoid(Module):
     """σ(x) = 1 / (1 + e⁻ˣ)."""
 
-    def forward(self, x: ArrayLike) -> Tensor:
-        return sigmoid(self.as_input(x))
+    def forward(self, input: ArrayLike) -> Tensor:
+        return sigmoid(self.as_input(input))
 
 
 class Tanh(Module):
     """tanh x = 2σ(2x) − 1."""
 
-    def forward(self, x: ArrayLike) -> Tensor:
-        return cast(Tensor, np.tanh(self.as_input(x)))
+    def forward(self, input: ArrayLike) -> Tensor:
+        return cast(Tensor, np.tanh(self.as_input(input)))
 
 
 class Softplus(Module):
@@ -222,8 +222,8 @@ class Softplus(Module):
     def __init__(self, beta: float = 1.0, threshold: float = 20.0):
         self.beta, self.threshold = float(beta), threshold
 
-    def forward(self, x: ArrayLike) -> Tensor:
-        x = self.as_input(x)
+    def forward(self, input: ArrayLike) -> Tensor:
+        x = self.as_input(input)
         if self.beta == 1 and devices.surely(raw(x) <= self.threshold):
             return softplus(x)
         scaled = self.beta * x
@@ -238,8 +238,8 @@ class Softmax(Module):
     def __init__(self, dim: int | None = None):
         self.dim = dim
 
-    def forward(self, x: ArrayLike) -> Tensor:
-        x, function = self.as_input(x), log_softmax if self._log else softmax
+    def forward(self, input: ArrayLike) -> Tensor:
+        x, function = self.as_input(input), log_softmax if self._log else softmax
         return function(x, self.dim if self.dim is not None else 0 if x.ndim in (1, 3) else 1)
 
 

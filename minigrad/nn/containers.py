@@ -84,10 +84,12 @@ class Sequential(ModuleList):
             return Sequential(dict(list(self._members().items())[index]))
         return super().__getitem__(index)
 
-    def forward(self, x: ArrayLike) -> Tensor:
-        result: Any = x
-        if devices.is_array(x) and result.dtype.kind == "f":
-            result = self.as_input(x)  # the first layer may have no weights to take a dtype from
+    def forward(self, input: ArrayLike) -> Tensor:
+        result: Any = input
+        if devices.is_array(input) and result.dtype.kind == "f":
+            result = self.as_input(
+                input
+            )  # the first layer may have no weights to take a dtype from
         for module in self:
             result = module(result)
         return cast(Tensor, result)

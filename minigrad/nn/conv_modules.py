@@ -49,10 +49,10 @@ class _Convolution(Module):
         self.weight = fan_in_uniform(shape, fan_in, dtype, device)
         self.bias = fan_in_uniform((out_channels,), fan_in, dtype, device) if bias else None
 
-    def forward(self, x: ArrayLike) -> Tensor:
+    def forward(self, input: ArrayLike) -> Tensor:
         convolve = conv2d if self._axes == 2 else conv1d
         options = self.stride, self.padding, self.dilation, self.groups
-        return convolve(self.as_input(x), self.weight, self.bias, *options)
+        return convolve(self.as_input(input), self.weight, self.bias, *options)
 
 
 class Conv1d(_Convolution):
@@ -91,7 +91,7 @@ class ConvTranspose2d(_Convolution):
         )
         self.output_padding = per_axis(output_padding, "output_padding", 0)
 
-    def forward(self, x: ArrayLike) -> Tensor:
+    def forward(self, input: ArrayLike) -> Tensor:
         padding = per_axis(self.padding, "padding", 0)
         options = self.stride, padding, self.output_padding, self.groups, self.dilation
-        return conv_transpose2d(self.as_input(x), self.weight, self.bias, *options)
+        return conv_transpose2d(self.as_input(input), self.weight, self.bias, *options)

@@ -59,8 +59,8 @@ class Linear(Module):
         self.weight = fan_in_uniform((out_features, in_features), in_features, dtype, device)
         self.bias = fan_in_uniform((out_features,), in_features, dtype, device) if bias else None
 
-    def forward(self, x: ArrayLike) -> Tensor:
-        x = self.as_input(x)
+    def forward(self, input: ArrayLike) -> Tensor:
+        x = self.as_input(input)
         if x.shape[-1:] != self.weight.shape[1:]:
             raise ValueError(f"Linear expects {self.weight.shape[1]} features, got shape {x.shape}")
         return affine(x, self.weight, self.bias)
@@ -90,8 +90,8 @@ class Embedding(Module):
             self.padding_idx = padding_idx % num_embeddings
             self.weight.edit()[padding_idx] = 0
 
-    def forward(self, indices: ArrayLike) -> Tensor:
-        indices = as_indices(indices, len(self.weight), self.weight.device, "embedding index")
+    def forward(self, input: ArrayLike) -> Tensor:
+        indices = as_indices(input, len(self.weight), self.weight.device, "embedding index")
         rows: Tensor = gather(self.weight, indices)
         if self.padding_idx is None:
             return rows

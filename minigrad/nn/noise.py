@@ -61,8 +61,8 @@ class Dropout(Module):
     def __init__(self, p: float = 0.5, inplace: bool = False):
         self.p = _check_probability(p)
 
-    def forward(self, x: ArrayLike) -> Tensor:
-        return dropout(self.as_input(x), self.p, self.training)
+    def forward(self, input: ArrayLike) -> Tensor:
+        return dropout(self.as_input(input), self.p, self.training)
 
 
 class GaussianNoise(Module):
@@ -71,5 +71,5 @@ class GaussianNoise(Module):
     def __init__(self, std: float | Tensor):
         self.std = _check_std(std)
 
-    def forward(self, x: ArrayLike) -> Tensor:
-        return gaussian_noise(self.as_input(x), self.std, self.training)
+    def forward(self, input: ArrayLike) -> Tensor:
+        return gaussian_noise(self.as_input(input), self.std, self.training)

@@ -94,13 +94,15 @@ class _BatchNorm(Module):
         track_running_stats: bool = True,
         device: str | None = None,
         dtype: DTypeLike = np.float32,
+        *,
+        bias: bool = True,
     ):
         if momentum is not None and not 0 <= momentum <= 1:
             raise ValueError(f"momentum must lie in [0, 1] or be None, got {momentum}")
         self.num_features, self.eps, self.momentum = num_features, _check_eps(eps), momentum
         self.affine, self.track_running_stats = affine, track_running_stats
         self.weight = Parameter(ones(num_features, dtype, device)) if affine else None
-        self.bias = Parameter(zeros(num_features, dtype, device)) if affine else None
+        self.bias = Parameter(zeros(num_features, dtype, device)) if affine and bias else None
         if track_running_stats:
             self.running_mean = zeros(num_features, dtype, device)
             self.running_var = ones(num_features, dtype, device)
@@ -119,8 +121,8 @@ class _BatchNorm(Module):
             running += rate * (new.reshape(-1) - running)
         batches += 1  # last, since `vmap` refuses the update above
 
-    def forward(self, x: ArrayLike) -> Tensor:
-        x = self.as_input(x)
+    def forward(self, input: ArrayLike) -> Tensor:
+        x = self.as_input(input)
         if x.ndim not in map(len, self._layouts) or x.shape[1] != self.num_features:
             shapes = " or ".join(f"({', '.join(layout)})" for layout in self._layouts)
             raise ValueError(
@@ -178,8 +180,8 @@ class LayerNorm(Module):
         self.weight = Parameter(ones(shape, dtype, device)) if elementwise_affine else None
         self.bias = Parameter(zeros(shape, dtype, device)) if elementwise_affine and bias else None
 
-    def forward(self, x: ArrayLike) -> Tensor:
-        x = self.as_input(x)
+    def forward(self, input: ArrayLike) -> Tensor:
+        x = self.as_input(input)
         x = standardize(x, _last_axes(x, self.normalized_shape), self.eps)
         x = x if self.weight is None else x * self.weight
         return x if self.bias is None else x + self.bias
@@ -237,8 +239,8 @@ class GroupNorm(Module):
         self.weight = Parameter(ones(num_channels, dtype, device)) if affine else None
         self.bias = Parameter(zeros(num_channels, dtype, device)) if affine and bias else None
 
-    def forward(self, x: ArrayLike) -> Tensor:
-        x = self.as_input(x)
+    def forward(self, input: ArrayLike) -> Tensor:
+        x = self.as_input(input)
         if x.shape[1:2] != (self.num_channels,):
             raise ValueError(f"GroupNorm expects (N, {self.num_channels}, ...), got {x.shape}")
         groups = x.reshape(len(x), self.num_groups, math.prod(x.shape[1:]) // self.num_groups)

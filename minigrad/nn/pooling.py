@@ -136,9 +136,9 @@ class MaxPool2d(Module):
         self.kernel_size, self.stride, self.padding = kernel_size, stride, padding
         self.dilation, self.ceil_mode = dilation, ceil_mode
 
-    def forward(self, x: ArrayLike) -> Tensor:
+    def forward(self, input: ArrayLike) -> Tensor:
         options = self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode
-        return max_pool2d(self.as_input(x), *options)
+        return max_pool2d(self.as_input(input), *options)
 
 
 class AvgPool2d(Module):
@@ -158,7 +158,7 @@ class AvgPool2d(Module):
         self.ceil_mode, self.count_include_pad = ceil_mode, count_include_pad
         self.dilation = dilation
 
-    def forward(self, x: ArrayLike) -> Tensor:
+    def forward(self, input: ArrayLike) -> Tensor:
         options = self.kernel_size, self.stride, self.padding, self.ceil_mode
-        x = self.as_input(x)
+        x = self.as_input(input)
         return avg_pool2d(x, *options, self.count_include_pad, dilation=self.dilation)

@@ -28,8 +28,8 @@ class Identity(Module):
     def __init__(self, *args: object, **kwargs: object):
         pass
 
-    def forward(self, x: Anything) -> Anything:
-        return x
+    def forward(self, input: Anything) -> Anything:
+        return input
 
 
 class Flatten(Module):
@@ -38,8 +38,8 @@ class Flatten(Module):
     def __init__(self, start_dim: int = 1, end_dim: int = -1):
         self.start_dim, self.end_dim = start_dim, end_dim
 
-    def forward(self, x: ArrayLike) -> Tensor:
-        x = _as_tensor(self, x)
+    def forward(self, input: ArrayLike) -> Tensor:
+        x = _as_tensor(self, input)
         start, end = (normalize_axis_index(d, x.ndim) for d in (self.start_dim, self.end_dim))
         if start > end:
             raise ValueError(f"start_dim {self.start_dim} comes after end_dim {self.end_dim}")
@@ -52,7 +52,7 @@ class Unflatten(Module):
     def __init__(self, dim: int, unflattened_size: Sequence[int]):
         self.dim, self.unflattened_size = dim, tuple(unflattened_size)
 
-    def forward(self, x: ArrayLike) -> Tensor:
-        x = _as_tensor(self, x)
+    def forward(self, input: ArrayLike) -> Tensor:
+        x = _as_tensor(self, input)
         axis = normalize_axis_index(self.dim, x.ndim)
         return x.reshape(*x.shape[:axis], *self.unflattened_size, *x.shape[axis + 1 :])

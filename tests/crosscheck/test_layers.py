@@ -289,3 +289,13 @@ def test_arguments_have_pytorchs_order_and_defaults(name):
     assert positional == list(theirs)[: len(positional)]
     for key in (ours.keys() & theirs.keys()) - {"dtype"}:
         assert ours[key].default == theirs[key].default
+
+
+@pytest.mark.parametrize("name", sorted(set(nn.__all__) & set(dir(torch.nn))))
+def test_forward_names_its_input_as_pytorch_does(name):
+    def first_argument(kind):
+        return list(inspect.signature(kind.forward).parameters)[1]
+
+    ours = getattr(nn, name)
+    if getattr(ours, "forward", nn.Module.forward) is not nn.Module.forward:
+        assert first_argument(ours) == first_argument(getattr(torch.nn, name))

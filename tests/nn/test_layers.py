@@ -179,3 +179,11 @@ def test_every_kind_of_layer_survives_saving_and_pickling(tmp_path):
 def test_bad_input(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize("kind", [nn.BatchNorm1d, nn.BatchNorm2d])
+def test_batch_norm_without_a_bias(kind):
+    layer, x = kind(2, bias=False), np.arange(16.0).reshape(4, 2, 2)
+    x = x if kind is nn.BatchNorm1d else x[..., None]
+    assert [name for name, _ in layer.named_parameters()] == ["weight"]
+    assert layer(input=x).tolist() == kind(2)(x).tolist()
