@@ -3,10 +3,17 @@
 Layers draw from the *current* generator. That is the one that `seed` set, unless a `with
 generator:` block is open; a model opens its own, so it trains the same whatever else is running.
 Each thread has its own current generator, and NumPy's global state is never touched.
+
+A forked process draws its own noise wherever the program chose no seed. A seeded stream goes on
+in the child as it would in the parent, so give each worker of a seeded program its own seed.
 """
 
 import functools
+import itertools
+import os
+import sys
 import threading
+import weakref
 from typing import Any, Self
 
 import numpy as np
@@ -17,17 +24,34 @@ from minigrad.arrays.types import Function
 from minigrad.core import Tensor, raw
 from minigrad.saving.saveable import Saveable
 
-__all__ = ["Generator", "Replay", "current", "normal", "seed", "uniform"]
+__all__ = ["Generator", "Replay", "current", "integers", "normal", "permutation", "seed", "uniform"]
+
+
+class _Streams:
+    """Independent generators from one seed, or from the system's entropy if that is None."""
+
+    def __init__(self, seed: int | None):
+        self._seed, self._count = seed, itertools.count()
+
+    def spawn(self) -> "Generator":
+        child = np.random.SeedSequence(self._seed, spawn_key=(next(self._count),))
+        generator = Generator(int(child.generate_state(1, np.uint64)[0]))
+        generator._descend_from(np.asarray(self._seed).tolist())
+        return generator
 
 
 class _ThreadState(threading.local):
     def __init__(self) -> None:
         self.default: Generator | None = None
+        self.spawned_by: _Streams | None = None  # None once this thread has called `seed`
         self.opened: list[Generator] = []
         self.journals: list[dict[Generator, list[int]]] = []
 
 
 _thread = _ThreadState()
+_entropy = _Streams(None)
+_for_workers = _entropy  # until the main thread calls `seed`
+_unseeded: "weakref.WeakSet[Generator]" = weakref.WeakSet()
 
 
 class Generator(Saveable):
@@ -39,14 +63,19 @@ class Generator(Saveable):
 
     def __init__(self, seed: int | None = None):
         kinds.unrecordable("it makes a random generator")
-        # The seed that the program chose for this stream or its ancestor, for a checkpoint to
-        # compare. It is None if the program chose none.
-        self._chosen_seed: int | None
-        if seed is None:
-            seed, self._chosen_seed = current().draw_seed(), current()._chosen_seed
-        else:
-            self._chosen_seed = np.asarray(seed).tolist()
-        self._host = np.random.Generator(np.random.SFC64(seed))
+        chosen = current()._chosen_seed if seed is None else np.asarray(seed).tolist()
+        start = current().draw_seed() if seed is None else seed
+        self._host = np.random.Generator(np.random.SFC64(start))
+        self._descend_from(chosen)
+
+    def _descend_from(self, chosen_seed: int | None) -> None:
+        """Note the seed that the program chose for this stream or its ancestor, or None.
+
+        A checkpoint compares it, and a fork restarts the streams that have none.
+        """
+        self._chosen_seed = chosen_seed
+        if chosen_seed is None:
+            _unseeded.add(self)
 
     def __enter__(self) -> Self:
         _thread.opened.append(self)
@@ -137,7 +166,7 @@ class Generator(Saveable):
 
     def permutation(self, n: int, device: str | None = None) -> Array:
         """0 to n − 1 in a random order."""
-        return np.argsort(self.uniform(n, np.float64, device))
+        return np.argsort(self.uniform((n,), np.float64, device))
 
 
 def _on_gpu(device: str | None) -> bool:
@@ -180,15 +209,39 @@ def current() -> Generator:
     """The generator that layers draw from in this thread."""
     if _thread.opened:
         return _thread.opened[-1]
-    if _thread.default is None:
-        _thread.default = Generator(int(np.random.default_rng().integers(2**63)))
-        _thread.default._chosen_seed = None
+    if _thread.default is None or _thread.spawned_by is not None:
+        streams = _entropy if _in_main_thread() else _for_workers
+        if _thread.default is None or _thread.spawned_by is not streams:
+            _thread.default, _thread.spawned_by = streams.spawn(), streams
     return _thread.default
 
 
+def _in_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
 def seed(value: int) -> None:
-    """Restart this thread's default generator."""
-    _thread.default = Generator(value)
+    """Restart this thread's default generator.
+
+    In the main thread, it also restarts each worker thread that has not called `seed` itself.
+    Workers get independent streams, in the order in which they next draw. If several run at once
+    that order varies, so start each task with a seed of its own.
+    """
+    global _for_workers
+    _thread.default, _thread.spawned_by = Generator(value), None
+    if _in_main_thread():
+        _for_workers = _Streams(value)
+
+
+def _restart_unseeded() -> None:
+    """Or every forked worker would draw the same noise."""
+    for generator in list(_unseeded):
+        if generator._chosen_seed is None:  # still, as it may have loaded a seeded state
+            generator._host.bit_generator.state = np.random.SFC64().state
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_restart_unseeded)
 
 
 def uniform(shape: Shape, dtype: DTypeLike = np.float32, device: str | None = None) -> Tensor:
@@ -199,3 +252,13 @@ def uniform(shape: Shape, dtype: DTypeLike = np.float32, device: str | None = No
 def normal(shape: Shape, dtype: DTypeLike = np.float32, device: str | None = None) -> Tensor:
     """A tensor of standard normal numbers, from the current generator."""
     return Tensor(current().normal(shape, dtype, device))
+
+
+def integers(high: int, shape: Shape, device: str | None = None) -> Tensor:
+    """A tensor of integers from 0 to `high` − 1, from the current generator."""
+    return Tensor(current().integers(high, shape, device))
+
+
+def permutation(n: int, device: str | None = None) -> Tensor:
+    """A tensor of 0 to n − 1 in a random order, from the current generator."""
+    return Tensor(current().permutation(n, device))

@@ -1,5 +1,8 @@
 import pickle
+import subprocess
+import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -97,3 +100,61 @@ def test_threads_and_numpy_are_left_alone():
     thread.join()
     assert_array_equal(mg.random.uniform(3).numpy(), Generator(1).uniform(3))
     assert np.random.get_bit_generator().state["state"]["pos"] == numpy_state
+
+
+def draw():
+    return mg.random.uniform(3).tolist()
+
+
+def test_the_main_threads_seed_restarts_workers_on_streams_of_their_own():
+    with ThreadPoolExecutor(1) as a, ThreadPoolExecutor(1) as b:
+
+        def run(seed):
+            mg.seed(seed)
+            return [a.submit(draw).result(), b.submit(draw).result(), draw()]
+
+        first = run(0)
+        assert run(0) == first
+        assert len(np.unique([*first, *run(1)], axis=0)) == 6
+        assert first[2] == Generator(0).uniform(3).tolist()
+        a.submit(mg.seed, 7).result()  # a worker's own seed outlasts the main thread's
+        assert run(0)[0] == Generator(7).uniform(3).tolist()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
+def test_a_fork_restarts_only_the_streams_that_have_no_seed():
+    program = """
+import os, minigrad as mg
+streams = mg.random.current(), mg.random.Generator(), mg.random.Generator(0)
+for _ in range(2):
+    if not os.fork():
+        print(*(stream.draw_seed() for stream in streams), flush=True)
+        os._exit(0)
+    os.wait()
+"""
+    first, second = np.reshape(
+        subprocess.check_output([sys.executable, "-c", program]).split(), (2, 3)
+    )
+    assert (first == second).tolist() == [False, False, True]
+
+
+def test_minibatches_are_the_same_when_replayed(device):
+    rows = mg.tensor(np.arange(20.0))
+
+    def batches():
+        return rows[mg.random.integers(20, (20,))], rows[mg.random.permutation(20)]
+
+    def run(f):
+        mg.seed(0)
+        return [[batch.tolist() for batch in f()] for _ in range(4)]
+
+    replayed = mg.jit(batches, strict=True)
+    found = run(replayed)
+    assert found == run(batches) and found[2] != found[3] and replayed.replays
+    assert sorted(found[3][1]) == rows.tolist()
+
+
+def test_each_row_of_vmap_has_its_own_permutation():
+    mg.seed(0)
+    a, b = mg.raw(mg.vmap(lambda x: x + mg.random.permutation(20))(np.zeros(2))).tolist()
+    assert a != b and sorted(a) == sorted(b) == list(range(20))
