@@ -15,6 +15,7 @@ from numpy.typing import DTypeLike
 from minigrad.arrays import HostArray
 from minigrad.arrays.types import Arguments
 from minigrad.core import Leaf, Node, Scalar, Tensor, clock, implements, is_recording, raw
+from minigrad.guards.callers import compiled_call, library_call
 from minigrad.guards.views import View
 
 
@@ -34,9 +35,18 @@ def reaches_a_leaf(start: Node) -> bool:
     return False
 
 
+def _lost_gradient(call: str, way_out: str) -> TypeError:
+    return TypeError(
+        f"{call} takes a tracked tensor's bare values, which would lose its gradient. {way_out}. "
+        "If no gradient is needed, take the values with .numpy()"
+    )
+
+
 @implements(float)
 def as_float(x: Tensor) -> float:
     if is_live(x):  # `math.exp(x)` and `array[0] = x` call this too, and look just the same
+        if call := library_call():
+            raise _lost_gradient(*call)
         raise TypeError(
             "float() would lose this tensor's gradient. Use .item() to read the value on purpose. "
             "Otherwise compute with NumPy's functions (np.exp, not math.exp), and collect values "
@@ -61,11 +71,7 @@ def as_array(x: Tensor, dtype: DTypeLike | None, copy: bool | None) -> HostArray
     if is_live(x):
         if _asked_by_a_sparse_product():
             return np.empty((), object)
-        raise TypeError(
-            "converting a tracked tensor to a NumPy array would lose its gradient: use .numpy() "
-            "to take the values on purpose. Otherwise use np.stack or minigrad.numpy for lists of "
-            "tensors, minigrad.scipy for SciPy's functions, and only @ with a sparse matrix"
-        )
+        raise _lost_gradient(*(library_call() or compiled_call()))
     if x.device == "gpu":
         raise TypeError("this tensor is on the gpu: use .numpy() to copy it to the host")
     array = np.asarray(raw(x), dtype=dtype, copy=copy)
@@ -120,7 +126,7 @@ def severed(gradients: dict[Node, Tensor], create_graph: bool) -> dict[Node, Ten
 def pass_on_severance(args: Iterable[object], result: Tensor) -> None:
     for arg in args:
         if isinstance(arg, Tensor) and arg._severed_at > result._severed_at and is_recording.get():
-            result._severed_at = arg._severed_at if result.dtype.kind == "f" else 0
+            result._severed_at = arg._severed_at if result.dtype.kind in "fc" else 0
 
 
 def mark_severed_arguments(args: Arguments, parents: dict[int, Node]) -> None:

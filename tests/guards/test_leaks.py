@@ -8,6 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy import integrate, optimize, stats
+from scipy.spatial.distance import cdist
 
 import minigrad as mg
 from minigrad import nn
@@ -176,3 +178,24 @@ class TestChangesBehindTheGraph:
 def test_ops_and_transforms_can_be_pickled():
     for f in (mg.relu, mg.grad(np.prod), mg.value_and_grad(np.prod), mg.checkpoint(np.sin)):
         np.testing.assert_equal(pickle.loads(pickle.dumps(f))(X), f(X))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda w: 1 + X.dot(w), r"^`X\.dot\(w\)` .* X @ w"),
+        (lambda w: eval("X.dot(w)"), "^this call .* X @ w"),
+        (lambda w: np.array([w, w]), r"^`np\.array\(\[w, w\]\)` .* np\.stack"),
+        (
+            lambda w: cdist(w[None], X[None]),
+            r"^scipy\.spatial\.distance\.cdist .* np\.linalg\.norm",
+        ),
+        (lambda w: integrate.solve_ivp(lambda t, y: w * y, (0, 1), X), r"\.solve_ivp .*no_grad"),
+        (lambda w: integrate.quad(lambda t: w[0] * t, 0, 1), r"^scipy\.integrate\.quad .*no_grad"),
+        (lambda w: optimize.least_squares(lambda y: y - w, X), r"\.least_squares .*no_grad"),
+        (lambda w: stats.norm.logpdf(w), r"^scipy\.stats\..*logpdf .* minigrad\.scipy"),
+    ],
+)
+def test_a_conversion_names_the_call_and_its_way_out(call, message):
+    with pytest.raises(TypeError, match=message):
+        call(leaf())
