@@ -39,8 +39,8 @@ def _stacked(value: Any) -> Any:
 
 
 def _gathered(value: Any) -> Any:
-    """A list that holds tensors of floats, as one tensor. Integers may be a shape or axes."""
-    if type(value) in (list, tuple) and any(x.dtype.kind == "f" for x in wrappers(value)):
+    """A list that holds real or complex tensors, as one. Integers may be a shape or axes."""
+    if type(value) in (list, tuple) and any(x.dtype.kind in "fc" for x in wrappers(value)):
         return _stacked(value)
     return value
 
@@ -86,10 +86,14 @@ def _lenient(found: Any) -> Any:
 
 
 @functools.cache
-def __getattr__(name: str) -> Any:
+def _from_numpy(name: str) -> Any:
+    return _lenient(getattr(numpy, name))
+
+
+def __getattr__(name: str) -> Any:  # mypy would not see this under a decorator
     if name.startswith("__") and name != "__version__":
         raise AttributeError(name)
-    return _lenient(getattr(numpy, name))
+    return _from_numpy(name)
 
 
 def __dir__() -> list[str]:
@@ -146,9 +150,15 @@ class _Joiner:
 
 r_, c_ = _Joiner(numpy.r_), _Joiner(numpy.c_)
 
-linalg = types.ModuleType(f"{__name__}.linalg", numpy.linalg.__doc__)
-vars(linalg).update({name: _lenient(getattr(numpy.linalg, name)) for name in numpy.linalg.__all__})
+
+def _lenient_module(numpys: types.ModuleType) -> types.ModuleType:
+    module = types.ModuleType(f"minigrad.{numpys.__name__}", numpys.__doc__)
+    vars(module).update({name: _lenient(getattr(numpys, name)) for name in numpys.__all__})
+    return module
+
+
+linalg, fft = _lenient_module(numpy.linalg), _lenient_module(numpy.fft)
 
 # So that `import minigrad.numpy.linalg` and `import minigrad.numpy.random as npr` work.
 __path__: list[str] = []
-sys.modules.update({linalg.__name__: linalg, f"{__name__}.random": numpy.random})
+sys.modules.update({linalg.__name__: linalg, fft.__name__: fft, f"{__name__}.random": numpy.random})

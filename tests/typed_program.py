@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, assert_type
 import numpy as np
 
 import minigrad as mg
+import minigrad.numpy as mnp
 from minigrad import Tensor, models, nn, optim
+from minigrad.numpy import exp
 
 
 class Residual(nn.Module):
@@ -23,10 +25,14 @@ def main() -> float:
     x = mg.tensor(np.ones((4, 2), np.float32), requires_grad=True)
     assert_type((2 * x.T @ x)[0].reshape(-1).sum(axis=0), Tensor)
     assert_type(nn.Linear(2, 3)(x), Tensor)
+    assert_type(nn.Linear(2, 3)(input=x), Tensor)
     assert_type(nn.Sequential(nn.Linear(2, 3), nn.Tanh())(x), Tensor)
     assert_type(mg.gradients(x.sum(), [x]), list[Tensor])
     assert_type(x.grad, Tensor | None)
     assert_type(models.RBM(2, 2).fit(np.eye(2), epochs=1), models.RBM)
+
+    row: Tensor = mnp.exp([x[0, 0], mnp.pi]) + exp(mnp.zeros(2, mnp.float32))
+    mnp.linalg.norm(mnp.add.reduce(mnp.array([row, row])) + mnp.fft.fftfreq(2))
 
     net = Residual(2)
     optimizer = optim.SGD(net.parameters(), lr=0.1)
