@@ -1,5 +1,6 @@
 """What the examples share: their output folder, and how they read a table of the user's own."""
 
+import ast
 import importlib
 import json
 import shlex
@@ -161,3 +162,15 @@ def test_the_advice_in_an_error_is_a_flag_that_works(load, text, advice):
         load(text)
     assert "=" not in str(error.value).partition("own.csv")[2]
     load(text, *shlex.split(advice))
+
+
+def test_the_lessons_print_only_what_a_cp1252_stream_takes():
+    """They stand alone, without the harness that escapes other characters."""
+    prints = [
+        ast.unparse(node)
+        for lesson in (Path(__file__).parents[1] / "examples" / "tutorial").glob("*.py")
+        for node in ast.walk(ast.parse(lesson.read_text(encoding="utf-8")))
+        if isinstance(node, ast.Call) and ast.unparse(node.func) == "print"
+    ]
+    assert prints
+    assert [call.encode("cp1252", "replace").decode("cp1252") for call in prints] == prints

@@ -16,7 +16,9 @@ import minigrad as mg
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parent.parent
-ENVIRONMENT = os.environ | {"PYTHONPATH": str(ROOT)}
+# cp1252 is the encoding of a redirected stream on Windows.
+ENVIRONMENT = os.environ | {"PYTHONPATH": str(ROOT), "PYTHONIOENCODING": "cp1252"}
+EXAMPLES = sorted(path.stem for path in (ROOT / "examples").glob("[a-z]*.py"))
 
 # For each example, two metrics of which the first must be the smaller.
 LESS_THAN = {
@@ -47,7 +49,7 @@ def command(name, out, *flags):
 
 def run(name, out, *flags):
     return subprocess.run(
-        command(name, out, *flags), env=ENVIRONMENT, capture_output=True, text=True
+        command(name, out, *flags), env=ENVIRONMENT, capture_output=True, encoding="cp1252"
     )
 
 
@@ -57,7 +59,13 @@ def metrics(name, out, *flags):
     return json.loads((out / "metrics.json").read_text())
 
 
-@pytest.mark.parametrize("name", sorted(p.stem for p in (ROOT / "examples").glob("[a-z]*.py")))
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_the_help_prints(name, tmp_path):
+    result = run(name, tmp_path, "--help")
+    assert result.returncode == 0 and "--seed" in result.stdout, result.stderr[-2000:]
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
 def test_the_default_run_learns(name, tmp_path):
     found = metrics(name, tmp_path)
     smaller, larger = LESS_THAN[name]
