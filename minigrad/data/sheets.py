@@ -98,7 +98,16 @@ class Sheet:
 
     def _body(self) -> Iterator[Row]:
         start = self.layout.start
-        return (row for row in self._all_rows() if row.line >= start and not row.is_comment)
+        begins_with_text = False
+        for row in self._all_rows():
+            if row.line >= start and not row.is_comment:
+                begins_with_text = bool(row.cells) and not _NUMBERS_ONLY.fullmatch(row.cells[0])
+                yield row
+            elif begins_with_text and 1 < len(row.written) == self.layout.width:
+                raise ValueError(
+                    f"line {row.line} may be a comment, or a row whose first cell begins with #: "
+                    "delete it, or put that cell in quotes"
+                )
 
 
 def _separator(lines: list[str], decimal: str | None) -> str:

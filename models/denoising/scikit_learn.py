@@ -137,6 +137,8 @@ class DenoisingImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):  
         if self.columns_ is not None:  # a column of floats may take any value, whatever it holds
             whole = self.columns_.whole.items()
             self.columns_.whole = {name: ends for name, ends in whole if X[name].dtype.kind != "f"}
+            if self.columns_.unused and _is_plain(X):  # an array would hide that its holes remain
+                raise ValueError(f"columns {list(self.columns_.unused)} are empty: leave them out")
         rows = self._rows(X, reset=True)
         width = rows.shape[1]
         n_hidden = min(max(4 * width, 64), 1000) if self.n_hidden is None else self.n_hidden
@@ -166,9 +168,8 @@ class DenoisingImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):  
             filled = np.column_stack(list(self.columns_.fill(given, rows).values()))
             return filled.astype(np.result_type(*given.values()))
         frame = _with_holes_filled(X, self.columns_.fill(X, rows))
-        plain = all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in X.dtypes)
         asked = getattr(self, "_sklearn_output_config", {}).get("transform")
-        if plain and (asked or get_config()["transform_output"]) == "default":
+        if _is_plain(X) and (asked or get_config()["transform_output"]) == "default":
             return frame.to_numpy(np.result_type(np.float32, *X.dtypes))
         return frame
 
@@ -212,6 +213,11 @@ def _fit_in_an_array(columns: Columns) -> bool:
     """Whether every column is used, and holds numbers or booleans."""
     values = (value for values in columns.categories.values() for value in values)
     return not columns.unused and all(map(is_real, values))
+
+
+def _is_plain(frame: "DataFrame") -> bool:
+    """Whether every column is of NumPy's own numbers."""
+    return all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in frame.dtypes)
 
 
 def _with_holes_filled(frame: "DataFrame", filled: Mapping[Hashable, HostArray]) -> "DataFrame":

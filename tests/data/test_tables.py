@@ -244,3 +244,11 @@ def test_a_cut_npy_is_refused_and_a_damaged_one_never_crashes(read, npy, positio
 def test_other_formats_are_told_what_to_save_as(read):
     with pytest.raises(ValueError, match=r"save the rows as \.npy or \.csv"):
         read(b"PK", "book.xlsx")
+
+
+def test_a_row_of_text_that_looks_like_a_comment_is_asked_about(tmp_path):
+    (path := tmp_path / "fans.csv").write_text("name,age\nAda,36\n# 1 fan,20\nBo,4\n")
+    with pytest.raises(ValueError, match="line 3 may be a comment"):
+        data.read_table(path)
+    path.write_text('name,age\nAda,36\n"# 1 fan",20\n# checked\nBo,4\n')
+    assert list(data.read_table(path)["age"]) == [36, 20, 4]

@@ -154,3 +154,8 @@ def test_filled_cells_have_the_type_of_the_known_ones():
     assert type(filled["price"][0]) is Decimal and type(filled["count"][0]) is int
     assert filled["code"][0] in (2**60 + 1, 2**60 + 2)
     pd.testing.assert_frame_equal(filled[1:], frame[1:], check_exact=True)
+
+
+def test_an_empty_column_is_refused_where_the_result_would_be_an_array():
+    with pytest.raises(ValueError, match=r"\['b'\] are empty"):
+        DenoisingImputer(epochs=1).fit(pd.DataFrame({"a": [1.0, 2.0], "b": np.nan}))
