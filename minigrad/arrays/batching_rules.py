@@ -100,6 +100,7 @@ def _elementwise(batch: Batch, function: Function, *args: Any, **kwargs: Any) ->
     np.around,
     np.real,
     np.imag,
+    np.angle,
     np.sinc,
     np.nan_to_num,
     np.isposinf,
@@ -172,6 +173,13 @@ def _roll(function: Function, rows: Raw, shift: Shape, axis: Axes = None) -> obj
     if axis is None:
         return function(_flat(rows), shift, 1).reshape(rows.shape)
     return function(rows, shift, tuple(_moved(i, rows) for i in _sizes(axis)))
+
+
+@on_rows(np.fft.fft, np.fft.ifft, np.fft.rfft, np.fft.irfft)
+def _fourier(
+    function: Function, rows: Raw, n: int | None = None, axis: int = -1, norm: str | None = None
+) -> object:
+    return function(rows, n, _moved(axis, rows), norm)
 
 
 @on_rows(np.pad)

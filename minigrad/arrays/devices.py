@@ -123,9 +123,12 @@ def move(array: Array, device: str) -> Array:
 
 
 def operand(value: Any, like: object) -> Any:
-    """A list as an array on the device of `like`, or as a tensor if it holds tensors."""
+    """A list as an array on the device of `like`, or as a tensor if it holds tensors.
+
+    A pandas Series or frame becomes an array too, by position.
+    """
     if not isinstance(value, (list, tuple, range)):
-        return value
+        return asarray(value.to_numpy(), device_of(like)) if hasattr(value, "to_numpy") else value
     if kinds.outermost(value) is None:
         return asarray(value, device_of(like))
     return np.stack([operand(item, like) for item in value])

@@ -138,6 +138,11 @@ def add_into(total: Array, where: Plain, values: Array) -> None:
 
 @kinds.dispatched
 def add_at(total: Array, where: Plain, values: Array) -> None:
+    if total.dtype.kind == "c" and devices.device_of(total) == "gpu":  # CuPy adds only reals
+        values = devices.asarray(values, "gpu", total.dtype)
+        for part in (np.real, np.imag):
+            add_at(part(total), where, part(values))
+        return
     if _picks_rows(total, where):  # as an embedding does: NumPy is quick only along one axis
         rows, width = where[0].astype(np.intp), math.prod(total.shape[1:])
         values = np.broadcast_to(values, rows.shape + total.shape[1:]).ravel()

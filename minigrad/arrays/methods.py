@@ -61,6 +61,7 @@ class ArrayMethods:
 
     __slots__ = ()
     _array: Array
+    __pandas_priority__ = 5000  # above a data frame's, so that pandas leaves `series * x` to x
 
     def _apply(self, function: Function, args: Arguments, kwargs: Keywords) -> Any:
         """`function(*args, **kwargs)`, where `self` is among the arguments."""
@@ -148,13 +149,20 @@ class ArrayMethods:
     def conj(self) -> Self:
         return self._conjugate() if self.dtype.kind == "c" else self
 
+    conjugate = conj
+
     @property
     def real(self) -> Self:
         return self._real() if self.dtype.kind == "c" else self
 
+    @property
+    def imag(self) -> Self:
+        return self._imag()
+
     _astype = _method(np.astype)
     _conjugate = _method(np.conjugate)
     _real = _method(np.real)
+    _imag = _method(np.imag)
     _copy = _method(np.copy)
     _reshape = _method(np.reshape)
     _transpose = _method(np.transpose)

@@ -34,7 +34,7 @@ class Primitive:
 
     needs_values = True  # whether its rules read more than the arguments' shapes
     overwrites_gradient = False  # whether its rules write into `g`
-    immutable = frozenset({float, int, bool, str, type(None)})  # such arguments need no guard
+    immutable = frozenset({float, complex, int, bool, str, type(None)})  # these need no guard
 
     def __init__(self, forward: Function, elementwise: bool = False, selects: bool = False):
         self.forward, self.elementwise, self.selects = forward, elementwise, selects

@@ -66,7 +66,8 @@ class GradientSums:
             if grad.shape != like.shape:
                 grad = unbroadcast(widened(grad), like.shape, node.op.name)
             if grad.dtype is not dtype:
-                grad = grad.astype(dtype, copy=False)
+                # A real argument keeps the real part: see ops/complex_numbers.py.
+                grad = (grad if dtype.kind == "c" else grad.real).astype(dtype, copy=False)
 
             if parent not in totals:
                 totals[parent] = grad

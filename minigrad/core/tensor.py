@@ -64,7 +64,8 @@ class Tensor(Readable):
         if not self.is_leaf:
             raise RuntimeError("only a leaf can change requires_grad: use .detach() first")
         if wanted and self.dtype.kind != "f":
-            raise TypeError(f"a gradient needs real floats, not {self.dtype}: pass dtype=float")
+            way_out = "its real and imaginary parts" if self.dtype.kind == "c" else "dtype=float"
+            raise TypeError(f"a gradient needs real floats, not {self.dtype}: pass {way_out}")
         self.node = (self.node or Leaf(self)) if wanted else None
 
     @property
@@ -142,7 +143,7 @@ def recorded_chain_rule(node: Node, g: Array, wanted: Collection[int]) -> object
 def as_tensors(node: Node) -> tuple[Tensor, list[object]]:
     """A node's result and arguments, as tensors at their places in the graph."""
     args = [
-        Tensor(a, node.parents.get(at)) if devices.is_array(a) and a.dtype.kind == "f" else a
+        Tensor(a, node.parents.get(at)) if devices.is_array(a) and a.dtype.kind in "fc" else a
         for at, a in enumerate(node.args)
     ]
     return Tensor(node.out, node), args

@@ -9,7 +9,7 @@ from typing import cast
 import numpy as np
 
 from minigrad.arrays import Array, devices, kinds
-from minigrad.arrays.batched import Batch, batches_of
+from minigrad.arrays.batched import RULES, Batch, batches_of
 from minigrad.arrays.batching_rules import rule
 from minigrad.arrays.types import Arguments, Function, Keywords, Raw
 from minigrad.core import Node, Patch, hooks, primitive, raw
@@ -17,6 +17,7 @@ from minigrad.core.dispatch import IMPLEMENTATIONS
 from minigrad.core.primitive import Gradients
 from minigrad.functional.trees import Tree, branches, leaves, with_leaves
 from minigrad.functional.wrapping import Transformed
+from minigrad.ops import fourier
 from minigrad.ops.indexing import IndexPatch
 
 
@@ -116,7 +117,7 @@ def _result(y: Array, axis: int | None, batch: Batch) -> Array:
         if batch in batches_of(raw(y)):
             raise ValueError("out_axes is None for a result that differs from row to row")
         return y
-    if not (devices.is_array(raw(y)) or isinstance(y, int | float | np.generic)):
+    if not (devices.is_array(raw(y)) or isinstance(y, int | float | complex | np.generic)):
         raise TypeError(f"vmap stacks arrays and numbers, not {type(y).__name__}: see out_axes")
     rows = cast(Raw, stacked(y, batch))
     return (np.moveaxis(rows, 0, axis) if axis else rows).copy()
@@ -154,6 +155,7 @@ hooks.on_stand_in = shared_gradients
 
 @rule(np.dot, np.inner, np.outer, np.vecdot, np.tensordot, np.einsum, np.kron, np.cross)
 @rule(np.linalg.norm, np.trace, np.diag, np.take, np.take_along_axis, np.repeat, np.tile)
+@rule(*fourier.FUNCTIONS - RULES.keys())
 @rule(np.hstack, np.vstack, np.diff, np.atleast_1d, np.atleast_2d, np.broadcast_arrays)
 def _as_for_tensors(batch: Batch, function: Function, *args: object, **kwargs: object) -> object:
     """The ops for these are made of simpler NumPy calls, which have rules."""

@@ -74,6 +74,7 @@ class _FusedCall(Primitive):
             saved.extend(map(hooks.on_define, rules))
             return out
 
+        forward.__module__ = plain.__module__  # by which the guards tell a user's op from ours
         super().__init__(forward)
         self.name, self.plain, self.saved = plain.__name__, plain, saved
 

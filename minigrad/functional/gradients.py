@@ -1,6 +1,6 @@
 """The derivatives of a tensor for chosen inputs, returned and not added to `.grad`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 from minigrad.core import Node, Tensor
 from minigrad.core.backward import between
 from minigrad.core.tensor import differentiate
+from minigrad.guards.complex_values import check_real_variable
 
 
 def gradients(
@@ -22,6 +23,18 @@ def gradients(
     An input that the output does not depend on gets zeros. See `Tensor.backward` for the rest.
     """
     inputs = [inputs] if isinstance(inputs, Tensor) else list(inputs)
+    check_real_variable(inputs)
+    return gradients_of_any(output, inputs, gradient, retain_graph, create_graph)
+
+
+def gradients_of_any(
+    output: Tensor,
+    inputs: Sequence[Tensor],
+    gradient: ArrayLike | None,
+    retain_graph: bool | None,
+    create_graph: bool,
+) -> list[Tensor]:
+    """`gradients`, for complex inputs too: a part of a backward pass may end at any value."""
     if any(x.node is None for x in inputs):
         raise RuntimeError("every input of gradients() needs requires_grad=True")
     targets, found = {x.node for x in inputs if x.node}, {}

@@ -29,9 +29,10 @@ from minigrad.core import (
 )
 from minigrad.core.graph import Graph
 from minigrad.core.tensor import differentiate
-from minigrad.functional.gradients import found_or_zeros, gradients
+from minigrad.functional.gradients import found_or_zeros, gradients, gradients_of_any
 from minigrad.functional.trees import Tree, leaves, map_leaves, with_leaves
 from minigrad.functional.wrapping import Transformed
+from minigrad.guards.complex_values import check_real_result, check_real_variable
 from minigrad.guards.leaks import Severed
 from minigrad.ops.creation import tensor
 
@@ -54,6 +55,7 @@ def _as_floats(value: object, role: str) -> Tensor:
 
 def variable(value: object) -> Tensor:
     """`value` under a node of its own, which no closure and no enclosing transform has seen."""
+    check_real_variable(value)
     if isinstance(value, Tensor) and is_tracked(value):
         return value.copy()
     leaf = _as_floats(value, "a differentiated argument")
@@ -72,6 +74,7 @@ argument.vjp(lambda g, out, a: g)
 
 
 def _output(value: object, began: int) -> Tensor:
+    check_real_result(value)
     for batch in batches_of(raw(value)):
         if not batch.open:
             raise TypeError("the result uses a value from inside vmap: return it from there")
@@ -87,6 +90,7 @@ def _output(value: object, began: int) -> Tensor:
 
 def _direction(like: Tensor, value: object) -> Tensor:
     """A tangent or cotangent, as a tensor that matches `like`."""
+    check_real_variable(value)
     if not (isinstance(value, Tensor) and is_tracked(value)):
         value = tensor(raw(value), like.dtype, like.device)
     if value.shape != like.shape:
@@ -110,7 +114,7 @@ def pull_back(
     create_graph: bool,
 ) -> list[Tensor]:
     """Σᵢ cotangentᵢ · ∂outputᵢ/∂input, for each input. The graph is kept."""
-    return gradients(_root(cotangents, outputs), inputs, None, True, create_graph)
+    return gradients_of_any(_root(cotangents, outputs), inputs, None, True, create_graph)
 
 
 def recorded_since(time: int, results: Sequence[Array]) -> dict[Node, None]:

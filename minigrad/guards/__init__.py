@@ -8,6 +8,7 @@ writes.py       assignments, `+=` and `out=`, with NumPy's meaning
 leaks.py        a tracked value becomes a constant only on purpose
 custom.py       a user's op or rule cannot change its arguments
 ignored.py      the NaN of an entry that was not used stays out of the gradient
+complex_values.py  only the ops that are right for complex values take them
 anomaly.py      `detect_anomaly`
 
 This file attaches them to the points that `core/hooks.py` names.
@@ -21,7 +22,17 @@ from minigrad.arrays.types import Arguments, Array, Function, Keywords
 from minigrad.core import Node, Primitive, Tensor, hooks, is_recording
 from minigrad.core.dispatch import IMPLEMENTATIONS
 from minigrad.core.graph import Graph, Pass, Step
-from minigrad.guards import anomaly, arguments, custom, ignored, leaks, memory, unsupported, writes
+from minigrad.guards import (
+    anomaly,
+    arguments,
+    complex_values,
+    custom,
+    ignored,
+    leaks,
+    memory,
+    unsupported,
+    writes,
+)
 
 
 def _before_op(
@@ -60,6 +71,7 @@ def _around_backward(
 ) -> dict[Node, Array]:
     leaks.check_whole(graph)
     memory.check_unchanged(graph)
+    complex_values.check_graph(graph)
     with np.errstate(over="ignore"):  # slopes such as 1 / cosh² a are rightly 0 after an overflow
         found = ignored.run_guarded(run, graph, seed, targets, retain, step)
     return {**leaks.severed(memory.unshared(found), isinstance(seed, Tensor))}

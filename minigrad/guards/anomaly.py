@@ -50,7 +50,7 @@ def _watching(line: str) -> Iterator[None]:
 
 def _has_nan(value: object) -> bool:
     array = kinds.concrete(raw(value))
-    is_number = devices.is_array(array) or isinstance(array, float | np.floating)
+    is_number = devices.is_array(array) or isinstance(array, float | complex | np.inexact)
     return is_number and bool(np.isnan(array).any())
 
 

@@ -8,20 +8,22 @@ from numpy.typing import ArrayLike
 from minigrad.arrays import devices, kinds
 from minigrad.arrays.types import Arguments, Keywords
 from minigrad.core import Node, Primitive, Scalar, Tensor, clock, is_recording, raw, recording
+from minigrad.guards import complex_values
 from minigrad.guards.views import array_if_0d
 
 
 def prepare(
     op: Primitive, args: Arguments, values: list[Any], parents: dict[int, Node], kwargs: Keywords
 ) -> None:
-    """Turn a ufunc's lists into arrays, unwrap the keywords, and refuse what has no meaning."""
+    """Make arrays of a ufunc's lists, unwrap the keywords, and refuse what has no meaning."""
     for position, value in enumerate(values):
         if type(value) is np.ndarray:
             continue
         if isinstance(value, np.ndarray):
             devices.check_plain(value)
-        elif isinstance(op.forward, np.ufunc) and isinstance(value, (list, tuple, range)):
-            value = devices.operand(value, next(arg for arg in args if isinstance(arg, Tensor)))
+        elif isinstance(op.forward, np.ufunc) and not np.isscalar(value):
+            like = next((arg for arg in args if isinstance(arg, Tensor)), None)
+            value = devices.operand(value, like)
             values[position] = raw(value)
             if isinstance(value, Tensor) and value.node is not None:
                 parents[position] = value.node
@@ -40,15 +42,17 @@ def checked_result(op: Primitive, result: Tensor) -> Tensor:
         return result if out.ndim else Scalar(out, node)
     if isinstance(out, kinds.StandIn) and out._is_scalar:
         out = out[...]
-    elif isinstance(out, float | int):
+    elif isinstance(out, float | int | complex):
         out = np.asarray(out)
     elif isinstance(out, Tensor):
         raise TypeError(f"{op.name} used a tensor that is not among its arguments: pass it as one")
     elif not devices.is_array(out):
         raise TypeError(f"{op.name} must return one array, not a {type(out).__name__}")
+    if out.dtype.kind == "c":
+        complex_values.check_result(op, result)
     if node is not None:
-        if out.dtype.kind != "f":
-            raise TypeError(f"{op.name} gave {out.dtype}, but a gradient needs real floats")
+        if out.dtype.kind not in "fc":
+            raise TypeError(f"{op.name} gave {out.dtype}, but a gradient needs floats")
         node.out, node.time = out, next(clock)  # a node must be newer than its arrays
     return result if out.ndim else Scalar(out, node)
 
@@ -60,6 +64,7 @@ def checked_seed(output: Tensor, weights: ArrayLike | None) -> Tensor:
             "this tensor has no graph: none of its inputs has requires_grad=True, it was computed "
             "under no_grad, or it comes from a gradient that was taken without create_graph=True"
         )
+    complex_values.check_real_result(output)
     if weights is None:
         if output.size != 1:
             raise ValueError(

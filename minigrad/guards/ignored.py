@@ -161,6 +161,8 @@ def _used_part(output: Tensor, marker: Array | None) -> Any:
 def _markers_of_arguments(node: Node, marker: Array, wanted: Collection[int]) -> Gradients:
     """Which entries of each argument the used entries of the result depend on. None means all."""
     op, values = node.op, [node.out, *node.args]
+    if marker.dtype.kind == "c":  # NaN in both parts, since a real argument keeps only one
+        marker = marker * (1 + 1j)
     if op.elementwise and not op.selects:
         return dict.fromkeys(wanted, marker)
     if op.needs_values and not op.selects:  # a NaN among the values must not pass for a marker
@@ -171,7 +173,7 @@ def _markers_of_arguments(node: Node, marker: Array, wanted: Collection[int]) ->
 
 
 def _is_floats(value: Any) -> bool:
-    return devices.is_array(value) and value.dtype.kind == "f"
+    return devices.is_array(value) and value.dtype.kind in "fc"
 
 
 def _matrix_product(

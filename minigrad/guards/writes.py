@@ -19,6 +19,7 @@ from minigrad.arrays import Array, Index, aliasing, devices, indices, kinds
 from minigrad.arrays.types import Arguments, Function, Keywords
 from minigrad.core import Patch, Primitive, Tensor, implements, is_tracked, raw
 from minigrad.guards import leaks, memory
+from minigrad.guards.complex_values import is_complex
 from minigrad.guards.views import View
 
 
@@ -74,6 +75,11 @@ def write(op: _Write, x: Array, where: indices.Plain, value: Any) -> None:
     if not isinstance(x, Tensor):
         op.forward(x, _for_plain_array(value), where)
         return
+    if x.dtype.kind != "c" and is_complex(value):
+        raise TypeError(
+            f"an array of {x.dtype} would lose a complex value's imaginary part: "
+            "make it with dtype=complex"
+        )
     base = _base_of(x)
     if is_tracked(x) or is_tracked(value):
         _check_followable(x, base)
@@ -114,9 +120,11 @@ def _check_followable(x: Tensor, base: Tensor) -> None:
             "a leaf that requires a gradient, or a view of one, cannot change in place: "
             "update it under no_grad, or write into a .copy() of it"
         )
-    if x.dtype.kind != "f":
+    if x.dtype.kind not in "fc":
         raise TypeError(f"an array of {x.dtype} would lose the gradient: use x.astype(float)")
     if isinstance(x, View) and x is not base:
+        if x.dtype != base.dtype:
+            raise TypeError("z.real and z.imag take no tracked write: write x + 1j * y into z")
         if not x.followed:
             raise RuntimeError("this view was made under no_grad: take it again, outside")
         if not getattr(kinds.concrete(x._array).flags, "writeable", True):

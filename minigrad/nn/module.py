@@ -215,7 +215,7 @@ class Module(Saveable):
 
         A tensor is left as it is, apart from one of integers or booleans, which become floats.
         """
-        if isinstance(x, Tensor) and x.dtype.kind == "f":
+        if isinstance(x, Tensor) and x.dtype.kind in "fc":
             return x
         like = self._first_float_tensor()
         if like is not None:

@@ -8,6 +8,7 @@ from minigrad.ops import (  # noqa: F401
     einsum,
     elementwise,
     factorisations,
+    fourier,
     indexing,
     joining,
     linalg,
@@ -20,3 +21,6 @@ from minigrad.ops import (  # noqa: F401
     statistics,
     ufunc_methods,
 )
+
+# isort: split
+from minigrad.ops import complex_numbers  # noqa: F401 (last, since it closes the others to them)

@@ -10,6 +10,7 @@ from minigrad.arrays import Array, Shape, devices, kinds
 from minigrad.arrays.types import Function
 from minigrad.core import Tensor, implements, raw
 from minigrad.guards import memory
+from minigrad.guards.complex_values import is_complex
 from minigrad.guards.unsupported import FALLBACKS
 
 
@@ -22,9 +23,12 @@ def tensor(
     """A new tensor holding a copy of `values`. Without `dtype`, NumPy's rules choose it."""
     if isinstance(values, Tensor) and values.requires_grad:
         raise TypeError("tensor() would lose the gradient: use .to(), .astype() or .detach()")
+    is_cast = dtype is not None and devices.is_array(raw(values))
+    if is_cast and is_complex(values) and np.dtype(dtype).kind != "c":
+        raise TypeError(f"{np.dtype(dtype)} would lose the imaginary part: use .real or abs()")
     array = devices.asarray(raw(values), device, dtype)
-    if array.dtype.kind not in "biuf":
-        raise TypeError(f"a tensor holds real numbers or booleans, not {array.dtype}")
+    if array.dtype.kind not in "biufc":
+        raise TypeError(f"a tensor holds numbers or booleans, not {array.dtype}")
     result = Tensor(array.copy())
     result.requires_grad = requires_grad
     return result
@@ -52,7 +56,7 @@ def fillable(array: Array) -> Array:
 
     One of integers or booleans can hold no gradient, and stays as it is.
     """
-    if array.dtype.kind != "f":
+    if array.dtype.kind not in "fc":
         return array
     result = Tensor(array)
     memory.own(result)
@@ -86,7 +90,16 @@ def _made_like(function: Function, like: Tensor) -> Function | None:
         array = getattr(devices.module_of(like), function.__name__)(*args, **options)
         return fillable(kinds.able_to_hold(array, raw(like)))
 
-    return make if function in _TAKE_LIKE else None
+    def array(object: ArrayLike, dtype: DTypeLike | None = None, *, ndmin: int = 0) -> Array:
+        values = devices.operand(object, like)
+        if not isinstance(values, Tensor):
+            values = devices.asarray(values, like.device, dtype)
+        shape = (1,) * (ndmin - values.ndim) + values.shape
+        result: Array = np.empty(shape, dtype or values.dtype, like=like)
+        result[...] = values
+        return result
+
+    return make if function in _TAKE_LIKE else array if function is np.array else None
 
 
 FALLBACKS.append(_made_like)

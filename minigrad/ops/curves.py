@@ -119,6 +119,20 @@ def linspace(
     return cast(Array, np.moveaxis(line, 0, axis))
 
 
+@implements(np.logspace)
+def logspace(
+    start: ArrayLike,
+    stop: ArrayLike,
+    num: int = 50,
+    endpoint: bool = True,
+    base: ArrayLike = 10.0,
+    *,
+    axis: int = 0,
+) -> Array:
+    start, stop, base = np.broadcast_arrays(*arrays(start, stop, base))
+    return cast(Array, np.moveaxis(base ** linspace(start, stop, num, endpoint), 0, axis))
+
+
 @implements(np.polyval)
 def polyval(p: ArrayLike, x: ArrayLike) -> Array:
     """By Horner's rule, from the coefficient of the highest power."""

@@ -4,6 +4,7 @@ Each definition names a NumPy ufunc and gives one rule per argument. A rule gets
 the result, the result `out` and the arguments, and returns `g` times the local derivative.
 """
 
+import cmath
 import math
 from typing import cast
 
@@ -15,6 +16,11 @@ from minigrad.ops.slopes import only_where, ratio, sign
 from minigrad.ops.special import over_cosh_squared, sigmoid
 
 LOG_2, LOG_10, DEGREE = math.log(2), math.log(10), math.pi / 180
+
+
+def _complex(a: Array) -> bool:
+    """A few rules have another form for complex values: see `complex_numbers.py`."""
+    return a.dtype.kind == "c"
 
 
 def define(ufunc: np.ufunc, *rules: Rule | None, selects: bool = False) -> None:
@@ -37,12 +43,12 @@ define(np.remainder, lambda g, out, a, b: g, lambda g, out, a, b: -g * (a // b))
 define(np.fmod, lambda g, out, a, b: g, lambda g, out, a, b: g * np.rint((out - a) / b))
 define(np.negative, lambda g, out, a: -g)
 define(np.positive, lambda g, out, a: g)
-define(np.conjugate, lambda g, out, a: g)
+define(np.conjugate, lambda g, out, a: g.conj())
 define(np.reciprocal, lambda g, out, a: -g * out * out)
 define(np.square, lambda g, out, a: 2 * g * a)
 define(np.sqrt, lambda g, out, a: 0.5 * g / out)
 define(np.cbrt, lambda g, out, a: g / (3 * out * out))
-define(np.absolute, lambda g, out, a: g * sign(a))
+define(np.absolute, lambda g, out, a: ratio(g, out) * a.conj() if _complex(a) else g * sign(a))
 define(np.fabs, lambda g, out, a: g * sign(a))
 define(np.copysign, lambda g, out, a, b: g * sign(a) * np.sign(out), lambda g, out, a, b: None)
 
@@ -61,7 +67,9 @@ define(np.cos, lambda g, out, a: -g * np.sin(a))
 define(np.tan, lambda g, out, a: g * (1 + out * out))
 define(np.arcsin, lambda g, out, a: g / np.sqrt((1 - a) * (1 + a)))
 define(np.arccos, lambda g, out, a: -g / np.sqrt((1 - a) * (1 + a)))
-define(np.arctan, lambda g, out, a: _over_squared_radius(g, a, 1))
+define(
+    np.arctan, lambda g, out, a: g / (1 + a * a) if _complex(a) else _over_squared_radius(g, a, 1)
+)
 define(np.deg2rad, lambda g, out, a: g * DEGREE)
 define(np.radians, lambda g, out, a: g * DEGREE)
 define(np.rad2deg, lambda g, out, a: g / DEGREE)
@@ -69,6 +77,8 @@ define(np.degrees, lambda g, out, a: g / DEGREE)
 
 
 def _tanh(g: Array, out: Array, a: Array) -> Array:
+    if _complex(a):
+        return g * (1 - out * out)
     slope = over_cosh_squared if isinstance(g, Tensor) else over_cosh_squared.forward
     return slope(g, a)
 
@@ -76,7 +86,7 @@ def _tanh(g: Array, out: Array, a: Array) -> Array:
 define(np.sinh, lambda g, out, a: g * np.cosh(a))
 define(np.cosh, lambda g, out, a: g * np.sinh(a))
 define(np.tanh, _tanh)
-define(np.arcsinh, lambda g, out, a: g / np.hypot(a, 1))
+define(np.arcsinh, lambda g, out, a: g / (np.sqrt(1 + a * a) if _complex(a) else np.hypot(a, 1)))
 define(np.arccosh, lambda g, out, a: g / (np.sqrt(a - 1) * np.sqrt(a + 1)))
 define(np.arctanh, lambda g, out, a: g / ((1 - a) * (1 + a)))
 
@@ -89,18 +99,20 @@ def _whole_power(a: Array, n: int) -> Array:
     return even * a if n % 2 else even
 
 
-def _power_base(g: Array, out: Array, a: Array, b: Array | float) -> Array | None:
+def _power_base(g: Array, out: Array, a: Array, b: Array | complex) -> Array | None:
     """b·a^(b−1). For a⁰ this is 0 everywhere, where the formula would give 0·∞ at a = 0."""
     a = a.astype(out.dtype, copy=False)
     if type(b) is int and 2 <= b <= 16:
         return g * b * _whole_power(a, b - 1)
-    if isinstance(b, int | float):
+    if isinstance(b, int | float | complex):
         return None if b == 0 else g * b * (a if b == 2 else a ** (b - 1))
     return g * b * a ** np.where((a == 0) & (b == 0), 1, b.astype(out.dtype, copy=False) - 1)
 
 
 def _power_exponent(g: Array, out: Array, a: Array, b: Array) -> Array:
     """a^b·log a, taken as 0 at a = 0."""
+    if isinstance(a, int | float | complex) and _complex(out):
+        return g * out * cmath.log(a or 1)
     if isinstance(a, int | float):
         return g * out * (math.log(a or 1) if a >= 0 else math.nan)
     return cast(Array, g * out * np.log(a.astype(out.dtype, copy=False) + (a == 0)))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection
+from types import EllipsisType
 from typing import NamedTuple, TypeAlias, cast
 
 import numpy as np
@@ -88,8 +89,21 @@ def _(g: Array, out: Array, a: Array, rcond: float) -> Array:
 
 
 @implements(np.linalg.pinv)
-def pinv(a: Array, rcond: float | None = None) -> Array:
-    return pseudoinverse(a, 1e-15 if rcond is None else rcond)
+def pinv(
+    a: Array,
+    rcond: float | None = None,
+    hermitian: bool = False,
+    *,
+    rtol: float | EllipsisType | None = ...,
+) -> Array:
+    """As in NumPy, `rtol=None` is not its default, and `hermitian` reads the lower triangle."""
+    if rcond is not None and rtol is not ...:
+        raise ValueError("pinv takes rcond or rtol, but not both")
+    if rtol is None:
+        rtol = max(a.shape[-2:]) * float(np.finfo(np.result_type(a.dtype, 1.0)).eps)
+    if rcond is None:
+        rcond = 1e-15 if rtol is ... else rtol
+    return pseudoinverse(np.tril(a) + np.tril(a, -1).mT if hermitian else a, rcond)
 
 
 @implements(np.linalg.lstsq)

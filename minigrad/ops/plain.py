@@ -24,7 +24,7 @@ _NAMES = """
     searchsorted digitize diag_indices_from tril_indices_from triu_indices_from ix_
     unravel_index ravel_multi_index shape ndim size linalg.matrix_rank result_type common_type
     min_scalar_type can_cast shares_memory may_share_memory
-    sign floor ceil rint trunc round around fix floor_divide imag angle
+    sign floor ceil rint trunc round around fix floor_divide
     array2string array_repr array_str save savetxt savez savez_compressed
 """
 
@@ -50,5 +50,6 @@ def _raw(value: Any) -> object:
     return type(value)(map(_raw, value)) if type(value) in (list, tuple) else raw(value)
 
 
-for _name in _NAMES.split():
-    on_values(operator.attrgetter(_name)(np))
+FUNCTIONS = {operator.attrgetter(name)(np) for name in _NAMES.split()}
+for _function in FUNCTIONS:
+    on_values(_function)

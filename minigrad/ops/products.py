@@ -158,6 +158,18 @@ def vecdot(x1: ArrayLike, x2: ArrayLike, *, axis: int = -1) -> Array:
     return cast(Array, np.einsum("...i,...i", a, b))
 
 
+def matvec(x1: ArrayLike, x2: ArrayLike) -> Array:
+    matrices, vectors = arrays(x1, x2)
+    if matrices.ndim < 2 or vectors.ndim < 1:
+        raise ValueError(f"a matrix and a vector are needed, not {matrices.shape}, {vectors.shape}")
+    return matmul(matrices, vectors[..., None])[..., 0]
+
+
+if hasattr(np, "matvec"):  # new in NumPy 2.2
+    implements(np.matvec)(matvec)
+    implements(np.vecmat)(lambda x1, x2: matvec(arrays(x1, x2)[1].mT, x1))
+
+
 @implements(np.outer, np.linalg.outer)
 def outer(a: ArrayLike, b: ArrayLike) -> Array:
     a, b = arrays(a, b)

@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 from minigrad.arrays import Array, Axes
 from minigrad.arrays.summing import sum_over
 from minigrad.arrays.types import Function
-from minigrad.core import Primitive, implements, primitive
+from minigrad.core import Primitive, implements, primitive, raw
 from minigrad.core.sums import widened
 from minigrad.guards.views import scalar_if_0d
 from minigrad.ops.operands import reduced_axes, with_axes_kept
@@ -64,7 +64,7 @@ def mean(
 ) -> Array:
     if dtype is None and a.dtype == np.float16:  # the sum alone could overflow
         return mean(a, axis, np.float32, keepdims=keepdims).astype(np.float16)
-    if dtype is None and a.dtype.kind != "f":
+    if dtype is None and a.dtype.kind not in "fc":
         dtype = float
     total = sum(a, axis, dtype, keepdims=keepdims)
     return (widened(total) / _count(a, axis)).astype(total.dtype, copy=False)
@@ -177,6 +177,37 @@ def nanmean(
     total = nansum(a, axis, dtype, keepdims=keepdims)
     present: Array = (~np.isnan(a)).sum(axis=axis, keepdims=keepdims)
     return (total / present).astype(total.dtype)
+
+
+def _spread_skipping_nan(root: bool) -> Callable[..., Array]:
+    def function(
+        a: Array,
+        axis: Axes = None,
+        dtype: DTypeLike | None = None,
+        *,
+        ddof: float = 0,
+        keepdims: bool = False,
+    ) -> Array:
+        a = a.astype(dtype or (a.dtype if a.dtype.kind == "f" else float), copy=False)
+        known, centred = ~np.isnan(a), widened(a)
+        count = known.sum(axis=axis, keepdims=True).astype(centred.dtype)
+        for _ in range(2):  # see `_centred`
+            total = np.where(known, centred, 0).sum(axis=axis, keepdims=True)
+            centred = np.where(known, centred - total / np.maximum(count, 1), 0)
+        freedom = np.where(count > ddof, count - ddof, math.nan)
+        axes = reduced_axes(axis, a.ndim)
+        if root:  # as a norm, which is flat where the values are all equal
+            spread = np.linalg.vector_norm(centred, axis=axes, keepdims=True) / np.sqrt(freedom)
+            spread = np.where(count > 1, spread, raw(spread))  # one value alone has no kink
+        else:
+            spread = np.square(centred).sum(axis=axis, keepdims=True) / freedom
+        return without_axes(spread.astype(a.dtype, copy=False), axis, keepdims)
+
+    return function
+
+
+implements(np.nanvar)(_spread_skipping_nan(root=False))
+implements(np.nanstd)(_spread_skipping_nan(root=True))
 
 
 def _skipping_nan(pick: Function, never_picked: float) -> Function:

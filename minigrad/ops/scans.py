@@ -1,9 +1,12 @@
 """Running sums and products, and differences. The rules hold at zeros too."""
 
+import functools
+
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from minigrad.arrays import Array, Axes, devices
+from minigrad.arrays.types import Function
 from minigrad.core import Tensor, implements, primitive
 from minigrad.guards.views import scalar_if_0d
 from minigrad.ops.operands import along, arrays, reduced_last, with_axes_kept
@@ -54,6 +57,29 @@ def cumprod(a: Array, axis: int | None = None, dtype: DTypeLike | None = None) -
     a, axis = _scan_input(a, axis, dtype)
     out = running_product(a.swapaxes(axis, -1))
     return out if axis % a.ndim == a.ndim - 1 else out.swapaxes(axis, -1).copy()  # in C order
+
+
+def _cumulative(
+    scan: Function,
+    identity: int,
+    x: Array,
+    *,
+    axis: int | None = None,
+    dtype: DTypeLike | None = None,
+    include_initial: bool = False,
+) -> Array:
+    if axis is None and x.ndim > 1:
+        raise ValueError("an array with more than one axis needs axis=")
+    out: Array = scan(np.atleast_1d(x), axis or 0, dtype)
+    if not include_initial:
+        return out
+    widths = [(int(i == (axis or 0) % out.ndim), 0) for i in range(out.ndim)]
+    return np.pad(out, widths, constant_values=identity)
+
+
+if hasattr(np, "cumulative_sum"):  # new in NumPy 2.1
+    implements(np.cumulative_sum)(functools.partial(_cumulative, cumsum, 0))
+    implements(np.cumulative_prod)(functools.partial(_cumulative, cumprod, 1))
 
 
 def _running(combine: np.ufunc, a: Array) -> Array:

@@ -17,7 +17,7 @@ from minigrad.ops.slopes import only_where
 
 def _floats(a: Array) -> Array:
     a = a if hasattr(a, "dtype") else np.asarray(a)
-    return a if a.dtype.kind == "f" else a.astype(np.float64)
+    return a if a.dtype.kind in "fc" else a.astype(np.float64)
 
 
 @primitive(elementwise=True)

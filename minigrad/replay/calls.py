@@ -31,7 +31,7 @@ ABOUT_SHAPES = _numpy("shape ndim size result_type can_cast iscomplexobj isrealo
 VIEWS = {operator.getitem, reinterpret, devices.as_strided, devices.move} | _numpy(
     """reshape ravel transpose swapaxes moveaxis rollaxis matrix_transpose squeeze expand_dims
     atleast_1d atleast_2d atleast_3d broadcast_to diagonal diag flip flipud fliplr
-    rot90 split array_split hsplit vsplit dsplit unstack real astype diff"""
+    rot90 split array_split hsplit vsplit dsplit unstack real imag astype diff"""
 )
 VIEWS.add(np.lib.stride_tricks.sliding_window_view)
 

@@ -18,6 +18,7 @@ CUPY_HEADERS = Path(cupy.__file__).parent / "_core/include"
 FLAGS = [
     *("-std=c++17", "-w", "-fPIC", f"-I{HERE / 'include'}", f"-I{CUPY_HEADERS}"),
     *("-fpermissive", "-fwrapv", "-fno-strict-aliasing"),  # CUDA's looser rules
+    "-fno-threadsafe-statics",  # one thread runs at a time, and no C++ library is linked
     *("-O1", "-pipe", "-fno-exceptions", "-fno-asynchronous-unwind-tables"),  # quickest to compile
 ]
 
@@ -53,7 +54,8 @@ def build(source, *flags, suffixes=(".cpp", ".so")):
 
 
 def library(source):
-    precompiled = build('#include "cuda_language.h"', suffixes=(".h", ".h.gch"))
+    options = "#define HAS_COMPLEX_VALUES\n" * bool(re.search("complex<(float|double)>", source))
+    precompiled = build(options + '#include "cuda_language.h"', suffixes=(".h", ".h.gch"))
     flags = "-include", precompiled.with_suffix(""), "-shared", "-nostdlib", "-lgcc"
     return ctypes.CDLL(build(source, "-fwhole-program", *flags))  # only the entries are kept
 

@@ -10,7 +10,7 @@ from cupy_backends.cuda import libs
 from tests.nocard import counts
 from tests.nocard.runtime import captures, memory_at
 
-DTYPES = [np.dtype(name) for name in ("float32", "float64", "float16")]  # by cudaDataType
+DTYPES = [np.dtype(name) for name in ("f4", "f8", "f2", "i1", "c8", "c16")]  # by cudaDataType
 
 
 def multiply(dtype, transposed, sizes, addresses, leading):

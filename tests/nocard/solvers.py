@@ -35,14 +35,15 @@ def by_numpy(function, *args, **kwargs):
     return tuple(map(on_device, result)) if isinstance(result, tuple) else on_device(result)
 
 
-def replace(name):
-    signature = inspect.signature(getattr(cupy.linalg, name))
+def replace(name, package="linalg"):
+    ours, numpys = getattr(cupy, package), getattr(np, package)
+    signature = inspect.signature(getattr(ours, name))
 
     def solver(*args, **kwargs):
         signature.bind(*args, **kwargs)  # CuPy lacks some of NumPy's arguments
-        return by_numpy(getattr(np.linalg, name), *args, **kwargs)
+        return by_numpy(getattr(numpys, name), *args, **kwargs)
 
-    setattr(cupy.linalg, name, solver)
+    setattr(ours, name, solver)
 
 
 def solve_batch(a, b):
@@ -65,6 +66,8 @@ def argsort(dtype, order, values, keys, shape, *_, **__):
 def install():
     for name in ("cholesky", "det", "eigh", "eigvalsh", "inv", "pinv", "qr", "slogdet", "svd"):
         replace(name)
+    for name in ("fft", "ifft", "rfft", "irfft"):
+        replace(name, "fft")
     # CuPy's own `solve` stays, since its rules for shapes are not NumPy's.
     cupy.cublas.batched_gesv, cupyx.lapack.gesv = solve_batch, solve_in_place
     cupy._math.misc._fft_convolve = lambda a, v, mode: by_numpy(np.convolve, a, v, mode)

@@ -4,7 +4,9 @@ Every float array among the positional arguments is differentiated. Entries keep
 being random, from each other; test_corners.py covers what happens there.
 """
 
+import itertools
 import operator
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -18,6 +20,8 @@ from hypothesis.extra import numpy as hnp
 
 import minigrad as mg
 import minigrad.scipy
+from minigrad.functional.trees import leaves
+from minigrad.guards.complex_values import ADMITTED
 from minigrad.ops.products import matmul
 
 la = np.linalg
@@ -220,7 +224,7 @@ def fit(d):
 
 row("sum prod nansum", reduction(empty=True))
 row("mean nanmean nanmax nanmin max amax min amin ptp median", reduction(empty=False))
-row("var std", reduction(empty=False, ddof=(0.5, 0)))
+row("var std nanvar nanstd", reduction(empty=False, ddof=(0.5, 0)))
 row("linalg.vector_norm", reduction(empty=False, ord=(3, 2, 1, np.inf, -np.inf, 0.5, -1, 0)))
 row(
     mg.logsumexp,
@@ -231,6 +235,11 @@ row("quantile", reduction(empty=False, q=(0.3, [0.0, 0.55, 1.0])))
 row("percentile", reduction(empty=False, q=(30, [10, 80])))
 row("average", weighted)
 row("cumsum cumprod", lambda d: call(x := d.x(), d.axis_or_none(x)))
+if hasattr(np, "cumulative_sum"):
+    row(
+        "cumulative_sum cumulative_prod",
+        lambda d: call(x := d.x(1), axis=d.axis(x), include_initial=not d.flag()),
+    )
 row("sort", lambda d: call(x := d.x(1), d.axis_or_none(x)))
 row("diff", lambda d: call(x := d.x(1), d.int(1, 3), d.axis(x)))
 row("diff", difference, "ends")
@@ -240,6 +249,7 @@ row("cov", lambda d: call(d.array(4), d.one(d.array(4), None), d.flag(), ddof=2)
 row("corrcoef", lambda d: call(d.array(d.one((3, 4), 5)), rowvar=d.flag()))
 row("interp", lambda d: call(d.x(), np.cumsum(d.array(4, 0.5, 1)) - 2, d.array(4), d.one(None, 3)))
 row("linspace", lambda d: call(*d.broadcastable(2), d.one(4, 1, 0), d.flag(), axis=d.one(0, -1)))
+row("logspace", lambda d: call(*d.broadcastable(2), 4, d.flag(), d.array((), low=0.5), axis=-1))
 row("polyval", lambda d: call(d.x(1, 1), d.x()))
 row("polyfit", fit)
 row("vander", lambda d: call(d.x(1, 1), d.one(None, 4, 1, 0), d.flag()))
@@ -403,6 +413,9 @@ row(
     "vecdot linalg.vecdot",
     lambda d: call(d.array((3, 3)), d.array(d.one((3, 3), 3)), axis=d.one(0, -1)),
 )
+if hasattr(np, "matvec"):
+    row("matvec", lambda d: call(d.array(d.one((2, 3), (4, 2, 3))), d.array(d.one(3, (4, 3)))))
+    row("vecmat", lambda d: call(d.array(d.one(2, (4, 2))), d.array(d.one((2, 3), (4, 2, 3)))))
 row("outer kron", lambda d: call(d.x(0, 2), d.x(0, 2)))
 row("linalg.outer", lambda d: call(d.x(1, 1), d.x(1, 1)))
 row("tensordot", contraction)
@@ -457,6 +470,8 @@ row("linalg.det", lambda d: call(d.matrices(5, 5)), "large")
 row("linalg.matrix_power", lambda d: call(d.square(), d.one(3, -2, 6, 1, 0)))
 row("linalg.pinv linalg.svdvals", lambda d: call(d.matrices()))
 row("linalg.pinv", lambda d: call(d.matrices(2, 3)), "wide")
+row("linalg.pinv", lambda d: call(d.matrices(), rtol=d.one(None, 1e-6)), "rtol")
+row("linalg.pinv", lambda d: call(d.positive_definite(), hermitian=True), "hermitian")
 row(
     "linalg.lstsq",
     lambda d: call(
@@ -483,6 +498,27 @@ for order in MATRIX_NORMS:
         lambda d, order=order: call(x := d.x(2, 3, False), order, d.some_axes(x, 2), d.flag()),
         str(order),
     )
+
+# --------------------------------------------------------------------------- Fourier transforms
+
+NORMS = (None, "ortho", "forward", "backward")
+
+
+def one_axis(d):
+    x = d.array(d.one((3, 4), 5, (2, 3, 2)))
+    return call(x, d.one(None, 7, 2, 3, 8), d.axis(x), d.one(*NORMS))
+
+
+def several_axes(d):
+    x = d.array(d.one((3, 4), (2, 3, 3)))
+    axes = d.some_axes(x, d.one(2, 1))
+    sizes = [d.one(5, 2, -1, 4) for _ in axes]
+    return call(x, norm=d.one(*NORMS), **d.one({"s": sizes, "axes": axes}, {"axes": axes}, {}))
+
+
+row("fft.fft fft.ifft fft.rfft fft.irfft fft.hfft fft.ihfft", one_axis)
+row(" ".join(f"fft.{kind}fft{n}" for kind in ("", "i", "r", "ir") for n in "2n"), several_axes)
+row("fft.fftshift fft.ifftshift", lambda d: call(x := d.x(1), d.one(None, d.axis(x), [-1])))
 
 # ------------------------------------------------------------------------------- ufuncs' methods
 
@@ -657,3 +693,58 @@ for ufunc in (
     np.lcm,
 ):
     row(ufunc, lambda d: call(d.x()), run=lambda x, f=ufunc: f(x.astype(int), 3), constant=True)
+
+# --------------------------------------------------------------------------------- complex values
+
+
+def changed(value, change):
+    """`value`, with `change` applied to each array or tensor of floats in it."""
+    if isinstance(value, list | tuple):
+        return type(value)(changed(item, change) for item in value)
+    is_array = hasattr(value, "dtype") and not isinstance(value, type | np.float32)
+    return change(value) if is_array and value.dtype.kind == "f" else value
+
+
+def complex_of(x):
+    """Off the real axis, where the branch cuts lie, and curved, so that both parts matter."""
+    return x + 0.2j * (1.5 + np.sin(3 * x))
+
+
+def between_reals(function, which):
+    """`function`, with the float arrays that `which` picks by number made complex, and the real
+    and imaginary parts as its results."""
+
+    def run(*args, **kwargs):
+        numbers = itertools.count()
+        args = changed(args, lambda x: complex_of(x) if which(next(numbers)) else x)
+        return [(z.real, z.imag) for z in leaves(function(*args, **kwargs))]
+
+    return run
+
+
+def add_complex_rows():
+    """Each op that takes complex values gets its rows again: with all arguments complex, and if it
+    combines several, with only the first. A transform of real values has just its result split."""
+    for name, old in list(ROWS.items()):
+        variants = {"complex": lambda n: True}
+        if re.match(r"fft.(rfft|ihfft)", name):
+            variants = {}
+        if re.match(r"(add|subtract|multiply|divide|power|matmul|einsum|linalg.solve)$", name):
+            variants |= {"complex-first": lambda n: n == 0, "complex-rest": lambda n: n > 0}
+        if name.startswith("fft."):
+            del ROWS[name]
+            variants["real"] = lambda n: False
+        admitted = old.function in ADMITTED | {mg.replace}
+        if admitted and (not old.constant or name in ("imag", "angle")) and name != "astype":
+            for label, which in variants.items():
+                reference, run = (between_reals(f, which) for f in (old.reference, old.run))
+                ROWS[f"{name}-{label}"] = Row(old.function, old.draw, reference, run, False)
+
+
+add_complex_rows()
+row(
+    "astype",
+    lambda d: call(d.x()),
+    "complex",
+    run=lambda x: np.exp(1j * complex_of(x.astype(complex)).astype(complex)).real,
+)

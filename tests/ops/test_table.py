@@ -126,7 +126,7 @@ def is_compared_on_the_gpu(name):
     # CuPy's `partition` orders the two sides in its own way, and sparse factors are the host's.
     others = ("lexsort", "linalg.matrix_rank", "partition", "matmul-sparse")
     special = re.match(r"scipy.(special|stats)", name) and "gammaln" not in name
-    return not special and name not in others
+    return not special and name.removesuffix("-complex") not in others
 
 
 @pytest.mark.parametrize("name", [name for name in ROWS if is_compared_on_the_gpu(name)])

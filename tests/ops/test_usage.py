@@ -149,7 +149,7 @@ def test_mixed_devices_are_an_error(gpu, f):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (np.fft.fft, r"np\.fft\.fft.*implements\(np\.fft\.fft\)"),
+        (np.unwrap, r"np\.unwrap.*implements\(np\.unwrap\)"),
         (np.linalg.eig, r"np\.linalg\.eig.*primitive"),
         (np.spacing, r"np\.spacing"),
         (scipy.special.spence, r"differentiate (scipy\S*)?spence"),
