@@ -37,7 +37,7 @@ def is_for_reals(name):
 @given(data=st.data())
 def test_every_other_function_refuses_them(name, data):
     case = Case(name, data)
-    with pytest.raises(TypeError, match="complex|imaginary"):
+    with pytest.raises(TypeError, match=r"complex|imaginary"):
         case([complex_of(mg.tensor(x, requires_grad=True)) for x in case.xs])
 
 
@@ -56,7 +56,7 @@ def test_every_other_function_refuses_them(name, data):
     ],
 )
 def test_a_complex_constant_a_layer_and_scipy_are_refused_too(f):
-    with pytest.raises(TypeError, match="complex|imaginary"):
+    with pytest.raises(TypeError, match=r"complex|imaginary"):
         mg.grad(lambda x: np.sum(abs(f(x))))(X)
 
 
