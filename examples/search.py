@@ -87,8 +87,6 @@ def with_optuna(objective: Any, space: dict[str, Any], trials: int, seed: int) -
 
 
 def main(args: Flags, out: Folder) -> Metrics:
-    from tqdm import tqdm
-
     metrics: dict[str, Any] = {}
     trials, repeats = args.trials or (60 if args.paper else 40), 10 if args.paper else 2
     _, x, y, test, test_labels = load_images(args, out, labelled=True)
@@ -106,7 +104,8 @@ def main(args: Flags, out: Folder) -> Metrics:
                 # Six axes have no grid of under 2⁶ points, so that one may go over the budget.
                 count = max(trials, 2 ** len(space)) if method == "grid" else trials
                 curves = []
-                for seed in tqdm(range(args.seed, args.seed + repeats), desc=f"{name}, {method}"):
+                print(f"Searching {name}: {method}", flush=True)
+                for seed in range(args.seed, args.seed + repeats):
                     if method == "optuna":
                         values = with_optuna(objective, space, count, seed)
                     else:
@@ -129,7 +128,8 @@ def main(args: Flags, out: Folder) -> Metrics:
         with (
             ProcessPoolExecutor(args.workers, spawn) if args.workers > 1 else nullcontext() as pool
         ):
-            for method in tqdm(METHODS, desc="classifier"):
+            for method in METHODS:
+                print(f"Tuning the classifier: {method}", flush=True)
                 options = {"trials": max(trials, 8), "method": method, "seed": args.seed}
                 options |= {"executor": pool, "at_once": args.workers}
                 result = search(f"classifier-{method}", objective, CLASSIFIER, **options)

@@ -66,7 +66,9 @@ def test_the_help_prints(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
-def test_the_default_run_learns(name, tmp_path):
+def test_the_default_run_learns_and_needs_no_tqdm(name, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['tqdm'] = None")
+    monkeypatch.setitem(ENVIRONMENT, "PYTHONPATH", f"{ROOT}{os.pathsep}{tmp_path}")
     found = metrics(name, tmp_path)
     smaller, larger = LESS_THAN[name]
     assert found[smaller] < found[larger]
