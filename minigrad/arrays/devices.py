@@ -102,9 +102,18 @@ def is_array(value: object) -> TypeGuard[Array]:
     return not isinstance(value, ArrayMethods) and device_of(value) == "gpu"
 
 
+def check_cast(value: object, dtype: DTypeLike) -> None:
+    """Refuse a cast from complex to real numbers, of which NumPy only warns."""
+    given = getattr(value, "dtype", None)
+    if isinstance(given, np.dtype) and given.kind == "c" and np.dtype(dtype).kind not in "bc":
+        raise TypeError(f"{np.dtype(dtype)} would lose the imaginary part: use .real or abs()")
+
+
 def asarray(value: Any, device: str | None = None, dtype: DTypeLike | None = None) -> Array:
     """`value` as a raw array on `device`, copied only if it has to move or change type."""
     module = array_module(device)
+    if dtype is not None:
+        check_cast(value, dtype)
     if isinstance(value, kinds.StandIn):
         value = value[...] if value._is_scalar else value
         moved = value if module is module_of(value) else move(value, device or _default_device)

@@ -47,6 +47,9 @@ class Readable(ArrayMethods):
     def __float__(self) -> float:
         return float(self._apply(float, (self,), {}))
 
+    def __complex__(self) -> complex:
+        return complex(float(self.real), float(self.imag) if self.dtype.kind == "c" else 0)
+
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> HostArray:
         array: HostArray = self._apply(np.ndarray.__array__, (self, dtype, copy), {})
         return array

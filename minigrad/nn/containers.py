@@ -87,9 +87,8 @@ class Sequential(ModuleList):
     def forward(self, input: ArrayLike) -> Tensor:
         result: Any = input
         if devices.is_array(input) and result.dtype.kind == "f":
-            result = self.as_input(
-                input
-            )  # the first layer may have no weights to take a dtype from
+            # The first layer may have no weights to take a dtype from.
+            result = self.as_input(input)
         for module in self:
             result = module(result)
         return cast(Tensor, result)

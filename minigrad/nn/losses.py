@@ -27,7 +27,10 @@ Weight = ArrayLike | None
 def _floats(x: ArrayLike) -> Array:
     if not isinstance(x, Tensor):
         x = devices.asarray(x, devices.device_of(x))
-    return x if x.dtype.kind == "f" and x.dtype.itemsize > 2 else x.astype(np.float32)
+    if x.dtype.kind == "f" and x.dtype.itemsize > 2:
+        return x
+    devices.check_cast(x, np.float32)
+    return x.astype(np.float32)
 
 
 def _like(value: ArrayLike, prediction: Array, name: str) -> Array:

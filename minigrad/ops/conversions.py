@@ -23,8 +23,7 @@ def astype(x: Tensor, dtype: DTypeLike, copy: bool = True) -> Tensor:
     """Rounding to integers or booleans is piecewise constant, so that result is not tracked."""
     if not copy and x.dtype == dtype:
         return x
-    if x.dtype.kind == "c" and np.dtype(dtype).kind not in "bc":
-        raise TypeError(f"{np.dtype(dtype)} would lose the imaginary part: use .real or abs()")
+    devices.check_cast(x, dtype)
     result = convert(Tensor(raw(x)) if np.dtype(dtype).kind in "biu" else x, dtype)
     return result if x._is_scalar else array_if_0d(result)
 

@@ -10,7 +10,6 @@ from minigrad.arrays import Array, Shape, devices, kinds
 from minigrad.arrays.types import Function
 from minigrad.core import Tensor, implements, raw
 from minigrad.guards import memory
-from minigrad.guards.complex_values import is_complex
 from minigrad.guards.unsupported import FALLBACKS
 
 
@@ -23,9 +22,6 @@ def tensor(
     """A new tensor holding a copy of `values`. Without `dtype`, NumPy's rules choose it."""
     if isinstance(values, Tensor) and values.requires_grad:
         raise TypeError("tensor() would lose the gradient: use .to(), .astype() or .detach()")
-    is_cast = dtype is not None and devices.is_array(raw(values))
-    if is_cast and is_complex(values) and np.dtype(dtype).kind != "c":
-        raise TypeError(f"{np.dtype(dtype)} would lose the imaginary part: use .real or abs()")
     array = devices.asarray(raw(values), device, dtype)
     if array.dtype.kind not in "biufc":
         raise TypeError(f"a tensor holds numbers or booleans, not {array.dtype}")

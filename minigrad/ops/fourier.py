@@ -70,7 +70,7 @@ def _along_axes(
     axes = range(-(a.ndim if s is None else len(s)), 0) if axes is None else axes
     if s is not None and len(s) != len(axes):
         raise ValueError(f"s and axes must have the same length, got {s} and {axes}")
-    given: Sequence[int | None] = s or [None for _ in axes]
+    given: Sequence[int | None] = [None for _ in axes] if s is None else s
     sizes = [a.shape[i] if n == -1 else n for n, i in zip(given, axes, strict=True)]
     others = {rfft: fft, irfft: ifft}.get(kind, kind)
     steps = list(zip([*[others] * (len(axes) - 1), kind], sizes, axes, strict=False))

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from minigrad.arrays import Array
-from minigrad.arrays.devices import module_of
+from minigrad.arrays.devices import check_cast, module_of
 from minigrad.core import raw
 from minigrad.guards.unsupported import unsupported
 from minigrad.ops.operands import arrays
@@ -51,6 +51,8 @@ _quiet = np.errstate(divide="ignore", invalid="ignore")  # outside the support
 def _floats(*values: ArrayLike) -> list[Array]:
     """As float64 arrays. Beside a float32 array, a Python number would be rounded to float32."""
     items = arrays(*[np.float64(cast(float, v)) if type(v) in (int, float) else v for v in values])
+    for a in items:
+        check_cast(a, float)
     return [a.astype(float, copy=False) for a in items]
 
 

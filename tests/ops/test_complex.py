@@ -12,6 +12,7 @@ from minigrad import nn
 from minigrad.core.dispatch import IMPLEMENTATIONS
 from minigrad.guards.complex_values import ADMITTED
 from minigrad.ops import plain
+from minigrad.scipy import stats
 from tests.ops.table import ROWS, complex_of
 from tests.ops.test_table import Case
 
@@ -179,3 +180,24 @@ def test_a_replayed_and_batched_gradient_on_either_device(device, dtype):
         assert (found.dtype, found.device) == (dtype, device)
         assert_allclose(found.numpy(), expected, rtol=1e-4, atol=1e-4)
     assert slopes.replays == 2
+
+
+@pytest.mark.parametrize("function", [nn.mse_loss, nn.l1_loss, stats.norm.logpdf, stats.expon.cdf])
+def test_losses_and_densities_refuse_a_plain_complex_array(function):
+    x, measured = mg.tensor(X, requires_grad=True), X + 1j
+    for arguments in [(x, measured), (measured, x)]:
+        with pytest.raises(TypeError, match="imaginary part"):
+            function(*arguments)
+
+
+def test_complex_reads_a_value_but_never_drops_a_gradient():
+    z = mg.tensor(2.0, requires_grad=True) * (1 + 3j)
+    assert (complex(z.detach()), complex(mg.tensor(2.0))) == (2 + 6j, 2)
+    with pytest.raises(TypeError, match="gradient"):
+        complex(z)
+
+
+def test_the_sizes_of_a_transform_may_be_an_array():
+    image = np.outer(X, X)
+    found = np.fft.fft2(mg.tensor(image), 2 * np.array(image.shape))
+    assert_allclose(found.numpy(), np.fft.fft2(image, (8, 8)))
