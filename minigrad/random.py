@@ -110,10 +110,6 @@ class Generator(Saveable):
         self.state = [int(number) for number in saved["state"]][:6]
         self._chosen_seed = saved.get("seed")
 
-    def _from_format_1(self, state: dict[str, Any]) -> dict[str, Any]:
-        self.__setstate__(state)
-        return {}
-
     def _source(self) -> "np.random.Generator":
         for journal in _thread.journals:
             if self not in journal:

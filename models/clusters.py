@@ -4,11 +4,8 @@ A Markov chain seldom crosses from one mode to another, so its end depends on it
 start from these clusters, in proportion, cover the data's modes with the data's weights.
 """
 
-from collections.abc import Iterator, Mapping
-from typing import Any
-
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import DTypeLike
 
 import minigrad as mg
 from minigrad import nn
@@ -77,34 +74,6 @@ class Clusters(nn.Module):
         distances = np.where(shares > 0, (m * m).sum(axis=1) - 2 * x @ m.T, np.inf)
         numbers: Array = distances.argmin(axis=1)
         return numbers
-
-    def implied_state(self, given: Mapping[str, ArrayLike]) -> dict[str, ArrayLike]:
-        """A state dict without clusters is of other data than any that were measured."""
-        return {name: np.zeros(buffer.shape) for name, buffer in self.named_buffers()}
-
-
-def set_state_with_clusters(model: Any, state: Mapping[str, object], after: str) -> None:
-    """Set a model's stored attributes. One from release 0.2.0 has no clusters, and gets empty ones.
-
-    They follow the attribute `after`, so that the state dict has the order of a new model's.
-    """
-    own = vars(model)
-    own.update(state)
-    if "clusters" not in state:
-        if (like := next(_stored_parameters(model), None)) is None:
-            raise ValueError(f"its {type(model).__name__} has no parameters")
-        own["clusters"] = Clusters(own["n_visible"], like.device, like.dtype)
-        for name in list(state)[list(state).index(after) + 1 :]:
-            own[name] = own.pop(name)
-
-
-def _stored_parameters(module: nn.Module) -> Iterator[nn.Parameter]:
-    """As `parameters`, but it calls no method: a file's attribute could have replaced one."""
-    for value in vars(module).values():
-        if isinstance(value, nn.Parameter):
-            yield value
-        elif isinstance(value, nn.Module):
-            yield from _stored_parameters(value)
 
 
 def k_means(rows: HostArray, count: int, standardize: bool = False) -> tuple[HostArray, HostArray]:

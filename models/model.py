@@ -19,6 +19,7 @@ from minigrad.data.columns import check_names, column_names
 from minigrad.data.rows import MappedRows, is_mapped
 from minigrad.optim.schedules import Schedule
 from minigrad.optim.step import Hook
+from minigrad.saving import migrations
 
 
 class StackOptions(optim.TrainOptions, total=False):
@@ -80,7 +81,6 @@ class Model(nn.Module):
     # Those of the last `fit`: a checkpoint keeps its run's own history, and compares its data.
     _settings = ("history", "column_names")
     column_names: Mapping[str, list[str]] = MappingProxyType({})  # of each frame that `fit` took
-    starts_at_zero: str | None = None  # the name of a parameter that is 0 until it is trained
 
     def __init__(self, seed: int | None = None):
         self.rng = mg.random.Generator(seed)
@@ -153,7 +153,8 @@ class Model(nn.Module):
         if given is None:
             make = recipe.optimizer or partial(optim.Adam, own)
             usual = make(recipe.lr if lr is None else lr)
-            usual.lr_was_chosen = lr is not None
+            if lr is None:
+                migrations.optimizers_with_a_default_rate.add(usual)
             return usual
         if lr is not None:
             raise ValueError("lr is for the model's own optimiser: set it in the one that you give")
@@ -175,21 +176,18 @@ class Model(nn.Module):
     def trained(self) -> bool:
         """Whether `fit` will go on from the present values, and not call `initialize`.
 
-        `fit` records it. A loop of your own cannot, so its work is known by `starts_at_zero`.
+        `fit` records it. A built-in model also notices that a loop of your own has trained it.
         """
-        witness = dict(self.named_parameters()).get(self.starts_at_zero or "")
+        witness = self._zero_until_trained()
         return bool(self.initialized.item() or (witness is not None and witness.numpy().any()))
 
     @trained.setter
     def trained(self, value: bool) -> None:
         self.initialized.edit()[...] = value
 
-    def implied_state(self, given: Mapping[str, ArrayLike]) -> dict[str, ArrayLike]:
-        """Values for the entries that a state dict may lack. What is loaded is not started over."""
-        return super().implied_state(given) | {"initialized": True}
-
-    def _from_format_1(self, state: dict[str, Any]) -> dict[str, Any]:
-        return state | {"initialized": Tensor(np.array(bool(state["history"])))}
+    def _zero_until_trained(self) -> Tensor | None:
+        """A parameter that starts at 0, so that any other value shows that training has begun."""
+        return None
 
     # --------------------------------------------------------------------------- random numbers
 

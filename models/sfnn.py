@@ -2,11 +2,10 @@
 
 import itertools
 import math
-import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Self, Unpack
+from typing import Self, Unpack, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -22,8 +21,8 @@ from minigrad.models.input_scaler import InputScaler
 from minigrad.models.model import FitOptions, Model, Recipe
 from minigrad.models.standardizer import Standardizer
 from minigrad.nn.linear import affine
-from minigrad.optim.checkpoints import check_path
-from minigrad.saving.saveable import State, set_attributes
+from minigrad.optim.checkpoints import checkpoint_to_resume
+from minigrad.saving import migrations
 
 _SAMPLES_AT_ONCE = 2000  # rows × samples in one pass of an evaluation, which bounds its memory
 _MAX_LOG_STD_SHIFT = 5.0  # c in `Deviation`
@@ -61,10 +60,6 @@ class Deviation(nn.Module):
         shift = _MAX_LOG_STD_SHIFT * np.tanh(shift / _MAX_LOG_STD_SHIFT)
         std: Array = np.exp(log_std + shift) + self.floor
         return np.log(std)
-
-    def implied_state(self, given: Mapping[str, ArrayLike]) -> dict[str, ArrayLike]:
-        """A state dict without these is of a model whose σ does not depend on h."""
-        return {"weight": np.zeros(self.weight.shape), "floor": np.zeros(self.floor.shape)}
 
 
 class SFNN(Model):
@@ -127,7 +122,6 @@ class SFNN(Model):
         self.layers[-1].bias.edit()[...] = 0
         if branching:  # strong from the start, or the sigmoids drown the few binary units
             self.layers[1].weight.edit()[:, : self.n_stochastic[0]] *= 4
-        self.starts_at_zero = f"layers.{len(sizes) - 2}.bias"
         self.input_scaler = InputScaler(sizes[0], device, dtype)
         self.input_mean = mg.zeros(sizes[0], dtype, device)
         if output == "gaussian":
@@ -135,21 +129,6 @@ class SFNN(Model):
             self.log_std = nn.Parameter(mg.zeros(sizes[-1], dtype, device))  # once standardised
             # Last, since a checkpoint's optimiser knows the other parameters by their places.
             self.deviation = Deviation(sizes[-2], sizes[-1], device, dtype)
-
-    def __setstate__(self, state: State) -> None:
-        """A Gaussian SFNN of release 0.2.0 has no `deviation`, and gets one that leaves σ be."""
-        set_attributes(self, state)
-        if "log_std" in state and "deviation" not in state:
-            if not isinstance(like := state["log_std"], Tensor):
-                raise ValueError("its SFNN's log_std is not a tensor")
-            deviation = Deviation(state["sizes"][-2], len(like), like.device, like.dtype)
-            set_attributes(self, {"deviation": deviation})
-
-    def _from_format_1(self, state: State) -> State:
-        """A checkpoint of format 1 does not name its estimator, and had only this default."""
-        if not self._estimator_was_given:
-            self.estimator = stochastic.StraightThrough()
-        return state
 
     @property
     def distribution(self) -> Distribution:
@@ -218,6 +197,9 @@ class SFNN(Model):
                 log_p, self.estimator, n_samples=self.n_samples, log=True
             ).mean()
 
+    def _zero_until_trained(self) -> Tensor:
+        return cast(Tensor, self.layers[-1].bias)
+
     def initialize(self, inputs: ArrayLike, targets: ArrayLike, known: Array | None = None) -> None:
         """Measure the columns, and start the output at the targets' mean."""
         x, y, *_ = self._examples(inputs, targets, fitting=True)
@@ -261,23 +243,13 @@ class SFNN(Model):
 
         recipe = Recipe(lr=0.015, updates=1000, loss=loss, settings={"binarize": binarize})
         if self.output == "gaussian":
-            if options.get("resume") and (path := options.get("checkpoint")) is not None:
-                self._fix_deviation_if_absent_from(path)
+            resumed = checkpoint_to_resume(options.get("checkpoint"), options.get("resume", False))
+            migrations.freeze_new_deviation(self, resumed)
             # A Gaussian prior on the weights. More inputs make it easier to learn rows by heart.
             decay = max(0.3, 0.1 * self.sizes[0]) / len(x)
             adam = partial(optim.Adam, list(self.parameters()), weight_decay=decay)
             recipe = replace(recipe, lr=0.03, updates=2000, optimizer=adam)
         return self.fit_with(recipe, x, y, *mask, **options)
-
-    def _fix_deviation_if_absent_from(self, checkpoint: str | os.PathLike[str]) -> None:
-        """A run that began without `deviation` goes on as it began: W becomes a constant 0."""
-        saved = mg.load(checkpoint) if check_path(checkpoint, resume=True) else None
-        weight = self.deviation.weight
-        others = [parameter.shape for parameter in self.parameters() if parameter is not weight]
-        match saved:
-            case {"setup": {"shapes": shapes}} if shapes == others:
-                zeros = mg.zeros(weight.shape, self.dtype, self.device)
-                set_attributes(self.deviation, {"weight": zeros})
 
     def log_likelihood(
         self, inputs: ArrayLike, targets: ArrayLike, n_samples: int = 100

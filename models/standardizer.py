@@ -1,9 +1,7 @@
 """Real-valued columns in any units, brought to mean 0 and variance 1 inside a model."""
 
-from collections.abc import Mapping
-
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import DTypeLike
 
 import minigrad as mg
 from minigrad import nn
@@ -47,6 +45,3 @@ class Standardizer(nn.Module):
     def log_scale(self) -> Array:
         """What each column takes from a log density, on the way back to the data's units."""
         return np.log(mg.raw(self.scale))
-
-    def implied_state(self, given: Mapping[str, ArrayLike]) -> dict[str, ArrayLike]:
-        return {"mean": np.zeros(self.mean.shape), "scale": np.ones(self.scale.shape)}

@@ -21,6 +21,7 @@ import minigrad as mg
 from minigrad.arrays import devices
 from minigrad.data.rows import MappedRows, blocks
 from minigrad.nn import Parameter
+from minigrad.saving import migrations
 from minigrad.saving.locks import sole_writer
 from minigrad.saving.names import describe_code
 from minigrad.saving.saveable import CODE, check_restorable, is_code, restore, snapshot
@@ -54,6 +55,11 @@ def check_path(path: str | os.PathLike[str], resume: bool) -> bool:
             "choose another path, or delete it"
         )
     return exists
+
+
+def checkpoint_to_resume(path: str | os.PathLike[str] | None, resume: bool) -> object:
+    """The content of the checkpoint that a run is about to resume, or None if it starts afresh."""
+    return mg.load(path) if resume and path and check_path(path, resume) else None
 
 
 class Checkpoint:
@@ -162,7 +168,8 @@ class Checkpoint:
         """The rates in a file of format 1, if its optimiser's defaults show that lr was changed."""
         rates = {p: v for p, v in _values(state).items() if _is_tunable(p) and p.endswith(".lr")}
         changed = any(self.began_with.get(p, v) != v for p, v in rates.items() if "defaults" in p)
-        return rates if changed and self.objects["optimizer"].lr_was_chosen else {}
+        chosen = self.objects["optimizer"] not in migrations.optimizers_with_a_default_rate
+        return rates if changed and chosen else {}
 
 
 def _is_tunable(path: str) -> bool:

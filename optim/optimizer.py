@@ -29,8 +29,6 @@ class Optimizer(mg.Saveable):
     """
 
     fixed: ClassVar[dict[str, bool]] = {"maximize": False}  # PyTorch's switches that we lack
-    lr_was_chosen = True  # False for a model's default, which yields to a checkpoint of format 1
-    _settings: ClassVar[tuple[str, ...]] = ("lr_was_chosen",)
 
     def __init__(self, params: Iterable[Any], **defaults: Any):
         if isinstance(params, Tensor):

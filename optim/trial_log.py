@@ -1,6 +1,5 @@
 """A search's checkpoint: one line of JSON for its set-up, then one for each finished trial."""
 
-import dataclasses
 import json
 import math
 import os
@@ -9,10 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from minigrad.optim.descriptions import describe, inputs_of
-from minigrad.optim.ranges import Range
+from minigrad.saving import migrations
 from minigrad.saving.locks import sole_writer
 
 FORMAT = 2
@@ -112,19 +109,11 @@ def _check_same_search(line: bytes, header: dict[str, Any], setup: dict[str, Any
         ),
     ]
     for name, *both in pairs:
-        old, new = (json.dumps(value, default=_as_in_format_1) for value in both)
+        old, new = (json.dumps(value, default=migrations.choice_in_a_trial_log) for value in both)
         if old != new:
             raise ValueError(
                 f"it is not a checkpoint of this search: it has {name} {old:.200}, not {new:.200}"
             )
-
-
-def _as_in_format_1(value: object) -> object:
-    if isinstance(value, Range):
-        return dataclasses.asdict(value)
-    if isinstance(value, np.generic | np.ndarray):
-        return value.tolist()
-    return getattr(value, "__name__", type(value).__name__)
 
 
 def _read_entries(lines: Iterable[bytes], n_axes: int) -> dict[int, Entry]:

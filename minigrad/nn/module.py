@@ -1,7 +1,6 @@
 """`Module`, the base of layers and models, and `Parameter`, the tensors that they learn."""
 
 import inspect
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ParamSpec, Protocol, Self, TypeVar
 
@@ -11,7 +10,8 @@ from numpy.typing import ArrayLike, DTypeLike
 from minigrad.arrays import HostArray, devices
 from minigrad.core import Tensor, is_recording, raw
 from minigrad.ops.creation import tensor
-from minigrad.saving.saveable import Saveable, State
+from minigrad.saving import migrations
+from minigrad.saving.saveable import Saveable
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result", covariant=True)
@@ -61,14 +61,6 @@ class Module(Saveable):
                 f"or change its values with {name}.edit()[...] = values"
             )
         super().__setattr__(name, value)
-
-    def _from_format_1(self, state: State) -> State:
-        for name, value in vars(self).items():
-            learns = any(True for _ in value.parameters()) if isinstance(value, Module) else False
-            if name.startswith("_") and (learns or isinstance(value, Parameter)):
-                lost = f"{type(self).__name__}.{name} is untrained: format 1 did not store it"
-                warnings.warn(lost, RuntimeWarning, stacklevel=2)
-        return state
 
     def named_children(self) -> Iterator[tuple[str, "Module"]]:
         for name, value in vars(self).items():
@@ -137,10 +129,6 @@ class Module(Saveable):
         """NumPy copies of all parameters and buffers, under PyTorch's keys."""
         return {name: value.numpy() for name, value in self._named_tensors()}
 
-    def implied_state(self, given: Mapping[str, ArrayLike]) -> dict[str, ArrayLike]:
-        """Values for this module's entries that a state dict may lack, from those that it has."""
-        return {k: v for k, v in vars(self).items() if k in self._private_buffers and v is not None}
-
     def load_state_dict(self, arrays: Mapping[str, ArrayLike], strict: bool = True) -> None:
         """Copy `arrays` into the parameters and buffers. If one does not fit, none is changed."""
         for name, value in arrays.items():
@@ -152,9 +140,10 @@ class Module(Saveable):
         arrays = dict(arrays)
         for path, module in self.named_modules():
             prefix = f"{path}." if path else ""
-            given = {k.removeprefix(prefix): v for k, v in arrays.items() if k.startswith(prefix)}
-            if given or strict:
-                arrays = {prefix + k: v for k, v in module.implied_state(given).items()} | arrays
+            if strict or any(key.startswith(prefix) for key in arrays):
+                private = {k: vars(module).get(k) for k in module._private_buffers}
+                defaults = private | migrations.state_dict_defaults(module)
+                arrays = {prefix + k: v for k, v in defaults.items() if v is not None} | arrays
         own = dict(self._named_tensors())
         missing, unexpected = sorted(set(own) - set(arrays)), sorted(set(arrays) - set(own))
         if strict and (missing or unexpected):

@@ -1,8 +1,8 @@
 """Reading format 1, in which an object is its constructor's arguments and public attributes.
 
 An object is `{"class", "id", "args", "kwargs", "state"}`. Lists stand for themselves, and a tensor
-names its member directly. `read` calls the constructor, passes the stored attributes through the
-class's `_from_format_1`, and sets them. The constructors may make at most 8 times as many entries
+names its member directly. `read` calls the constructor, passes the stored attributes through
+`migrations.from_format_1`, and sets them. The constructors may make at most 8 times as many entries
 as the file holds, plus 100,000. A warning names any layer with a `_private` name, whose weights
 such a file lacks.
 """
@@ -21,14 +21,14 @@ from minigrad import random
 from minigrad.arrays import HostArray, Shape, devices
 from minigrad.core import Tensor
 from minigrad.nn.module import Parameter
-from minigrad.saving import names
+from minigrad.saving import migrations, names
 from minigrad.saving.saveable import Saveable, attributes, set_attributes
 
 _one_at_a_time = threading.RLock()
 
 
 class Record(dict[str, Any]):
-    """A stored object's attributes, as `Saveable._from_format_1` meets an inner object."""
+    """A stored object's attributes, as a migration meets an inner object."""
 
     name: str
     args: list[Any]
@@ -98,7 +98,7 @@ def _adopt(current: Any, saved: Any, key: object = None) -> Any:
 
 
 def _pour(target: Saveable, state: dict[str, Any]) -> Saveable:
-    for key, item in target._from_format_1(dict(state)).items():
+    for key, item in migrations.from_format_1(target, dict(state)).items():
         set_attributes(target, {key: _adopt(attributes(target).get(key), item, key)})
     return target
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from minigrad.arrays import devices
 from minigrad.core import Tensor, raw
-from minigrad.saving import names
+from minigrad.saving import migrations, names
 
 State = dict[str, Any]
 # In a snapshot, this marks what the resuming program makes itself. A function's name follows it.
@@ -38,13 +38,6 @@ class Saveable:
     def __getstate__(self) -> State:
         caches = type(self)._caches
         return {name: value for name, value in attributes(self).items() if name not in caches}
-
-    def _from_format_1(self, state: State) -> State:
-        """Today's attributes, from those in a file of format 1, where inner objects are dicts.
-
-        The constructor has run, so what is left out keeps the value that it gave.
-        """
-        return state
 
 
 def attributes(value: object) -> State:
@@ -81,6 +74,7 @@ def set_state(value: object, state: State) -> None:
         type(value).__setstate__(value, state)  # type: ignore[attr-defined]
     else:
         set_attributes(value, state)
+    migrations.from_format_2(value)
 
 
 def _has_attributes_as_state(value: object) -> bool:
@@ -243,7 +237,7 @@ def _restore_entries(
 def _restore_object(current: Any, saved: State, name: str, rebound: Container[str]) -> Any:
     kind, made_in_training = saved.pop("__class__", None), current is None
     if kind is None:
-        saved = current._from_format_1(saved)
+        saved = migrations.from_format_1(current, saved)
     elif made_in_training:
         current = blank(names.find_class(kind))
     elif (short := kind.rpartition(".")[2]) != type(current).__name__:

@@ -21,7 +21,7 @@ from minigrad.arrays import Array, HostArray, devices
 from minigrad.data.checks import as_numbers, check_counts
 from minigrad.data.rows import blocks, column_statistics
 from minigrad.distributions import Bernoulli, Distribution, Gaussian
-from minigrad.models.clusters import Clusters, set_state_with_clusters
+from minigrad.models.clusters import Clusters
 from minigrad.models.denoising.corruption import (
     Corruption,
     GaussianCorruption,
@@ -68,8 +68,6 @@ class DenoisingChain(Model):
     collinear. Missing entries are taken to be missing at random.
     """
 
-    starts_at_zero = "visible_bias"
-
     def __init__(
         self,
         n_visible: int,
@@ -100,9 +98,6 @@ class DenoisingChain(Model):
             nn.Parameter(mg.zeros(n_visible, dtype, device)) if output == "gaussian" else None
         )
         self.clusters = Clusters(n_visible, device, dtype)
-
-    def __setstate__(self, state: dict[str, object]) -> None:
-        set_state_with_clusters(self, state, after="log_std")
 
     def _layer(self, below: int, above: int) -> nn.Linear:
         """A dense layer with Glorot's uniform weights and zero biases."""
@@ -157,6 +152,9 @@ class DenoisingChain(Model):
         p, steps = self._distribution(), islice(self._walk(mg.raw(x)), self.walkback)
         log_p: Array = np.stack([p.log_prob(x, step.a, known) for step in steps])
         return -log_p.mean()
+
+    def _zero_until_trained(self) -> Tensor:
+        return self.visible_bias
 
     def initialize(self, rows: Array) -> None:
         """Match each column's mean, or the tied weights spend the first epochs on explaining it."""

@@ -204,7 +204,6 @@ class Ladder(Model):
                 sizes, lowest=lowest, leak=leak, output_gain=output_gain, device=device, dtype=dtype
             )
         self.n_classes = self.network.shapes[-1][0]
-        self.starts_at_zero = f"network.encoder.{len(sizes) - 2}.shift"
         # A convolution needs all pixels to be treated alike, so images count as one column.
         self.scaler = Standardizer(shape[0] if len(shape) == 1 else 1, device, dtype)
         # The statistics that `predict` normalises with, for all layers end to end.
@@ -253,6 +252,9 @@ class Ladder(Model):
                 draw = cast(Raw, normal((*shape[:batch_axis], rows, *shape[batch_axis:])))
                 draws.append(self.hidden_corruption.std * np.moveaxis(draw, batch_axis, 0))
         return noise
+
+    def _zero_until_trained(self) -> Tensor:
+        return cast(Tensor, self.network.encoder[-1].shift)
 
     def initialize(self, rows: Array, *labelled: Array) -> None:
         """Give the columns equal ranges, and on average MNIST's standard deviation of ¼.

@@ -1,7 +1,7 @@
 """Tagger: a Ladder network, iterated, that learns to split its input into objects by denoising."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from typing import NamedTuple, Self, Unpack, cast
 
@@ -22,7 +22,6 @@ from minigrad.models.denoising.paired_batches import PairedBatches, labelled_par
 from minigrad.models.denoising.rates import default_rate
 from minigrad.models.model import FitOptions, Model, Recipe
 from minigrad.models.standardizer import Standardizer
-from minigrad.saving.saveable import State, set_attributes
 
 
 class Beliefs(NamedTuple):
@@ -64,7 +63,6 @@ class Tagger(Model):
     binary z goes in as a probability, v is learned as a logarithm, and the starting values differ.
     """
 
-    starts_at_zero = "read_bias"
     _setting_buffers = ("head_start", "mask_noise")
 
     def __init__(
@@ -189,6 +187,9 @@ class Tagger(Model):
     def _class_scores(self, beliefs: Beliefs) -> Array:
         """The log of each class's probability summed over the groups, leaving out "no object"."""
         return mg.logsumexp(mg.log_softmax(beliefs.logits)[:, :, : self._n_classes()], axis=0)
+
+    def _zero_until_trained(self) -> Tensor:
+        return self.read_bias
 
     def initialize(self, rows: Array, *labelled: Array) -> None:
         """Bring the data to [0, 1], with objects as 1s. z starts with its mean and spread."""
@@ -329,25 +330,6 @@ class Tagger(Model):
     def predict(self, data: ArrayLike) -> HostArray:
         """The most probable class of each row."""
         return np.asarray(self.predict_proba(data).argmax(axis=1))
-
-    # What was stored without a head start was trained with none. A state dict without `mask_noise`
-    # leaves it to the constructor, and a file of release 0.2.0 has it as a plain number.
-
-    def implied_state(self, given: Mapping[str, ArrayLike]) -> dict[str, ArrayLike]:
-        return super().implied_state(given) | {"head_start": 0.0, "mask_noise": self.mask_noise}
-
-    def _from_format_1(self, state: State) -> State:
-        none = Tensor(np.zeros_like(mg.raw(self.head_start)))
-        return super()._from_format_1(state) | {"head_start": none}
-
-    def __setstate__(self, state: State) -> None:
-        set_attributes(self, state)
-        for name in type(self)._setting_buffers:
-            if isinstance(state[name], int | float | np.number):
-                like = state["data_mean"]
-                if not isinstance(like, Tensor):
-                    raise ValueError("its Tagger's data_mean is not a tensor")
-                set_attributes(self, {name: mg.full((), state[name], like.dtype, like.device)})
 
     def _n_classes(self) -> int:
         if self.n_classes is None:

@@ -1,7 +1,7 @@
 """Training a Boltzmann machine: the options of `fit`, its defaults, and the centred gradient."""
 
 from collections.abc import Sequence
-from typing import Any, Self, Unpack
+from typing import Self, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -19,10 +19,10 @@ from minigrad.models.energy.samplers import (
     SMALL_MACHINE,
     Hopping,
     choose_sampler,
-    resumed_default,
 )
 from minigrad.models.model import FitOptions, Recipe, StackOptions
-from minigrad.optim.checkpoints import check_path
+from minigrad.optim.checkpoints import checkpoint_to_resume
+from minigrad.saving import migrations
 
 _FEW_ROWS = 10_000  # up to which the weights get a prior by default
 
@@ -41,7 +41,6 @@ class EnergyOptions(StackOptions, total=False):
 class EnergyModel(EnergyInference):
     """Base class of the Boltzmann machines. A subclass writes `path`, `loss` and `_layers`."""
 
-    starts_at_zero = "visible_bias"
     _learns_sparsely = False  # whether the default fit of few rows has the prior of prior.py
 
     def _layers(self) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
@@ -101,9 +100,8 @@ class EnergyModel(EnergyInference):
         first_k, last_k = k if isinstance(k, tuple | list) and len(k) == 2 else (k, k)
         check_counts(batch_size=batch_size, k=1 if k is None else last_k)
         gradient = self._choose_gradient(gradient, options.get("optimizer"))
-        own, path = self.sampler, options.get("checkpoint")
-        if method is None and options.get("resume") and path and check_path(path, resume=True):
-            own = resumed_default(own, mg.load(path))
+        resumed = checkpoint_to_resume(options.get("checkpoint"), options.get("resume", False))
+        own = migrations.sampler_to_resume(self.sampler, resumed if method is None else None)
         sampler = choose_sampler(own, method, None, None, batch_size)  # its counts are set below
 
         chosen = (weight_decay, options.get("lr"), options.get("optimizer"))
@@ -154,6 +152,9 @@ class EnergyModel(EnergyInference):
             settings={"gradient": gradient, "k": (first_k, last_k)},
         )
         return self.fit_with(recipe, rows, **options)
+
+    def _zero_until_trained(self) -> Tensor:
+        return self._layers()[1][0]  # the visible biases
 
     def initialize(self, data: Array) -> None:
         """Start as the best model with independent visible units."""
@@ -222,10 +223,6 @@ class EnergyModel(EnergyInference):
         self, shape: tuple[int, int], device: str | None, dtype: DTypeLike
     ) -> nn.Parameter:
         return nn.Parameter(Tensor(0.01 * self.rng.normal(shape, dtype, device)))
-
-    def _from_format_1(self, state: dict[str, Any]) -> dict[str, Any]:
-        state["offsets"] = {str(layer): offset for layer, offset in enumerate(state["offsets"])}
-        return super()._from_format_1(state)
 
 
 def _column_means(rows: Array) -> Array:

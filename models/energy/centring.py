@@ -10,10 +10,9 @@ parameters, is
 So the models keep ordinary parameters, and only their gradients are changed.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 import minigrad as mg
 from minigrad import Tensor, nn
@@ -25,9 +24,6 @@ class Offsets(nn.ModuleList):
     """A list of buffers, one for each layer. A state dict of parameters alone leaves them be."""
 
     _holds = Tensor
-
-    def implied_state(self, given: Mapping[str, ArrayLike]) -> dict[str, ArrayLike]:
-        return dict(self.named_buffers())
 
 
 def centre_gradients(

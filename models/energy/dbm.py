@@ -29,7 +29,6 @@ class DBM(MeanFieldModel):
     `inference_steps` sweeps of mean field give the positive phase, and `sampler` the negative one.
     """
 
-    starts_at_zero = "biases.0"
     _fine_tunes = False  # whether joint training starts from `pretrain`'s stack
 
     def __init__(

@@ -1,7 +1,7 @@
 """What every Boltzmann machine can be asked: log Z, samples, and the missing values of a row."""
 
 from collections.abc import Callable, Sequence, Sized
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -10,7 +10,7 @@ import minigrad as mg
 from minigrad import Tensor
 from minigrad.arrays import Array, HostArray, Operand, devices
 from minigrad.data import check_counts
-from minigrad.models.clusters import Clusters, set_state_with_clusters
+from minigrad.models.clusters import Clusters
 from minigrad.models.energy import modes, partition
 from minigrad.models.energy.centring import Offsets
 from minigrad.models.energy.gibbs import Clamped, Gibbs
@@ -58,9 +58,6 @@ class EnergyInference(Model):
         self.sampler: CD = Hopping()
         self.scaler = LearnedScale(sizes[0], device, dtype) if gaussian else None
         self.clusters = Clusters(sizes[0], device, dtype)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        set_state_with_clusters(self, state, after="scaler")
 
     # ------------------------------------------------------------------- what a machine defines
 

@@ -4,8 +4,6 @@ A sampler is called with a model's `AnnealingPath` and the states of a batch of 
 the negative particles (Berglund 2017, §3.6.2). They differ in where their chains start.
 """
 
-from typing import Any
-
 import numpy as np
 
 import minigrad as mg
@@ -147,9 +145,6 @@ class ParallelTempering(PCD):
         self.chains = Tensor(x)
         return x[-self.n_chains :]
 
-    def _from_format_1(self, state: dict[str, Any]) -> dict[str, Any]:
-        return {name: value for name, value in state.items() if name != "rounds"}
-
 
 def repeated(rows: Array, count: int) -> Array:
     """`count` rows: the given ones, taken in turn."""
@@ -196,19 +191,3 @@ def choose_sampler(
         )
     vars(sampler).update({name: n for name, n in given.items() if hasattr(sampler, name)})
     return sampler
-
-
-def resumed_default(own: CD, checkpoint: object) -> CD:
-    """The sampler with which a model that has its `own` goes on from a loaded `checkpoint`.
-
-    The default was once tempering or PCD, and a run that began with one of those keeps it.
-    """
-    model = checkpoint.get("model") if isinstance(checkpoint, dict) else None
-    if type(own) is not Hopping or not isinstance(model, dict) or "sampler" not in model:
-        return own
-    stored = model["sampler"]
-    if not isinstance(stored, dict):
-        return own
-    if "n_temperatures" in stored:
-        return ParallelTempering(own.k, stored["n_chains"], stored["n_temperatures"])
-    return PCD(own.k, stored["n_chains"]) if str(stored.get("__class__")).endswith(".PCD") else own

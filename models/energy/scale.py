@@ -5,10 +5,8 @@ variance σ², and log P(x) = log P(v) − Σ log σ. Samplers, annealing and Z 
 gradient for σ needs no negative phase.
 """
 
-from collections.abc import Mapping
-
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import DTypeLike
 
 import minigrad as mg
 from minigrad import Tensor, nn
@@ -48,6 +46,3 @@ class LearnedScale(Standardizer):
             step = lr * np.clip(mg.raw(self.log_std.grad), -1, 1)
             self.log_std.edit()[...] = np.maximum(mg.raw(self.log_std) - step, _LEAST_LOG_STD)
             self.log_std.grad = None
-
-    def implied_state(self, given: Mapping[str, ArrayLike]) -> dict[str, ArrayLike]:
-        return super().implied_state(given) | {"log_std": np.zeros(self.log_std.shape)}

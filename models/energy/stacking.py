@@ -2,7 +2,6 @@
 
 import copy
 import os
-import shutil
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from minigrad.data import check_counts
 from minigrad.models.energy.base import EnergyOptions
 from minigrad.models.energy.rbm import RBM
 from minigrad.optim.checkpoints import check_path
+from minigrad.saving import migrations
 
 
 def check_sizes(sizes: Sequence[int]) -> list[int]:
@@ -76,8 +76,7 @@ def _hidden_means(rbm: RBM, rows: Array) -> Array:
 def _checkpoint(name: str | os.PathLike[str], layer: int, resume: bool) -> Path:
     """A layer's own file. For the first, "run.npz" gives "run.1.npz", and "a.5" "a.5.1.npz"."""
     path = Path(f"{os.fspath(name).removesuffix('.npz')}.{layer}.npz")
-    old = Path(name).with_suffix(f".{layer}.npz")  # in format 1, the number replaced any suffix
-    if resume and not path.exists() and old.exists() and "__class__" not in mg.load(old)["model"]:
-        shutil.copy(old, path)
+    if resume:
+        migrations.copy_layer_checkpoint(name, layer, path, mg.load)
     check_path(path, resume)  # now, and not after the layers below have trained
     return path

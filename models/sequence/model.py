@@ -38,7 +38,6 @@ class SequenceModel(Model):
     strategies: ClassVar[dict[str, type[Strategy]]]  # the first is the default
     _imputer: ClassVar[type[Strategy]]
     _most_factors: ClassVar[int] = 0  # of Gaussian noise that the channels share
-    starts_at_zero = "bias"
     season: Season | None = None  # if there is one, the rest of the model sees a series without it
 
     def __init__(
@@ -83,6 +82,9 @@ class SequenceModel(Model):
         count = (~np.isnan(x).all(axis=-1)).astype(x.dtype).sum()
         shares: Tensor = self.distribution.log_prob(x, logits) / -np.maximum(count, 1)
         return shares
+
+    def _zero_until_trained(self) -> Tensor:
+        return self.bias
 
     def initialize(self, sequences: Sequence[ArrayLike]) -> None:
         """Start as the one-gram model, and measure a real-valued series."""

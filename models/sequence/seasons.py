@@ -9,11 +9,9 @@ and the network models the rest. The frequencies f come from the training data. 
 begin at any phase, so a and b are estimated from each sequence's own known values.
 """
 
-from collections.abc import Mapping
-
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import DTypeLike
 
 import minigrad as mg
 from minigrad import nn
@@ -63,10 +61,6 @@ class Season(nn.Module):
         times = period * mg.random.current().uniform((n, 1), "float64", "cpu") + np.arange(length)
         waves = zip(frequencies, self.coefficients.numpy(), strict=True)
         return np.stack([_basis(times, f) @ ab.ravel() for f, ab in waves], axis=-1)
-
-    def implied_state(self, given: Mapping[str, ArrayLike]) -> dict[str, ArrayLike]:
-        names = ("frequencies", "coefficients", "rest")
-        return {name: np.zeros(getattr(self, name).shape) for name in names}
 
 
 def _find_waves(x: HostArray) -> tuple[HostArray, HostArray, HostArray]:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import ClassVar, Unpack
 
 import numpy as np
@@ -25,7 +25,6 @@ from minigrad.models.sequence.one_way import Independent
 from minigrad.models.sequence.recurrent import WINDOW, RecurrentModel
 from minigrad.models.sequence.seasons import Season
 from minigrad.models.sequence.windows import hole_lengths, reverse
-from minigrad.saving.saveable import State, set_attributes
 
 
 class TwoWay(Reading):
@@ -182,19 +181,8 @@ class BidirectionalNADE(BidirectionalRNN):
             raise ValueError(f"need 1 ≤ gap ≤ spacing, got {gap} and {spacing}")
         self.masked, self.gap, self.spacing = masked, gap, spacing
         if output == "gaussian":
-            self._add_season(device, dtype)
-
-    def _add_season(self, device: str | None, dtype: DTypeLike) -> None:
-        self.season = Season(self.n_visible, device, dtype)
-        self.long_hole = mg.zeros((), int, device)
-
-    def __setstate__(self, state: State) -> None:
-        """A Gaussian NADE of release 0.2.0 has no season, and gets one with no waves."""
-        set_attributes(self, state)
-        if state.get("output") == "gaussian" and "season" not in state:
-            if not isinstance(bias := state.get("bias"), Tensor) or len(bias) < self.n_visible:
-                raise ValueError("its BidirectionalNADE's bias does not fit its n_visible")
-            self._add_season(bias.device, bias.dtype)
+            self.season = Season(self.n_visible, device, dtype)
+            self.long_hole = mg.zeros((), int, device)
 
     def initialize(self, sequences: Sequence[ArrayLike]) -> None:
         """Also measure the holes: nine tenths of the missing values lie in none that is longer."""
@@ -203,9 +191,6 @@ class BidirectionalNADE(BidirectionalRNN):
             holes = np.concatenate([[0], *map(hole_lengths, self._training_data(sequences))])
             holes.sort()
             self.long_hole.edit()[...] = int(holes[np.cumsum(holes) >= 0.9 * holes.sum()][0])
-
-    def implied_state(self, given: Mapping[str, ArrayLike]) -> dict[str, ArrayLike]:
-        return super().implied_state(given) | ({} if self.long_hole is None else {"long_hole": 0})
 
     def _window(self) -> int:
         """Room for a long hole and as much on each side. The outages in training grow with it."""

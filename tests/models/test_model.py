@@ -11,7 +11,8 @@ X = np.random.default_rng(0).normal([50, -3], [10, 0.1], (30, 2)).astype(np.floa
 
 
 class Mean(models.Model):
-    starts_at_zero = "centre"
+    def _zero_until_trained(self):
+        return self.centre
 
     def __init__(self):
         super().__init__(seed=0)
