@@ -236,10 +236,9 @@ class TestStaleValues:
         (lambda x: x[:1].__setitem__(0, 1.0), "no_grad"),
         (lambda x: x.__iadd__(1), "no_grad"),
         (lambda x: np.zeros(2).__iadd__(x), "array = array"),
-        (lambda x: x * 1j, "real floats"),
         (lambda x: mg.primitive(lambda a, scale: a * scale)(x, scale=x), "by position"),
         (lambda x: mg.primitive(lambda a: a * x)(x), "among its arguments"),
-        (lambda x: mg.primitive(lambda a: a > 0)(x), "real floats"),
+        (lambda x: mg.primitive(lambda a: a > 0)(x), "needs floats"),
         (lambda x: pickle.dumps(x * 2), "detach"),
     ],
 )

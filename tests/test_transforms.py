@@ -166,7 +166,7 @@ def test_python_control_flow_and_constant_results():
         (lambda: mg.grad(np.sin, 1)(1.0), TypeError, "1 positional"),
         (lambda: mg.grad(np.sin, (0, -1))(1.0), ValueError, "twice"),
         (lambda: mg.grad(np.sin)("1"), TypeError, "not str"),
-        (lambda: mg.grad(np.sum)(X * 1j), TypeError, "real numbers"),
+        (lambda: mg.grad(np.sum)(X * 1j), TypeError, "real and imaginary parts"),
         (lambda: mg.grad(math.exp)(1.0), TypeError, "np.exp, not math.exp"),
         (lambda: mg.jvp(np.sin, X, X[:2]), ValueError, r"must have shape \(3,\)"),
         (lambda: mg.jvp(lambda p: p["a"], {"a": X}, {"b": X}), ValueError, "keys"),

@@ -11,10 +11,10 @@ from typing import cast
 import numpy as np
 
 from minigrad.arrays import Array, devices
-from minigrad.core import Tensor, implements, primitive, raw
+from minigrad.core import Primitive, Tensor, implements, primitive, raw
 from minigrad.core.dispatch import IMPLEMENTATIONS
 from minigrad.guards.complex_values import ADMITTED, is_complex, real_only
-from minigrad.guards.views import view_op
+from minigrad.guards.views import scalar_if_0d, view_op
 from minigrad.ops import (
     choices,
     conversions,
@@ -56,9 +56,15 @@ def _(g: Array, out: Array, z: Array) -> Array:
     return -1j * slopes.ratio(g, radius) * slopes.ratio(np.conj(z), radius)
 
 
+def _part(op: Primitive, z: Tensor) -> Array:
+    return scalar_if_0d(op(z)) if z._is_scalar else op(z)
+
+
 # For a real argument, the last two are piecewise constant.
-implements(np.real)(lambda val: real_part(val) if is_complex(val) else val)
-implements(np.imag)(lambda val: imaginary_part(val) if is_complex(val) else np.imag(raw(val)))
+implements(np.real)(lambda val: _part(real_part, val) if is_complex(val) else val)
+implements(np.imag)(
+    lambda val: _part(imaginary_part, val) if is_complex(val) else np.imag(raw(val))
+)
 
 
 @implements(np.angle)

@@ -329,7 +329,7 @@ def test_a_checkpoint_of_format_1_keeps_the_estimator_that_it_had():
     """Such a file has an object's attributes, and not its class."""
     for given, kept in [(None, stochastic.StraightThrough), ("vimco", stochastic.VIMCO)]:
         model = SFNN([3, 4, 2], output="gaussian", estimator=given)
-        restore(model, {"estimator": {}, "n_stochastic": [4]})
+        restore(model, {"estimator": {}, "n_stochastic": [4], "history": []})
         assert type(model.estimator) is kept and model.n_stochastic == [4]
 
 

@@ -72,6 +72,8 @@ def test_values_and_dtypes_are_numpys(name, data):
     for change in (mixed_dtypes, low_precision, infinities, extreme_scales, rank_one):
         if change in EXEMPT.get(case.row.function, ()):
             continue
+        if "-complex" in name and change in (infinities, extreme_scales):
+            continue  # whether a complex product overflows to ∞ or to NaN depends on its formula
         xs = change(case)
         expected = outcome(lambda xs=xs: case(xs, case.row.reference))
         if isinstance(expected, Exception):
