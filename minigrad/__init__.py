@@ -16,13 +16,11 @@ from minigrad import ops as ops
 from minigrad.arrays.devices import DeviceError, get_device, set_device
 from minigrad.core import Tensor, implements, no_grad, primitive, raw
 from minigrad.functional.batching import vmap
-from minigrad.functional.checking import gradcheck
 from minigrad.functional.checkpointing import checkpoint
-from minigrad.functional.drawing import to_dot
 from minigrad.functional.fusion import fused
-from minigrad.functional.gradients import gradients
+from minigrad.functional.inspection import gradcheck, to_dot
 from minigrad.functional.jacobians import hessian, jacobian
-from minigrad.functional.transforms import grad, hvp, jvp, value_and_grad, vjp
+from minigrad.functional.transforms import grad, gradients, hvp, jvp, value_and_grad, vjp
 from minigrad.functional.trees import flatten
 from minigrad.guards.anomaly import detect_anomaly
 from minigrad.ops.creation import full, ones, tensor, zeros

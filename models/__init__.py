@@ -16,6 +16,7 @@ from minigrad.models.denoising import (
 )
 from minigrad.models.energy import DBM, DBN, RBM, BoltzmannMachine
 from minigrad.models.model import FitOptions, Model, Recipe
+from minigrad.models.scalers import Standardizer
 from minigrad.models.sequence import (
     Alphabet,
     BidirectionalNADE,
@@ -25,7 +26,6 @@ from minigrad.models.sequence import (
     propagation_penalty,
 )
 from minigrad.models.sfnn import SFNN
-from minigrad.models.standardizer import Standardizer
 from minigrad.models.transformed import TransformedMLP
 
 __all__ = [

@@ -17,7 +17,7 @@ from minigrad.arrays import Array, HostArray, devices
 from minigrad.data.checks import as_numbers, check_counts, check_table
 from minigrad.data.columns import check_names, column_names
 from minigrad.data.rows import MappedRows, is_mapped
-from minigrad.optim.schedules import Schedule
+from minigrad.optim.loop.schedules import Schedule
 from minigrad.optim.step import Hook
 from minigrad.saving import migrations
 

@@ -17,11 +17,10 @@ from minigrad.data import check_counts, check_labels
 from minigrad.data.checks import as_numbers
 from minigrad.data.rows import column_statistics
 from minigrad.distributions import Bernoulli, Categorical, Distribution, Gaussian
-from minigrad.models.input_scaler import InputScaler
 from minigrad.models.model import FitOptions, Model, Recipe
-from minigrad.models.standardizer import Standardizer
+from minigrad.models.scalers import InputScaler, Standardizer
 from minigrad.nn.linear import affine
-from minigrad.optim.checkpoints import checkpoint_to_resume
+from minigrad.optim.loop.checkpoints import checkpoint_to_resume
 from minigrad.saving import migrations
 
 _SAMPLES_AT_ONCE = 2000  # rows × samples in one pass of an evaluation, which bounds its memory

@@ -12,8 +12,8 @@ import minigrad as mg
 from minigrad import Tensor, nn, optim
 from minigrad.arrays import Array, HostArray
 from minigrad.data import check_counts, check_labels
-from minigrad.models.input_scaler import InputScaler
 from minigrad.models.model import FitOptions, Model, Recipe
+from minigrad.models.scalers import InputScaler
 
 
 class TransformedTanh(nn.Module):

@@ -1,6 +1,5 @@
 """Optimisers, schedules and the training loop."""
 
-from minigrad.optim.checkpoints import History
 from minigrad.optim.constraints import (
     clip_grad_norm_,
     clip_grad_value_,
@@ -8,23 +7,28 @@ from minigrad.optim.constraints import (
     l2_penalty,
     max_norm_,
 )
-from minigrad.optim.curvature import fisher_product, hessian_product
-from minigrad.optim.early_stopping import EarlyStopping
 from minigrad.optim.first_order import SGD, Adam, AdamW, RMSprop
 from minigrad.optim.hypergradients import (
+    T1T2,
     implicit_hypergradient,
     t1t2_hypergradient,
     unrolled_hypergradient,
 )
+from minigrad.optim.loop.batches import holdout_split, kfold_splits
+from minigrad.optim.loop.checkpoints import History
+from minigrad.optim.loop.schedules import (
+    EarlyStopping,
+    cosine_decay,
+    exponential_decay,
+    linear_decay,
+    step_decay,
+)
+from minigrad.optim.loop.training import TrainOptions, train
 from minigrad.optim.optimizer import Optimizer
-from minigrad.optim.outer_loop import SearchResult, Trial, search
-from minigrad.optim.ranges import Range
-from minigrad.optim.schedules import cosine_decay, exponential_decay, linear_decay, step_decay
-from minigrad.optim.second_order import NaturalGradient, Newton
-from minigrad.optim.splits import holdout_split, kfold_splits
+from minigrad.optim.second_order import NaturalGradient, Newton, fisher_product, hessian_product
 from minigrad.optim.step import sum_parts, train_step
-from minigrad.optim.t1t2 import T1T2
-from minigrad.optim.training import TrainOptions, train
+from minigrad.optim.tuning.ranges import Range
+from minigrad.optim.tuning.search import SearchResult, Trial, search
 
 __all__ = [
     "SGD",

@@ -8,7 +8,7 @@ import numpy as np
 import minigrad as mg
 from minigrad import Tensor
 from minigrad.arrays import Array, devices
-from minigrad.arrays.subnormals import flushed
+from minigrad.arrays.numerics import flushed
 from minigrad.core.sums import widened
 
 _IMPLEMENTATIONS = ("foreach", "fused", "capturable", "differentiable")  # they change no result

@@ -15,7 +15,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import minigrad as mg
 from minigrad import optim
-from minigrad.arrays.summing import sum_over
+from minigrad.arrays.numerics import sum_over
 from minigrad.core import hooks
 
 
@@ -344,7 +344,7 @@ def test_arithmetic_with_a_number_gives_numpys_bits(ufunc):
 
 def test_the_plain_bodies_of_the_hooks_are_enough_to_differentiate(monkeypatch):
     for name, body in runpy.run_path(hooks.__file__).items():
-        if inspect.isfunction(body):
+        if inspect.isfunction(body) and not name.startswith("_"):
             assert getattr(hooks, name).__module__ != hooks.__name__  # no hook is without a guard
             monkeypatch.setattr(hooks, name, body)
     a, x = np.array([[1.0, 2.0], [3.0, -4.0]]), leaf([0.3, -0.2])

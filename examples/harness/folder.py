@@ -7,7 +7,7 @@ from pathlib import Path
 
 from harness.flags import Flags, spelling
 from minigrad import optim
-from minigrad.optim.training import Evaluate
+from minigrad.optim.loop.training import Evaluate
 
 # Flags that may differ between a run and its resumption.
 _FREE_FLAGS = {"resume", "out", "epochs", "baseline_epochs", "lr", "device", "data_dir"}

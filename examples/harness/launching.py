@@ -14,7 +14,7 @@ import minigrad as mg
 from harness.flags import Flags
 from harness.folder import Folder
 from harness.report import Metrics, report
-from minigrad.optim.parallel import Ranks
+from minigrad.optim.loop.parallel import Ranks
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm

@@ -9,8 +9,8 @@ import numpy as np
 from harness.flags import Flags, refuse
 from minigrad import data
 from minigrad.arrays import HostArray
-from minigrad.data.cells import DATE_OR_TIME
 from minigrad.data.columns import holes_of
+from minigrad.data.sheets import DATE_OR_TIME
 
 Named = dict[str, HostArray]  # columns, by name
 

@@ -75,6 +75,6 @@ plt.gca().set(xlabel="x", ylabel="y", title="24 bumps, fitted by Adam")
 plt.legend()
 plt.savefig("02_training_loop.png")
 
-# In the library, the step is `train_step` in `optim/step.py`. `optim/training.py` has the loop
+# In the library, the step is `train_step` in `optim/step.py`. `optim/loop/training.py` has the loop
 # around it, with shuffling and checkpoints, and every model's `fit` calls that. Adam is in
 # `optim/first_order.py`, and `Module` in `minigrad/nn/module.py`.

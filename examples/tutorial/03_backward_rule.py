@@ -77,4 +77,4 @@ plt.legend()
 plt.savefig("03_backward_rule.png")
 
 # In the library, `minigrad/ops/elementwise.py` defines the built-in ops in this way, and
-# `tests/ops/test_table.py` has Hypothesis try each. `minigrad/functional/checking.py` is gradcheck.
+# `tests/ops/test_table.py` tries each. `gradcheck` is in `minigrad/functional/inspection.py`.

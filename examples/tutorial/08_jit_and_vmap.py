@@ -66,6 +66,6 @@ plt.gca().set(xlabel="w₁", ylabel="w₂", title="The step is the examples' mea
 plt.legend(loc="lower left")
 plt.savefig("08_jit_and_vmap.png")
 
-# In the library, the stand-ins are `minigrad/replay/traced.py`, and `minigrad/replay/passes.py`
+# In the library, the stand-ins are `minigrad/replay/traced.py`, and `minigrad/replay/program.py`
 # shortens their list. vmap's arrays are `minigrad/arrays/batched.py`, with what each call does to
 # the axis of rows in `minigrad/arrays/batching_rules.py`.

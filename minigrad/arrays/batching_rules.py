@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from minigrad.arrays import bounds, devices, indices, kinds
+from minigrad.arrays import devices, indices, kinds
 from minigrad.arrays.batched import RULES, Batch, Batched, batches_of, call
 from minigrad.arrays.types import Array, Axes, Function, Index, Raw, Shape
 
@@ -274,7 +274,7 @@ def _by_numpys_own_code(batch: Batch, function: Function, *args: Any, **kwargs: 
 # --------------------------------------------------------------------------------------- indexing
 
 
-on_rows(bounds.check_bounds)(call)
+on_rows(indices.check_bounds)(call)
 
 
 def _rows_index(batch: Batch, a: Array, index: Index) -> tuple[Index, list[int] | None] | None:

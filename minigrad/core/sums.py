@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from minigrad.arrays import Array, devices
+from minigrad.arrays.numerics import unbroadcast
 from minigrad.arrays.reading import Readable
-from minigrad.arrays.summing import unbroadcast
 from minigrad.core import hooks
 from minigrad.core.graph import Gradients, Graph, Node, Parents
 

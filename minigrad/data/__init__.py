@@ -5,11 +5,17 @@ Everything here returns NumPy arrays on the host.
 
 from minigrad.data.checks import check_counts, check_labels, check_rows
 from minigrad.data.columns import Columns, encode_labels
-from minigrad.data.images import cifar10, digits, fashion_mnist, mnist
+from minigrad.data.images import (
+    Whitening,
+    cifar10,
+    digits,
+    fashion_mnist,
+    mnist,
+    shapes,
+    texture_mnist,
+)
 from minigrad.data.music import piano_rolls, write_midi
-from minigrad.data.synthetic import shapes, texture_mnist
 from minigrad.data.tables import TableFile, read_array, read_table
-from minigrad.data.whitening import Whitening
 
 __all__ = [
     "Columns",

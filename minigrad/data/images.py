@@ -1,13 +1,20 @@
 """Labelled image sets: the bundled digits, MNIST, Fashion-MNIST and CIFAR-10."""
 
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
+from minigrad.arrays import HostArray
+from minigrad.data.checks import as_numbers, check_counts, check_labels, check_rows, flatten
 from minigrad.data.files import FilePath, download, read_bytes
+from minigrad.saving.saveable import Saveable
+
+# ------------------------------------------------------------------------------------------- images
+
 
 Labelled: TypeAlias = tuple[NDArray[np.float32], NDArray[np.int64]]
 
@@ -163,3 +170,163 @@ def _check_ten_classes(labels: NDArray[np.uint8], name: str) -> None:
 def _to_unit(pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
     scaled: NDArray[np.float32] = np.divide(pixels, 255, dtype=np.float32)  # no float64 on the way
     return scaled
+
+
+# ---------------------------------------------------------------------------------------- whitening
+# The Ladder paper's preprocessing of CIFAR-10: contrast normalisation, then ZCA whitening.
+
+
+_CHUNK = 2048  # images handled at a time, in float64
+_MOST_VALUES = 16384  # per image: the covariance then takes 2 GB
+
+
+class Whitening(Saveable):
+    """Fit on training images, then call on any images of the same shape.
+
+        whiten = Whitening(train)
+        train, test = whiten(train), whiten(test)
+
+    Each image loses its own mean and is scaled to L2 norm `norm`. With μ and C the mean and the
+    covariance of the training images after that step, x becomes (x − μ)(C + ridge·I)^(−1/2).
+    `mean` is μ and `matrix` is that inverse square root.
+    """
+
+    def __init__(self, train: ArrayLike, *, norm: float = 55.0, ridge: float = 0.1) -> None:
+        if not (norm > 0 and ridge > 0):
+            raise ValueError(f"norm and ridge must be positive, not {norm} and {ridge}")
+        rows = check_rows(flatten(as_numbers(train, "images")), name="images")
+        count, width = rows.shape
+        if width > _MOST_VALUES:
+            raise ValueError(f"whitening takes at most {_MOST_VALUES} values an image, not {width}")
+        self.norm = norm
+        mean = np.sum([chunk.sum(axis=0) for chunk in self._normalised(rows)], axis=0) / count
+        scatter = np.zeros((width, width))
+        for chunk in self._normalised(rows):
+            chunk -= mean
+            scatter += chunk.T @ chunk
+        variances, axes = np.linalg.eigh(scatter / count)
+        axes *= (np.maximum(variances, 0) + ridge) ** -0.25
+        self.mean: NDArray[np.float32] = mean.astype(np.float32)
+        self.matrix: NDArray[np.float32] = (axes @ axes.T).astype(np.float32)
+
+    def __call__(self, images: ArrayLike) -> NDArray[np.float32]:
+        """Whitened float32 images, in the shape that they came in."""
+        images = as_numbers(images, "images")
+        rows = check_rows(flatten(images), len(self.mean), name="images")
+        white = np.empty(rows.shape, np.float32)
+        for start, chunk in zip(range(0, len(rows), _CHUNK), self._normalised(rows), strict=True):
+            white[start : start + _CHUNK] = (chunk - self.mean).astype(np.float32) @ self.matrix
+        return white.reshape(images.shape)
+
+    def _normalised(self, rows: HostArray) -> Iterator[NDArray[np.float64]]:
+        for start in range(0, len(rows), _CHUNK):
+            chunk = rows[start : start + _CHUNK].astype(np.float64)
+            chunk -= chunk.mean(axis=1, keepdims=True)
+            lengths = np.linalg.norm(chunk, axis=1, keepdims=True)
+            yield chunk * (self.norm / np.where(lengths > 1e-8, lengths, np.inf))  # flat stays 0
+
+
+# ---------------------------------------------------------------------------------------- synthetic
+# Generated images of several objects, with the true grouping of their pixels (Greff et al. 2016).
+#
+# A grouping has a number for each pixel: the object that it shows, or −1 if that is ambiguous.
+
+
+_SQUARE = """
+    #######
+    #######
+    ##...##
+    ##...##
+    ##...##
+    #######
+    #######
+"""
+_TRIANGLE = """
+    .....##.....
+    ....####....
+    ...######...
+    ..###..###..
+    .###....###.
+    ############
+    ############
+"""
+
+
+def shapes(n_images: int, seed: int = 0) -> tuple[NDArray[np.float32], NDArray[np.int8]]:
+    """Binary 20×20 images of three shapes each: squares, and triangles that point up or down.
+
+    Returns the images and their groupings, both (n_images, 400). The background, and pixels where
+    shapes overlap, belong to no group.
+    """
+    check_counts(n_images=n_images)
+    square, triangle = (
+        np.array([list(row) for row in drawing.split()]) == "#" for drawing in (_SQUARE, _TRIANGLE)
+    )
+    placements = [_everywhere(sprite, 20) for sprite in (square, triangle, triangle[::-1])]
+    chances = np.concatenate([np.full(len(p), 1 / (3 * len(p))) for p in placements])
+    chosen = np.random.default_rng(seed).choice(len(chances), (n_images, 3), p=chances)
+    objects = np.concatenate(placements)[chosen]
+    cover = objects.sum(axis=1, dtype=np.int8)
+    groups = np.where(cover == 1, objects.argmax(axis=1), -1)
+    return (cover > 0).astype(np.float32), groups.astype(np.int8)
+
+
+def _everywhere(sprite: NDArray[np.bool], side: int) -> NDArray[np.bool]:
+    """The sprite at each position that lies wholly inside the image, one flat image to a row."""
+    down, across = side - sprite.shape[0], side - sprite.shape[1]
+    return np.array(
+        [
+            np.pad(sprite, [(top, down - top), (left, across - left)]).ravel()
+            for top, left in np.ndindex(down + 1, across + 1)
+        ]
+    )
+
+
+def texture_mnist(
+    images: ArrayLike, labels: ArrayLike, n_digits: int = 2, seed: int = 0
+) -> tuple[NDArray[np.float32], NDArray[np.int64], NDArray[np.int8]]:
+    """TextureMNIST1 or 2 (Berglund 2017, §2.5): textured digits on a textured background.
+
+    `images` are n rows of 28×28 grey levels in [0, 1]. Each layer of a new image has a different
+    one of 20 textures, which are the same for every seed. Of two digits, the front one is moved 2
+    pixels up and left, and the other 2 down and right. Returns the images (n, 784), their labels
+    (n, n_digits), front first, and their groupings (n, 784), where 0 is the background and digit
+    i is i + 1. A pixel belongs to the layer that makes up over 90% of it.
+    """
+    if n_digits not in (1, 2):
+        raise ValueError(f"n_digits must be 1 or 2, got {n_digits}")
+    digits = check_rows(images, 784, unit_interval=True, name="images").reshape(-1, 28, 28)
+    n, rng = len(digits), np.random.default_rng(seed)
+    labels = check_labels(labels, n, 10, allow_unlabelled=True)
+
+    crops = np.lib.stride_tricks.sliding_window_view(_textures(), (28, 28), axis=(1, 2))
+    textures = rng.random((n, len(crops))).argsort(axis=1)  # column i is for layer i
+    orders = [rng.permutation(n) for _ in range(n_digits)]
+
+    def texture(layer: int) -> NDArray[np.float32]:
+        return np.asarray(crops[textures[:, layer], *rng.integers(crops.shape[1], size=(2, n))])
+
+    # From the front to the back, each layer takes its share of what is still uncovered.
+    result, groups = np.zeros((n, 28, 28), np.float32), np.full((n, 28, 28), -1, np.int8)
+    uncovered = np.ones_like(result)
+    for layer, shift in enumerate([0] if n_digits == 1 else [-2, 2], start=1):
+        window = slice(2 - shift, 30 - shift)
+        moved = np.pad(digits[orders[layer - 1]], [(0, 0), (2, 2), (2, 2)])[:, window, window]
+        visible = uncovered * moved
+        result += visible * texture(layer)
+        groups[visible > 0.9] = layer
+        uncovered -= visible
+    result += uncovered * texture(0)
+    groups[uncovered > 0.9] = 0
+    chosen = np.stack([labels[order] for order in orders], axis=1)
+    return result.clip(0, 1).reshape(n, -1), chosen, groups.reshape(n, -1)
+
+
+def _textures() -> NDArray[np.float32]:
+    """20 plane waves of 38×38, each scaled to [0, 1]."""
+    waves = [(f, i + g) for i, f in enumerate([4, 10, 21, 32, 37]) for g in (0, 4, 8, 12)]
+    phases = np.random.default_rng(0).random((len(waves), 1, 1))
+    textures = np.cos(2 * np.pi * (np.tensordot(waves, np.indices((38, 38)), 1) / 38 + phases))
+    textures -= textures.min(axis=(1, 2), keepdims=True)
+    textures /= textures.max(axis=(1, 2), keepdims=True)
+    return np.asarray(textures, np.float32)

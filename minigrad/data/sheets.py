@@ -4,12 +4,231 @@ import csv
 import functools
 import io
 import itertools
+import math
 import re
+import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from datetime import datetime
+from typing import NamedTuple
 
-from minigrad.data import cells, headers
-from minigrad.data.headers import Row
+import numpy as np
+
+from minigrad.arrays import HostArray
+
+# -------------------------------------------------------------------------------------------- cells
+# What the text of a table's cell stands for: a number, a date, a category or nothing.
+
+
+LARGEST = float(np.finfo(np.float32).max)
+MISSING = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "?"}
+# Among words the case matters, and "None" is an answer: "Na" may be sodium, and "Nan" a name.
+MISSING_TEXT = {"", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NaT", "NULL", "null", "?"}
+
+_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([,'’\s]\d{3})+(\.\d*)?")
+_AMOUNT = re.compile(r"[^\w\s]{0,2}\s?\d[\d.,'’\s]*([eE][-+]?\d+)?\D{0,8}")  # 5, (5), $5, 5 kg
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_CLOCK = r"\d\d?:\d\d(:\d\d([.,]\d+)?)? ?([ap]m)? ?(z|utc|gmt|[-+]\d\d:?\d\d)?"
+_DAY = (
+    r"(\d{4}|\d\d?)(?P<mark>[-/.])\d\d?(?P=mark)(\d{4}|\d\d?)|(1[89]|2[01])\d\d([-/]\d\d?|-?[qwm]\d\d?)"
+    rf"|(\d+[-/ ])?{_MONTH}[-/ ]\d+(,? \d{{4}})?|\d+[-/ ]{_MONTH}"
+)
+DATE_OR_TIME = re.compile(rf"({_DAY})([t ,]+{_CLOCK})?|{_CLOCK}", re.I)
+_DAY_FORMATS = ["%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%Y-%m", "%d.%m.%Y", "%d-%b-%Y", "%b %d %Y"]
+_DAY_FORMATS += ["%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y", "%m-%d-%Y"]
+
+
+def number(cell: str, mark: str, grouped: bool) -> float | None:
+    """A cell's value: NaN if it is missing, and None if it is no finite float32 number.
+
+    `mark` is the decimal mark. Thousands separators are read only if `grouped`.
+    """
+    text = cell.lower().replace("−", "-")
+    if text in MISSING:
+        return math.nan
+    if mark == ",":
+        text = text.translate(str.maketrans(",.", ".,"))
+    if grouped and _GROUPED.fullmatch(text):
+        text = re.sub(r"[,'’\s]", "", text)
+    try:
+        value = float({"true": "1", "false": "0"}.get(text, text))
+    except ValueError:
+        return None
+    return value if abs(value) <= LARGEST and "_" not in text else None
+
+
+def number_fault(cell: str, mark: str) -> str:
+    """Why `number` cannot read a cell."""
+    fault = f"is {cell!r:.40}, not a finite float32 number"
+    if re.fullmatch(r"[-−+]?\d[\d.,'’\s]*\d", cell):
+        fault += (
+            f" (the decimal mark is {mark!r}; thousands separators need decimal='.' or decimal=',')"
+        )
+    return fault
+
+
+def are_measurements(counts: Counter[str], strays: list[str]) -> bool:
+    """Whether a column was meant as numbers, although its `strays` are none.
+
+    `counts` says how often each cell occurs. A typing error or a unit must not turn measurements
+    into categories. Levels such as 1, 2, 3+ are categories, and so are codes of many shapes.
+    """
+    total = counts.total()
+    if 2 * sum(count for cell, count in counts.items() if _AMOUNT.fullmatch(cell)) <= total:
+        return False
+    if len(counts) <= min(10, total / 2) and all(
+        re.fullmatch(r"[<>]?\d+[^.,]*", s) for s in strays
+    ):
+        return False
+    shapes = {re.sub(r"[-−+\d.,'’\s]", "", cell) for cell in strays}
+    return len(shapes) <= 3 or 10 * sum(counts[cell] for cell in strays) < total
+
+
+def dates(cells: Iterable[str]) -> dict[str, datetime] | None:
+    """Each cell's date, if the cells have one reading only. 01/02/2024 alone has two."""
+
+    def reader(form: str) -> Callable[[str], datetime]:
+        return lambda cell: datetime.strptime(cell, form)
+
+    cells = list(cells)
+    forms = [day + clock for day in _DAY_FORMATS for clock in ("", " %H:%M", " %H:%M:%S")]
+    readings = []
+    for read in (_iso_date, *map(reader, forms)):
+        try:
+            readings.append({cell: read(cell) for cell in cells})
+        except ValueError:
+            continue
+    return readings[0] if readings and all(r == readings[0] for r in readings) else None
+
+
+def _iso_date(cell: str) -> datetime:
+    """NumPy's dates have no time zone, so one that has is given in UTC."""
+    moment = datetime.fromisoformat(cell)
+    offset = moment.utcoffset()
+    return moment if offset is None else moment.replace(tzinfo=None) - offset
+
+
+def categories(counts: Counter[str]) -> dict[str, str]:
+    """The commonest spelling of each cell's word: Rain, RAIN and "rain." are one category."""
+    commonest: dict[str, str] = {}
+    return {cell: commonest.setdefault(_word(cell), cell) for cell, _ in counts.most_common()}
+
+
+def _word(cell: str) -> str:
+    word = unicodedata.normalize("NFKC", cell)
+    # In short codes and in mixed case, such as the genotypes Aa and AaBb, the case is the meaning.
+    is_long = len(word) > 2 or word.lower() == "no"
+    if is_long and word in (word.lower(), word.upper(), word.title(), word.capitalize()):
+        return word.casefold().removesuffix(".")
+    return word
+
+
+# ------------------------------------------------------------------------------------------ headers
+# Telling a table's titles and column names from its data. In doubt, the user is asked.
+
+
+# What was meant as a value, readable or not. Any other cell may be a title or a column's name.
+_VALUE = re.compile(r"\W*(\d.*|true|false|yes|no|inf(inity)?)|#\S+[!?]|-", re.I)
+
+
+class Row(NamedTuple):
+    first_line: int
+    line: int  # the last one, as a quoted cell may span several
+    cells: list[str]  # without spaces around them, and without the empty ones at the end
+    written: list[str]  # with both
+    is_comment: bool
+
+
+class Layout(NamedTuple):
+    start: int  # the first line that may hold data
+    width: int
+    reason: str  # for that width
+    names: list[str]  # empty if there is no header
+    index_columns: int = 0
+    may_be_names: bool = False  # nothing says whether the first row is data
+
+
+def find(rows: list[Row], header: bool | None, ask_commas: bool) -> Layout:
+    """The layout of a table that begins with these rows, none of them blank."""
+    comments = list(itertools.takewhile(lambda row: row.is_comment, rows))
+    rows = [row for row in rows if not row.is_comment]
+    text = list(itertools.takewhile(_is_text, rows))
+    if len(rows) > len(text) + 1 and _names_numbers(rows[len(text)], rows[len(text) + 1]):
+        text.append(rows[len(text)])
+    numbers = rows[len(text) :] or rows[1:]  # a table may hold nothing but words
+    if not numbers:
+        raise ValueError("it is empty, or has no rows of numbers")
+    widest = max(numbers, key=lambda row: len(row.cells))
+    width = len(widest.cells)
+    pairs = [",".join(row.cells) for row in numbers] if ask_commas and width == 2 else ["no"]
+    if all(re.fullmatch(r"[-−]?\d+(,\d+)?", pair) for pair in pairs) and (
+        (text and len(text[-1].written) == 1) or any(re.search(r",0\d", pair) for pair in pairs)
+    ):
+        raise ValueError(
+            f"line {widest.line} has two columns, or one with a decimal comma "
+            f"({','.join(widest.cells)!r:.40}): pass decimal='.' or decimal=','"
+        )
+
+    # Rows that are too short for the table are titles, if names follow or they have just one cell.
+    names = next((row for row in text if len(row.cells) >= width), None)
+    if names is None and text and (header or len(text[-1].cells) > 1):
+        names = text[-1]
+    if names is None and header:  # np.savetxt writes its header as a comment
+        fitting = [row for row in comments[-1:] if len(row.cells) == width]
+        names = (fitting or numbers)[0]
+    if names is None or header is False:
+        start = (names or numbers[0]).line
+        return Layout(start, width, f"line {widest.line} has {width}", [], 0, header is None)
+    if names is rows[-1]:
+        raise ValueError("it has no rows of numbers under its header")
+    reason = f"the header on line {names.line} names {len(names.cells)}"
+    if width > len(names.cells):
+        reason += "; decimal commas need semicolons or quotes"
+    # pandas and R leave the index column unnamed.
+    return Layout(names.line + 1, len(names.cells), reason, names.cells, int(not names.cells[0]))
+
+
+def _is_text(row: Row) -> bool:
+    first, *others = row.cells
+    if not first and others == [str(number) for number in range(len(others))]:
+        return True  # pandas' own names, beside an index
+    if not others and re.search(r"\s[^\W\d]{3}", first):
+        return True  # a title may begin with a number
+    return not any(_VALUE.fullmatch(cell) or cell.lower() in MISSING - {""} for cell in row.cells)
+
+
+def _names_numbers(row: Row, below: Row) -> bool:
+    """Whether most cells above numbers are words, in a header that has a name like No or 2nd."""
+    pairs = zip(row.cells, below.cells, strict=False)
+    above = [cell for cell, lower in pairs if re.fullmatch(r"[-+]?\d[\d.,]*", lower)]
+    values = MISSING | {"true", "false", "inf"}
+    words = sum(cell[:1].isalpha() and cell.lower() not in values for cell in above)
+    return words >= 2 and 2 * words > len(above)
+
+
+def stands_out(table: HostArray) -> bool:
+    """Whether the first row may be names that are numbers: column numbers, years, wavelengths."""
+    table = table[:1000, ~np.isnan(table[0])].astype(float)
+    first, rest, width = table[0], table[1:], table.shape[1]
+    if width and (first == np.arange(width)).all():
+        return True
+    if not rest.size or len(set(first)) < width:  # names differ from each other
+        return False
+    steps = np.diff(table)
+    ordered = ~(np.any(steps <= 0, axis=1) & np.any(steps >= 0, axis=1))
+    evenly = width >= 3 and np.allclose(steps[0], steps[0, 0], rtol=1e-3, atol=0)
+    years = ((table % 1 == 0) & (abs(table - 2000) <= 100)).all(axis=1)
+    alone_whole = width > 1 and not (first % 1).any() and (rest % 1 > 0).any(axis=0).all()
+    return bool(
+        (ordered[0] and (evenly or width >= 8) and ordered[1:].mean() < 0.5)
+        or (ordered[0] and alone_whole and steps[0, 0] > 0)
+        or (years[0] and not years[1:].any())
+        or (width > 1 and not (abs(first) <= 20 * abs(rest)).any())
+    )
+
+
+# ------------------------------------------------------------------------------------------- sheets
+
 
 _HEAD = 1000  # lines, by which the separator and the header are judged
 _SEPARATORS = ";\t|,"
@@ -31,11 +250,11 @@ class Sheet:
         self.separator = _separator(head, decimal)
         first_rows = itertools.islice((row for row in self._all_rows() if row.cells), _HEAD)
         ask_commas = self.separator == "," and not decimal
-        self.layout = headers.find(list(first_rows), header, ask_commas)
+        self.layout = find(list(first_rows), header, ask_commas)
         self.mark = decimal or _decimal_mark(self._body(), self.separator)
         # Thousands separators are read only where the decimal mark is known for sure.
-        number = functools.partial(cells.number, mark=self.mark, grouped=bool(decimal))
-        self.number = functools.lru_cache(4096)(number)
+        read = functools.partial(number, mark=self.mark, grouped=bool(decimal))
+        self.number = functools.lru_cache(4096)(read)
 
     def rows(self, keep_empty: bool = True) -> Iterator[tuple[Row, list[str]]]:
         """Each row of data, with a cell for each column but an index.

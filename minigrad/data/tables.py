@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from minigrad.arrays import HostArray
-from minigrad.data import cells, headers
+from minigrad.data import sheets
 from minigrad.data.checks import as_numbers, check_rows, flatten
 from minigrad.data.columns import holes_of
 from minigrad.data.files import FilePath, read_bytes
@@ -123,7 +123,7 @@ def read_array(
             numbers = list(map(sheet.number, texts))
             if None in numbers:
                 column = numbers.index(None)
-                fault = cells.number_fault(texts[column], sheet.mark)
+                fault = sheets.number_fault(texts[column], sheet.mark)
                 fault += _IF_NAMES if row.line == layout.start and layout.may_be_names else ""
             elif not missing and math.isnan(sum(cast(list[float], numbers))):
                 column = int(np.isnan(cast(list[float], numbers)).argmax())
@@ -169,13 +169,13 @@ def _read_npy(path: Path, missing: bool) -> HostArray:
     except Exception as error:  # NumPy's header parser fails in many ways
         raise ValueError(f"{path} is truncated or not a .npy file of numbers ({error})") from None
     rows = check_rows(flatten(as_numbers(stored, str(path))), missing=missing, name=str(path))
-    if rows.itemsize > 4 and (np.abs(rows) > cells.LARGEST).any():
+    if rows.itemsize > 4 and (np.abs(rows) > sheets.LARGEST).any():
         raise ValueError(f"{path} holds values that are too large for float32")
     return rows
 
 
-def _check_first_row(numbers: HostArray, layout: headers.Layout) -> None:
-    if layout.may_be_names and headers.stands_out(numbers):
+def _check_first_row(numbers: HostArray, layout: sheets.Layout) -> None:
+    if layout.may_be_names and sheets.stands_out(numbers):
         raise ValueError(
             f"line {layout.start} may be data, or numbers that name the columns: "
             "pass header=True or header=False, or put names above the data"
@@ -229,7 +229,7 @@ def _number_column(numbers: HostArray) -> HostArray:
     known = numbers[~np.isnan(numbers)]
     if len(known) and known.min() >= 1800_00_00 and known.max() < 2200_00_00:
         texts = [f"{value:.10g}" for value in numbers]
-        if dates := cells.dates(set(texts) - {"nan"}):
+        if dates := sheets.dates(set(texts) - {"nan"}):
             return _date_column(texts, dates)
     return numbers.copy()
 
@@ -240,7 +240,7 @@ def _date_column(texts: list[str], dates: Mapping[str, datetime]) -> HostArray:
 
 def _text_column(texts: list[str], name: str, lines: list[int], sheet: Sheet) -> HostArray:
     """The dates or the words in a column that is not all numbers. `lines` has each row's line."""
-    counts = Counter(text for text in texts if text not in cells.MISSING_TEXT)
+    counts = Counter(text for text in texts if text not in sheets.MISSING_TEXT)
 
     def refuse(text: str, fault: str) -> ValueError:
         line = lines[texts.index(text)]
@@ -253,15 +253,15 @@ def _text_column(texts: list[str], name: str, lines: list[int], sheet: Sheet) ->
 
     if re.fullmatch(r"(grand )?totals?:?|sum", texts[-1], re.I) and counts[texts[-1]] == 1:
         raise ValueError(f"line {lines[-1]} is a row of totals ({texts[-1]!r}): delete it")
-    undated = [text for text in counts if not cells.DATE_OR_TIME.fullmatch(text)]
-    if not undated and (dates := cells.dates(counts)):
+    undated = [text for text in counts if not sheets.DATE_OR_TIME.fullmatch(text)]
+    if not undated and (dates := sheets.dates(counts)):
         return _date_column(texts, dates)
     if undated and 10 * sum(counts[text] for text in undated) < counts.total():
         raise refuse(undated[0], f"is {undated[0]!r:.40}, not a date or a time like the others")
     strays = [text for text in counts if sheet.number(text) is None]
-    if undated and strays and cells.are_measurements(counts, strays):
-        raise refuse(strays[0], cells.number_fault(strays[0], sheet.mark))
-    spelling = cells.categories(counts)
+    if undated and strays and sheets.are_measurements(counts, strays):
+        raise refuse(strays[0], sheets.number_fault(strays[0], sheet.mark))
+    spelling = sheets.categories(counts)
     return np.array([spelling.get(text) for text in texts], object)
 
 

@@ -15,8 +15,8 @@ from minigrad.arrays.types import Arguments, Function, Keywords, Raw
 from minigrad.core import Node, Patch, hooks, primitive, raw
 from minigrad.core.dispatch import IMPLEMENTATIONS
 from minigrad.core.primitive import Gradients
+from minigrad.functional.transforms import Transformed
 from minigrad.functional.trees import Tree, branches, leaves, with_leaves
-from minigrad.functional.wrapping import Transformed
 from minigrad.ops import fourier
 from minigrad.ops.indexing import IndexPatch
 

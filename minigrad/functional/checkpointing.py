@@ -26,9 +26,14 @@ from minigrad.core import (
     recording,
 )
 from minigrad.core.primitive import Gradients
-from minigrad.functional.transforms import argument, crossings, pull_back, recorded_since
+from minigrad.functional.transforms import (
+    Transformed,
+    argument,
+    crossings,
+    pull_back,
+    recorded_since,
+)
 from minigrad.functional.trees import leaves, map_leaves, with_leaves
-from minigrad.functional.wrapping import Transformed
 from minigrad.guards import memory
 from minigrad.random import Replay
 

@@ -29,7 +29,7 @@ from typing import overload
 from minigrad.arrays.types import Arguments, Array, Keywords
 from minigrad.core import Primitive, Rule, Tensor, hooks, recording
 from minigrad.core.primitive import Gradients
-from minigrad.functional.gradients import gradients
+from minigrad.functional.transforms import gradients
 
 
 class Fused:

@@ -11,10 +11,15 @@ from minigrad.arrays.batched import Batch
 from minigrad.arrays.types import Arguments, Function, Keywords
 from minigrad.core import Tensor, raw, recording
 from minigrad.functional.batching import stacked
-from minigrad.functional.gradients import gradients
-from minigrad.functional.transforms import Argnums, Trace, trace_call, variable
+from minigrad.functional.transforms import (
+    Argnums,
+    Trace,
+    Transformed,
+    gradients,
+    trace_call,
+    variable,
+)
 from minigrad.functional.trees import Tree, map_leaves, with_leaves
-from minigrad.functional.wrapping import Transformed
 from minigrad.ops.indexing import gather
 
 _CHUNK = 2**24  # entries: what the gradients of all a graph's values may hold, for all rows

@@ -6,10 +6,13 @@ whenever something outside could ask for its derivative in turn.
 """
 
 import functools
-from collections.abc import Sequence
-from typing import cast
+import sys
+import types
+from collections.abc import Iterable, Sequence
+from typing import Any, cast
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from minigrad.arrays import Array, devices
 from minigrad.arrays.batched import batches_of
@@ -27,14 +30,90 @@ from minigrad.core import (
     raw,
     recording,
 )
+from minigrad.core.backward import between
 from minigrad.core.graph import Graph
 from minigrad.core.tensor import differentiate
-from minigrad.functional.gradients import found_or_zeros, gradients, gradients_of_any
 from minigrad.functional.trees import Tree, leaves, map_leaves, with_leaves
-from minigrad.functional.wrapping import Transformed
 from minigrad.guards.complex_values import check_real_result, check_real_variable
 from minigrad.guards.leaks import Severed
 from minigrad.ops.creation import tensor
+
+# ----------------------------------------------------------------------------------------- wrapping
+# The functions that transforms return.
+
+
+class Transformed:
+    """`run(f, *options, args, kwargs)`, as a function with the name and docstring of `f`.
+
+    Unlike a closure it can be pickled, so it travels to worker processes.
+    """
+
+    def __init__(self, run: Function, f: Function, *options: object):
+        self.run, self.f, self.options = run, f, options
+        functools.update_wrapper(self, f, updated=())
+
+    def __call__(self, *args: object, **kwargs: object) -> Any:
+        return self.run(self.f, *self.options, args, kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Function:
+        """As a decorator in a class, it is a method."""
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> str | tuple[object, ...]:
+        return reduced(self, (self.run, self.f, *self.options))
+
+
+def reduced(wrapper: object, arguments: tuple[object, ...]) -> str | tuple[object, ...]:
+    """How to pickle a wrapper: by name if it has taken its function's name, and else by parts."""
+    name = getattr(wrapper, "__qualname__", "")
+    if getattr(sys.modules.get(wrapper.__module__), name, None) is wrapper:
+        return name
+    return type(wrapper), arguments
+
+
+# ---------------------------------------------------------------------------------------- gradients
+# The derivatives of a tensor for chosen inputs, returned and not added to `.grad`.
+
+
+def gradients(
+    output: Tensor,
+    inputs: Tensor | Iterable[Tensor],
+    gradient: ArrayLike | None = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+) -> list[Tensor]:
+    """The derivative of `output` for each of `inputs`, leaving every `.grad` alone.
+
+    An input that the output does not depend on gets zeros. See `Tensor.backward` for the rest.
+    """
+    inputs = [inputs] if isinstance(inputs, Tensor) else list(inputs)
+    check_real_variable(inputs)
+    return gradients_of_any(output, inputs, gradient, retain_graph, create_graph)
+
+
+def gradients_of_any(
+    output: Tensor,
+    inputs: Sequence[Tensor],
+    gradient: ArrayLike | None,
+    retain_graph: bool | None,
+    create_graph: bool,
+) -> list[Tensor]:
+    """`gradients`, for complex inputs too: a part of a backward pass may end at any value."""
+    if any(x.node is None for x in inputs):
+        raise RuntimeError("every input of gradients() needs requires_grad=True")
+    targets, found = {x.node for x in inputs if x.node}, {}
+    if output.node or output._severed_at:
+        graph = between(targets, output.node) if output.node else {}
+        found = differentiate(output, graph, targets, gradient, retain_graph, create_graph)
+    return [found_or_zeros(found, x) for x in inputs]
+
+
+def found_or_zeros(found: dict[Node, Tensor], x: Tensor) -> Tensor:
+    return found[x.node] if x.node in found else Tensor(np.zeros_like(x._array))
+
+
+# --------------------------------------------------------------------------------------- transforms
+
 
 Argnums = int | Sequence[int]
 

@@ -30,7 +30,6 @@ from minigrad.guards import (
     ignored,
     leaks,
     memory,
-    unsupported,
     writes,
 )
 
@@ -57,13 +56,13 @@ def _on_failure(function: Function, args: Arguments, kwargs: Keywords) -> None:
     if isinstance(function, Primitive):
         arguments.check_one_device(function.name, args)
     else:
-        unsupported.check_arguments(function, IMPLEMENTATIONS[function], args, kwargs)
+        custom.check_arguments(function, IMPLEMENTATIONS[function], args, kwargs)
 
 
 def _on_unknown(tensor: Tensor, function: Function, args: Arguments, kwargs: Keywords) -> object:
     if "out" in kwargs:
         return writes.call_with_out(function, args, kwargs)
-    return unsupported.call_fallback(tensor, function, args, kwargs)
+    return custom.call_fallback(tensor, function, args, kwargs)
 
 
 def _around_backward(

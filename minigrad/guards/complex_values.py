@@ -12,8 +12,7 @@ import numpy as np
 from minigrad.arrays.types import Function
 from minigrad.core import Node, Primitive, Tensor
 from minigrad.core.graph import Graph
-from minigrad.guards.custom import is_ours
-from minigrad.guards.unsupported import name_of
+from minigrad.guards.custom import is_ours, name_of
 
 ADMITTED: set[Function] = set()  # NumPy's functions, and the forward functions of primitives
 _complex_nodes: weakref.WeakSet[Node] = weakref.WeakSet()

@@ -1,6 +1,6 @@
 """Layers and losses, with PyTorch's names, arguments and state-dict keys."""
 
-from minigrad.arrays.bounds import deferred_checks
+from minigrad.arrays.indices import deferred_checks
 from minigrad.nn import init
 from minigrad.nn.activations import (
     ELU,
@@ -20,12 +20,27 @@ from minigrad.nn.activations import (
 )
 from minigrad.nn.attention import MultiheadAttention, scaled_dot_product_attention
 from minigrad.nn.cells import GRUCell, LSTMCell, RNNCell
-from minigrad.nn.containers import ModuleDict, ModuleList, ParameterList, Sequential
-from minigrad.nn.conv_modules import Conv1d, Conv2d, ConvTranspose2d
-from minigrad.nn.convolution import conv1d, conv2d, conv_transpose2d
+from minigrad.nn.containers import (
+    Flatten,
+    Identity,
+    ModuleDict,
+    ModuleList,
+    ParameterList,
+    Sequential,
+    Unflatten,
+    functional_call,
+)
+from minigrad.nn.convolution import (
+    Conv1d,
+    Conv2d,
+    ConvTranspose2d,
+    conv1d,
+    conv2d,
+    conv_transpose2d,
+)
 from minigrad.nn.labels import one_hot
 from minigrad.nn.linear import Embedding, Linear
-from minigrad.nn.loss_modules import (
+from minigrad.nn.losses import (
     BCELoss,
     BCEWithLogitsLoss,
     CrossEntropyLoss,
@@ -34,8 +49,6 @@ from minigrad.nn.loss_modules import (
     L1Loss,
     MSELoss,
     NLLLoss,
-)
-from minigrad.nn.losses import (
     binary_cross_entropy,
     binary_cross_entropy_with_logits,
     cross_entropy,
@@ -57,8 +70,6 @@ from minigrad.nn.normalization import (
 )
 from minigrad.nn.pooling import AvgPool2d, MaxPool2d, avg_pool2d, max_pool2d
 from minigrad.nn.recurrent import GRU, LSTM, RNN
-from minigrad.nn.reshaping import Flatten, Identity, Unflatten
-from minigrad.nn.substitution import functional_call
 
 __all__ = [
     "ELU",

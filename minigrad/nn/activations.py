@@ -15,8 +15,7 @@ from numpy.typing import ArrayLike
 from minigrad.arrays import Array, HostArray, devices
 from minigrad.core import Rule, Tensor, primitive, raw
 from minigrad.functional.fusion import fused
-from minigrad.nn.module import Module
-from minigrad.nn.signatures import keeps_tensors
+from minigrad.nn.module import Module, keeps_tensors
 from minigrad.ops.special import log_softmax, relu, sigmoid, softmax, softplus
 
 _PIECE = 32768  # entries: a handful of such float32 arrays fit in a core's cache

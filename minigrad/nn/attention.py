@@ -9,8 +9,7 @@ from minigrad.arrays import Array, devices
 from minigrad.core import Tensor, raw
 from minigrad.nn import init, noise
 from minigrad.nn.linear import Linear, affine
-from minigrad.nn.module import Module, Parameter
-from minigrad.nn.signatures import keeps_tensors
+from minigrad.nn.module import Module, Parameter, keeps_tensors
 from minigrad.ops.creation import zeros
 from minigrad.ops.special import softmax
 

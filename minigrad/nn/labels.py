@@ -4,9 +4,9 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from minigrad.arrays import Array, devices
-from minigrad.arrays.bounds import check_range
+from minigrad.arrays.indices import check_range
 from minigrad.core import Tensor, raw
-from minigrad.nn.signatures import keeps_tensors
+from minigrad.nn.module import keeps_tensors
 
 
 def as_indices(

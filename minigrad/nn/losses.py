@@ -6,20 +6,24 @@ float16 prediction is float32, since a sum in float16 soon overflows.
 """
 
 import math
-from typing import cast
+from typing import ClassVar, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from minigrad.arrays import Array, devices
-from minigrad.arrays.bounds import check_range
-from minigrad.arrays.subnormals import flushed
+from minigrad.arrays.indices import check_range
+from minigrad.arrays.numerics import flushed
 from minigrad.core import Rule, Tensor, is_tracked, primitive, raw
 from minigrad.distributions import Bernoulli, Categorical
 from minigrad.nn.labels import as_indices, indicators
-from minigrad.nn.signatures import keeps_tensors
+from minigrad.nn.module import Module, keeps_tensors
+from minigrad.ops.creation import tensor
 from minigrad.ops.indexing import gather, gather_along_axis
 from minigrad.ops.special import log_softmax, softmax, softplus
+
+# ------------------------------------------------------------------------------------------- losses
+
 
 Weight = ArrayLike | None
 
@@ -313,3 +317,105 @@ def gaussian_nll_loss(
     var = var + np.maximum(eps - raw(var), 0)
     losses = 0.5 * (np.log(var) + np.square((input - target) / np.sqrt(var)))
     return _reduce(reduction, losses + 0.5 * math.log(2 * math.pi) if full else losses)
+
+
+# ------------------------------------------------------------------------------------- loss modules
+# The losses as modules, which remember their options. `losses.py` has the definitions.
+
+
+def _buffer(values: Weight) -> Tensor | None:
+    return values if values is None or isinstance(values, Tensor) else tensor(values, np.float32)
+
+
+class _Loss(Module):
+    """Calls `_function` with `reduction` and the other attributes that `_options` names."""
+
+    _function: ClassVar[Rule]
+    _options: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, *, reduction: str = "mean"):
+        self.reduction = reduction
+
+    def forward(self, input: ArrayLike, target: ArrayLike) -> Tensor:
+        options = {name: getattr(self, name) for name in self._options}
+        loss: Tensor = type(self)._function(input, target, reduction=self.reduction, **options)
+        return loss
+
+
+class MSELoss(_Loss):
+    """See `mse_loss`."""
+
+    _function = mse_loss
+
+
+class L1Loss(_Loss):
+    """See `l1_loss`."""
+
+    _function = l1_loss
+
+
+class HuberLoss(_Loss):
+    """See `huber_loss`."""
+
+    _function, _options = huber_loss, ("delta",)
+
+    def __init__(self, reduction: str = "mean", delta: float = 1.0):
+        self.reduction, self.delta = reduction, delta
+
+
+class NLLLoss(_Loss):
+    """See `nll_loss`."""
+
+    _function, _options = nll_loss, ("weight", "ignore_index")
+
+    def __init__(self, weight: Weight = None, *, ignore_index: int = -100, reduction: str = "mean"):
+        self.weight, self.ignore_index, self.reduction = _buffer(weight), ignore_index, reduction
+
+
+class CrossEntropyLoss(_Loss):
+    """See `cross_entropy`."""
+
+    _function, _options = cross_entropy, ("weight", "ignore_index", "label_smoothing")
+
+    def __init__(
+        self,
+        weight: Weight = None,
+        *,
+        ignore_index: int = -100,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+    ):
+        self.weight, self.ignore_index, self.reduction = _buffer(weight), ignore_index, reduction
+        self.label_smoothing = label_smoothing
+
+
+class BCELoss(_Loss):
+    """See `binary_cross_entropy`."""
+
+    _function, _options = binary_cross_entropy, ("weight",)
+
+    def __init__(self, weight: Weight = None, *, reduction: str = "mean"):
+        self.weight, self.reduction = _buffer(weight), reduction
+
+
+class BCEWithLogitsLoss(_Loss):
+    """See `binary_cross_entropy_with_logits`."""
+
+    _function, _options = binary_cross_entropy_with_logits, ("weight", "pos_weight")
+
+    def __init__(
+        self, weight: Weight = None, *, reduction: str = "mean", pos_weight: Weight = None
+    ):
+        self.weight, self.pos_weight = _buffer(weight), _buffer(pos_weight)
+        self.reduction = reduction
+
+
+class GaussianNLLLoss(Module):
+    """See `gaussian_nll_loss`."""
+
+    def __init__(self, *, full: bool = False, eps: float = 1e-6, reduction: str = "mean"):
+        self.full, self.eps, self.reduction = full, eps, reduction
+
+    def forward(self, input: ArrayLike, target: ArrayLike, var: ArrayLike) -> Tensor:
+        options = self.full, self.eps, self.reduction
+        return cast(Tensor, gaussian_nll_loss(input, target, var, *options))

@@ -2,16 +2,19 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, ParamSpec, Protocol, Self, TypeVar
+from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, cast, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from minigrad.arrays import HostArray, devices
+from minigrad.arrays import Array, HostArray, devices
 from minigrad.core import Tensor, is_recording, raw
 from minigrad.ops.creation import tensor
 from minigrad.saving import migrations
 from minigrad.saving.saveable import Saveable
+
+# ------------------------------------------------------------------------------------------- module
+
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result", covariant=True)
@@ -233,3 +236,22 @@ def _holds_weights(value: object) -> bool:
         return False
     items = value.values() if isinstance(value, dict) else value
     return any(isinstance(item, Module | Parameter) or _holds_weights(item) for item in items)
+
+
+# --------------------------------------------------------------------------------------- signatures
+# How a type checker learns that a tensor in gives a tensor out. Nothing here runs.
+
+
+Options = ParamSpec("Options")
+
+
+class KeepsTensors(Protocol[Options]):
+    @overload
+    def __call__(self, x: Tensor, /, *args: Options.args, **kwargs: Options.kwargs) -> Tensor: ...
+    @overload
+    def __call__(self, x: ArrayLike, /, *args: Options.args, **kwargs: Options.kwargs) -> Array: ...
+
+
+def keeps_tensors(function: Callable[Concatenate[Any, Options], Array]) -> KeepsTensors[Options]:
+    """Decorator for a function whose result is a tensor whenever its first argument is one."""
+    return cast(KeepsTensors[Options], function)

@@ -10,8 +10,7 @@ from minigrad import random
 from minigrad.arrays import Array
 from minigrad.arrays.types import Raw
 from minigrad.core import Tensor, raw
-from minigrad.nn.module import Module
-from minigrad.nn.signatures import keeps_tensors
+from minigrad.nn.module import Module, keeps_tensors
 
 
 def _noise_like(x: Array, draw: Callable[[Array], Array]) -> Array:

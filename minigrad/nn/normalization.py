@@ -9,8 +9,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from minigrad.arrays import Array, Axes
 from minigrad.core import Rule, Tensor
 from minigrad.functional.fusion import fused
-from minigrad.nn.module import Module, Parameter
-from minigrad.nn.signatures import keeps_tensors
+from minigrad.nn.module import Module, Parameter, keeps_tensors
 from minigrad.ops.creation import ones, zeros
 from minigrad.ops.operands import reduced_axes
 

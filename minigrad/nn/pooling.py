@@ -9,8 +9,7 @@ from numpy.typing import ArrayLike
 
 from minigrad.arrays import Array, devices
 from minigrad.core import Rule, Tensor, primitive, raw
-from minigrad.nn.module import Module
-from minigrad.nn.signatures import keeps_tensors
+from minigrad.nn.module import Module, keeps_tensors
 from minigrad.nn.windows import PerAxis, Windows, as_batch, batch_last, new_images
 
 

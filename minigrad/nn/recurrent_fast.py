@@ -18,7 +18,7 @@ import numpy as np
 
 from minigrad.arrays import buffers, devices
 from minigrad.arrays.devices import in_one_pass
-from minigrad.arrays.subnormals import flushed
+from minigrad.arrays.numerics import flushed
 from minigrad.arrays.types import Raw
 from minigrad.core import Rule
 

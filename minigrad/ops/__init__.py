@@ -2,10 +2,7 @@
 
 from minigrad.ops import (  # noqa: F401
     choices,
-    conversions,
     creation,
-    curves,
-    einsum,
     elementwise,
     factorisations,
     fourier,
@@ -15,7 +12,6 @@ from minigrad.ops import (  # noqa: F401
     plain,
     products,
     reductions,
-    scans,
     shapes,
     special,
     statistics,

@@ -14,7 +14,7 @@ from minigrad.arrays.kinds import StandIn
 from minigrad.arrays.types import Arguments, Function, Keywords
 from minigrad.core import Tensor, implements, primitive, raw, recording
 from minigrad.core.backward import between
-from minigrad.guards.unsupported import unsupported
+from minigrad.guards.custom import unsupported
 from minigrad.guards.views import array_if_0d, scalar_if_0d
 from minigrad.ops.indexing import replace
 from minigrad.ops.operands import arrays, operands

@@ -17,14 +17,13 @@ from minigrad.guards.complex_values import ADMITTED, is_complex, real_only
 from minigrad.guards.views import scalar_if_0d, view_op
 from minigrad.ops import (
     choices,
-    conversions,
+    creation,
     fourier,
     joining,
     linalg,
     plain,
     products,
     reductions,
-    scans,
     shapes,
     slopes,
 )
@@ -97,9 +96,9 @@ ADMITTED.update(fourier.FUNCTIONS, plain.FUNCTIONS - {np.sign})  # sign z = z / 
 # The primitives that those functions and their rules are made of.
 _PRIMITIVES = [
     *(phase, slopes.ratio, fourier.transform, choices.chosen, shapes.rolled, shapes.padded),
-    *(conversions.convert, conversions.identity, conversions.transfer),
+    *(creation.convert, creation.identity, creation.transfer),
     *(joining.joined, joining.stacked, linalg.solution, linalg.inv, products.sparse_product),
-    *(reductions.summed, scans.running_sum, scans.running_product, scans.product),
+    *(reductions.summed, reductions.running_sum, reductions.running_product, reductions.product),
 ]
 ADMITTED.update(op.forward for op in _PRIMITIVES)
 

@@ -12,8 +12,8 @@ import numpy as np
 from minigrad.arrays import Array, Axes, HostArray, devices
 from minigrad.arrays.devices import module_of
 from minigrad.core import Primitive, Rule, implements, primitive, raw
+from minigrad.guards.custom import unsupported
 from minigrad.guards.ignored import MASKED_RULES
-from minigrad.guards.unsupported import unsupported
 from minigrad.ops.linalg import inv, negligible, solution
 from minigrad.ops.slopes import nan_where, ratio, sign
 

@@ -14,8 +14,7 @@ from minigrad.core import Tensor, implements, primitive, raw
 from minigrad.core.primitive import Gradients
 from minigrad.ops.indexing import gather
 from minigrad.ops.operands import arrays, reduced_axes, with_axes_kept
-from minigrad.ops.reductions import without_axes
-from minigrad.ops.scans import product_of_others
+from minigrad.ops.reductions import product_of_others, without_axes
 from minigrad.ops.shapes import moveaxis
 from minigrad.ops.slopes import direction, in_range, length, nan_where, sign
 

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from minigrad.arrays import Array, Axes, Shape, devices
 from minigrad.arrays.types import Function
 from minigrad.core import Scalar, implements, primitive, raw
-from minigrad.guards.unsupported import unsupported
+from minigrad.guards.custom import unsupported
 from minigrad.guards.views import ViewOp, array_if_0d, view_op
 from minigrad.ops.indexing import IndexPatch, replace
 from minigrad.ops.operands import along, arrays

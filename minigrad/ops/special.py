@@ -10,7 +10,7 @@ from minigrad.arrays import Array, Axes
 from minigrad.arrays.types import Function
 from minigrad.core import Tensor, dispatch, primitive
 from minigrad.core.sums import widened
-from minigrad.guards.unsupported import FALLBACKS
+from minigrad.guards.custom import FALLBACKS
 from minigrad.ops.reductions import without_axes
 from minigrad.ops.slopes import only_where
 

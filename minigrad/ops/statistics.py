@@ -1,18 +1,24 @@
 """Sorting and statistics, composed from other ops by NumPy's own formulas."""
 
-from typing import cast
+import warnings
+from typing import Any, cast
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.typing import ArrayLike
 
 from minigrad.arrays import Array, Axes, HostArray, Shape, devices
+from minigrad.arrays.devices import module_of
 from minigrad.core import implements, is_tracked, raw
-from minigrad.guards.unsupported import unsupported
+from minigrad.guards.custom import unsupported
 from minigrad.guards.views import array_if_0d, scalar_if_0d
-from minigrad.ops.indexing import gather_along_axis
-from minigrad.ops.operands import arrays, operands, reduced_axes, reduced_last
+from minigrad.ops.indexing import gather, gather_along_axis
+from minigrad.ops.linalg import least_squares
+from minigrad.ops.operands import along, arrays, operands, reduced_axes, reduced_last
 from minigrad.ops.shapes import moveaxis
-from minigrad.ops.slopes import with_value
+from minigrad.ops.slopes import ratio, with_value
+
+# --------------------------------------------------------------------------------------- statistics
 
 
 def _stable_order(a: Array, axis: int | None) -> Array:
@@ -141,3 +147,175 @@ def bincount(x: ArrayLike, weights: ArrayLike | None = None, minlength: int = 0)
     totals = np.zeros_like(weights, float, shape=counts.shape)
     np.add.at(totals, raw(x).astype(np.intp), weights)
     return totals
+
+
+# ------------------------------------------------------------------------------------------- curves
+# Functions known at sample points: slopes, integrals, interpolation and polynomial fits.
+
+
+def _parabola(f: Array, steps: Array, point: int) -> Array:
+    """For each three neighbours, the slope of their parabola at the first, second or third."""
+    left, right = steps[:-1], steps[1:]
+    t = (-left, 0, right)[point]
+    return (
+        (2 * t - right) / (left * (left + right)) * f[:-2]
+        + (right - left - 2 * t) / (left * right) * f[1:-1]
+        + (2 * t + left) / (right * (left + right)) * f[2:]
+    )
+
+
+def _slopes(f: Array, x: Array, edge_order: int) -> Array:
+    """Along the first axis. `x` is the spacing, or else the coordinates."""
+    if not 0 < edge_order < min(len(f), 3) or x.shape not in ((), f.shape[:1]):
+        raise ValueError(
+            "np.gradient needs edge_order 1 or 2, more points than that, and as spacing a number "
+            f"or a coordinate for each point: got {edge_order}, {len(f)} and shape {x.shape}"
+        )
+    steps = np.diff(x) if x.ndim else np.ones_like(raw(x), shape=len(f) - 1)
+    steps, unit = steps.reshape((-1,) + (1,) * (f.ndim - 1)), 1 if x.ndim else x
+    inner = _parabola(f, steps, 1) if x.ndim else (f[2:] - f[:-2]) / 2
+    if edge_order == 1:
+        first, last = (f[1:2] - f[0]) / steps[0], (f[-1:] - f[-2]) / steps[-1]
+    else:
+        first, last = _parabola(f[:3], steps[:2], 0), _parabola(f[-3:], steps[-2:], 2)
+    return cast(Array, np.concatenate([first, inner, last]) / unit)
+
+
+@implements(np.gradient)
+def gradient(
+    f: ArrayLike, *varargs: ArrayLike, axis: Axes = None, edge_order: int = 1
+) -> Array | tuple[Array, ...]:
+    f, *spacings = (
+        a if a.dtype.kind == "f" else a.astype(float) for a in arrays(f, *varargs or [1])
+    )
+    axes = normalize_axis_tuple(range(f.ndim) if axis is None else axis, f.ndim)
+    if len(spacings) == 1 and spacings[0].ndim == 0:
+        spacings *= len(axes)
+    if len(spacings) != len(axes):
+        raise TypeError(f"np.gradient takes one spacing, or one for each of {len(axes)} axes")
+    results = [
+        _slopes(f.swapaxes(0, i), x, edge_order).swapaxes(0, i).astype(f.dtype, copy=False).copy()
+        for i, x in zip(axes, spacings, strict=True)
+    ]
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+@implements(np.trapezoid)
+def trapezoid(
+    y: ArrayLike, x: ArrayLike | None = None, dx: ArrayLike = 1.0, axis: int = -1
+) -> Array:
+    y, x = arrays(y, dx if x is None else x)
+    if x.ndim == 1:
+        x = x.reshape((-1,) + (1,) * (y.ndim - 1 - axis % y.ndim))
+        widths: Array = np.diff(x, axis=0)
+    else:
+        widths = np.diff(x, axis=axis) if x.ndim else x
+    heights = y[along(axis, y.ndim, np.s_[1:])] + y[along(axis, y.ndim, np.s_[:-1])]
+    return (widths * heights / 2).sum(axis=axis)
+
+
+@implements(np.interp)
+@np.errstate(invalid="ignore", over="ignore")
+def interp(
+    x: ArrayLike,
+    xp: ArrayLike,
+    fp: ArrayLike,
+    left: ArrayLike | None = None,
+    right: ArrayLike | None = None,
+) -> Array:
+    """At a knot the slope is that of the segment to its right; at the last, that to its left."""
+    x, xp, fp = (a.astype(float, copy=False) for a in arrays(x, xp, fp))
+    if xp.ndim != 1 or xp.shape != fp.shape or xp.size == 0:
+        raise ValueError(f"xp and fp must be vectors of one length, not {xp.shape} and {fp.shape}")
+    end = np.minimum(np.searchsorted(raw(xp), raw(x), side="right"), len(xp) - 1)
+    x0, x1, f0, f1 = (gather(a, i) for a in (xp, fp) for i in (np.maximum(end - 1, 0), end))
+    slope = ratio(f1 - f0, x1 - x0)
+    line = f0 + slope * (x - x0)
+    # NumPy's value is exact at a knot, and starts from the other end if one is infinite.
+    value = np.where(np.isnan(line), f1 + slope * (x - x1), line)
+    value = np.where((x == x0) | ((f0 == f1) & (x == x)), f0, value)
+    line = with_value(line, raw(np.where(x == x1, f1, value)))
+    line = np.where(x < xp[0], fp[0] if left is None else left, line)
+    return scalar_if_0d(np.where(x > xp[-1], fp[-1] if right is None else right, line))
+
+
+@implements(np.linspace)
+def linspace(
+    start: ArrayLike, stop: ArrayLike, num: int = 50, endpoint: bool = True, *, axis: int = 0
+) -> Array:
+    if num < 0:
+        raise ValueError(f"the number of samples cannot be negative, got {num}")
+    start, stop = arrays(start, stop)
+    dtype = np.result_type(start.dtype, stop.dtype, 1.0)
+    start, stop = np.broadcast_arrays(start.astype(dtype), stop.astype(dtype))
+    steps = module_of(start).arange(num, dtype=dtype).reshape((num,) + (1,) * start.ndim)
+    line = steps * ((stop - start) / max(num - bool(endpoint), 1)) + start
+    if endpoint and num > 1:
+        line = np.concatenate([line[:-1], stop[None]])
+    return cast(Array, np.moveaxis(line, 0, axis))
+
+
+@implements(np.logspace)
+def logspace(
+    start: ArrayLike,
+    stop: ArrayLike,
+    num: int = 50,
+    endpoint: bool = True,
+    base: ArrayLike = 10.0,
+    *,
+    axis: int = 0,
+) -> Array:
+    start, stop, base = np.broadcast_arrays(*arrays(start, stop, base))
+    return cast(Array, np.moveaxis(base ** linspace(start, stop, num, endpoint), 0, axis))
+
+
+@implements(np.polyval)
+def polyval(p: ArrayLike, x: ArrayLike) -> Array:
+    """By Horner's rule, from the coefficient of the highest power."""
+    p, x = arrays(p, x)
+    value = np.zeros_like(x)
+    for coefficient in p:
+        value = value * x + coefficient
+    return value
+
+
+@implements(np.vander)
+def vander(x: Array, N: int | None = None, increasing: bool = False) -> Array:
+    if x.ndim != 1:
+        raise ValueError(f"np.vander takes a vector, not shape {x.shape}")
+    n = len(x) if N is None else N
+    factors = np.where(module_of(x).arange(n) == 0, np.int64(1), x[:, None])
+    powers = np.cumprod(factors, axis=1)
+    return powers if increasing else powers[:, ::-1].copy()
+
+
+@implements(np.polyfit)
+def polyfit(
+    x: ArrayLike,
+    y: ArrayLike,
+    deg: int,
+    rcond: float | None = None,
+    full: bool = False,
+    w: ArrayLike | None = None,
+    cov: bool | str = False,
+) -> Any:
+    """Least squares on the powers of x, with each column scaled to length 1."""
+    x, y, w = (a + 0.0 for a in arrays(x, y, 1.0 if w is None else w))
+    if deg < 0 or x.ndim != 1 or y.shape[:1] != x.shape or w.shape not in ((), x.shape):
+        raise ValueError("np.polyfit needs deg >= 0, and x, y and w of one length")
+    rcond = len(x) * np.finfo(x.dtype).eps if rcond is None else rcond
+    powers = np.vander(x, int(deg) + 1) * w[..., None]
+    scale = np.linalg.norm(powers, axis=0)
+    fit, squares, rank, s = least_squares(powers / scale, (y.T * w).T, rcond)
+    fit = (fit.T / scale).T
+    if full:
+        return fit, squares, rank, s, rcond
+    if devices.surely(rank <= deg):
+        warnings.warn("Polyfit may be poorly conditioned", np.exceptions.RankWarning, stacklevel=4)
+    if not cov:
+        return fit
+    if cov != "unscaled" and len(x) <= len(fit):
+        raise ValueError("to scale the covariance, np.polyfit needs more points than coefficients")
+    inverse = np.linalg.pinv(powers / scale, 0) / scale[:, None]
+    spread = (inverse @ inverse.T).reshape((len(fit), len(fit)) + (1,) * (y.ndim - 1))
+    return fit, spread if cov == "unscaled" else spread * squares / (len(x) - len(fit))

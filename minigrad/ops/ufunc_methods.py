@@ -7,7 +7,7 @@ import numpy as np
 from minigrad.arrays import Array
 from minigrad.arrays.types import Function
 from minigrad.core import Tensor, implements
-from minigrad.guards.unsupported import FALLBACKS
+from minigrad.guards.custom import FALLBACKS
 from minigrad.ops.operands import arrays
 from minigrad.ops.special import logsumexp
 

@@ -56,7 +56,7 @@ REDUCTIONS: dict[Function, np.ufunc] = {
     np.all: np.logical_and,
 }
 
-# These give the numbers of arrays/counter_noise.py and arrays/noise.py.
+# These give the numbers of arrays/noise.py.
 _NOISE = """
 typedef unsigned long long word;
 __device__ word hashed(word key, word i) {

@@ -14,7 +14,7 @@ from minigrad import random
 from minigrad.arrays import devices, kinds
 from minigrad.arrays.types import Arguments, Keywords
 from minigrad.core import is_recording
-from minigrad.functional.wrapping import reduced
+from minigrad.functional.transforms import reduced
 from minigrad.guards import anomaly
 from minigrad.replay.binding import Arenas
 from minigrad.replay.program import Unreplayable, WrongAssumption

@@ -4,18 +4,102 @@ Elementwise calls, draws and short reductions are merged, whatever their shapes.
 stays a call of CuPy's.
 """
 
+import bisect
 import functools
+import heapq
+import itertools
 import math
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import Any
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from minigrad.arrays import Array, HostArray, devices
-from minigrad.replay.cuda_source import Source, is_draw, is_translatable, storing
+from minigrad.replay.cuda_source import Source, is_draw, is_entrywise, is_translatable, storing
 from minigrad.replay.program import Block, Call, Window, assign
-from minigrad.replay.stages import in_stages
+
+# ------------------------------------------------------------------------------------------- stages
+# Sorting a program's calls into stages, each of which ends in one kernel.
+#
+# A stage first makes its calls of CuPy, in order. Then all its merged calls run at once, and thread i
+# makes entry i of each result. So two merged calls can share a stage only if they touch different
+# memory, or if the second needs just what its own thread has made. Each call goes as early as that
+# allows.
+
+
+class _Access(NamedTuple):
+    """One call's read or write of a window, or of a whole block if `window` is None."""
+
+    block: Block
+    window: Window | None
+    writes: bool
+    own_entry: bool  # whether thread i touches entry i of the window and no other
+    merged: bool
+    stage: int = 0
+
+
+def in_stages(calls: list[Call], is_merged: Callable[[Call], bool]) -> list[list[Call]]:
+    """The calls of each stage, with the merged ones last."""
+    # A call that may raise keeps its place among the writes to state, so that it finds none to
+    # undo that came after it. It "writes" this block, and they "read" it.
+    errors = Block("state", 0, "cpu")
+    history: dict[Block, list[_Access]] = defaultdict(list)  # each in order of stage
+    stages: dict[int, list[Call]] = defaultdict(list)
+    for call in calls:
+        accesses = _accesses(call, is_merged(call), errors)
+        stage = _earliest_stage(accesses, history)
+        stages[stage].append(call)
+        for access in accesses:
+            bisect.insort(history[access.block], access._replace(stage=stage), key=_STAGE)
+    return [sorted(stages[at], key=is_merged) for at in sorted(stages)]
+
+
+_STAGE = attrgetter("stage")
+
+
+def _accesses(call: Call, merged: bool, errors: Block) -> list[_Access]:
+    entrywise = merged and is_entrywise(call)
+    accesses = [
+        *[
+            _Access(w.block, w, False, entrywise and w.shape == call.outs[0].shape, merged)
+            for w in call.reads
+        ],
+        *[_Access(w.block, w, True, merged, merged) for w in call.outs],
+        *[_Access(block, None, True, False, merged) for block in call.changes],
+    ]
+    if not merged and (call.effect or call.may_raise):
+        accesses.append(_Access(errors, None, True, False, merged))
+    elif any(block.role != "temporary" for block in call.writes):
+        accesses.append(_Access(errors, None, False, False, merged))
+    return accesses
+
+
+def _earliest_stage(accesses: list[_Access], history: dict[Block, list[_Access]]) -> int:
+    """The first stage in which these accesses come after all earlier ones that they depend on."""
+    stage = 0
+    latest_first = [reversed(history[block]) for block in {a.block: None for a in accesses}]
+    for earlier in heapq.merge(*latest_first, key=_STAGE, reverse=True):
+        if earlier.stage < stage:
+            break
+        for access in accesses:
+            if _depends(access, earlier):
+                one_thread = access.own_entry and earlier.own_entry
+                waits = earlier.merged and not (one_thread and access.window == earlier.window)
+                stage = max(stage, earlier.stage + waits)
+    return stage
+
+
+def _depends(a: _Access, b: _Access) -> bool:
+    if a.block is not b.block or not (a.writes or b.writes):
+        return False
+    return a.window is None or b.window is None or a.window.overlaps(b.window)
+
+
+# ------------------------------------------------------------------------------------------ kernels
+
 
 MOST_CALLS = 64  # in one kernel, which can take 512 pointers
 MOST_WORDS = 256  # that one launch carries
@@ -167,3 +251,42 @@ def _draw_keys(draws: list[Call]) -> tuple[list[Call], dict[int, Window]]:
 
 def _put_keys(words: Words, streams: list[Any], first: Array) -> None:
     words.put(first, np.array([stream.random_raw() for stream in streams], np.uint64))
+
+
+# ------------------------------------------------------------------------------------------ capture
+# CUDA graphs: a run of kernels is handed to the card once, and then launched as one.
+#
+# Only the program's own kernels are captured. They neither allocate nor transfer, and all that varies
+# reaches them through fixed arrays. CuPy's calls and the host's checks run between the graphs.
+#
+# CuPy refuses cuBLAS during a capture, so matrix products become plain loops in the kernels, which
+# will be slower for large matrices. That is why capture is off by default.
+
+
+Step = Callable[[], object]
+
+
+def as_graphs(calls: list[Call], program: list[Step]) -> list[Step]:
+    """`program`, which has a step for each of the `calls`, with one for each run of kernels."""
+    shorter: list[Step] = []
+    pairs = zip(calls, program, strict=True)
+    for ours, run in itertools.groupby(pairs, lambda pair: isinstance(pair[0].function, Kernel)):
+        steps = [step for _, step in run]
+        shorter += [_Graph(steps)] if ours and len(steps) > 1 else steps
+    return shorter
+
+
+class _Graph:
+    def __init__(self, steps: list[Step]):
+        self.steps = steps  # they hold the arrays and the code, which a graph does not keep alive
+        # The default stream cannot capture. Capturing runs nothing.
+        with devices.array_module("gpu").cuda.Stream(non_blocking=True) as stream:
+            stream.begin_capture()
+            try:
+                for step in steps:
+                    step()
+            finally:
+                self.graph = stream.end_capture()
+
+    def __call__(self) -> None:
+        self.graph.launch()  # on the current stream, in turn with all other work

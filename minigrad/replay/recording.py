@@ -22,17 +22,15 @@ from minigrad.arrays.batched import BatchedValueError
 from minigrad.arrays.types import Arguments, Function, Keywords
 from minigrad.core import Leaf, Node, Tensor, dispatch
 from minigrad.guards.memory import note_write
-from minigrad.replay import code, passes
+from minigrad.replay import code, program
 from minigrad.replay.binding import Arenas, bound, reuse_buffers
-from minigrad.replay.capture import as_graphs
 from minigrad.replay.forms import Form, built, form_of, objects_in
-from minigrad.replay.kernels import as_kernels, number_writer
+from minigrad.replay.kernels import as_graphs, as_kernels, number_writer
 from minigrad.replay.numbers import TracedNumber
 from minigrad.replay.program import Block, Unreplayable, Window, WrongAssumption, listing
 from minigrad.replay.reach import Findings, Reach
-from minigrad.replay.slots import Slot
+from minigrad.replay.slots import Alarm, Slot, Tripped, Tripwire, tripwire
 from minigrad.replay.traced import Tape, Traced
-from minigrad.replay.tripwires import Alarm, Tripped, Tripwire, tripwire
 
 NO_MATCH = object()
 
@@ -255,7 +253,7 @@ class Recording:
                     raise Unreplayable("it keeps a view of an array that has another name")
         arrays = {id(leaf): leaf for at, leaf in enumerate(outputs) if at not in passed_on}
         windows = [a.window if type(a) is Traced else tape.constant(a) for a in arrays.values()]
-        calls, windows = passes.shortened(tape.calls, windows)
+        calls, windows = program.shortened(tape.calls, windows)
         self.calls, self.arithmetic = calls, tape.arithmetic
         read = {window.block for window in [*windows, *(w for call in calls for w in call.reads)]}
         numbers = [(key[0], window) for key, window in tape.numbers.items() if window.block in read]

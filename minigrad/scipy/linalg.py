@@ -14,7 +14,7 @@ from minigrad.arrays import Array, devices
 from minigrad.arrays.devices import module_of
 from minigrad.arrays.kinds import dispatched
 from minigrad.core import primitive, raw
-from minigrad.guards.unsupported import unsupported
+from minigrad.guards.custom import unsupported
 from minigrad.ops.operands import arrays
 from minigrad.scipy.forwarding import from_scipy
 

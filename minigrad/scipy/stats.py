@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike
 from minigrad.arrays import Array
 from minigrad.arrays.devices import check_cast, module_of
 from minigrad.core import raw
-from minigrad.guards.unsupported import unsupported
+from minigrad.guards.custom import unsupported
 from minigrad.ops.operands import arrays
 from minigrad.ops.slopes import nan_where
 from minigrad.scipy import special

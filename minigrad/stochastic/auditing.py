@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from minigrad import random
 from minigrad.arrays import Array, devices
 from minigrad.core import Tensor, recording
-from minigrad.functional.gradients import gradients
+from minigrad.functional.transforms import gradients
 from minigrad.stochastic.estimator import Estimator, Exact
 from minigrad.stochastic.functional import get_estimator, objective_for
 from minigrad.stochastic.objective import MAX_ENTRIES, MAX_STATES, Network, Objective, as_logits

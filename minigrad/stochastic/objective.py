@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from minigrad.arrays import Array, devices
-from minigrad.arrays.subnormals import flushed
+from minigrad.arrays.numerics import flushed
 from minigrad.core import Tensor, ancestors, no_grad, primitive, raw
 from minigrad.ops.creation import tensor
 from minigrad.ops.special import logsumexp, softmax

@@ -11,7 +11,7 @@ import numpy as np
 
 from minigrad.arrays import Array, devices
 from minigrad.core import Tensor, raw, recording
-from minigrad.functional.gradients import gradients
+from minigrad.functional.transforms import gradients
 from minigrad.ops.special import logsumexp
 from minigrad.stochastic.estimator import Estimator
 from minigrad.stochastic.objective import Objective, log_mean_exp, normalised_weights

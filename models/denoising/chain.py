@@ -29,7 +29,7 @@ from minigrad.models.denoising.corruption import (
 )
 from minigrad.models.denoising.rates import default_rate
 from minigrad.models.model import FitOptions, Model, Recipe, with_known_cells
-from minigrad.models.standardizer import Standardizer
+from minigrad.models.scalers import Standardizer
 
 _MOST_VALUES = 2**30  # in one result: 4 GB of float32
 

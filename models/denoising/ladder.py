@@ -37,7 +37,7 @@ from minigrad.models.denoising.ladder_layers import (
 from minigrad.models.denoising.paired_batches import PairedBatches, full_batches, labelled_part
 from minigrad.models.denoising.rates import default_rate
 from minigrad.models.model import FitOptions, Model, Recipe
-from minigrad.models.standardizer import Standardizer
+from minigrad.models.scalers import Standardizer
 
 
 class Pass(NamedTuple):

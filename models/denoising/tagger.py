@@ -21,7 +21,7 @@ from minigrad.models.denoising.mixtures import BernoulliMixture, GaussianMixture
 from minigrad.models.denoising.paired_batches import PairedBatches, labelled_part
 from minigrad.models.denoising.rates import default_rate
 from minigrad.models.model import FitOptions, Model, Recipe
-from minigrad.models.standardizer import Standardizer
+from minigrad.models.scalers import Standardizer
 
 
 class Beliefs(NamedTuple):

@@ -21,7 +21,7 @@ from minigrad.models.energy.samplers import (
     choose_sampler,
 )
 from minigrad.models.model import FitOptions, Recipe, StackOptions
-from minigrad.optim.checkpoints import checkpoint_to_resume
+from minigrad.optim.loop.checkpoints import checkpoint_to_resume
 from minigrad.saving import migrations
 
 _FEW_ROWS = 10_000  # up to which the weights get a prior by default

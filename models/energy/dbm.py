@@ -19,7 +19,7 @@ from minigrad.models.energy.samplers import DEEP_STEPS, SMALL_MACHINE
 from minigrad.models.energy.stacking import check_sizes, is_first_rank, train_stack
 from minigrad.models.energy.units import Binary
 from minigrad.models.energy.variational import MeanFieldModel
-from minigrad.optim.checkpoints import check_path
+from minigrad.optim.loop.checkpoints import check_path
 
 
 class DBM(MeanFieldModel):

@@ -27,7 +27,7 @@ from minigrad.models.energy.samplers import DEEP_STEPS, SMALL_MACHINE
 from minigrad.models.energy.stacking import check_sizes, train_stack
 from minigrad.models.energy.units import Kind
 from minigrad.models.model import Model
-from minigrad.models.standardizer import Standardizer
+from minigrad.models.scalers import Standardizer
 
 
 class DBN(Model):

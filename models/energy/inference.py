@@ -24,9 +24,9 @@ from minigrad.models.energy.samplers import (
     hop,
     repeated,
 )
-from minigrad.models.energy.scale import LearnedScale
 from minigrad.models.energy.units import Gaussian, Units
 from minigrad.models.model import Model, with_known_cells
+from minigrad.models.scalers import LearnedScale
 
 Chain: TypeAlias = Callable[[Array, int, bool], Array]  # rows with NaN, steps, means -> states
 

@@ -13,7 +13,7 @@ from minigrad.arrays import Array
 from minigrad.data import check_counts
 from minigrad.models.energy.base import EnergyOptions
 from minigrad.models.energy.rbm import RBM
-from minigrad.optim.checkpoints import check_path
+from minigrad.optim.loop.checkpoints import check_path
 from minigrad.saving import migrations
 
 

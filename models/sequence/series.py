@@ -15,9 +15,9 @@ import minigrad as mg
 from minigrad import data, nn
 from minigrad.arrays import Array, HostArray, devices
 from minigrad.distributions import Gaussian
+from minigrad.models.scalers import Standardizer
 from minigrad.models.sequence.outputs import Steps
 from minigrad.models.sequence.windows import times
-from minigrad.models.standardizer import Standardizer
 
 _NARROWEST = 0.01  # a share of the AR(1) spread, which keeps the density of exact data finite
 

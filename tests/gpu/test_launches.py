@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import minigrad as mg
 from minigrad import models, nn
 from minigrad.arrays import devices
-from minigrad.replay import stages
+from minigrad.replay import kernels
 from minigrad.replay.program import Block, Window
 from tests.gpu.test_replay import assert_replays_alike, replays  # noqa: F401 (a fixture)
 
@@ -120,7 +120,7 @@ def test_the_harness_catches_a_planted_race(no_card, monkeypatch):
         return [y, y + y.T]
 
     assert_replays_alike(f, X)
-    monkeypatch.setattr(stages, "_earliest_stage", lambda accesses, history: 0)
+    monkeypatch.setattr(kernels, "_earliest_stage", lambda accesses, history: 0)
     with pytest.raises(Race, match="meets another's"):
         assert_replays_alike(f, X)
 

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import minigrad as mg
 from minigrad import nn, optim
-from minigrad.arrays import counter_noise, devices
+from minigrad.arrays import devices, noise
 from minigrad.random import Generator
 from tests.models.test_contract import TABLE
 
@@ -171,7 +171,7 @@ def test_the_gpus_noise_is_splitmix64():
         z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9 % 2**64
         z = (z ^ z >> 27) * 0x94D049BB133111EB % 2**64
         expected.append(z ^ z >> 31)
-    assert counter_noise.integers(2**64 - 5, (4,), 1000).tolist() == [z % 1000 for z in expected]
+    assert noise._counter_integers(2**64 - 5, (4,), 1000).tolist() == [z % 1000 for z in expected]
     for dtype, bits in ((np.float32, 24), (np.float64, 53)):
         fractions = [(z >> 64 - bits | 1) / 2**bits for z in expected]
-        assert counter_noise.uniform(2**64 - 5, (4,), dtype).tolist() == fractions
+        assert noise._counter_uniform(2**64 - 5, (4,), dtype).tolist() == fractions

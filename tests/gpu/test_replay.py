@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 import minigrad as mg
 from minigrad import data, models
 from minigrad.arrays import devices
-from minigrad.optim import stepper
+from minigrad.optim.loop import training
 from minigrad.replay.cuda_source import FOR_FLOATS, FORMULAS
 from minigrad.replay.jit import Jitted
 from tests.models.test_contract import TABLE
@@ -108,7 +108,7 @@ def replays(transfers, monkeypatch):
             steps.append(Counted(f, strict, capture))
             return steps[-1]
 
-        monkeypatch.setattr(stepper, "_WORTH_RECORDING", 0)
+        monkeypatch.setattr(training, "_WORTH_RECORDING", 0)
         monkeypatch.setattr(mg, "jit", jit)
         model = fit()
         assert len(counts) >= 3, steps[-1].obstacle

@@ -11,8 +11,8 @@ import pytest
 
 import minigrad as mg
 from minigrad import optim
-from minigrad.arrays import cards, devices
-from minigrad.optim.workers import WorkerDevice
+from minigrad.arrays import devices
+from minigrad.optim.tuning.search import WorkerDevice
 from tests import nocard
 
 
@@ -30,8 +30,8 @@ def mock_cupy(n_cards=1):
 def cupy(monkeypatch):
     """A mock with four cards, which nothing has used yet."""
     monkeypatch.setitem(sys.modules, "cupy", mock_cupy(4))
-    monkeypatch.setattr(cards, "_thread", threading.local())
-    for name in cards.LOCAL_RANK_VARIABLES:
+    monkeypatch.setattr(devices, "_thread", threading.local())
+    for name in devices.LOCAL_RANK_VARIABLES:
         monkeypatch.delenv(name, raising=False)
     return sys.modules["cupy"]
 

@@ -5,7 +5,7 @@ import pytest
 
 import minigrad as mg
 from minigrad import models, optim
-from minigrad.optim import stepper
+from minigrad.optim.loop import training
 from minigrad.replay.jit import Jitted
 from tests.models.test_contract import TABLE, X, every_iterative_model
 
@@ -14,7 +14,7 @@ from tests.models.test_contract import TABLE, X, every_iterative_model
 def steps(monkeypatch):
     """The steps that `fit` hands to `jit`, which it then does however short the run."""
     made = []
-    monkeypatch.setattr(stepper, "_WORTH_RECORDING", 0)
+    monkeypatch.setattr(training, "_WORTH_RECORDING", 0)
     monkeypatch.setattr(mg, "jit", lambda f, strict: made.append(Jitted(f, strict)) or made[-1])
     return made
 

@@ -707,7 +707,8 @@ def changed(value, change):
 
 def complex_of(x):
     """Off the real axis, where the branch cuts lie, and curved, so that both parts matter."""
-    return x + 0.2j * (1.5 + np.sin(3 * x))
+    z = x + 0.2j * (1.5 + np.sin(3 * x))
+    return z if z.ndim else z[...]
 
 
 def between_reals(function, which):

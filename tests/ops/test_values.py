@@ -93,6 +93,7 @@ def test_values_and_dtypes_are_numpys(name, data):
             if change is extreme_scales and wanted.dtype.kind == "f":  # overflows, in any order
                 result, wanted = (np.where(np.isfinite(y), y, np.nan) for y in (result, wanted))
             size = float(abs(wanted[np.isfinite(wanted)]).max(initial=0))
+            size = max(size, 1) if change is rank_one else size  # a residual of 0 is all rounding
             assert result.shape == wanted.shape
             assert_allclose(
                 result, wanted, 30 * least, 100 * float(least) * size, err_msg=change.__name__

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import minigrad as mg
-from minigrad.optim import gaussian_process as gp
-from minigrad.optim.ranges import Range, Space
+from minigrad.optim.tuning import gaussian_process as gp
+from minigrad.optim.tuning.ranges import Range, Space
 
 RNG = np.random.default_rng(0)
 X = RNG.random((25, 2))

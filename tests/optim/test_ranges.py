@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from minigrad.optim import Range
-from minigrad.optim.ranges import Space
+from minigrad.optim.tuning.ranges import Space
 
 EVEN = (np.arange(600) + 0.5) / 600  # stands for a uniform draw, with no sampling error
 

@@ -7,6 +7,8 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from minigrad.arrays.types import Array, Axes
 
+# ------------------------------------------------------------------------------------------ summing
+
 
 def unbroadcast(grad: Array, shape: tuple[int, ...], name: str) -> Array:
     """Broadcasting copies an entry to many places, so its gradient is the sum over those places."""
@@ -36,3 +38,22 @@ def sum_over(a: Array, axis: Axes, keepdims: bool) -> Array:
             total = np.einsum(a, range(a.ndim), [i for i in range(a.ndim) if i not in axes])
             return np.expand_dims(total, axes) if keepdims else total
     return a.sum(axis=axis, keepdims=keepdims)
+
+
+# --------------------------------------------------------------------------------------- subnormals
+# Keeping subnormal floats out of training.
+#
+# A CPU multiplies them about 15 times more slowly, NumPy has no switch that flushes them to 0, and
+# they arise wherever something decays: a dead unit's running averages, a vanishing gradient, the
+# classes that a confident network rules out. So such values are cut to 0 on their way down.
+
+
+def flushed(a: Array) -> Array:
+    """`a` with 0 for entries within a factor of 2³² of the subnormals: below 5e-29 in float32.
+
+    The margin keeps their products with other small numbers normal too. float16 has no room for
+    one, and is left as it is.
+    """
+    if a.dtype.itemsize < 4:
+        return a
+    return a * (abs(a) > float(np.finfo(a.dtype).tiny) * 2.0**32)

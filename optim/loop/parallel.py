@@ -13,9 +13,8 @@ import numpy as np
 import minigrad as mg
 from minigrad import Tensor
 from minigrad.arrays import HostArray, devices
-from minigrad.optim.curvature import flatten, unflatten
 from minigrad.optim.optimizer import Optimizer
-from minigrad.optim.second_order import Newton
+from minigrad.optim.second_order import Newton, flatten, unflatten
 from minigrad.optim.step import Hook
 from minigrad.saving.saveable import restore, snapshot
 

@@ -3,10 +3,11 @@
 import inspect
 import math
 import os
+import threading
 import warnings
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, SupportsFloat
 
@@ -14,10 +15,12 @@ import numpy as np
 
 import minigrad as mg
 from minigrad.data import check_counts
-from minigrad.optim.gaussian_process import propose
-from minigrad.optim.ranges import Range, Space
-from minigrad.optim.trial_log import Entry, TrialLog
-from minigrad.optim.workers import worker_device
+from minigrad.optim.tuning.gaussian_process import propose
+from minigrad.optim.tuning.ranges import Range, Space
+from minigrad.optim.tuning.trial_log import Entry, TrialLog
+
+# --------------------------------------------------------------------------------------- outer loop
+
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -221,3 +224,54 @@ def _run_all(
         for future, number in running.items():
             if future.done() and not future.cancelled() and future.exception() is None:
                 record(number, future.result())
+
+
+# ------------------------------------------------------------------------------------------ workers
+# The device of a worker, which does not inherit the `set_device` of the process that it serves.
+
+
+class WorkerDevice:
+    """Sets the default device while jobs run in this process, and restores it after the last.
+
+    The default belongs to the whole process, and a worker may run several jobs at once in threads.
+    So they are counted: one that ends must not move the others to the CPU.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._n_jobs = threading.Lock(), 0
+        self._of_jobs = self._before = "cpu"
+
+    @contextmanager
+    def set_to(self, device: str) -> Iterator[None]:
+        """Run one job on `device`, or raise a DeviceError."""
+        with self._lock:
+            if not self._n_jobs:
+                self._of_jobs, self._before = device, mg.get_device()
+                _set_device(device)
+            elif device not in (self._of_jobs, mg.get_device()):
+                raise mg.DeviceError(
+                    f'a worker cannot start a trial on "{device}" while its other threads run '
+                    f'trials on "{self._of_jobs}": give each worker one thread'
+                )
+            self._n_jobs += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._n_jobs -= 1
+                if not self._n_jobs:
+                    mg.set_device(self._before)
+
+
+def _set_device(device: str) -> None:
+    try:
+        mg.set_device(device)
+    except mg.DeviceError as error:
+        raise mg.DeviceError(
+            f"the search is on the GPU, which a worker cannot use: {error}. If the worker was "
+            'forked, start it with multiprocessing.get_context("spawn"): CUDA does not survive a '
+            "fork"
+        ) from None
+
+
+worker_device = WorkerDevice()

@@ -11,7 +11,7 @@ import minigrad as mg
 from minigrad import Tensor
 from minigrad.arrays import Array, HostArray
 from minigrad.optim.first_order import Adam
-from minigrad.optim.ranges import Space
+from minigrad.optim.tuning.ranges import Space
 
 _NOISE_FLOOR = 1e-6  # keeps the covariance invertible when two trials coincide
 

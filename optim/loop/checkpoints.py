@@ -22,9 +22,9 @@ from minigrad.arrays import devices
 from minigrad.data.rows import MappedRows, blocks
 from minigrad.nn import Parameter
 from minigrad.saving import migrations
-from minigrad.saving.locks import sole_writer
 from minigrad.saving.names import describe_code
 from minigrad.saving.saveable import CODE, check_restorable, is_code, restore, snapshot
+from minigrad.saving.storage import sole_writer
 
 History: TypeAlias = list[dict[str, float]]
 Values: TypeAlias = dict[str, object]  # by dotted path, such as "model.sampler.k"

@@ -1,0 +1,1 @@
+"""Search over hyperparameters: the loop of trials, its ranges, its surrogate and its log."""
