@@ -41,6 +41,8 @@ class _Streams:
 
 
 class _ThreadState(threading.local):
+    """One thread's default generator, the generators of its open `with` blocks, and its `Replay`s."""
+
     def __init__(self) -> None:
         self.default: Generator | None = None
         self.spawned_by: _Streams | None = None  # None once this thread has called `seed`
@@ -111,6 +113,9 @@ class Generator(Saveable):
         self._chosen_seed = saved.get("seed")
 
     def _source(self) -> "np.random.Generator":
+        """The NumPy generator to draw from. Each open `Replay` first notes where this stream
+        stands.
+        """
         for journal in _thread.journals:
             if self not in journal:
                 journal[self] = self.state
@@ -134,6 +139,11 @@ class Generator(Saveable):
         return self._draw(noise.normal, shape, np.dtype(dtype), device)
 
     def _draw(self, sample: Function, shape: Shape, option: object, device: str | None) -> Array:
+        """Draw by `sample`, a function of `arrays/noise.py`, in a way that `jit` and `vmap` can
+        follow.
+
+        `option` is its dtype, or its upper bound for integers.
+        """
         sampler = functools.partial(sample, self._source(), _on_gpu(device), option)
         return kinds.draw(sampler, devices.checked_shape(shape))
 
@@ -230,7 +240,7 @@ def seed(value: int) -> None:
 
 
 def _restart_unseeded() -> None:
-    """Or every forked worker would draw the same noise."""
+    """Reseed the unseeded generators after a fork, or every worker would draw the same noise."""
     for generator in list(_unseeded):
         if generator._chosen_seed is None:  # still, as it may have loaded a seeded state
             generator._host.bit_generator.state = np.random.SFC64().state

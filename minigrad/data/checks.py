@@ -146,11 +146,12 @@ def is_missing(cells: HostArray) -> NDArray[np.bool]:
 
 
 def flatten(items: HostArray) -> HostArray:
-    """One row per item of a stack, such as of images. Other shapes are left for `check_rows`."""
+    """Flatten each item of a stack, such as an image, to one row. `check_rows` judges other shapes."""
     return items.reshape(len(items), -1) if items.ndim > 2 and items.size else items
 
 
 def _first(rows: HostArray, faulty: NDArray[np.bool]) -> str:
+    """The first faulty value and its position, for an error message."""
     row, column = np.unravel_index(np.argmax(faulty), faulty.shape)
     value = "NaN" if np.isnan(rows[row, column]) else str(rows[row, column])
     return f"{value} in row {row}, column {column}"

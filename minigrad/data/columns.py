@@ -20,6 +20,8 @@ _CONTAINERS = (list, tuple, set, dict, np.ndarray)
 
 
 class Table(Protocol):
+    """A data frame or a dict: iterating gives the columns' names, and indexing gives a column."""
+
     def __iter__(self) -> Iterator[Any]: ...
     def __getitem__(self, name: Any, /) -> Any: ...
 
@@ -67,6 +69,7 @@ class Columns(Saveable):
             self._classify(name, table[name])
 
     def _classify(self, name: Hashable, column: ArrayLike) -> None:
+        """Enter one column under `numbers`, `categories` or `unused`."""
         cells = _cells(column)
         known = cells[~holes_of(cells)]
         declared = _is_categorical(column)

@@ -1,4 +1,10 @@
-"""Labelled image sets: the bundled digits, MNIST, Fashion-MNIST and CIFAR-10."""
+"""Image sets, and the preprocessing that the papers apply to them.
+
+The labelled sets are the bundled 8×8 digits, MNIST, Fashion-MNIST and CIFAR-10. `Whitening` is the
+Ladder paper's contrast normalisation and ZCA for CIFAR-10. `shapes` and `texture_mnist` generate
+scenes of several objects with their true grouping (Greff et al. 2016): for each pixel, the number
+of the object that it shows, or −1 if that is ambiguous.
+"""
 
 import math
 from collections.abc import Iterator
@@ -14,7 +20,6 @@ from minigrad.data.files import FilePath, download, read_bytes
 from minigrad.saving.saveable import Saveable
 
 # ------------------------------------------------------------------------------------------- images
-
 
 Labelled: TypeAlias = tuple[NDArray[np.float32], NDArray[np.int64]]
 
@@ -101,6 +106,8 @@ def _cifar_records(content: bytes, name: str) -> NDArray[np.uint8]:
 
 
 def _idx_set(collection: str, split: str, folder: FilePath | None) -> Labelled:
+    """Images (n, 784) and labels (n,) of a set in MNIST's file format."""
+
     def locate(name: str) -> Path:
         if folder is None:
             return _fetch(collection, f"{name}.gz")
@@ -143,7 +150,7 @@ def _read_idx(path: Path, item_shape: tuple[int, ...]) -> NDArray[np.uint8]:
 
 
 def _find(folder: FilePath, names: list[str]) -> list[Path]:
-    """Those of the files that `folder` holds: at least one."""
+    """The paths of those `names` that exist in `folder`. It is an error if none does."""
     root = Path(folder).expanduser()
     if not root.is_dir():
         raise FileNotFoundError(f"{root} is not a folder")
@@ -173,8 +180,6 @@ def _to_unit(pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
 
 
 # ---------------------------------------------------------------------------------------- whitening
-# The Ladder paper's preprocessing of CIFAR-10: contrast normalisation, then ZCA whitening.
-
 
 _CHUNK = 2048  # images handled at a time, in float64
 _MOST_VALUES = 16384  # per image: the covariance then takes 2 GB
@@ -227,10 +232,6 @@ class Whitening(Saveable):
 
 
 # ---------------------------------------------------------------------------------------- synthetic
-# Generated images of several objects, with the true grouping of their pixels (Greff et al. 2016).
-#
-# A grouping has a number for each pixel: the object that it shows, or −1 if that is ambiguous.
-
 
 _SQUARE = """
     #######

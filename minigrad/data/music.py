@@ -47,6 +47,7 @@ def piano_rolls(path: FilePath) -> dict[str, list[Roll]]:
 
 
 def _from_notes(steps: object, name: str) -> Roll:
+    """A (T, 88) roll from a list of T steps, each a list of MIDI notes."""
     if not (isinstance(steps, list) and steps and all(isinstance(s, list) for s in steps)):
         raise ValueError(f"{name} must be a list of one or more steps, each a list of MIDI notes")
     roll = np.zeros((len(steps), _KEYS), np.float32)

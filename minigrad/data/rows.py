@@ -25,11 +25,11 @@ class MappedRows:
         return len(self.numbers)
 
     def __getitem__(self, which: slice | Array) -> Array:
-        """Those rows, in memory."""
+        """Read the rows at those positions into memory."""
         return self.stored[self.numbers[which]].astype(self.dtype, copy=False)
 
     def subset(self, which: Array) -> "MappedRows":
-        """Those rows, still in the file."""
+        """The rows at those positions, without reading them."""
         return MappedRows(self.stored, self.dtype, self.numbers[which])
 
     def reshape(self, n_rows: int, *shape: int) -> "MappedRows":

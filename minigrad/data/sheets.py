@@ -1,4 +1,8 @@
-"""A CSV file as rows of cells: its separator, its decimal mark, and which rows are the data."""
+"""Parsing a CSV file as people save it: its cells, its header, its separator and its decimal mark.
+
+The `csv` module splits the lines. This file works out what that module must be told, and what a
+cell's text stands for. Where a file could be read in two ways, an error asks the user.
+"""
 
 import csv
 import functools
@@ -17,8 +21,6 @@ import numpy as np
 from minigrad.arrays import HostArray
 
 # -------------------------------------------------------------------------------------------- cells
-# What the text of a table's cell stands for: a number, a date, a category or nothing.
-
 
 LARGEST = float(np.finfo(np.float32).max)
 MISSING = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "?"}
@@ -68,7 +70,7 @@ def number_fault(cell: str, mark: str) -> str:
 
 
 def are_measurements(counts: Counter[str], strays: list[str]) -> bool:
-    """Whether a column was meant as numbers, although its `strays` are none.
+    """Whether a column was meant to hold numbers, although its cells `strays` are not numbers.
 
     `counts` says how often each cell occurs. A typing error or a unit must not turn measurements
     into categories. Levels such as 1, 2, 3+ are categories, and so are codes of many shapes.
@@ -85,7 +87,7 @@ def are_measurements(counts: Counter[str], strays: list[str]) -> bool:
 
 
 def dates(cells: Iterable[str]) -> dict[str, datetime] | None:
-    """Each cell's date, if the cells have one reading only. 01/02/2024 alone has two."""
+    """The date that each cell spells, or None unless all fit one reading. 01/02/2024 alone has two."""
 
     def reader(form: str) -> Callable[[str], datetime]:
         return lambda cell: datetime.strptime(cell, form)
@@ -102,19 +104,20 @@ def dates(cells: Iterable[str]) -> dict[str, datetime] | None:
 
 
 def _iso_date(cell: str) -> datetime:
-    """NumPy's dates have no time zone, so one that has is given in UTC."""
+    """An ISO 8601 date. One with a time zone is converted to UTC, since NumPy's dates have none."""
     moment = datetime.fromisoformat(cell)
     offset = moment.utcoffset()
     return moment if offset is None else moment.replace(tzinfo=None) - offset
 
 
 def categories(counts: Counter[str]) -> dict[str, str]:
-    """The commonest spelling of each cell's word: Rain, RAIN and "rain." are one category."""
+    """Map each cell to the commonest spelling of its word: Rain, RAIN and "rain." are one category."""
     commonest: dict[str, str] = {}
     return {cell: commonest.setdefault(_word(cell), cell) for cell, _ in counts.most_common()}
 
 
 def _word(cell: str) -> str:
+    """A key that is equal for two spellings of one word."""
     word = unicodedata.normalize("NFKC", cell)
     # In short codes and in mixed case, such as the genotypes Aa and AaBb, the case is the meaning.
     is_long = len(word) > 2 or word.lower() == "no"
@@ -123,15 +126,15 @@ def _word(cell: str) -> str:
     return word
 
 
-# ------------------------------------------------------------------------------------------ headers
-# Telling a table's titles and column names from its data. In doubt, the user is asked.
-
+# ------------------------------------------------------------------------------------------- header
 
 # What was meant as a value, readable or not. Any other cell may be a title or a column's name.
 _VALUE = re.compile(r"\W*(\d.*|true|false|yes|no|inf(inity)?)|#\S+[!?]|-", re.I)
 
 
 class Row(NamedTuple):
+    """One record of the file. Lines are counted from 1."""
+
     first_line: int
     line: int  # the last one, as a quoted cell may span several
     cells: list[str]  # without spaces around them, and without the empty ones at the end
@@ -140,6 +143,8 @@ class Row(NamedTuple):
 
 
 class Layout(NamedTuple):
+    """Where a file's data begins, and how many columns it has."""
+
     start: int  # the first line that may hold data
     width: int
     reason: str  # for that width
@@ -148,8 +153,12 @@ class Layout(NamedTuple):
     may_be_names: bool = False  # nothing says whether the first row is data
 
 
-def find(rows: list[Row], header: bool | None, ask_commas: bool) -> Layout:
-    """The layout of a table that begins with these rows, none of them blank."""
+def find_layout(rows: list[Row], header: bool | None, ask_commas: bool) -> Layout:
+    """Tell titles and the header from the data, given the file's first non-blank rows.
+
+    `header` is the user's answer, if any. With `ask_commas`, rows like 0,5 raise an error if they
+    could be one column with a decimal comma.
+    """
     comments = list(itertools.takewhile(lambda row: row.is_comment, rows))
     rows = [row for row in rows if not row.is_comment]
     text = list(itertools.takewhile(_is_text, rows))
@@ -189,6 +198,7 @@ def find(rows: list[Row], header: bool | None, ask_commas: bool) -> Layout:
 
 
 def _is_text(row: Row) -> bool:
+    """Whether a row could be a title or a header, because none of its cells looks like a value."""
     first, *others = row.cells
     if not first and others == [str(number) for number in range(len(others))]:
         return True  # pandas' own names, beside an index
@@ -198,7 +208,10 @@ def _is_text(row: Row) -> bool:
 
 
 def _names_numbers(row: Row, below: Row) -> bool:
-    """Whether most cells above numbers are words, in a header that has a name like No or 2nd."""
+    """Whether `row` is a header although a name in it, such as No or 2nd, looks like a value.
+
+    It is if most of its cells that stand above numbers are words.
+    """
     pairs = zip(row.cells, below.cells, strict=False)
     above = [cell for cell, lower in pairs if re.fullmatch(r"[-+]?\d[\d.,]*", lower)]
     values = MISSING | {"true", "false", "inf"}
@@ -206,8 +219,8 @@ def _names_numbers(row: Row, below: Row) -> bool:
     return words >= 2 and 2 * words > len(above)
 
 
-def stands_out(table: HostArray) -> bool:
-    """Whether the first row may be names that are numbers: column numbers, years, wavelengths."""
+def first_row_may_be_names(table: HostArray) -> bool:
+    """Whether the first row of numbers may be a header: column numbers, years or wavelengths."""
     table = table[:1000, ~np.isnan(table[0])].astype(float)
     first, rest, width = table[0], table[1:], table.shape[1]
     if width and (first == np.arange(width)).all():
@@ -227,8 +240,7 @@ def stands_out(table: HostArray) -> bool:
     )
 
 
-# ------------------------------------------------------------------------------------------- sheets
-
+# --------------------------------------------------------------------------------------------- file
 
 _HEAD = 1000  # lines, by which the separator and the header are judged
 _SEPARATORS = ";\t|,"
@@ -250,7 +262,7 @@ class Sheet:
         self.separator = _separator(head, decimal)
         first_rows = itertools.islice((row for row in self._all_rows() if row.cells), _HEAD)
         ask_commas = self.separator == "," and not decimal
-        self.layout = find(list(first_rows), header, ask_commas)
+        self.layout = find_layout(list(first_rows), header, ask_commas)
         self.mark = decimal or _decimal_mark(self._body(), self.separator)
         # Thousands separators are read only where the decimal mark is known for sure.
         read = functools.partial(number, mark=self.mark, grouped=bool(decimal))
@@ -316,6 +328,7 @@ class Sheet:
         return _rows(self._lines(), self.separator)
 
     def _body(self) -> Iterator[Row]:
+        """The rows below the header, without comments."""
         start = self.layout.start
         begins_with_text = False
         for row in self._all_rows():
@@ -330,9 +343,10 @@ class Sheet:
 
 
 def _separator(lines: list[str], decimal: str | None) -> str:
-    """Judged by the lines of numbers, because titles and names may hold any punctuation.
+    """The character between cells, judged by the lines of numbers: titles may hold any punctuation.
 
-    If most lines have text, it is the mark that cuts most of them into the same number of cells.
+    If most lines have text, it is the character that cuts most of them into the same number of
+    cells.
     """
     text = _QUOTED.sub("nan", "".join(line for line in lines if not line.startswith("# ")))
     if decimal == ",":
@@ -354,6 +368,7 @@ def _separator(lines: list[str], decimal: str | None) -> str:
 
 
 def _rows(lines: Iterable[str], separator: str) -> Iterator[Row]:
+    """Split the lines into records, and mark those that are comments."""
     is_comment, first_line = False, 1
 
     def prepared(line: str) -> str:
@@ -378,7 +393,9 @@ def _rows(lines: Iterable[str], separator: str) -> Iterator[Row]:
 
 
 def _decimal_mark(rows: Iterator[Row], separator: str) -> str:
-    """The mark in the first cell that settles it: "1,234" does not, but "0,234" and "1,23" do."""
+    """The decimal mark, from the first cell that settles it: "0,234" and "1,23" do, "1,234" does
+    not.
+    """
     doubt = ""
     for row in rows:
         for cell in row.cells if re.search("[.,]", "".join(row.cells)) else ():

@@ -139,6 +139,7 @@ def read_array(
 
 
 def _checked(path: FilePath, header: bool | None, decimal: str | None) -> Path:
+    """The path, once the options and the file's suffix are known to be supported."""
     if decimal not in (None, ".", ","):
         raise ValueError(f'decimal must be "." or ",", not {decimal!r}')
     if not isinstance(header, bool | None):  # to pandas, header=0 means that there is one
@@ -175,7 +176,8 @@ def _read_npy(path: Path, missing: bool) -> HostArray:
 
 
 def _check_first_row(numbers: HostArray, layout: sheets.Layout) -> None:
-    if layout.may_be_names and sheets.stands_out(numbers):
+    """Ask the user if a first row of numbers could be either the header or data."""
+    if layout.may_be_names and sheets.first_row_may_be_names(numbers):
         raise ValueError(
             f"line {layout.start} may be data, or numbers that name the columns: "
             "pass header=True or header=False, or put names above the data"

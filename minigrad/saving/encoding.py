@@ -59,8 +59,11 @@ _TYPES: dict[str, type] = {kind.__name__: kind for kind in (bool, int, float, st
 _TYPES |= {f"numpy.{kind.__name__}": kind for kind in np.sctypeDict.values()}
 
 
-class Writer:
-    """Encodes values, and collects their arrays. `name` says where a value is, for an error."""
+class Encoder:
+    """Turns a value into JSON, and collects its arrays.
+
+    In each method, `name` is the path to the value, such as `RBM.weight`, for error messages.
+    """
 
     def __init__(self) -> None:
         self.arrays: list[tuple[HostArray, dict[str, Json]]] = []  # each with its header's entry
@@ -91,6 +94,7 @@ class Writer:
         return [self.encode(item, f"{name}[{i}]") for i, item in enumerate(items)]
 
     def _entry(self, value: Any, name: str) -> dict[str, Json]:
+        """The JSON for a mutable value that has not been met before."""
         kind = type(value)
         if kind is list:
             return {"list": self._items(value, name)}
@@ -167,7 +171,11 @@ class Writer:
         return entry | {"state": {key: self.encode(item, f"{name}.{key}") for key, item in state}}
 
     def members(self) -> dict[str, HostArray]:
-        """The arrays to store. One that lies within another is entered as a view of that."""
+        """The arrays to store, by their names in the archive.
+
+        An array that lies within the memory of another is not stored: its entry becomes a view of
+        that one.
+        """
         members: dict[str, HostArray] = {}
         largest: dict[int, str] = {}  # by block of memory
         for array, entry in sorted(self.arrays, key=lambda pair: -pair[0].nbytes):
@@ -183,8 +191,8 @@ class Writer:
         return members
 
 
-class Reader:
-    """The inverse of `Writer`. It runs no constructor, so it makes no more than the file holds."""
+class Decoder:
+    """The inverse of `Encoder`. It runs no constructor, so it makes no more than the file holds."""
 
     def __init__(self, arrays: dict[str, HostArray], device: str | None):
         self.arrays, self.device = arrays, device
@@ -212,7 +220,11 @@ class Reader:
         return item
 
     def _entry(self, item: dict[str, Json], number: int) -> Any:
-        """What can contain itself enters `seen` before its contents are read."""
+        """Decode a mutable value, whose id in the file is `number`.
+
+        A container is put into `seen` before its contents are read, since they may refer back to
+        it.
+        """
         value: Any
         match item:
             case {"list": entries}:
@@ -253,6 +265,7 @@ class Reader:
         return value
 
     def _class(self, item: dict[str, Json]) -> type:
+        """The class that an entry names. Two names in one file must not lead to the same class."""
         key = item["class"], item.get("variant")
         if key not in self.classes:
             try:
@@ -272,6 +285,7 @@ class Reader:
         return self.classes[key]
 
     def _blank(self, cls: Any, item: dict[str, Json]) -> object:
+        """An instance of `cls` with no attributes yet."""
         if issubclass(cls, Saveable):
             self.homes.add(cls.__module__)
         if "value" in item:
@@ -281,6 +295,7 @@ class Reader:
 
 
 def _view(array: HostArray, shape: list[int], offset: int, strides: list[int]) -> HostArray:
+    """Rebuild a view from its position in the memory of `array`, in bytes."""
     memory = array.ravel("K").view(np.uint8)
     view: HostArray = np.ndarray(shape, array.dtype, memory, offset, strides)
     if view.size > array.size:

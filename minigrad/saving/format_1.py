@@ -74,37 +74,46 @@ def read(header: Any, arrays: dict[str, HostArray], device: str | None) -> Any:
     # A constructor makes what the file then replaces, so it never needs much more than that.
     allowance = 8 * sum(array.size for array in arrays.values()) + 100_000
     with _limited(allowance), random.Generator(0):  # the program's own numbers stay as they are
-        return _adopt(None, decode(header))
+        return _build(None, decode(header))
 
 
-def _adopt(current: Any, saved: Any, key: object = None) -> Any:
-    """`saved` with objects for its records. `current` is what a constructor put in its place."""
+def _build(current: Any, saved: Any, key: object = None) -> Any:
+    """Turn the `Record`s in `saved` into objects.
+
+    `current` is the value that the enclosing object's constructor put in the same place, and `key`
+    is that attribute's name.
+    """
     if isinstance(saved, Record):
         if saved.built is None:
             saved.built = _construct(saved, current, key)
-            _pour(saved.built, saved)
+            _set_stored(saved.built, saved)
         return saved.built
     if isinstance(saved, dict):
         if isinstance(current, Saveable):
-            return _pour(current, saved)
+            return _set_stored(current, saved)
         own = current if isinstance(current, dict) else {}
-        return {key: _adopt(own.get(key), item, key) for key, item in saved.items()}
+        return {key: _build(own.get(key), item, key) for key, item in saved.items()}
     if isinstance(saved, list | tuple):
         own = dict(enumerate(current if isinstance(current, list | tuple) else ()))
-        return type(saved)(_adopt(own.get(i), item) for i, item in enumerate(saved))
+        return type(saved)(_build(own.get(i), item) for i, item in enumerate(saved))
     if isinstance(current, Parameter) and type(saved) is Tensor:  # a migration computed it
         return Parameter(saved)
     return saved
 
 
-def _pour(target: Saveable, state: dict[str, Any]) -> Saveable:
+def _set_stored(target: Saveable, state: dict[str, Any]) -> Saveable:
+    """Set the stored attributes on a constructed object, after migrating them."""
     for key, item in migrations.from_format_1(target, dict(state)).items():
-        set_attributes(target, {key: _adopt(attributes(target).get(key), item, key)})
+        set_attributes(target, {key: _build(attributes(target).get(key), item, key)})
     return target
 
 
 def _construct(record: Record, current: Any, key: object) -> Saveable:
-    """A new object from the record's arguments, or else `current`, which has taken over its job."""
+    """Call the constructor that a record names, with its stored arguments.
+
+    If that class of ours no longer exists or takes other arguments, `current` has taken over its
+    job and is returned.
+    """
     ours = record.name.startswith("minigrad.")
     try:
         cls = _built_in(record.name, key) if ours else names.find_class(record.name)
@@ -115,11 +124,15 @@ def _construct(record: Record, current: Any, key: object) -> Saveable:
         if ours and isinstance(current, Saveable):
             return current
         raise
-    return cls(*_adopt(None, record.args), **_adopt(None, record.kwargs))
+    return cls(*_build(None, record.args), **_build(None, record.kwargs))
 
 
 def _built_in(name: str, key: object) -> type:
-    """Format 1 does not say which part of minigrad a class is from, though a few names recur."""
+    """The built-in class of that name.
+
+    Format 1 does not say which part of minigrad a class is from. Where a name recurs, `key`, the
+    attribute that holds the object, decides.
+    """
     short = name.removeprefix("minigrad.")
     stochastic = key == "estimator" or short == "Bernoulli"
     for part in ("stochastic", *names.PARTS) if stochastic else names.PARTS:
@@ -131,10 +144,11 @@ def _built_in(name: str, key: object) -> type:
 
 @contextmanager
 def _limited(entries: int) -> Iterator[None]:
-    """Let this thread make only so many entries with `zeros`, `full`, `random` and their kin.
+    """Within the block, this thread may allocate only so many array entries in all.
 
-    A file's arguments could ask a constructor for any size. All of those functions check their
-    shape first, so the count stands in for that check, and costs nothing once the file is read.
+    A file's arguments could ask a constructor for any size. `zeros`, `full` and the random
+    functions all call `checked_shape` first, so the block replaces that with a version that counts.
+    Once the file is read, this costs nothing.
     """
     reader = threading.get_ident()
 

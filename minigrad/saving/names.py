@@ -34,10 +34,10 @@ def is_record(cls: type) -> bool:
 
 
 def class_variant(cls: type) -> str | None:
-    """What tells apart the classes that one function makes, which all have the same name.
+    """A checksum that tells apart the classes that one factory function makes, which share a name.
 
-    It is a checksum of the values that the methods close over, and of the class's constants. A
-    class that was not made by a function has none.
+    It covers the values that the methods close over, and the class's constants. For a class that no
+    function made, it is None.
     """
     if "<locals>" not in cls.__qualname__:
         return None
@@ -50,6 +50,7 @@ def variant_is_complete(cls: type) -> bool:
 
 
 def _class_values(cls: type) -> list[str]:
+    """Descriptions of a class's bases, its constants and the values that its methods close over."""
     parts = [base.__name__ for base in cls.__bases__]
     for name, member in vars(cls).items():
         if isinstance(member, types.FunctionType):
@@ -175,6 +176,7 @@ def _checksum(parts: list[str]) -> str:
 
 
 def _import_part(name: str) -> None:
+    """Import the part of minigrad that a stored name refers to, since parts load on first use."""
     for part in PARTS:
         if name.startswith(f"minigrad.{part}."):
             importlib.import_module(f"minigrad.{part}")

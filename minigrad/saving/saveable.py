@@ -1,4 +1,8 @@
-"""An object's state: all of its attributes. A checkpoint is a `snapshot` of it."""
+"""An object's state, which is all of its attributes, and how a checkpoint takes and restores it.
+
+`snapshot` turns objects into nested dicts that can be saved. `restore` writes those back into the
+objects that the resuming program has made.
+"""
 
 import dataclasses
 import inspect
@@ -41,13 +45,14 @@ class Saveable:
 
 
 def attributes(value: object) -> State:
-    """What `vars` gives, and what is in `__slots__`."""
+    """An object's attributes by name: those in its `__dict__`, and those in its `__slots__`."""
     state = object.__getstate__(value)
     parts = state if isinstance(state, tuple) else (state,)
     return {name: item for part in parts if isinstance(part, dict) for name, item in part.items()}
 
 
 def state_of(value: object) -> State:
+    """What is saved of an object: its attributes, or what its `__getstate__` returns."""
     return value.__getstate__() if isinstance(value, Saveable) else attributes(value)
 
 
@@ -87,11 +92,14 @@ def _is_sequence(value: object) -> bool:
 
 
 def _sequence_like(model: Any, items: list[Any]) -> Any:
+    """`items` as a list, tuple or named tuple of the same type as `model`."""
     return model._make(items) if hasattr(model, "_fields") else type(model)(items)
 
 
 def _numbers(buffer: object) -> object:
-    """A 0-d or 1-d buffer as a number or a list, which a checkpoint takes for a setting."""
+    """A 0-d or 1-d buffer as a Python number or list, so that a checkpoint compares it as a
+    setting.
+    """
     if not isinstance(buffer, Tensor) or buffer.requires_grad:
         return buffer
     return list(buffer.numpy()) if buffer.ndim else buffer.numpy()[()]
@@ -155,6 +163,7 @@ def check_restorable(value: object, name: str, in_place: bool = True) -> None:
 
 
 def _way_to_keep(value: object) -> str:
+    """Advice on how to put a value that cannot be restored in place into a checkpoint."""
     import argparse
 
     if isinstance(value, np.random.RandomState):
@@ -225,6 +234,7 @@ def restore(current: Any, saved: Any, name: str = "", rebound: Container[str] = 
 def _restore_entries(
     own: dict[Any, Any], saved: dict[Any, Any], name: str, rebound: Container[str]
 ) -> dict[Any, Any]:
+    """`restore` for each entry of a dict. Where the snapshot marks code, the program's own stays."""
     entries = {}
     for key, item in saved.items():
         if not is_code(item):
@@ -235,6 +245,9 @@ def _restore_entries(
 
 
 def _restore_object(current: Any, saved: State, name: str, rebound: Container[str]) -> Any:
+    """`restore` for an object, whose class must be the saved one. None stands for one yet to be
+    made.
+    """
     kind, made_in_training = saved.pop("__class__", None), current is None
     if kind is None:
         saved = migrations.from_format_1(current, saved)

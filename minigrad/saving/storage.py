@@ -1,6 +1,7 @@
-"""Saving and loading. `encoding.py` describes the file.
+"""`save` and `load`, and the lock that keeps two runs from writing one checkpoint.
 
 A file is an `.npz` archive: the arrays, and a JSON header that says how they fit together.
+`encoding.py` describes the header.
 """
 
 import errno
@@ -21,10 +22,9 @@ import numpy as np
 
 from minigrad.arrays import HostArray, devices
 from minigrad.saving import format_1
-from minigrad.saving.encoding import Reader, Writer
+from minigrad.saving.encoding import Decoder, Encoder
 
 # ------------------------------------------------------------------------------------------ storage
-
 
 FORMAT = 2
 PathLike = str | os.PathLike[str]
@@ -78,12 +78,12 @@ def save(value: object, path: PathLike | IO[bytes]) -> None:
     _check_place(path, "write")
     import zipfile
 
-    writer = Writer()
-    encoded = writer.encode(value, type(value).__name__)
-    arrays = writer.members()
+    encoder = Encoder()
+    encoded = encoder.encode(value, type(value).__name__)
+    arrays = encoder.members()
     header = json.dumps({"format": FORMAT, "value": encoded})
     try:
-        Reader(arrays, "cpu").decode(json.loads(header)["value"])
+        Decoder(arrays, "cpu").decode(json.loads(header)["value"])
     except Exception as error:
         raise TypeError(f"cannot save what would not load again: {error}") from error
     arrays["minigrad"] = np.frombuffer(header.encode(), np.uint8)
@@ -121,7 +121,7 @@ def load(path: PathLike | IO[bytes], device: str | None = None) -> Any:
                 f"it has format {header['format']}, and this version of minigrad reads up to "
                 f"{FORMAT}: upgrade minigrad"
             )
-        return Reader(arrays, device).decode(header["value"])
+        return Decoder(arrays, device).decode(header["value"])
     except Exception as error:
         known = isinstance(error, ValueError | MemoryError)
         reason = error if known else f"its header is not valid ({type(error).__name__}: {error})"
@@ -154,12 +154,6 @@ def _read_arrays(file: IO[bytes]) -> dict[str, HostArray]:
 
 
 # -------------------------------------------------------------------------------------------- locks
-# A lock that keeps two runs from writing one checkpoint.
-#
-# A checkpoint is replaced at each write, so the lock is on an empty hidden file beside it. The
-# operating system releases it when the process ends, however it ends. A killed run leaves the file,
-# and the next run takes it over and removes it.
-
 
 # The system's lock belongs to a whole process, so runs within one are told apart here. The process
 # id is in the key because a forked worker inherits this dict, but not the locks.
@@ -168,7 +162,12 @@ _holders: dict[tuple[int, Path], object] = {}
 
 @contextmanager
 def sole_writer(path: str | os.PathLike[str]) -> Iterator[None]:
-    """Hold the lock for `path`, or raise BlockingIOError at once if another run holds it."""
+    """Hold the lock for `path`, or raise BlockingIOError at once if another run holds it.
+
+    A checkpoint is replaced at each write, so the lock is on an empty hidden file beside it. The
+    operating system releases it when the process ends, however it ends. A killed run leaves that
+    file, and the next run takes it over and removes it.
+    """
     target = Path(os.path.realpath(os.path.expanduser(path)))
     lock = target.with_name(f".{target.name:.40}.{zlib.crc32(os.fsencode(target.name)):08x}.lock")
     key, token = (os.getpid(), lock), object()
@@ -202,6 +201,7 @@ def _acquire(lock: Path) -> int | None:
 
 
 def _try_lock(descriptor: int) -> bool:
+    """Lock an open file without waiting. False means that another process holds the lock."""
     try:
         if sys.platform == "win32":
             import msvcrt
