@@ -41,7 +41,7 @@ class _Streams:
 
 
 class _ThreadState(threading.local):
-    """One thread's default generator, the generators of its open `with` blocks, and its `Replay`s."""
+    """One thread's default generator, those of its open `with` blocks, and its `Replay`s."""
 
     def __init__(self) -> None:
         self.default: Generator | None = None

@@ -146,7 +146,7 @@ def is_missing(cells: HostArray) -> NDArray[np.bool]:
 
 
 def flatten(items: HostArray) -> HostArray:
-    """Flatten each item of a stack, such as an image, to one row. `check_rows` judges other shapes."""
+    """Flatten each item of a stack, such as an image, to one row. Other shapes pass through."""
     return items.reshape(len(items), -1) if items.ndim > 2 and items.size else items
 
 

@@ -87,7 +87,7 @@ def are_measurements(counts: Counter[str], strays: list[str]) -> bool:
 
 
 def dates(cells: Iterable[str]) -> dict[str, datetime] | None:
-    """The date that each cell spells, or None unless all fit one reading. 01/02/2024 alone has two."""
+    """The date that each cell spells, if all fit just one reading. 01/02/2024 alone has two."""
 
     def reader(form: str) -> Callable[[str], datetime]:
         return lambda cell: datetime.strptime(cell, form)
@@ -111,7 +111,7 @@ def _iso_date(cell: str) -> datetime:
 
 
 def categories(counts: Counter[str]) -> dict[str, str]:
-    """Map each cell to the commonest spelling of its word: Rain, RAIN and "rain." are one category."""
+    """Each cell's commonest spelling: Rain, RAIN and "rain." are one category."""
     commonest: dict[str, str] = {}
     return {cell: commonest.setdefault(_word(cell), cell) for cell, _ in counts.most_common()}
 

@@ -245,9 +245,7 @@ def _restore_entries(
 
 
 def _restore_object(current: Any, saved: State, name: str, rebound: Container[str]) -> Any:
-    """`restore` for an object, whose class must be the saved one. None stands for one yet to be
-    made.
-    """
+    """`restore` for an object, which has the saved class, or is None if training makes it."""
     kind, made_in_training = saved.pop("__class__", None), current is None
     if kind is None:
         saved = migrations.from_format_1(current, saved)
