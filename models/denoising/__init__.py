@@ -1,4 +1,8 @@
-"""Denoising models, the corruption processes that they share, and Parzen evaluation."""
+"""Models that learn by denoising: the DAE, the GSN, the Ladder network and Tagger.
+
+Read gsn.py, ladder.py and tagger.py for the equations. The file beside each, named *_fitting.py,
+has the public class with its options, defaults and `fit`.
+"""
 
 from minigrad.models.denoising.corruption import (
     Corruption,
@@ -6,12 +10,15 @@ from minigrad.models.denoising.corruption import (
     MaskingCorruption,
     SaltAndPepperCorruption,
 )
-from minigrad.models.denoising.dae import DAE
-from minigrad.models.denoising.grouping_scores import adjusted_mutual_information, top_k_error
-from minigrad.models.denoising.gsn import GSN
-from minigrad.models.denoising.ladder import Ladder
-from minigrad.models.denoising.parzen import parzen_bandwidth, parzen_log_likelihood
-from minigrad.models.denoising.tagger import Tagger
+from minigrad.models.denoising.evaluation import (
+    adjusted_mutual_information,
+    parzen_bandwidth,
+    parzen_log_likelihood,
+    top_k_error,
+)
+from minigrad.models.denoising.gsn_fitting import DAE, GSN
+from minigrad.models.denoising.ladder_fitting import Ladder
+from minigrad.models.denoising.tagger_fitting import Tagger
 
 __all__ = [
     "DAE",

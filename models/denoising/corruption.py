@@ -1,7 +1,7 @@
 """Corruption processes C(x̃ | x), shared by the DAE, the GSN, the Ladder network and Tagger.
 
 Each is called as `corrupt(x, rng)` on an array or a tensor, and treats every entry independently.
-The result is on the device of `x`, and gradients pass through to `x` where it survives.
+The result is on the device of `x`, and gradients reach the entries of `x` that are not replaced.
 """
 
 import math
@@ -15,14 +15,14 @@ from minigrad.random import Generator
 
 
 class Corruption(mg.Saveable):
-    """Base class. For a process of your own, subclass it and write `__call__`."""
+    """Base class of the corruption processes. A subclass writes `__call__(x, rng)` to draw x̃."""
 
     def __call__(self, x: Array, rng: Generator) -> Array:
         raise NotImplementedError(f"{type(self).__name__} has no __call__ method")
 
 
 class GaussianCorruption(Corruption):
-    """x̃ = x + std·ε, with ε standard normal."""
+    """Additive Gaussian noise: x̃ = x + std·ε, with ε standard normal."""
 
     def __init__(self, std: float):
         if not 0 <= std < math.inf:
@@ -35,7 +35,7 @@ class GaussianCorruption(Corruption):
 
 
 class MaskingCorruption(Corruption):
-    """Each entry becomes 0 with that probability. Unlike dropout, the rest are not rescaled."""
+    """Sets each entry to 0 with `probability`. Unlike in dropout, the rest are not rescaled."""
 
     def __init__(self, probability: float):
         self.probability = _checked(probability)
@@ -45,7 +45,7 @@ class MaskingCorruption(Corruption):
 
 
 class SaltAndPepperCorruption(Corruption):
-    """Each entry is replaced by a fair coin, 0 or 1, with that probability.
+    """Replaces each entry by a fair coin, 0 or 1, with `probability`.
 
     A bit therefore flips half as often: to flip with probability b, give 2b.
     """
@@ -65,4 +65,5 @@ def _checked(probability: float) -> float:
 
 
 def _uniform(x: Array, rng: Generator) -> Array:
+    """Uniform draws from [0, 1), in the shape and on the device of x."""
     return rng.uniform(x.shape, np.float32, devices.device_of(mg.raw(x)))

@@ -1,11 +1,13 @@
-"""What a Ladder network is built from. Each kind of layer has a map up, and its own map back down.
+"""Building a Ladder network's layers from a description of them. The equations are in ladder.py.
 
-A layer is described by plain data:
+Each kind of layer has a map up, for the encoder, and a map back down, for the decoder:
 
-    500                       dense, with so many units
+    500                       dense, with 500 units
     ("conv", 64, 3, "valid")  64 filters of 3×3, with "valid", "same" or "full" padding
-    "pool"                    2×2 max-pooling that keeps an odd border; undone by copying
-    "mean"                    each channel's mean over the image; undone by copying
+    "pool"                    2×2 max-pooling that keeps an odd last row or column
+    "mean"                    each channel's mean over the image
+
+The map down is a dense layer, a transposed convolution or, for the last two, upsampling by copying.
 """
 
 import math
@@ -16,18 +18,22 @@ from typing import NamedTuple, TypeGuard
 import numpy as np
 from numpy.typing import DTypeLike
 
+import minigrad as mg
 from minigrad import nn
 from minigrad.arrays import Array
+from minigrad.models.denoising.ladder import ChannelMean, Combinator, EncoderDecoder, Rung, per_unit
 
 Shape = tuple[int, ...]
 Description = int | str | Sequence[int | str]
 
 
 def _convolutions(filters: int, *paddings: str) -> list[Description]:
+    """Describe one 3×3 convolution for each of the `paddings`."""
     return [("conv", filters, 3, padding) for padding in paddings]
 
 
 def _pointwise(*widths: int) -> list[Description]:
+    """Describe one 1×1 convolution for each number of filters in `widths`."""
     return [("conv", width, 1, "valid") for width in widths]
 
 
@@ -62,13 +68,12 @@ def dense(n_in: int, n_out: int, device: str | None, dtype: DTypeLike) -> nn.Lin
     return layer
 
 
-class ChannelMean(nn.Module):
-    def forward(self, x: Array) -> Array:
-        return x.mean(axis=(2, 3))
-
-
 class CopyBack(nn.Module):
-    """Undoes pooling: each value fills a `block` of the image, which is then cut to `shape`."""
+    """Upsampling, the decoder's counterpart of pooling.
+
+    Each value is repeated over a `block` of (height, width) pixels, and the image is then cropped
+    to `shape`, which is (channels, height, width).
+    """
 
     def __init__(self, block: Shape, shape: Shape):
         self.block, self.shape = block, shape
@@ -81,20 +86,8 @@ class CopyBack(nn.Module):
         return x[:, :, : self.shape[1], : self.shape[2]]
 
 
-class Rung(nn.Module):
-    """The parameters of one layer of the encoder: the map W as `up`, β as `shift`, γ as `gain`."""
-
-    def __init__(
-        self, up: nn.Module, shift: nn.Parameter | None, gain: nn.Parameter | None, dense: bool
-    ):
-        self.up, self.shift, self.gain, self.dense = up, shift, gain, dense
-
-    def forward(self, h: Array) -> Array:
-        out: Array = self.up(h.reshape(len(h), -1) if self.dense and h.ndim > 2 else h)
-        return out
-
-
 def is_count(value: object) -> TypeGuard[int]:
+    """Whether `value` is a positive integer."""
     return isinstance(value, int | np.integer) and int(value) > 0
 
 
@@ -106,29 +99,32 @@ def input_shape(size: Description) -> Shape:
     return tuple(map(int, shape))
 
 
-class Layer(NamedTuple):
-    """A layer's plan. Calling `up` or `down` builds that map, and draws its weights."""
+class LayerPlan(NamedTuple):
+    """The shape of one row of a layer, and functions that build its encoder and decoder maps.
+
+    Building is deferred because it draws random weights, and not every layer has a decoder.
+    """
 
     shape: Shape
     up: Callable[[], nn.Module]
     down: Callable[[], nn.Module]
 
 
-def plan(description: Description, below: Shape, device: str | None, dtype: DTypeLike) -> Layer:
-    """The layer of that description, on top of one of the shape `below`."""
+def plan(description: Description, below: Shape, device: str | None, dtype: DTypeLike) -> LayerPlan:
+    """Check a layer's `description`, and plan that layer on top of one of the shape `below`."""
     match description:
         case units if is_count(units):
             n_in, n_out = math.prod(below), int(units)
             linear = partial(dense, device=device, dtype=dtype)
-            return Layer((n_out,), partial(linear, n_in, n_out), partial(linear, n_out, n_in))
+            return LayerPlan((n_out,), partial(linear, n_in, n_out), partial(linear, n_out, n_in))
         case "pool" | "mean" | ["conv", *_] if len(below) != 3:
             raise ValueError(f"the layer {description!r} needs images, not the shape {below}")
         case "pool":
             shape = (below[0], *[(n + 1) // 2 for n in below[1:]])
             pool = partial(nn.MaxPool2d, 2, ceil_mode=True)
-            return Layer(shape, pool, partial(CopyBack, (2, 2), below))
+            return LayerPlan(shape, pool, partial(CopyBack, (2, 2), below))
         case "mean":
-            return Layer(below[:1], ChannelMean, partial(CopyBack, below[1:], below))
+            return LayerPlan(below[:1], ChannelMean, partial(CopyBack, below[1:], below))
         case ["conv", filters, size, "valid" | "same" | "full" as border] if (
             is_count(filters) and is_count(size) and (size % 2 or border != "same")
         ):
@@ -150,8 +146,55 @@ def plan(description: Description, below: Shape, device: str | None, dtype: DTyp
 
             up = partial(build, nn.Conv2d, below[0], filters)
             down = partial(build, nn.ConvTranspose2d, filters, below[0])
-            return Layer((filters, *sides), up, down)
+            return LayerPlan((filters, *sides), up, down)
     raise ValueError(
         f'a layer is a positive number of units, "pool", "mean" or ("conv", filters, '
         f'size, "valid" | "full" | "same" with an odd size), not {description!r}'
     )
+
+
+class LadderNetwork(EncoderDecoder):
+    """A Ladder's encoder and decoder, built from `sizes`: the input's size, then each layer.
+
+    lowest:      the lowest layer that the decoder reconstructs, or None for no decoder.
+    norm:        "batch" normalises each unit over the batch, and "layer" each row over its units.
+    leak:        the rectifiers' slope below 0.
+    output_gain: whether the top layer, a softmax, has a learned gain γ.
+    bounded:     whether the combinators pass their weight υ through a sigmoid.
+    """
+
+    def __init__(
+        self,
+        sizes: Sequence[Description],
+        *,
+        lowest: int | None = 0,
+        norm: str = "batch",
+        leak: float = 0.0,
+        output_gain: bool = True,
+        bounded: bool = False,
+        device: str | None = None,
+        dtype: DTypeLike = np.float32,
+    ):
+        if norm not in ("batch", "layer"):
+            raise ValueError(f'norm must be "batch" or "layer", not {norm!r}')
+        self.norm, self.leak, self.shapes = norm, leak, [input_shape(sizes[0])]
+        # The encoder's weights are drawn first, so a seed gives the same ones with any decoder.
+        self.encoder, decoder_builders = nn.ModuleList(), []
+        for n, description in enumerate(sizes[1:], start=1):
+            shape, up, down = plan(description, self.shapes[-1], device, dtype)
+            top, units = n == len(sizes) - 1, per_unit(shape)
+            # Pooling has no activation φ, and so no shift β. Only the top layer needs a gain γ.
+            has_shift, has_gain = top or description not in ("pool", "mean"), top and output_gain
+            shift = nn.Parameter(mg.zeros(units, dtype, device)) if has_shift else None
+            gain = nn.Parameter(mg.ones(units, dtype, device)) if has_gain else None
+            self.encoder.append(Rung(up(), shift, gain, is_count(description)))
+            self.shapes.append(shape)
+            decoder_builders.append(down)
+        if len(self.shapes[-1]) != 1:
+            raise ValueError(f'the top layer must be a number of units or "mean", not {sizes[-1]}')
+        # The keys are layer numbers: decoder["l"] maps layer l + 1 down to layer l.
+        decoded = range(len(sizes) if lowest is None else lowest, len(sizes))
+        self.decoder = nn.ModuleDict({str(n): decoder_builders[n]() for n in decoded[:-1]})
+        self.combinators = nn.ModuleDict(
+            {str(n): Combinator(self.shapes[n], bounded, device, dtype) for n in decoded}
+        )

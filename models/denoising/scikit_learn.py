@@ -1,4 +1,4 @@
-"""A semi-supervised classifier and an imputer for scikit-learn. Only this module needs it."""
+"""A semi-supervised classifier and an imputer as scikit-learn estimators. Needs scikit-learn."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, cast
@@ -16,8 +16,8 @@ from minigrad.arrays import HostArray
 from minigrad.data.checks import is_real
 from minigrad.data.columns import Columns, encode_labels, holes_of
 from minigrad.models.denoising.corruption import GaussianCorruption
-from minigrad.models.denoising.dae import DAE
-from minigrad.models.denoising.ladder import Ladder
+from minigrad.models.denoising.gsn_fitting import DAE
+from minigrad.models.denoising.ladder_fitting import Ladder
 from minigrad.models.model import FitOptions
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ _FLOATS = (np.float64, np.float32)
 
 
 def _seed(state: RandomState) -> int | None:
-    """Asked for None, scikit-learn would draw from NumPy's global generator."""
+    """A model's seed from `random_state`. None stays None, to leave NumPy's global state alone."""
     return None if state is None else int(check_random_state(state).randint(2**31 - 1))
 
 
@@ -39,7 +39,7 @@ class LadderClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     then those are the two classes.
 
     `hidden` lists the hidden layers' widths. The other arguments are those of `Ladder` and its
-    `fit`, and None follows the data. The fitted network is `ladder_`.
+    `fit`; None chooses a value from the data. The fitted network is `ladder_`.
     """
 
     def __init__(
@@ -95,7 +95,7 @@ class LadderClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
     def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
         """The accuracy on the labelled rows, so that cross-validation can take unlabelled ones."""
-        # The classes go in too, since they settle whether −1 is one of them.
+        # Encode the fitted classes along with y: they decide whether −1 is a class or no label.
         names = np.concatenate([self.classes_, np.asarray(y, object).ravel()], dtype=object)
         labels, classes = encode_labels(names)
         labels = labels[len(self.classes_) :]
@@ -108,12 +108,12 @@ class LadderClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 class DenoisingImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):  # type: ignore[misc]
     """Fills each missing value with its mean given the rest of its row, by a `models.DAE`.
 
-    Columns may have any units, and the training rows may have holes. The arguments are those of
-    `DAE` and its `fit`, and None follows the data. The fitted network is `dae_`.
+    Columns may have any units, and the training rows may have missing values. The arguments are
+    those of `DAE` and its `fit`; None chooses a value from the data. The fitted network is `dae_`.
 
     A pandas frame may also have text, categories, dates and nullable numbers. It comes back as a
     frame of the same dtypes, with the likeliest category or a whole number where one is needed.
-    Dates, identifiers and empty columns pass through, holes and all: `columns_.unused` names them.
+    Dates, identifiers and empty columns pass through unfilled, and `columns_.unused` names them.
     As elsewhere in scikit-learn, a frame of plain numbers gives an array, unless `set_output` asks
     for a frame.
     """
@@ -132,12 +132,14 @@ class DenoisingImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):  
         self.lr, self.progress, self.random_state = lr, progress, random_state
 
     def fit(self, X: Any, y: object = None) -> Self:
-        """Train a new network."""
+        """Train a new network on `X`, of shape (rows, columns). `y` is ignored."""
         self.columns_ = Columns(X) if _is_frame(X) else None
-        if self.columns_ is not None:  # a column of floats may take any value, whatever it holds
+        if self.columns_ is not None:
+            # Do not round a float column's guesses, even if it holds only whole numbers.
             whole = self.columns_.whole.items()
             self.columns_.whole = {name: ends for name, ends in whole if X[name].dtype.kind != "f"}
-            if self.columns_.unused and _is_plain(X):  # an array would hide that its holes remain
+            # Such a frame comes back as an array, where the remaining NaN would go unnoticed.
+            if self.columns_.unused and _has_numpy_numbers(X):
                 raise ValueError(f"columns {list(self.columns_.unused)} are empty: leave them out")
         rows = self._rows(X, reset=True)
         width = rows.shape[1]
@@ -150,10 +152,10 @@ class DenoisingImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):  
         return self
 
     def transform(self, X: Any) -> Any:
-        """A copy of `X` with its holes filled. A row's result does not depend on the other rows."""
+        """A copy of `X` with missing values filled. No row's result depends on other rows."""
         check_is_fitted(self, "dae_")
         given = None
-        if self.columns_ is not None and not _is_frame(X):  # an array, in the frame's order
+        if self.columns_ is not None and not _is_frame(X):  # an array with the frame's columns
             given = dict(zip(self.columns_.names, self._rows(X, reset=False).T, strict=True))
             rows = self.columns_.encode(given)
         else:
@@ -169,15 +171,15 @@ class DenoisingImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):  
             return filled.astype(np.result_type(*given.values()))
         frame = _with_holes_filled(X, self.columns_.fill(X, rows))
         asked = getattr(self, "_sklearn_output_config", {}).get("transform")
-        if _is_plain(X) and (asked or get_config()["transform_output"]) == "default":
+        if _has_numpy_numbers(X) and (asked or get_config()["transform_output"]) == "default":
             return frame.to_numpy(np.result_type(np.float32, *X.dtypes))
         return frame
 
     def _rows(self, X: Any, reset: bool) -> HostArray:
-        """`X` as numbers. scikit-learn notes or checks its columns' names and their count."""
+        """Encode `X` as numbers. Record its column names and count if `reset`, else check them."""
         if self.columns_ is not None and _is_frame(X):
             return self.columns_.encode(validate_data(self, X, reset=reset, skip_check_array=True))
-        if self.columns_ is not None and not _fit_in_an_array(self.columns_):
+        if self.columns_ is not None and not _all_numeric(self.columns_):
             raise ValueError("the imputer was fitted on a frame with more than numbers: pass one")
         rows: HostArray = validate_data(
             self, X, dtype=_FLOATS, ensure_all_finite="allow-nan", reset=reset
@@ -185,13 +187,17 @@ class DenoisingImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):  
         return rows
 
     def _filled(self, rows: HostArray, steps: int = 80) -> HostArray:
-        """Like `DAE.impute`, but every row meets the same noise, as a transformer must repeat."""
+        """Return `rows` with each NaN replaced by an estimate of its conditional mean.
+
+        This is like `DAE.impute`, but the chain passes on means, not samples, and all rows get the
+        same fixed noise. scikit-learn requires a row's result to be the same in any call.
+        """
         dae, missing, rng = self.dae_, np.isnan(rows), np.random.default_rng(0)
         std = cast(GaussianCorruption, dae.corruption).std * dae.scaler.scale.numpy()
         x, total = np.where(missing, dae.scaler.mean.numpy(), rows), np.zeros(rows.shape)
         for step in range(steps):
             noise = std * rng.standard_normal((4, 1, len(std)))
-            noisy = x + np.concatenate([noise, -noise])  # eight chains, whose noise sums to 0
+            noisy = x + np.concatenate([noise, -noise])  # eight chains, in antithetic pairs
             means = dae.reconstruct(noisy.reshape(-1, len(std))).reshape(noisy.shape)
             x = np.where(missing, means, rows)
             if step >= steps // 4:
@@ -206,32 +212,36 @@ class DenoisingImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):  
 
 
 def _is_frame(X: object) -> bool:
+    """Whether `X` looks like a pandas frame. Checking so avoids importing pandas."""
     return hasattr(X, "iloc") and hasattr(X, "columns")
 
 
-def _fit_in_an_array(columns: Columns) -> bool:
-    """Whether every column is used, and holds numbers or booleans."""
+def _all_numeric(columns: Columns) -> bool:
+    """Whether the model uses every column, and each holds numbers or booleans."""
     values = (value for values in columns.categories.values() for value in values)
     return not columns.unused and all(map(is_real, values))
 
 
-def _is_plain(frame: "DataFrame") -> bool:
-    """Whether every column is of NumPy's own numbers."""
+def _has_numpy_numbers(frame: "DataFrame") -> bool:
+    """Whether every column has a NumPy dtype of booleans, integers or floats."""
     return all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in frame.dtypes)
 
 
 def _with_holes_filled(frame: "DataFrame", filled: Mapping[Hashable, HostArray]) -> "DataFrame":
-    """A copy of `frame` in which only the holes are written, so that all else stays as it was."""
+    """A copy of `frame` with its missing cells taken from `filled`, which maps names to columns.
+
+    The other cells are not written, so they keep their exact values.
+    """
     result = frame.copy()
     for name, cells in filled.items():
         column, holes = frame[name].copy(), holes_of(np.asarray(frame[name]))
         guesses = cells[holes]
-        if column.dtype == "category":  # new rows may lack some of those that were fitted
+        if column.dtype == "category":  # this frame may lack some of the fitted categories
             new = [value for value in dict.fromkeys(guesses) if value not in column.cat.categories]
             column = column.cat.add_categories(new) if new else column
         elif column.dtype.kind in "iu":
             guesses = guesses.astype(float).round()
-        elif column.dtype.kind == "f":  # which is also how pandas reads text that is all missing
+        elif column.dtype.kind == "f":  # pandas also gives floats to an all-missing text column
             is_text = any(isinstance(guess, str) for guess in guesses)
             column = column.astype(object) if is_text else column
             guesses = guesses if is_text else guesses.astype(f"f{column.dtype.itemsize}")

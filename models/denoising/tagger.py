@@ -1,353 +1,177 @@
-"""Tagger: a Ladder network, iterated, that learns to split its input into objects by denoising."""
+"""Tagger (Berglund 2017, §2.5; Greff et al. 2016): an iterated Ladder network groups by denoising.
+
+Each of G groups keeps a reconstruction z and a mask m, both (groups, rows, elements). Together
+they model each element of the clean input x, which is (rows, elements), as a mixture:
+
+    q(x) = Σ_g m_g·q(x | z_g),   with m_g ≥ 0 and Σ_g m_g = 1                   (Eqs. 2.31 to 2.33)
+
+One network, shared by all groups and iterations, improves z and m. It sees a corrupted input x̃,
+and only through two hints, δz and L(m). Training minimises −log q(x). tagger_fitting.py has the
+public class `Tagger`, which creates the attributes listed here, scales the data and adds `fit`.
+"""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from functools import cache, partial
-from typing import NamedTuple, Self, Unpack, cast
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import DTypeLike
 
 import minigrad as mg
-from minigrad import Tensor, nn, optim
-from minigrad.arrays import Array, HostArray
-from minigrad.data import check_counts
-from minigrad.data.checks import as_numbers, flatten
-from minigrad.data.rows import blocks, column_statistics
-from minigrad.models.denoising.grouping_scores import check_label_sets
-from minigrad.models.denoising.ladder import LadderNetwork
-from minigrad.models.denoising.ladder_layers import dense, is_count
-from minigrad.models.denoising.mixtures import BernoulliMixture, GaussianMixture
-from minigrad.models.denoising.paired_batches import PairedBatches, labelled_part
-from minigrad.models.denoising.rates import default_rate
-from minigrad.models.model import FitOptions, Model, Recipe
-from minigrad.models.scalers import Standardizer
+from minigrad import Tensor, nn
+from minigrad.arrays import Array
+from minigrad.models.denoising.corruption import GaussianCorruption, SaltAndPepperCorruption
+from minigrad.models.denoising.ladder import EncoderDecoder
 
 
 class Beliefs(NamedTuple):
-    """The state after one iteration. Each is (groups, rows, ...)."""
+    """The state after one iteration. `means` and `masks` are (groups, rows, elements)."""
 
-    means: Array  # what the input would be if only that group were in it
-    masks: Array  # the probability that an element belongs to the group
-    logits: Array  # the Ladder's top layer
+    means: Array  # the expected input if only that group were in it: z, or σ(z) for binary data
+    masks: Array  # m, the probability that an element belongs to the group
+    logits: Array  # the Ladder's top layer before its softmax: (groups, rows, units)
 
 
-class Tagger(Model):
-    """Iterative amortised grouping (Berglund 2017, §2.5; Greff et al. 2016).
+class TaggerNetwork(nn.Module):
+    """Figure 2.6. `read` maps [z, δz, m, L(m)] into the Ladder, and `write_*` map back out."""
 
-    Each group keeps a reconstruction z and a mask m. One network, shared by all groups and
-    iterations, improves them from [z, δz, m, L(m)], where the last two hints compare them with a
-    corrupted input. It is trained only to denoise, which is easiest with one object to a group.
+    mixture: "BernoulliMixture | GaussianMixture"  # q(x | z_g) and the corruption: see below
+    network: EncoderDecoder  # the Ladder, here without its own noise and layer-wise costs
+    read: nn.Linear  # from 4 × elements to the width of the Ladder's bottom layer
+    write_z: nn.Linear  # from that width to elements
+    write_mask: nn.Linear  # the same
+    read_bias: Tensor  # learned, like the next three: biases and gains that follow a normalisation
+    z_gain: Tensor
+    z_bias: Tensor
+    mask_gain: Tensor
+    data_mean: Tensor  # a constant scalar: where every group's mean starts
+    mask_noise: Tensor  # a constant scalar: the deviation of the first masks' logits
+    head_start: Tensor  # a constant scalar: the deviation of each group's offset to those logits
+    foreground: bool  # whether to add each z to its mask's logit
+    n_groups: int  # G in training
+    n_iterations: int
+    rng: mg.random.Generator
 
-    sizes:      the input's width, then that of the Ladder's bottom layer, then its other layers.
-                Data is rows of that width, or a stack of images with so many values each.
-    output:     "bernoulli" for data of 0s and 1s, or "gaussian" for real numbers.
-    noise:      the probability that a bit is flipped, or the Gaussian noise's standard deviation.
-                By default 0.2, and real numbers that leave [0, 1] are brought into it.
-    norm:       "layer", or "batch" as in the dissertation. Batch statistics are used in testing
-                too, so a result then depends on the other rows in its batch of 100.
-    foreground: for binary data whose objects are 1s on a background of 0s. Each z's logit is added
-                to its mask's, so a group claims the elements that it expects to be on. It is not
-                in the paper. Without it, a network needs far longer to get from regions to objects.
-                By default binary data has it, with 0s as the objects if over 60% are 1s.
-    n_classes:  adds a top layer with which each group names a class, or "no object".
-    head_start: the standard deviation of a random lead that a group's first mask has at every
-                element, in logits: by default 2 for real numbers, and 0, as in the paper, for
-                binary data. With none, the groups of a small network all learn the same picture.
-    mask_noise: the standard deviation of the first masks' logits, 1 in the paper. Without
-                `foreground`, 3 makes the groups part sooner, at a higher denoising cost.
+    def _denoising_cost(self, x: Array) -> Array:
+        """The training loss: corrupt x once, iterate, and average −log q(x) over all iterations."""
+        steps = self._infer(self.mixture.corruption(x, self.rng), self.n_groups, self.n_iterations)
+        costs: Array = np.stack([self.mixture.cost(x, step.means, step.masks) for step in steps])
+        return costs.mean()
 
-    A step costs `n_groups` × `n_iterations` passes through the network, and labels double that.
-
-    Against the authors' code: the inputs are centred, L(m) is doubled and uses the variance v + s²,
-    binary z goes in as a probability, v is learned as a logarithm, and the starting values differ.
-    """
-
-    _setting_buffers = ("head_start", "mask_noise")
-
-    def __init__(
-        self,
-        sizes: Sequence[int],
-        *,
-        output: str = "bernoulli",
-        noise: float | None = None,
-        n_groups: int = 4,
-        n_iterations: int = 3,
-        norm: str = "layer",
-        foreground: bool | None = None,
-        n_classes: int | None = None,
-        head_start: float | None = None,
-        mask_noise: float = 1.0,
-        seed: int | None = None,
-        device: str | None = None,
-        dtype: DTypeLike = np.float32,
-    ):
-        super().__init__(seed)
-        if len(sizes) < 3 or not all(map(is_count, sizes)):
-            raise ValueError(f"sizes needs the input's width and 2 or more others, got {sizes!r}")
-        if output not in ("bernoulli", "gaussian"):
-            raise ValueError(f'output must be "bernoulli" or "gaussian", not {output!r}')
-        if foreground and output != "bernoulli":
-            raise ValueError('foreground=True is for binary data: it needs output="bernoulli"')
-        check_counts(n_groups=n_groups, n_iterations=n_iterations)
-        if n_classes is not None:
-            check_counts(n_classes=n_classes)
-        binary = output == "bernoulli"
-        head_start = (0 if binary else 2) if head_start is None else head_start
-        if not 0 <= head_start < math.inf:
-            raise ValueError(f"head_start must be 0 or more, got {head_start}")
-        if not 0 < mask_noise < math.inf:
-            raise ValueError(f"mask_noise must be above 0, or no group differs: got {mask_noise}")
-        self.follows_data = foreground is None if binary else noise is None  # see `initialize`
-        noise = 0.2 if noise is None else noise
-        foreground = binary if foreground is None else foreground
-        self.sizes, self.output, self.noise = [int(n) for n in sizes], output, float(noise)
-        self.n_groups, self.n_iterations = n_groups, n_iterations
-        self.foreground, self.n_classes = foreground, n_classes
-        self.mask_noise = mg.full((), mask_noise, dtype, device)
-        self.data_mean = mg.full((), 0.5, dtype, device)  # where every z starts; `fit` measures it
-        self.scaler = Standardizer(1, device, dtype)
-        self.head_start = mg.full((), head_start, dtype, device)
-        self.heat = 0.0  # falls from 1 to 0 during the first `fit` on real numbers: see `_anneal`
-
-        n_visible, bottom = self.sizes[:2]
-        self.mixture = BernoulliMixture(noise) if binary else GaussianMixture(noise, device, dtype)
-        layers = self.sizes[1:] + ([n_classes + 1] if n_classes else [])
-        with self.rng:
-            self.read = dense(4 * n_visible, bottom, device, dtype)
-            self.network = LadderNetwork(
-                layers, norm=norm, bounded=not binary, device=device, dtype=dtype
-            )
-            self.write_z = dense(bottom, n_visible, device, dtype)
-            self.write_mask = dense(bottom, n_visible, device, dtype)
-        self.read_bias = nn.Parameter(mg.zeros(bottom, dtype, device))
-        # A Ladder's decoder starts at 0, and normalising that gives a first gradient so large that
-        # Adam's steps stay tiny for thousands of updates. So the lateral connections start open.
-        for combinator in self.network.combinators.values():
-            combinator.weight.edit()[4] = binary  # a bounded υ is open already, at σ(0) = ½
-        gain, bias = (2, -2 if foreground else -1.5) if binary else (0.25, 0.5)  # mostly off; grey
-        self.z_gain = nn.Parameter(mg.full(n_visible, gain, dtype, device))
-        self.z_bias = nn.Parameter(mg.full(n_visible, bias, dtype, device))
-        self.mask_gain = nn.Parameter(mg.ones((), dtype, device))
+    def _infer(self, noisy: Array, n_groups: int, n_iterations: int) -> list[Beliefs]:
+        """Iterate on x̃ from random masks, which are all that tells the groups apart."""
+        dtype, device = self.read_bias.dtype, self.read_bias.device
+        draws = self.rng.normal((n_groups, *noisy.shape), dtype, device)
+        # Not in the paper: a standard normal offset that a group has at all elements of a row.
+        offset = draws.sum(axis=2, keepdims=True) / math.sqrt(noisy.shape[1])
+        # mg.raw gives a tensor's plain array, and as_input makes a tensor of an array.
+        logits = mg.raw(self.mask_noise) * draws + mg.raw(self.head_start) * offset
+        return list(self.iterate(self.as_input(noisy), Tensor(mg.softmax(logits, 0)), n_iterations))
 
     def iterate(self, noisy: Array, masks: Array, n_iterations: int) -> Iterator[Beliefs]:
-        """The TAG iterations (Figure 2.6), from first `masks` of shape (groups, rows, elements).
+        """Yield the state after each iteration (Figure 2.6). Gradients flow through all of them.
 
-        `noisy` and the means are in the model's own units: those of `scaler(data)`.
+        `noisy` is x̃, of shape (rows, elements), and the first `masks` are (groups, rows, elements).
+        `noisy` and the means are in the model's own units: those of a `Tagger`'s `scaler(data)`.
         """
+        # `normalize` gives mean 0 and variance 1: per row by default, per unit in the paper.
         shape, normalize = masks.shape, self.network.normalize
         means: Array = np.broadcast_to(self.data_mean, shape)
-        even = 1 / self.n_groups
+        uniform = 1 / self.n_groups  # the average of m and of L(m) in training
         for _ in range(n_iterations):
             delta_z, likelihood = self.mixture.hints(noisy, means, masks)
-            # Centred, since layer normalisation, unlike batch normalisation, leaves offsets in.
-            parts = [means - self.data_mean, delta_z, masks - even, (likelihood - even) * 2]
+            # Not in the paper: the inputs are centred, since normalising each row leaves their
+            # offsets in. L(m) is also doubled, and a binary z goes in as the probability σ(z).
+            parts = [means - self.data_mean, delta_z, masks - uniform, (likelihood - uniform) * 2]
             inputs = np.concatenate(parts, axis=2)
             # To the network, groups are just more rows. They meet only in the masks and hints.
             inputs = inputs.reshape(shape[0] * shape[1], -1)
             up = self.network.encode(mg.relu(normalize(self.read(inputs)) + self.read_bias))
-            down = self.network.decode(up)[0]
+            down = self.network.decode(up)[0]  # the decoder's bottom layer
             z = (normalize(self.write_z(down)) * self.z_gain + self.z_bias).reshape(shape)
             scores = normalize(self.write_mask(down)).reshape(shape) * self.mask_gain
+            # Not in the paper: with `foreground`, a group claims the elements it expects to be 1.
             masks = mg.softmax(scores + z if self.foreground else scores, axis=0)
             means = self.mixture.expected(z)
             yield Beliefs(means, masks, up.logits.reshape(*shape[:2], -1))
 
-    def _infer(
-        self, x: Array, n_groups: int | None = None, n_iterations: int | None = None
-    ) -> list[Beliefs]:
-        """`iterate` from random masks, which are all that tells the groups apart."""
-        n_groups = self.n_groups if n_groups is None else n_groups
-        n_iterations = self.n_iterations if n_iterations is None else n_iterations
-        check_counts(n_groups=n_groups, n_iterations=n_iterations)
-        scores = self.rng.normal((n_groups, *x.shape), self.dtype, self.device)
-        lead = scores.sum(axis=2, keepdims=True) / math.sqrt(x.shape[1])  # standard normal too
-        scores = mg.raw(self.mask_noise) * scores + mg.raw(self.head_start) * lead
-        return list(self.iterate(self.as_input(x), Tensor(mg.softmax(scores, 0)), n_iterations))
+    def _class_cost(self, x: Array, labels: Array) -> Array:
+        """The optional supervised loss: the last iteration's cross-entropy, on a corrupted x.
 
-    def loss(self, batch: ArrayLike) -> Array:
-        """The denoising cost, −log q(x | x̃), as a mean over elements, rows and iterations."""
-        x = self._batch(batch)
-        steps = self._infer(self.mixture.corruption(x, self.rng))
-        costs: Array = np.stack([self.mixture.cost(x, step.means, step.masks) for step in steps])
-        # The cost of a density moves with the data's units.
-        return costs.mean() + np.log(abs(mg.raw(self.scaler.scale)[0]))
-
-    def class_loss(self, batch: ArrayLike, labels: ArrayLike) -> Array:
-        """The last iteration's cross-entropy on corrupted rows. `labels` is (rows, objects)."""
-        x = self._batch(batch)
-        if not isinstance(labels, Tensor):
-            labels = check_label_sets(labels, len(x), self._n_classes(), allow_unlabelled=False)
-            labels = mg.tensor(labels, device=self.device)
-        scores = self._class_scores(self._infer(self.mixture.corruption(x, self.rng))[-1])
-        columns = labels.reshape(len(x), -1).T
-        costs: Array = np.stack([nn.cross_entropy(scores, column) for column in columns])
+        `labels` is (rows, objects), with the class of each object. The cost is a mean over both.
+        """
+        steps = self._infer(self.mixture.corruption(x, self.rng), self.n_groups, self.n_iterations)
+        scores = class_scores(steps[-1])
+        costs: Array = np.stack([nn.cross_entropy(scores, column) for column in labels.T])
         return costs.mean()
 
-    def _class_scores(self, beliefs: Beliefs) -> Array:
-        """The log of each class's probability summed over the groups, leaving out "no object"."""
-        return mg.logsumexp(mg.log_softmax(beliefs.logits)[:, :, : self._n_classes()], axis=0)
 
-    def _zero_until_trained(self) -> Tensor:
-        return self.read_bias
+def class_scores(beliefs: Beliefs) -> Array:
+    """log Σ_g P(class | g), of shape (rows, classes). Its softmax is the model's prediction.
 
-    def initialize(self, rows: Array, *labelled: Array) -> None:
-        """Bring the data to [0, 1], with objects as 1s. z starts with its mean and spread."""
-        _, mean, variance, low, high = (a.item() for a in column_statistics(mg.raw(rows), 1))
-        if self.follows_data and self.foreground and mean > 0.6:
-            self.scaler.mean.edit()[...], self.scaler.scale.edit()[...] = 1, -1
-        elif self.follows_data and (low < 0 or high > 1) and low < high:
-            self.scaler.mean.edit()[...], self.scaler.scale.edit()[...] = low, high - low
-        self.data_mean.edit()[...] = self.scaler(cast(Array, mean))[0]
-        if self.output == "gaussian" and low < high:
-            self.z_bias.edit()[...] = mg.raw(self.data_mean)
-            self.z_gain.edit()[...] = 0.75 * variance**0.5 / mg.raw(self.scaler.scale)
-            self.heat = 1.0
+    P(class | g) is the softmax of group g's top layer. Its last unit, "no object", is left out.
+    """
+    return mg.logsumexp(mg.log_softmax(beliefs.logits)[:, :, :-1], axis=0)
 
-    def _anneal(self, data_variance: Callable[[], float], done: float) -> None:
-        """Keep v above a floor that falls from ⅔ of the data's variance to 0, once.
 
-        Left alone, v drops within a few hundred steps. Then groups gain by lying just above and
-        just below each element, and never come to differ by whole objects.
+class BernoulliMixture(nn.Module):
+    """q for binary data: q(x = 1 | z_g) = σ(z_g). The corruption flips bits with probability b.
+
+    b is `noise`. In the methods, `means` is σ(z).
+    """
+
+    def __init__(self, noise: float):
+        # Replacing a bit by a fair coin with probability 2b flips it with probability b.
+        self.noise, self.corruption = float(noise), SaltAndPepperCorruption(2 * noise)
+
+    def expected(self, z: Array) -> Array:
+        """Each group's mean of x."""
+        return mg.sigmoid(z)
+
+    def hints(self, noisy: Array, means: Array, masks: Array) -> tuple[Array, Array]:
+        """δz = ∂ log q(x̃) / ∂ means, and L(m) = q(x̃ | z_g) / Σ_h q(x̃ | z_h) (Eq. 2.34).
+
+        This δz takes the place of Eq. 2.35, which is for continuous data.
         """
-        self.heat = min(self.heat, 1 - done)
-        if self.heat and isinstance(self.mixture, GaussianMixture):
-            floor = self.heat * 2 / 3 * data_variance() / mg.raw(self.scaler.scale)[0] ** 2
-            log_variance = self.mixture.log_variance
-            if log_variance.requires_grad:
-                log_variance.edit()[...] = np.maximum(mg.raw(log_variance), np.log(floor))
+        # After the flips, q(x̃ = 1 | z_g) = (1 − 2b)·mean + b, and q(x̃ = 0 | z_g) is 1 minus that.
+        # Both are linear in the mean, with slope ±(1 − 2b).
+        slope = (2 * noisy - 1) * (1 - 2 * self.noise)
+        likelihoods = means * slope + (1 - slope) / 2  # q(x̃ | z_g)
+        total = (masks * likelihoods).sum(axis=0)  # q(x̃)
+        return masks * (slope / total), likelihoods * (1 / likelihoods.sum(axis=0))
 
-    def fit(
-        self,
-        data: ArrayLike,
-        labels: ArrayLike | None = None,
-        *,
-        class_weight: float = 0.1,
-        **options: Unpack[FitOptions],
-    ) -> Self:
-        """Train with Adam. With labels, each step adds `class_weight` × a batch's `class_loss`.
+    def cost(self, x: Array, means: Array, masks: Array) -> Array:
+        """The mean of −log q(x) over rows and elements, with q kept 10⁻⁴ away from 0 and 1."""
+        q_one = (masks * means).sum(axis=0) * (1 - 2e-4) + 1e-4
+        log_q: Array = np.log(q_one * (2 * x - 1) + (1 - x))  # q_one if x is 1, else 1 − q_one
+        return -log_q.mean()
 
-        `labels` has a class for each row, or a column for each object. −1 marks an unlabelled row.
 
-        By default there are at least 10 epochs and 600 updates. The rate is 3 over the largest
-        fan-in, kept between 0.001 and 0.03, and falls to 0 over the last 40%.
+class GaussianMixture(nn.Module):
+    """q for continuous data: q(x | z_g) = N(x; z_g, v), with one learned variance v for all.
+
+    The corruption adds Gaussian noise of standard deviation s = `noise`. `means` is z itself.
+    """
+
+    def __init__(self, noise: float, device: str | None = None, dtype: DTypeLike = np.float32):
+        self.corruption = GaussianCorruption(noise)
+        self.log_variance = nn.Parameter(mg.full((), math.log(0.1), dtype, device))
+
+    def expected(self, z: Array) -> Array:
+        """Each group's mean of x."""
+        return z
+
+    def hints(self, noisy: Array, means: Array, masks: Array) -> tuple[Array, Array]:
+        """δz = m·(x̃ − z) (Eq. 2.35), and L(m) ∝ N(x̃; z_g, v + s²), summing to 1 (Eq. 2.34).
+
+        δz points towards a higher likelihood: Eq. 2.36 is printed with the opposite sign.
         """
-        rows = self._checked(data, fitting=True)
-        labelled: Sequence[Array] = ()
-        if labels is not None:
-            labels = check_label_sets(labels, len(rows), self._n_classes(), allow_unlabelled=True)
-            labelled = labelled_part(rows, labels)
-            if len(labelled[0]) < max(1, (labels >= 0).any(axis=1).sum()):
-                raise ValueError("some row must have labels, and a row has all of them or none")
+        error, variance = noisy - means, np.exp(self.log_variance) + self.corruption.std**2
+        return masks * error, mg.softmax(error * error * (-0.5 / variance), axis=0)
 
-        def with_labels(batch: Tensor, examples: Tensor, classes: Tensor) -> Array:
-            parts = {"denoising": self.loss(batch)}
-            parts["supervised"] = class_weight * self.class_loss(examples, classes)
-            return optim.sum_parts(**cast(dict[str, Tensor], parts))
-
-        @cache  # measured only if it is needed
-        def data_variance() -> float:
-            return float(column_statistics(rows, 1).variance[0])
-
-        recipe = Recipe(
-            lr=default_rate(self, 1e-3),
-            epochs=10,
-            updates=600,
-            schedule=optim.linear_decay(0.6),
-            batches=partial(PairedBatches, rows, labelled),
-            loss=with_labels if labelled else None,
-            on_progress=partial(self._anneal, data_variance),
-            settings={"class_weight": class_weight},
-        )
-        return self.fit_with(recipe, rows, *labelled, **options)
-
-    def with_class_head(
-        self,
-        n_classes: int,
-        sizes: Sequence[int] = (),
-        *,
-        noise: float | None = None,
-        n_iterations: int | None = None,
-    ) -> "Tagger":
-        """A copy whose Ladder goes on through new layers of `sizes` to a class head."""
-        if self.n_classes:
-            raise ValueError("this Tagger has a class head already")
-        with self.rng:  # which seeds the copy
-            taller = Tagger(
-                [*self.sizes, *sizes],
-                output=self.output,
-                noise=self.noise if noise is None else noise / abs(self.scaler.scale.item()),
-                n_groups=self.n_groups,
-                n_iterations=self.n_iterations if n_iterations is None else n_iterations,
-                norm=self.network.norm,
-                foreground=self.foreground,
-                n_classes=n_classes,
-                device=self.device,
-                dtype=self.dtype,
-            )
-        taller.load_state_dict(self.state_dict(), strict=False)
-        taller.follows_data = self.follows_data and noise is None
-        return taller
-
-    def group(
-        self, data: ArrayLike, *, n_groups: int | None = None, n_iterations: int | None = None
-    ) -> tuple[HostArray, HostArray]:
-        """Masks and reconstructions, each of shape (rows, iterations, groups, *a row's shape).
-
-        The input is not corrupted. The numbers of groups and iterations need not be those of
-        training. The first masks are random, so the order of the groups changes from call to call.
-        """
-
-        def both(rows: Array) -> Array:
-            steps = self._infer(self.scaler(rows), n_groups, n_iterations)
-            pairs = [np.stack([step.masks, self.scaler.restore(step.means)]) for step in steps]
-            return np.moveaxis(np.stack(pairs), 3, 0)
-
-        result = self._report(both, self._checked(data), rows=100)
-        result = result.reshape(*result.shape[:-1], *np.shape(data)[1:])
-        return result[:, :, 0], result[:, :, 1]
-
-    def transform(
-        self, data: ArrayLike, *, n_groups: int | None = None, n_iterations: int | None = None
-    ) -> HostArray:
-        """Each element's group, in the shape of `data`: its largest mask at the last iteration."""
-
-        def winners(rows: Array) -> Array:
-            last = self._infer(self.scaler(rows), n_groups, n_iterations)[-1]
-            return mg.raw(last.masks).argmax(axis=0)
-
-        return self._report(winners, self._checked(data), rows=100).reshape(np.shape(data))
-
-    def predict_proba(self, data: ArrayLike) -> HostArray:
-        """Each class's share of the objects in a row, of shape (rows, classes)."""
-        self._n_classes()
-
-        def shares(rows: Array) -> Array:
-            return mg.softmax(self._class_scores(self._infer(self.scaler(rows))[-1]))
-
-        return self._report(shares, self._checked(data), rows=100)
-
-    def predict(self, data: ArrayLike) -> HostArray:
-        """The most probable class of each row."""
-        return np.asarray(self.predict_proba(data).argmax(axis=1))
-
-    def _n_classes(self) -> int:
-        if self.n_classes is None:
-            raise ValueError("this Tagger has no class head: give n_classes or use with_class_head")
-        return self.n_classes
-
-    def _batch(self, x: ArrayLike) -> Array:
-        """A tensor is trusted, since looking at its values would make a GPU wait."""
-        x = self.as_input(x) if isinstance(x, Tensor) else Tensor(self._checked(x))
-        x = x.reshape(len(x), -1) if x.ndim > 2 else x
-        if x.shape[1:] != (self.sizes[0],):
-            raise ValueError(f"expected rows of {self.sizes[0]} values, got the shape {x.shape}")
-        return self.scaler(x)
-
-    def _checked(self, x: ArrayLike, fitting: bool = False) -> Array:
-        self._match_columns(x, fitting=fitting)
-        rows = self._rows(flatten(as_numbers(mg.raw(x), "data")), self.sizes[0], fitting=fitting)
-        binary = (((block == 0) | (block == 1)).all() for block in blocks(rows))
-        if self.output == "bernoulli" and not all(binary):
-            raise ValueError('the data must be 0s and 1s: threshold it, or use output="gaussian"')
-        return rows
+    def cost(self, x: Array, means: Array, masks: Array) -> Array:
+        """The mean of −log q(x) over rows and elements, without the constant ½ log 2π."""
+        error = x - means
+        # The 10⁻⁵ keeps the logarithm finite where a mask is 0.
+        log_terms = np.log(masks + 1e-5) + error * error * (-0.5 / np.exp(self.log_variance))
+        return self.log_variance / 2 - mg.logsumexp(log_terms, axis=0).mean()

@@ -3,7 +3,7 @@ import pytest
 
 import minigrad as mg
 from minigrad import optim
-from minigrad.models.denoising.combinator import Combinator, denoising_cost, expressive
+from minigrad.models.denoising.ladder import Combinator, expressive, normalized_error
 
 SHAPES = [(5, 3), (3, 2, 4, 3)]
 
@@ -16,11 +16,12 @@ def value_and_gradients(function, *arrays):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize("op", [expressive, denoising_cost])
+@pytest.mark.parametrize("op", [expressive, normalized_error])
 def test_fast_passes_match_their_definitions(op, shape, device):
     rng = np.random.default_rng(0)
     second = (5, shape[1], *[1] * (len(shape) - 2)) if op is expressive else shape
     arrays = rng.normal(size=shape), rng.normal(1, 2, size=second)
+    assert op.fast_pass is not None
     fast, plain = value_and_gradients(op, *arrays), value_and_gradients(op.plain, *arrays)
     for ours, expected in zip(fast, plain, strict=True):
         np.testing.assert_allclose(ours, expected, rtol=1e-9, atol=1e-12)
@@ -30,7 +31,7 @@ def test_the_cost_compares_on_the_clean_batch_scale():
     denoised, clean = np.random.default_rng(0).normal(3, 2, size=(2, 6, 4))
     mean, std = clean.mean(axis=0), clean.std(axis=0)
     expected = np.mean(((denoised - mean) / std - (clean - mean) / std) ** 2)
-    assert denoising_cost(denoised, clean) == pytest.approx(expected)
+    assert normalized_error(denoised, clean) == pytest.approx(expected)
 
 
 def test_a_new_combinator_gives_zero():

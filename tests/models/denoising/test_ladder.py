@@ -8,7 +8,7 @@ import minigrad as mg
 from minigrad import data
 from minigrad.models import Ladder
 from minigrad.models.denoising.ladder_layers import ARCHITECTURES, plan
-from minigrad.models.denoising.paired_batches import PairedBatches
+from minigrad.models.denoising.training import PairedBatches
 
 DENSE = [36, 7, 5, 3]
 CONV = [(1, 6, 6), ("conv", 2, 2, "full"), "pool", ("conv", 3, 3, "valid"), "mean", 3]

@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 
 from minigrad.models import parzen_bandwidth, parzen_log_likelihood
-from minigrad.models.denoising import parzen
+from minigrad.models.denoising import evaluation
 
 CENTRES, POINTS = np.split(np.random.default_rng(0).standard_normal((70, 5)), [40])
 
 
 @pytest.mark.parametrize("offset", [0, 1e7])
 def test_the_density_is_the_mixture_of_gaussians(device, monkeypatch, offset):
-    monkeypatch.setattr(parzen, "_BLOCK", 280)  # blocks of 7 rows, and a short last one
+    monkeypatch.setattr(evaluation, "_BLOCK", 280)  # blocks of 7 rows, and a short last one
     normal = pytest.importorskip("scipy.stats").multivariate_normal
     expected = np.log(np.mean([normal(c, 0.7**2).pdf(POINTS) for c in CENTRES], axis=0))
     result = parzen_log_likelihood(CENTRES + offset, POINTS + offset, 0.7)
@@ -32,7 +32,7 @@ def test_the_bandwidth_is_the_best_on_a_fine_grid(device, scale):
 
 
 def test_memory_does_not_grow_with_the_number_of_pairs(monkeypatch):
-    monkeypatch.setattr(parzen, "_BLOCK", 10_000)
+    monkeypatch.setattr(evaluation, "_BLOCK", 10_000)
     points = np.linspace(0, 1, 2000)[:, None]
     tracemalloc.start()
     parzen_log_likelihood(points, points, 1)

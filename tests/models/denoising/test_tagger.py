@@ -5,7 +5,7 @@ import pytest
 
 import minigrad as mg
 from minigrad.models import Tagger, adjusted_mutual_information, top_k_error
-from minigrad.models.denoising.mixtures import BernoulliMixture, GaussianMixture
+from minigrad.models.denoising.tagger import BernoulliMixture, GaussianMixture
 
 RNG = np.random.default_rng(0)
 X = RNG.random((9, 6)) > 0.5
@@ -164,7 +164,7 @@ def test_a_stack_of_images_in_other_units_is_grouped_alike(output, scale, offset
 def test_class_probabilities_sum_the_groups_and_leave_out_no_object():
     model = shaken("bernoulli", "layer", n_classes=3)
     state = model.rng.state
-    shares = mg.softmax(model._infer(X * 1.0)[-1].logits).numpy()[:, :, :3].sum(axis=0)
+    shares = mg.softmax(model._infer_rows(X * 1.0)[-1].logits).numpy()[:, :, :3].sum(axis=0)
     model.rng.state = state
     np.testing.assert_allclose(model.predict_proba(X), shares / shares.sum(axis=1, keepdims=True))
 
@@ -240,7 +240,7 @@ def test_a_head_start_gives_the_groups_uneven_shares(head_start, spread, monkeyp
     """The band is over 6 standard errors, a chance of 10⁻⁹, and excludes the other case."""
     model, seen = Tagger([400, 3, 2], head_start=head_start, n_groups=2, seed=0), []
     monkeypatch.setattr(Tagger, "iterate", lambda self, x, masks, n: seen.append(masks) or ())
-    model._infer(np.zeros((2000, 400), np.float32))
+    model._infer_rows(np.zeros((2000, 400), np.float32))
     first, second = np.log(seen[0].numpy())
     assert (first - second).mean(axis=1).std() == pytest.approx(spread, abs=0.35)
 
@@ -249,7 +249,7 @@ def test_mask_noise_scales_the_first_logits_and_outlasts_a_class_head(monkeypatc
     seen = []
     monkeypatch.setattr(Tagger, "iterate", lambda self, x, masks, n: seen.append(masks) or ())
     for noise in (1, 3):
-        tiny(mask_noise=noise, dtype=np.float64).with_class_head(2)._infer(X * 1.0)
+        tiny(mask_noise=noise, dtype=np.float64).with_class_head(2)._infer_rows(X * 1.0)
     plain, sharp = (np.diff(np.log(masks.numpy()), axis=0) for masks in seen)
     np.testing.assert_allclose(sharp, 3 * plain)
     assert plain.any()
