@@ -210,7 +210,7 @@ def test_a_raw_table_with_holes_is_filled_with_its_conditional_means():
 @pytest.mark.parametrize("hidden", [4, [5, 4]])
 @pytest.mark.parametrize("noise", [None, 0.3])
 def test_gaussian_results_are_in_the_datas_units(hidden, noise):
-    """Other units change nothing else, if a given corruption is converted too."""
+    """Changing the data's units only rescales the results, if the corruption is rescaled too."""
 
     def results(scale, offset):
         corruption = noise and GaussianCorruption(noise * scale)
@@ -282,7 +282,7 @@ def test_a_second_fit_continues_from_the_first():
     dae = DAE(6, 4, seed=0).fit(ROWS, epochs=2)
     before = pickle.loads(pickle.dumps(dae))
     dae.fit(~ROWS, epochs=1, lr=0)
-    before.clusters = DAE(6, 4).fit(~ROWS, epochs=0).clusters  # which alone follow the new data
+    before.clusters = DAE(6, 4).fit(~ROWS, epochs=0).clusters  # only these follow the new data
     assert_same_weights(dae, before)
 
 

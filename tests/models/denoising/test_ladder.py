@@ -90,7 +90,7 @@ def test_with_every_weight_zero_it_is_the_supervised_network():
     plain = new(denoising="supervised").fit(other, LABELS, epochs=3, batch_size=4)
     assert np.array_equal(zero.predict_proba(X), plain.predict_proba(X))
 
-    # The full model tends to it: its decoder touches the encoder only through the weighted costs.
+    # As λ → 0 the full model tends to the supervised one: only the weighted costs link the two.
     faint, zero = (Ladder(DENSE, denoising=[w] * 4, noise=0, seed=0) for w in (1e-12, 0))
     losses = [model.loss(X[:6], LABELS[:6], X) for model in (faint, zero)]
     assert losses[0].item() == pytest.approx(losses[1].item(), rel=1e-5)
@@ -127,7 +127,7 @@ def test_predictions_use_the_statistics_of_the_labelled_rows():
     [(DENSE, np.logspace(-3, 4, 36), None), (DENSE, 255.0, 0.2), (CONV, 255.0, None)],
 )
 def test_the_datas_units_change_nothing(sizes, scale, noise):
-    """If a given noise is converted too. Adam magnifies the rounding of gradients that are 0."""
+    """An explicit noise is rescaled with the data. Adam magnifies rounding in zero gradients."""
 
     def probabilities(x, noise):
         model = Ladder(sizes, noise=noise, hidden_noise=0.3, seed=0, dtype=np.float64)

@@ -75,7 +75,7 @@ def test_binary_hints_follow_from_the_likelihood():
 
 
 def test_continuous_hints_follow_from_the_likelihood():
-    """δz is along plus the gradient of the log-likelihood, averaged over the group."""
+    """δz points along the gradient of the expected log-likelihood, not against it."""
     means, variance = mg.tensor(MEANS, requires_grad=True), 0.1 + 0.2**2
     log_likelihoods = -((X - means) ** 2) / (2 * variance)
     (MASKS * log_likelihoods).sum().backward()
