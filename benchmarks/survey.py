@@ -25,7 +25,7 @@ from sklearn.neural_network import BernoulliRBM, MLPClassifier
 
 import minigrad as mg
 from minigrad import models, nn
-from minigrad.core.dispatch import IMPLEMENTATIONS
+from minigrad.core import IMPLEMENTATIONS
 
 SIDES = {"small": 16, "large": 512}  # an input is a square matrix, or as many numbers reshaped
 SHOWN = 20

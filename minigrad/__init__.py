@@ -19,8 +19,8 @@ from minigrad.functional.batching import vmap
 from minigrad.functional.checkpointing import checkpoint
 from minigrad.functional.fusion import fused
 from minigrad.functional.inspection import gradcheck, to_dot
-from minigrad.functional.jacobians import hessian, jacobian
-from minigrad.functional.transforms import grad, gradients, hvp, jvp, value_and_grad, vjp
+from minigrad.functional.jacobians import hessian, hvp, jacobian, jvp, vjp
+from minigrad.functional.transforms import grad, gradients, value_and_grad
 from minigrad.functional.trees import flatten
 from minigrad.guards.anomaly import detect_anomaly
 from minigrad.ops.creation import full, ones, tensor, zeros

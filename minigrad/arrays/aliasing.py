@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from minigrad.arrays import indices, kinds
+from minigrad.arrays.kinds import CopiedView
 from minigrad.arrays.types import Arguments, Array, Function, Keywords
 
 # A 0-d result of these is a scalar if their argument is one, and an array if that is an array.
@@ -25,7 +26,7 @@ _WRITERS = {operator.setitem, indices.add_at, indices.add_into, np.copyto, np.fi
 _WRITERS |= {np.put, np.putmask, np.place, np.put_along_axis}
 
 # By the id of the memory that they copy from. An entry ends with the last of its views.
-_copied_views = weakref.WeakValueDictionary[int, weakref.WeakValueDictionary[int, "CopiedView"]]()
+_copied_views = weakref.WeakValueDictionary[int, weakref.WeakValueDictionary[int, CopiedView]]()
 
 
 class Tracer(kinds.StandIn):
@@ -116,21 +117,6 @@ def _own_memory(array: Any) -> Array:
     return kinds.memory_of(kinds.concrete(array))
 
 
-class CopiedView:
-    """`values`, a copy that acts as a view of `base`.
-
-    `read()` gives the present values of that part of the base, and `write(values)` sets them.
-    """
-
-    def __init__(
-        self, base: Array, values: Array, read: Callable[[], Array], write: Callable[[Array], None]
-    ):
-        self.base, self.values, self.read, self.write = base, values, read, write
-        key = id(_own_memory(base))
-        self._siblings = _copied_views.setdefault(key, weakref.WeakValueDictionary())
-        self._siblings[id(self)] = self
-
-
 def as_view(
     values: Any,
     example: Any,
@@ -141,7 +127,9 @@ def as_view(
     """The tracer `values` as a `CopiedView`. `example` has the strides that a true view would."""
     values = _laid_out_like(example, values)
     view = values.transpose(tuple(range(values.ndim)))  # another object, to avoid a cycle
-    view.copied_view = CopiedView(base, values, read, write)
+    siblings = _copied_views.setdefault(id(_own_memory(base)), weakref.WeakValueDictionary())
+    view.copied_view = link = CopiedView(base, values, read, write, siblings)
+    siblings[id(link)] = link
     return view
 
 

@@ -10,19 +10,28 @@ import math
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
+from dataclasses import dataclass
+from typing import Any, ParamSpec, TypeVar, cast
 
 import numpy as np
 
 from minigrad.arrays.methods import ArrayMethods
-from minigrad.arrays.types import Arguments, Array, Function, Keywords
-
-if TYPE_CHECKING:
-    from minigrad.arrays.aliasing import CopiedView
+from minigrad.arrays.types import Arguments, Array, Function, Keywords, Raw
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 Sampler = Callable[[tuple[int, ...]], Array]  # from a shape to noise of that shape
+
+
+@dataclass(eq=False, repr=False)
+class CopiedView:
+    """x"""
+
+    base: Array
+    values: Array  # the copy
+    read: Callable[[], Array]  # returns the present values of that part of the base
+    write: Callable[[Array], None]  # sets them
+    siblings: object  # the weak table of all copied views of this base, which they keep alive
 
 
 class StandIn(ArrayMethods):
@@ -30,7 +39,7 @@ class StandIn(ArrayMethods):
 
     __slots__ = ("copied_view",)
     level: int
-    copied_view: "CopiedView | None"  # set if it acts as a view of memory that it does not share
+    copied_view: CopiedView | None  # set if it acts as a view of memory that it does not share
 
     def dispatch(self, function: Function, args: Arguments, kwargs: Keywords) -> Any:
         """`apply`, with NumPy's rules for shared memory: see `aliasing.py`."""
@@ -118,6 +127,19 @@ def able_to_hold(target: Array, *values: object) -> Array:
     copy = np.empty_like(first, target.dtype, shape=target.shape)
     copy[...] = target
     return copy
+
+
+def empty(shape: tuple[int, ...], *sources: Array) -> Raw:
+    """An array in C order that can hold whatever is computed from `sources`."""
+    dtype = np.result_type(*[source.dtype for source in sources])
+    return np.empty_like(holder(*sources), dtype, order="C", shape=shape)
+
+
+def zeros(shape: tuple[int, ...], *sources: Array) -> Raw:
+    """`empty`, filled with zeros."""
+    buffer = empty(shape, *sources)
+    buffer[...] = 0
+    return buffer
 
 
 def dispatched(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:

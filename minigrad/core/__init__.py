@@ -9,12 +9,11 @@ dispatch.py   how `np.tanh(x)` and `x * y` find their primitives
 hooks.py      where the guards attach. Each hook's body is what happens without them
 """
 
-from minigrad.core.dispatch import implements
 from minigrad.core.graph import Leaf, Node, ancestors, clock, is_recording, no_grad, recording
 from minigrad.core.primitive import Primitive, Rule, is_tracked, primitive
 from minigrad.core.sums import Patch
-from minigrad.core.tensor import Scalar, Tensor, raw
+from minigrad.core.tensor import IMPLEMENTATIONS, Scalar, Tensor, implements, raw
 
 __all__ = ["Leaf", "Node", "ancestors", "clock", "is_recording", "no_grad", "recording"]
 __all__ += ["Patch", "Primitive", "Rule", "implements", "is_tracked", "primitive"]
-__all__ += ["Scalar", "Tensor", "raw"]
+__all__ += ["IMPLEMENTATIONS", "Scalar", "Tensor", "raw"]

@@ -5,7 +5,7 @@ from collections.abc import Collection
 import numpy as np
 
 from minigrad.arrays import Array
-from minigrad.arrays.buffers import keep_freed_memory
+from minigrad.arrays.devices import keep_freed_memory
 from minigrad.core.graph import Gradients, Graph, Leaf, Node, Parents, Step, ancestors, recording
 from minigrad.core.sums import GradientSums
 

@@ -45,7 +45,7 @@ def on_unknown(tensor: "Tensor", function: Function, args: Arguments, kwargs: Ke
     return NotImplemented
 
 
-def on_access(array: Array, purpose: Literal["write", "lend", "share"]) -> None:
+def on_access(array: Array, purpose: Literal["write", "expose", "share"]) -> None:
     """A tensor's memory is to be written now, lent to the user, or shared with another tensor."""
 
 

@@ -1,17 +1,38 @@
 """The tensor: an array that remembers how it was computed, and can start a backward pass."""
 
-from collections.abc import Collection
-from typing import Any, cast, overload
+from collections.abc import Callable, Collection
+from typing import Any, TypeAlias, TypeVar, cast, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from minigrad.arrays import Array, devices
 from minigrad.arrays.reading import Readable
-from minigrad.core import dispatch, hooks
+from minigrad.arrays.types import Arguments, Function, Keywords
+from minigrad.core import hooks
 from minigrad.core.backward import backward_pass, chain_rule
 from minigrad.core.graph import Graph, Leaf, Node, ancestors, is_recording, recording
 from minigrad.core.sums import widened
+
+Implementation = TypeVar("Implementation", bound=Function)
+Operator: TypeAlias = Callable[["Tensor", object], "Tensor"]
+
+IMPLEMENTATIONS: dict[Function, Function] = {}  # NumPy's function -> ours. Filled by ops/
+
+
+def implements(*numpy_functions: Function) -> Callable[[Implementation], Implementation]:
+    """Decorator: call this function whenever one of `numpy_functions` is given a tensor."""
+
+    def register(function: Implementation) -> Implementation:
+        IMPLEMENTATIONS.update(dict.fromkeys(numpy_functions, function))
+        return function
+
+    return register
+
+
+def _operators(ufunc: Function) -> tuple[Operator, Operator]:
+    """The methods for `x * y` and `2 * x`, say. With no keywords to check, they skip `call`."""
+    return lambda x, y: IMPLEMENTATIONS[ufunc](x, y), lambda y, x: IMPLEMENTATIONS[ufunc](x, y)
 
 
 class Tensor(Readable):
@@ -22,12 +43,10 @@ class Tensor(Readable):
     """
 
     __slots__ = ("__weakref__", "_array", "_severed_at", "_version", "grad", "node")
-    # The base class has the operators, the methods and NumPy's protocols. They call this.
-    _apply = dispatch.call
-    __add__, __radd__ = dispatch.operators(np.add)
-    __sub__, __rsub__ = dispatch.operators(np.subtract)
-    __mul__, __rmul__ = dispatch.operators(np.multiply)
-    __truediv__, __rtruediv__ = dispatch.operators(np.divide)
+    __add__, __radd__ = _operators(np.add)
+    __sub__, __rsub__ = _operators(np.subtract)
+    __mul__, __rmul__ = _operators(np.multiply)
+    __truediv__, __rtruediv__ = _operators(np.divide)
 
     def __init__(self, data: Array, node: Node | None = None):
         self._array, self.node = data, node
@@ -35,16 +54,26 @@ class Tensor(Readable):
         self._version = 0  # counts tracked writes, for the views of guards/views.py
         self._severed_at = 0  # when a gradient was cut from its graph: see guards/leaks.py
 
+    def _apply(self, function: Function, args: Arguments, kwargs: Keywords) -> Any:
+        """x"""
+        if "out" in kwargs or (ours := IMPLEMENTATIONS.get(function)) is None:
+            return hooks.on_unknown(self, function, args, kwargs)
+        try:
+            return ours(*args, **kwargs)
+        except TypeError:
+            hooks.on_failure(function, args, kwargs)
+            raise
+
     @property
     def data(self) -> Array:
         """The raw array."""
-        hooks.on_access(self._array, "lend")
+        hooks.on_access(self._array, "expose")
         return self._array
 
     @data.setter
     def data(self, array: Array) -> None:
         if not isinstance(array, Tensor):
-            hooks.on_access(array, "lend")  # its owner may go on writing into it
+            hooks.on_access(array, "expose")  # its owner may go on writing into it
         self._array = raw(array)
 
     def edit(self) -> Array:

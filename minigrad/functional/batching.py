@@ -12,8 +12,7 @@ from minigrad.arrays import Array, devices, kinds
 from minigrad.arrays.batched import RULES, Batch, batches_of
 from minigrad.arrays.batching_rules import rule
 from minigrad.arrays.types import Arguments, Function, Keywords, Raw
-from minigrad.core import Node, Patch, hooks, primitive, raw
-from minigrad.core.dispatch import IMPLEMENTATIONS
+from minigrad.core import IMPLEMENTATIONS, Node, Patch, hooks, primitive, raw
 from minigrad.core.primitive import Gradients
 from minigrad.functional.transforms import Transformed
 from minigrad.functional.trees import Tree, branches, leaves, with_leaves

@@ -9,7 +9,7 @@ import numpy as np
 
 from minigrad.arrays import Array, devices
 from minigrad.core import Leaf, Tensor, ancestors, no_grad, raw
-from minigrad.functional.transforms import vjp
+from minigrad.functional.jacobians import vjp
 from minigrad.functional.trees import leaves, with_leaves
 from minigrad.random import Generator, Replay
 

@@ -9,21 +9,71 @@ import numpy as np
 from minigrad.arrays import Array, devices, kinds
 from minigrad.arrays.batched import Batch
 from minigrad.arrays.types import Arguments, Function, Keywords
-from minigrad.core import Tensor, raw, recording
+from minigrad.core import Tensor, is_tracked, raw, recording
 from minigrad.functional.batching import stacked
 from minigrad.functional.transforms import (
     Argnums,
     Trace,
     Transformed,
+    grad,
     gradients,
+    pull_back,
     trace_call,
     variable,
 )
-from minigrad.functional.trees import Tree, map_leaves, with_leaves
+from minigrad.functional.trees import Tree, leaves, map_leaves, with_leaves
+from minigrad.guards.arguments import check_real_variable
+from minigrad.ops.creation import tensor
 from minigrad.ops.indexing import gather
 
 _CHUNK = 2**24  # entries: what the gradients of all a graph's values may hold, for all rows
 _NODE = 20_000  # entries: arithmetic on so many costs as much as differentiating one node's rule
+
+
+def vjp(f: Function, x: Tree, has_aux: bool = False) -> Tree:
+    """Reverse mode: `(f(x), pullback)`, where `pullback(u)` is uᵀJ, in the form of `x`.
+
+    `u` has the form of `f(x)`. The pullback may be called many times. `has_aux` appends `aux`.
+    """
+    trace = Trace(f, x, has_aux)
+
+    def pullback(u: Tree) -> Tree:
+        cotangents = leaves(map_leaves(_direction, trace.y, u))
+        found = pull_back(trace.outputs, cotangents, trace.inputs, trace.needs_graph(u))
+        return trace.export(with_leaves(trace.x, found), u)
+
+    return trace.with_aux(trace.export(trace.y), pullback)
+
+
+def jvp(f: Function, x: Tree, v: Tree, has_aux: bool = False) -> Tree:
+    """Forward mode: `(f(x), Jv)`, where `v` has the form of `x`. `has_aux` appends `aux`.
+
+    The pullback u ↦ Jᵀu is linear, so its own pullback, at any u, is v ↦ Jv. Two reverse passes
+    therefore give forward mode with no second table of rules.
+
+    So, like reverse mode, it keeps the whole graph in memory.
+    """
+    trace = Trace(f, x, has_aux)
+    tangents = leaves(map_leaves(_direction, trace.x, v))
+    u = [variable(np.ones_like(raw(output))) for output in trace.outputs]
+    pulled = pull_back(trace.outputs, u, trace.inputs, create_graph=True)
+    pushed = pull_back(pulled, tangents, u, trace.needs_graph(v))
+    return trace.with_aux(trace.export(trace.y), trace.export(with_leaves(trace.y, pushed), v))
+
+
+def hvp(f: Function, x: Tree, v: Tree) -> Tree:
+    """Hv, the Hessian of the scalar `f` at `x` times `v`, without forming H (Pearlmutter, 1994)."""
+    return vjp(grad(f), x)[1](v)  # H is symmetric, so vᵀH will do
+
+
+def _direction(like: Tensor, value: object) -> Tensor:
+    """A tangent or cotangent, as a tensor that matches `like`."""
+    check_real_variable(value)
+    if not (isinstance(value, Tensor) and is_tracked(value)):
+        value = tensor(raw(value), like.dtype, like.device)
+    if value.shape != like.shape:
+        raise ValueError(f"the vector has shape {value.shape}, but must have shape {like.shape}")
+    return value
 
 
 def jacobian(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:

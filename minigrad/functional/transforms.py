@@ -34,7 +34,7 @@ from minigrad.core.backward import between
 from minigrad.core.graph import Graph
 from minigrad.core.tensor import differentiate
 from minigrad.functional.trees import Tree, leaves, map_leaves, with_leaves
-from minigrad.guards.complex_values import check_real_result, check_real_variable
+from minigrad.guards.arguments import check_real_result, check_real_variable
 from minigrad.guards.leaks import Severed
 from minigrad.ops.creation import tensor
 
@@ -165,16 +165,6 @@ def _output(value: object, began: int) -> Tensor:
             "to differentiate through it"
         )
     return _as_floats(value, "the result of a differentiated function")
-
-
-def _direction(like: Tensor, value: object) -> Tensor:
-    """A tangent or cotangent, as a tensor that matches `like`."""
-    check_real_variable(value)
-    if not (isinstance(value, Tensor) and is_tracked(value)):
-        value = tensor(raw(value), like.dtype, like.device)
-    if value.shape != like.shape:
-        raise ValueError(f"the vector has shape {value.shape}, but must have shape {like.shape}")
-    return value
 
 
 def _root(cotangents: Sequence[Array], outputs: Sequence[Array]) -> Tensor:
@@ -381,39 +371,3 @@ def grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
 def _grad(f: Function, argnums: Argnums, has_aux: bool, args: Arguments, kwargs: Keywords) -> Tree:
     trace = trace_call(f, argnums, has_aux, args, kwargs)
     return trace.with_aux(trace.gradient())
-
-
-def vjp(f: Function, x: Tree, has_aux: bool = False) -> Tree:
-    """Reverse mode: `(f(x), pullback)`, where `pullback(u)` is uᵀJ, in the form of `x`.
-
-    `u` has the form of `f(x)`. The pullback may be called many times. `has_aux` appends `aux`.
-    """
-    trace = Trace(f, x, has_aux)
-
-    def pullback(u: Tree) -> Tree:
-        cotangents = leaves(map_leaves(_direction, trace.y, u))
-        found = pull_back(trace.outputs, cotangents, trace.inputs, trace.needs_graph(u))
-        return trace.export(with_leaves(trace.x, found), u)
-
-    return trace.with_aux(trace.export(trace.y), pullback)
-
-
-def jvp(f: Function, x: Tree, v: Tree, has_aux: bool = False) -> Tree:
-    """Forward mode: `(f(x), Jv)`, where `v` has the form of `x`. `has_aux` appends `aux`.
-
-    The pullback u ↦ Jᵀu is linear, so its own pullback, at any u, is v ↦ Jv. Two reverse passes
-    therefore give forward mode with no second table of rules.
-
-    So, like reverse mode, it keeps the whole graph in memory.
-    """
-    trace = Trace(f, x, has_aux)
-    tangents = leaves(map_leaves(_direction, trace.x, v))
-    u = [variable(np.ones_like(raw(output))) for output in trace.outputs]
-    pulled = pull_back(trace.outputs, u, trace.inputs, create_graph=True)
-    pushed = pull_back(pulled, tangents, u, trace.needs_graph(v))
-    return trace.with_aux(trace.export(trace.y), trace.export(with_leaves(trace.y, pushed), v))
-
-
-def hvp(f: Function, x: Tree, v: Tree) -> Tree:
-    """Hv, the Hessian of the scalar `f` at `x` times `v`, without forming H (Pearlmutter, 1994)."""
-    return vjp(grad(f), x)[1](v)  # H is symmetric, so vᵀH will do

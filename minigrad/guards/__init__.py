@@ -19,13 +19,11 @@ from collections.abc import Collection
 import numpy as np
 
 from minigrad.arrays.types import Arguments, Array, Function, Keywords
-from minigrad.core import Node, Primitive, Tensor, hooks, is_recording
-from minigrad.core.dispatch import IMPLEMENTATIONS
+from minigrad.core import IMPLEMENTATIONS, Node, Primitive, Tensor, hooks, is_recording
 from minigrad.core.graph import Graph, Pass, Step
 from minigrad.guards import (
     anomaly,
     arguments,
-    complex_values,
     custom,
     ignored,
     leaks,
@@ -70,13 +68,13 @@ def _around_backward(
 ) -> dict[Node, Array]:
     leaks.check_whole(graph)
     memory.check_unchanged(graph)
-    complex_values.check_graph(graph)
+    arguments.check_complex_graph(graph)
     with np.errstate(over="ignore"):  # slopes such as 1 / cosh² a are rightly 0 after an overflow
         found = ignored.run_guarded(run, graph, seed, targets, retain, step)
     return {**leaks.severed(memory.unshared(found), isinstance(seed, Tensor))}
 
 
-_ON_ACCESS = {"write": memory.note_write, "lend": memory.lend, "share": memory.disown}
+_ON_ACCESS = {"write": memory.note_write, "expose": memory.expose, "share": memory.disown}
 
 hooks.before_op = _before_op
 hooks.after_op = _after_op

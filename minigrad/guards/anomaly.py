@@ -1,5 +1,6 @@
 """`detect_anomaly`: stop at the first NaN, and say which op and which line made it."""
 
+import sys
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,7 +9,6 @@ from contextvars import ContextVar
 import numpy as np
 
 from minigrad.arrays import Array, devices, kinds
-from minigrad.arrays.lines import users_line
 from minigrad.arrays.types import Arguments
 from minigrad.core import Node, Primitive, Tensor, hooks, raw
 from minigrad.core.graph import Gradients, Parents, Step
@@ -16,6 +16,7 @@ from minigrad.core.graph import Gradients, Parents, Step
 # None outside `detect_anomaly`, "" inside it, and within a rule the line that called the rule's op.
 _blamed: ContextVar[str | None] = ContextVar("blamed", default=None)
 _lines: weakref.WeakKeyDictionary[Node, str] = weakref.WeakKeyDictionary()
+_LIBRARIES = ("minigrad.", "numpy.", "contextlib")
 
 
 @contextmanager
@@ -82,3 +83,15 @@ def watched(chain_rule: Step) -> Step:
         return gradients
 
     return checked if _lines else chain_rule
+
+
+def users_line() -> str:
+    """The innermost call that is not inside minigrad or NumPy, as a traceback would show it."""
+    import linecache
+
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_LIBRARIES):
+        frame = frame.f_back
+    file, number = frame.f_code.co_filename, frame.f_lineno
+    source = linecache.getline(file, number).strip()
+    return f'File "{file}", line {number}, in {frame.f_code.co_name}\n    {source}'

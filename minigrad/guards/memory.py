@@ -54,7 +54,7 @@ def note_write(array: Array) -> None:
     _written[id(memory_of(array))] = _last_event = next(clock)
 
 
-def lend(array: Array) -> None:
+def expose(array: Array) -> None:
     """Call this before handing `array` to a user, who may write into it then or later."""
     global _last_event
     memory = memory_of(array)

@@ -19,7 +19,7 @@ from minigrad.arrays import Array, Index, aliasing, devices, indices, kinds
 from minigrad.arrays.types import Arguments, Function, Keywords
 from minigrad.core import Patch, Primitive, Tensor, implements, is_tracked, raw
 from minigrad.guards import leaks, memory
-from minigrad.guards.complex_values import is_complex
+from minigrad.guards.arguments import is_complex
 from minigrad.guards.views import View
 
 

@@ -16,7 +16,7 @@ from collections.abc import Callable, Collection
 
 import numpy as np
 
-from minigrad.arrays import buffers, devices
+from minigrad.arrays import devices, kinds
 from minigrad.arrays.devices import in_one_pass
 from minigrad.arrays.numerics import flushed
 from minigrad.arrays.types import Raw
@@ -145,8 +145,8 @@ def fast_unroll(
 
     sources = [a for a in (*arrays, leak, real) if a is not None]
     # The GRU's reset gate scales n_h but not n_x, so those two take a slot each.
-    gates = buffers.empty((n_gates + (kind == "gru"), n_steps, batch, size), *sources)
-    states = buffers.empty((len(start), n_steps + 1, batch, size), *sources)
+    gates = kinds.empty((n_gates + (kind == "gru"), n_steps, batch, size), *sources)
+    states = kinds.empty((len(start), n_steps + 1, batch, size), *sources)
     states[:, 0] = start
 
     def steps_on(gates: Raw, states: Raw) -> Steps:
@@ -167,8 +167,8 @@ def fast_unroll(
         inputs: Raw, gates: Raw, states: Raw, g: Raw, wanted: Collection[int]
     ) -> tuple[Raw | None, ...]:
         _, step_back = steps_on(gates, states)
-        d_gates = buffers.empty(gates.shape, g, states)
-        d_state = buffers.zeros(start.shape, g, states)
+        d_gates = kinds.empty(gates.shape, g, states)
+        d_state = kinds.zeros(start.shape, g, states)
         d_h, h_is_kept = d_state[0], kind == "gru" or leak is not None
         for t in reversed(range(n_steps)):
             d_state += g[:, t]

@@ -12,7 +12,7 @@ from typing import cast
 
 import numpy as np
 
-from minigrad.arrays import Array, Index, buffers, devices
+from minigrad.arrays import Array, Index, devices, kinds
 from minigrad.arrays.types import Raw
 
 PerAxis = int | Sequence[int]  # one number for all axes, or one for each
@@ -103,7 +103,7 @@ class Windows:
 
 def new_images(shape: Sequence[int], *sources: Array) -> Raw:
     """An empty buffer of shape (N, C, H, W), with the batch last in memory."""
-    return buffers.empty((*shape[1:], shape[0]), *sources).transpose(3, 0, 1, 2)
+    return kinds.empty((*shape[1:], shape[0]), *sources).transpose(3, 0, 1, 2)
 
 
 def batch_last(x: Array) -> Raw:

@@ -11,9 +11,8 @@ from typing import cast
 import numpy as np
 
 from minigrad.arrays import Array, devices
-from minigrad.core import Primitive, Tensor, implements, primitive, raw
-from minigrad.core.dispatch import IMPLEMENTATIONS
-from minigrad.guards.complex_values import ADMITTED, is_complex, real_only
+from minigrad.core import IMPLEMENTATIONS, Primitive, Tensor, implements, primitive, raw
+from minigrad.guards.arguments import ADMITTED, is_complex, real_only
 from minigrad.guards.views import scalar_if_0d, view_op
 from minigrad.ops import (
     choices,

@@ -8,7 +8,7 @@ import numpy as np
 
 from minigrad.arrays import Array, Axes
 from minigrad.arrays.types import Function
-from minigrad.core import Tensor, dispatch, primitive
+from minigrad.core import IMPLEMENTATIONS, Tensor, primitive
 from minigrad.core.sums import widened
 from minigrad.guards.custom import FALLBACKS
 from minigrad.ops.reductions import without_axes
@@ -138,10 +138,10 @@ def logsumexp(a: Array, axis: Axes = None, keepdims: bool = False) -> Array:
 def _scipys(function: Function, tensor: Tensor) -> Function | None:
     """The rules for SciPy's ufuncs are loaded when the first of those meets a tensor."""
     if isinstance(function, np.ufunc) and "scipy.special" in sys.modules:
-        users = dict(dispatch.IMPLEMENTATIONS)
+        users = dict(IMPLEMENTATIONS)
         importlib.import_module("minigrad.ops.scipy_ufuncs")
-        dispatch.IMPLEMENTATIONS.update(users)  # what a user has registered stays
-    return dispatch.IMPLEMENTATIONS.get(function)
+        IMPLEMENTATIONS.update(users)  # what a user has registered stays
+    return IMPLEMENTATIONS.get(function)
 
 
 FALLBACKS.append(_scipys)

@@ -1,7 +1,11 @@
-"""One recorded call: the state that it assumed, its program, and its effects.
+"""One recorded call of a function: the state that it assumed, its program and its side effects.
 
-Recording leaves no trace. The function runs with stand-ins in the slots that it can reach, and then
-every slot, array and random stream is put back. Its effects come from the first replay.
+Recording changes nothing. The function runs with tracers in its arguments and captured state, and
+then every slot, array and random generator is restored. The first replay applies the effects.
+
+Each slot of the captured state (see slots.py) is of one of three kinds. A *fixed* slot must hold
+the same object at each replay. A *varying* slot is a further input, like an argument. A *wired*
+slot held a tripwire that was never touched, so only the type of its value is checked.
 """
 
 import functools
@@ -20,73 +24,85 @@ import numpy as np
 from minigrad.arrays import Array, devices, kinds
 from minigrad.arrays.batched import BatchedValueError
 from minigrad.arrays.types import Arguments, Function, Keywords
-from minigrad.core import Leaf, Node, Tensor, dispatch
+from minigrad.core import IMPLEMENTATIONS, Leaf, Node, Tensor
 from minigrad.guards.memory import note_write
 from minigrad.replay import code, program
 from minigrad.replay.binding import Arenas, bound, reuse_buffers
-from minigrad.replay.forms import Form, built, form_of, objects_in
+from minigrad.replay.captured import CapturedState, Findings
 from minigrad.replay.kernels import as_graphs, as_kernels, number_writer
 from minigrad.replay.numbers import TracedNumber
-from minigrad.replay.program import Block, Unreplayable, Window, WrongAssumption, listing
-from minigrad.replay.reach import Findings, Reach
+from minigrad.replay.program import Buffer, StridedView, Unreplayable, WrongAssumption, listing
 from minigrad.replay.slots import Alarm, Slot, Tripped, Tripwire, tripwire
+from minigrad.replay.structures import Structure, objects_in, structure_of, unflatten
 from minigrad.replay.traced import Tape, Traced
 
-NO_MATCH = object()
+NO_MATCH = object()  # returned in place of a result when a recording does not fit the call
 
 
 class TryAgain(Exception):
-    """The attempt to record has added to the findings, with which the next one may succeed."""
+    """This attempt to record failed, but added to the `Findings`, so the next one may succeed."""
 
 
 class Recording:
-    """A call of `f`, recorded. With `library_only`, no code of a user's may take part."""
+    """A call of `f`. The constructor finds its state, `record` traces it, and `replay` repeats it.
+
+    With `library_only`, any code written by the user raises `Unreplayable`.
+    """
 
     def __init__(
         self, f: Function, args: Arguments, kwargs: Keywords, findings: Findings, library_only: bool
     ):
         self.f, self.findings, self.varying = f, findings, frozenset(findings.varying)
-        self.reach = Reach(findings, library_only)
-        self.watch = self.reach.watch
+        self.captured = CapturedState(findings, library_only)
+        self.watch = self.captured.watch
         self.rebound: list[Slot] = []
-        # A user's version of a NumPy function is reached through NumPy, by no name.
-        table = dispatch.IMPLEMENTATIONS
+        # A user's implementation of a NumPy function is called through the dispatch table, so `f`
+        # never names it. Watch those entries too.
+        table = IMPLEMENTATIONS
         added = [Slot("item", table, key) for key, op in table.items() if not _is_ours(op)]
-        self.reach.enter([(f, "")], added)
-        # What a varying value holds besides its leaves must be watched too, and may hold more.
+        self.captured.enter([(f, "")], added)
+        # Arguments and varying values may hold objects with state of their own, and that state may
+        # vary too. Repeat until no new object turns up.
         known = -1
-        while known < len(self.reach.seen):
-            known = len(self.reach.seen)
+        while known < len(self.captured.seen):
+            known = len(self.captured.seen)
             self.slots, self.values = self.watch.slots, self.watch.read() or []
-            self.is_wired = [slot.name in self.reach.wired for slot in self.slots]
-            varying = self.varying - self.reach.wired.keys()
+            self.is_wired = [slot.name in self.captured.wired for slot in self.slots]
+            varying = self.varying - self.captured.wired.keys()
             self.varies = [slot.name in varying for slot in self.slots]
-            self.form, self.example = self._inputs(
+            self.structure, self.example = self._inputs(
                 args, kwargs, itertools.compress(self.values, self.varies)
             )
-            self.reach.enter((part, "an argument") for part in objects_in(tuple(self.form)))
+            self.captured.enter((part, "an argument") for part in objects_in(tuple(self.structure)))
         self.is_fixed = [not (a or b) for a, b in zip(self.varies, self.is_wired, strict=True)]
         self.fixed = list(itertools.compress(self.values, self.is_fixed))
         self.varying_slots = list(itertools.compress(self.slots, self.varies))
-        # Of a value that the function does not read, only its type can matter.
+        # `isinstance` trips no tripwire, so the type of an unread value may still matter.
         self.unread = list(map(type, itertools.compress(self.values, self.is_wired)))
 
     def _inputs(
         self, args: Arguments, kwargs: Keywords, varying: Iterable[Any]
-    ) -> tuple[list[Form], list[Any]]:
-        """The forms and the leaves of the arguments and of the `varying` slots' values."""
+    ) -> tuple[list[Structure], list[Any]]:
+        """Return the tree structures and the leaves of the arguments and the `varying` values."""
         leaves: list[Any] = []
         named = [*enumerate(args), *kwargs.items()]
-        forms: list[Form] = [(name, form_of(x, leaves, name in self.varying)) for name, x in named]
-        forms += [form_of(x, leaves, True) for x in varying]
-        return forms, leaves
+        structures: list[Structure] = [
+            (name, structure_of(x, leaves, name in self.varying)) for name, x in named
+        ]
+        structures += [structure_of(x, leaves, True) for x in varying]
+        return structures, leaves
 
     def note_changes(self, args: Arguments, kwargs: Keywords) -> bool:
-        """Add to the findings what has changed. Returns whether a container's keys have."""
-        findings, forms = self.findings, self._inputs(args, kwargs, [])[0]
-        findings.varying.update(form[0] for form in forms if form not in self.form)
+        """Add to the findings the arguments and slots that have changed since construction.
+
+        Return whether a watched container has changed its length or keys.
+        """
+        findings, structures = self.findings, self._inputs(args, kwargs, [])[0]
+        findings.varying.update(
+            structure[0] for structure in structures if structure not in self.structure
+        )
         resized = self.watch.resized()
-        changed = [slot for container in resized for slot in self.reach.holders_of(container)]
+        changed = [slot for container in resized for slot in self.captured.holders_of(container)]
         for slot, old, wired in zip(self.slots, self.values, self.is_wired, strict=True):
             if not wired and (new := slot.get()) is not old:
                 # A list or dict that was replaced, as by `load_state_dict`, is likely to stay.
@@ -100,13 +116,19 @@ class Recording:
     # --------------------------------------------------------------------------------- recording
 
     def record(self, n_args: int, arenas: Arenas, capture: bool) -> None:
+        """Trace the function, undo its side effects, and compile the tape into a program.
+
+        `n_args` counts the positional arguments. `arenas` is the memory for temporaries, and
+        `capture` asks for CUDA graphs. Raise `TryAgain` if a tripwire was touched, or if a user's
+        primitive could not be traced.
+        """
         tape, alarm, self.capture = Tape(), Alarm(), capture
         self.culprit: object = None  # a user's primitive that could not be traced
         try:
-            with _no_other_noise(self.reach.generators):
+            with _no_other_noise(self.captured.generators):
                 outputs = self._trace(tape, alarm, n_args)
         except (Exception, Tripped) as error:
-            if isinstance(error, TypeError) and "Tripwire" in str(error):  # C code has refused one
+            if isinstance(error, TypeError) and "Tripwire" in str(error):  # C code rejected one
                 alarm.touched += itertools.compress(self.values, self.is_wired)
             if self.culprit is not None or alarm.touched:
                 tape.forget()
@@ -120,39 +142,43 @@ class Recording:
                 raise TryAgain from None
             raise (tape.forget() or error) from None
         finally:
-            self._leave_no_trace(tape, alarm)
+            self._restore_state(tape, alarm)
         self._compile(tape, outputs, arenas)
         tape.forget()
 
-    def _leave_no_trace(self, tape: Tape, alarm: Alarm) -> None:
+    def _restore_state(self, tape: Tape, alarm: Alarm) -> None:
+        """Disarm the tripwires, and restore every array, random generator and slot."""
         try:
             alarm.armed = None
             tape.undo()
             self.watch.restore(self.values)
-        except KeyboardInterrupt:  # it must wait, or tracers would stay in the weights
-            self._leave_no_trace(tape, alarm)
+        except KeyboardInterrupt:  # finish first, or tracers would stay in the weights
+            self._restore_state(tape, alarm)
             raise
 
     def _trace(self, tape: Tape, alarm: Alarm, n_args: int) -> list[Any]:
-        """Run the function on stand-ins. Returns the leaves of its result and its rebindings."""
+        """Run the function on tracers, and check that its side effects can be replayed.
+
+        Return the leaves of its result, followed by those of the values that it assigned to slots.
+        """
         self.inputs = [
             tape.of_input(leaf)
             if devices.is_array(leaf)
             else TracedNumber(tape, tape.arithmetic.place_of(leaf))
             for leaf in self.example
         ]
-        leaves, n_named = iter(self.inputs), len(self.form) - sum(self.varies)
-        named = {name: built(form, leaves) for name, form in self.form[:n_named]}
-        forms = iter(self.form[n_named:])
-        wires: dict[tuple[int, bool], object] = {}  # one for each value, so that `is` works
+        leaves, n_named = iter(self.inputs), len(self.structure) - sum(self.varies)
+        named = {name: unflatten(structure, leaves) for name, structure in self.structure[:n_named]}
+        structures = iter(self.structure[n_named:])
+        wires: dict[tuple[int, bool], object] = {}  # one per value, so that `is` still works
 
-        def stand_in(slot: Slot, value: object, varies: bool, wired: bool) -> object:
+        def substitute(slot: Slot, value: object, varies: bool, wired: bool) -> object:
             if wired:
                 in_class = slot.kind == "member"
                 return wires.setdefault((id(value), in_class), tripwire(alarm, value, in_class))
-            return built(next(forms), leaves) if varies else _with_stand_ins(value, tape)
+            return unflatten(next(structures), leaves) if varies else _with_tracers(value, tape)
 
-        placed = list(map(stand_in, self.slots, self.values, self.varies, self.is_wired))
+        placed = list(map(substitute, self.slots, self.values, self.varies, self.is_wired))
         for slot, old, new in zip(self.slots, self.values, placed, strict=True):
             if new is not old:
                 slot.put(new)
@@ -161,17 +187,17 @@ class Recording:
         given = self._inputs(args, named, varying)[0]
         call_users = functools.partial(self._call_users, tape, placed)
         alarm.armed = threading.get_ident()
-        tape.library_from = sys._getframe() if self.reach.library_only else None
+        tape.library_from = sys._getframe() if self.captured.library_only else None
         with kinds.drawing_through(tape.draw), kinds.recorded_by(tape.refuse_because, call_users):
             result = self.f(*args, **named)
         for at in itertools.compress(range(len(placed)), self.is_wired):
             if self.slots[at].get() is not placed[at]:  # it was written, or deleted
                 alarm.touched.append(self.values[at])
-        if alarm.touched or tape.refusal is not None:  # and the function caught the error
+        if alarm.touched or tape.refusal is not None:  # the function caught the exception
             raise tape.refusal or Tripped
 
-        form, after = self._inputs(args, named, varying)
-        if form != given or any(map(operator.is_not, after, self.inputs)):
+        structure, after = self._inputs(args, named, varying)
+        if structure != given or any(map(operator.is_not, after, self.inputs)):
             raise Unreplayable("it changes a list, dict or tensor that it is given")
         if (now := self.watch.read()) is None:
             raise Unreplayable("it adds to a list or dict, or takes from one", lasting=False)
@@ -181,16 +207,18 @@ class Recording:
             if new is not old and not type(new) is type(old) is Leaf
         ]
         self.rebound = [self.slots[at] for at in rebound]
-        if not all(self.varies[at] for at in rebound):  # then this would never match again
+        if not all(self.varies[at] for at in rebound):  # a fixed slot would never match again
             raise Unreplayable("it changes a new variable at each call", lasting=False)
         outputs: list[Any] = []
-        self.result_form = form_of(result, outputs, False, self.reach.seen)
+        self.result_structure = structure_of(result, outputs, False, self.captured.seen)
         self.n_returned = len(outputs)
-        self.rebound_forms = [form_of(now[at], outputs, False, self.reach.seen) for at in rebound]
-        for made in objects_in((self.result_form, *self.rebound_forms)):
+        self.rebound_structures = [
+            structure_of(now[at], outputs, False, self.captured.seen) for at in rebound
+        ]
+        for made in objects_in((self.result_structure, *self.rebound_structures)):
             if issubclass(type(made), Tripwire):
-                bool(made)  # to pass a value on is to read it
-            if id(made) not in self.reach.seen and not isinstance(made, (type, *code.IMMUTABLE)):
+                bool(made)  # trip it: returning or storing a value counts as reading it
+            if id(made) not in self.captured.seen and not isinstance(made, (type, *code.IMMUTABLE)):
                 raise Unreplayable(f"it makes a new {type(made).__name__} that outlives the call")
         return outputs
 
@@ -202,9 +230,13 @@ class Recording:
         args: Arguments,
         kwargs: Keywords,
     ) -> Any:
-        """Call a user's primitive or rule. One that cannot be traced is recorded as one call."""
+        """Call `op`, a user's primitive or derivative rule, during tracing.
+
+        It is traced like other code, unless an earlier attempt showed that it cannot be. Then it is
+        recorded as one opaque call. `placed` lists what `_trace` put into the slots.
+        """
         source = code.source_of(op)
-        if self.reach.library_only:
+        if self.captured.library_only:
             tape.refuse_because(f"it uses {op.__name__}: pass jit=True to replay that")
         if source not in self.findings.foreign:
             try:
@@ -214,11 +246,11 @@ class Recording:
                     self.culprit = self.culprit or source
                 raise
         given = list(kinds.wrappers([args, *kwargs.values()]))
-        if any(isinstance(x, Tensor) for x in given):  # a rule, whose own graph is being made
+        if any(isinstance(x, Tensor) for x in given):  # a rule that is itself being differentiated
             return op(*args, **kwargs)
         if any(type(x) is not Traced for x in given):
-            raise BatchedValueError  # on which `vmap` calls it row by row
-        # It sees the state as it will in a replay: the arrays themselves, and no tripwire.
+            raise BatchedValueError  # `vmap` catches this, and calls `op` row by row
+        # Show `op` the state as it will be in a replay: real arrays, and no tripwires.
         all_slots = zip(self.slots, self.values, placed, self.varies, strict=True)
         fixed = []
         for slot, old, new, varies in all_slots:
@@ -235,67 +267,72 @@ class Recording:
                 slot.put(new)
 
     def _compile(self, tape: Tape, outputs: list[Any], arenas: Arenas) -> None:
-        # A slot that is given an array from outside gets that very array, as in `u, v = v, u`.
+        """Optimise the tape's calls, bind them to memory, and plan a replay's copies in and out."""
+        # Outputs are copied out of the program's buffers, except those in `passed_on`: numbers, and
+        # existing arrays assigned to a slot, which keep their identity, as in `u, v = v, u`.
         passed_on: dict[int, tuple[str, Any]] = {}
         inputs = {id(leaf): at for at, leaf in enumerate(self.inputs)}
-        kept: dict[Block, object] = {}
+        kept: dict[Buffer, object] = {}
         for at, leaf in enumerate(outputs):
             if type(leaf) is TracedNumber:
                 passed_on[at] = "number", leaf.place
             elif at >= self.n_returned and type(leaf) is Traced:
                 if id(leaf) in inputs:
                     passed_on[at] = "input", inputs[id(leaf)]
-                elif id(leaf._array) in self.reach.seen:
+                elif id(leaf._array) in self.captured.seen:
                     passed_on[at] = "state", leaf._array
-                elif kept.setdefault(block := leaf.window.block, leaf) is not leaf or (
-                    block.role != "temporary" or leaf.copied_view
+                elif kept.setdefault(buffer := leaf.strided_view.buffer, leaf) is not leaf or (
+                    buffer.role != "temporary" or leaf.copied_view
                 ):
                     raise Unreplayable("it keeps a view of an array that has another name")
         arrays = {id(leaf): leaf for at, leaf in enumerate(outputs) if at not in passed_on}
-        windows = [a.window if type(a) is Traced else tape.constant(a) for a in arrays.values()]
-        calls, windows = program.shortened(tape.calls, windows)
+        views = [a.strided_view if type(a) is Traced else tape.constant(a) for a in arrays.values()]
+        calls, views = program.shortened(tape.calls, views)
         self.calls, self.arithmetic = calls, tape.arithmetic
-        read = {window.block for window in [*windows, *(w for call in calls for w in call.reads)]}
-        numbers = [(key[0], window) for key, window in tape.numbers.items() if window.block in read]
+        read = {view.buffer for view in [*views, *(v for call in calls for v in call.reads)]}
+        numbers = [(key[0], view) for key, view in tape.numbers.items() if view.buffer in read]
         self.put_numbers = number_writer(numbers)
-        calls = as_kernels(calls, windows, all_products=self.capture)
-        reuse_buffers(calls, windows, arenas)
-        array_at = functools.cache(Window.array)
+        calls = as_kernels(calls, views, all_products=self.capture)
+        reuse_buffers(calls, views, arenas)
+        array_at = functools.cache(StridedView.array)
         self.program = [bound(call, array_at) for call in calls]
         if self.capture:
             self.program = as_graphs(calls, self.program)
 
         self.results = [
-            (array_at(window), getattr(leaf, "_is_scalar", False))
-            for window, leaf in zip(windows, arrays.values(), strict=True)
+            (array_at(view), getattr(leaf, "_is_scalar", False))
+            for view, leaf in zip(views, arrays.values(), strict=True)
         ]
         position = {key: at for at, key in enumerate(arrays)}
         self.outputs = [
             passed_on.get(at) or ("copy", position[id(leaf)]) for at, leaf in enumerate(outputs)
         ]
 
-        written = {block for call in calls for block in call.writes}
+        written = {buffer for call in calls for buffer in call.writes}
         read |= written
         buffers = [(at, x) for at, x in enumerate(self.inputs) if type(x) is Traced]
         self.number_inputs = [at for at, x in enumerate(self.inputs) if type(x) is not Traced]
-        self.copied_in = [(at, x._array) for at, x in buffers if x.window.block in read]
-        self.copied_back = [(at, x._array) for at, x in buffers if x.window.block in written]
+        self.copied_in = [(at, x._array) for at, x in buffers if x.strided_view.buffer in read]
+        self.copied_back = [(at, x._array) for at, x in buffers if x.strided_view.buffer in written]
         if any(self.example[at].strides != kinds.concrete(b).strides for at, b in self.copied_back):
             raise Unreplayable("it writes into an argument whose entries do not lie side by side")
         self.state = {key: owner for key, (_, owner) in tape.state.items()}
         self.written = {key: owner for key, (b, owner) in tape.state.items() if b in written}
 
-        # If a call fails, what was done before it must be undone, so that a plain call can follow.
+        # If a call fails, the writes and draws before it must be undone, so that a plain call can
+        # follow. So each replay first saves the state written up to the last call that may fail.
         checked = max((at for at, call in enumerate(calls) if call.may_raise), default=0)
-        early: set[Block] = {b for c in calls[: checked + 1] for b in c.writes if b.role == "state"}
-        self.undone = [block.storage for block in early]
+        early: set[Buffer] = {
+            b for c in calls[: checked + 1] for b in c.writes if b.role == "state"
+        }
+        self.undone = [buffer.storage for buffer in early]
         self.streams = list(tape.before_draws) if checked else []
         del self.inputs, self.example
 
     # --------------------------------------------------------------------------------- replaying
 
     def still_holds(self) -> bool:
-        """Whether the state is as it was when recorded, apart from the slots known to vary."""
+        """Whether the captured state is as it was when recorded, apart from the varying slots."""
         values = self.watch.read()
         return (
             values is not None
@@ -304,17 +341,18 @@ class Recording:
         )
 
     def replay(self, args: Arguments, kwargs: Keywords) -> Any:
-        """What the function would return, after its effects, or NO_MATCH if it would differ.
+        """Run the program, apply the function's side effects, and return its result.
 
-        The caller has made sure that the recording `still_holds`.
+        Return NO_MATCH, with nothing changed, if the inputs have another tree structure or a number
+        breaks a condition. The caller must have checked `still_holds`.
         """
-        form, leaves = self._inputs(args, kwargs, map(Slot.get, self.varying_slots))
-        if form != self.form:
+        structure, leaves = self._inputs(args, kwargs, map(Slot.get, self.varying_slots))
+        if structure != self.structure:
             return NO_MATCH
         numbers = self.arithmetic.repeat([leaves[at] for at in self.number_inputs])
         if numbers is None:
             return NO_MATCH
-        self._check_apart(leaves)
+        self._check_no_aliasing(leaves)
 
         for at, buffer in self.copied_in:
             buffer[...] = leaves[at]
@@ -329,13 +367,16 @@ class Recording:
         copies = [a[()] if is_scalar else a.copy(order="K") for a, is_scalar in self.results]
         sources = {"copy": copies, "number": numbers, "input": leaves}
         outputs = iter([at if kind == "state" else sources[kind][at] for kind, at in self.outputs])
-        result = built(self.result_form, outputs)
-        for slot, slot_form in zip(self.rebound, self.rebound_forms, strict=True):
-            slot.put(built(slot_form, outputs))
+        result = unflatten(self.result_structure, outputs)
+        for slot, slot_structure in zip(self.rebound, self.rebound_structures, strict=True):
+            slot.put(unflatten(slot_structure, outputs))
         return result
 
-    def _check_apart(self, leaves: list[Array]) -> None:
-        """The program works on copies of its inputs, so no write may show through another name."""
+    def _check_no_aliasing(self, leaves: list[Array]) -> None:
+        """Refuse an input that shares memory with the state or another input, if one is written.
+
+        The program works on copies of its inputs, so the write would not show in both.
+        """
         if not (self.written or self.copied_back):
             return
         owners = {at: id(kinds.memory_of(leaves[at])) for at, _ in self.copied_in}
@@ -347,6 +388,7 @@ class Recording:
 
     @np.errstate(all="ignore")  # a rule's own `errstate` is not on the tape
     def _run(self) -> None:
+        """Make the program's calls. If one fails, restore the state and the random generators."""
         memories = [storage.copy() for storage in self.undone]
         states = [stream.state for stream in self.streams]
         try:
@@ -366,12 +408,14 @@ class Recording:
 
 
 def _is_ours(function: object) -> bool:
+    """Whether a function comes from minigrad or another trusted module."""
     return code.is_trusted(getattr(getattr(function, "func", function), "__module__", None))
 
 
-def _with_stand_ins(value: Any, tape: Tape) -> object:
+def _with_tracers(value: Any, tape: Tape) -> object:
+    """Return a slot's value with tracers for its arrays, looking inside tuples."""
     if isinstance(value, tuple):
-        items = [_with_stand_ins(item, tape) for item in value]
+        items = [_with_tracers(item, tape) for item in value]
         same = all(map(operator.is_, items, value))
         return value if same else getattr(value, "_make", type(value))(items)
     return tape.of_state(value) if devices.is_array(value) else value
@@ -379,7 +423,10 @@ def _with_stand_ins(value: Any, tape: Tape) -> object:
 
 @contextmanager
 def _no_other_noise(bit_generators: list[Any]) -> Iterator[None]:
-    """Catch a draw from one of these, or from Python's or NumPy's global generator."""
+    """Raise `Unreplayable` if the body draws random numbers that a replay would not draw again.
+
+    This checks `bit_generators` and the global generators of Python and NumPy, and rewinds them.
+    """
     ways: list[tuple[Callable[[], Any], Callable[[Any], None]]] = [
         (functools.partial(getattr, bits, "state"), functools.partial(setattr, bits, "state"))
         for bits in bit_generators

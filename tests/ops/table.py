@@ -21,7 +21,7 @@ from hypothesis.extra import numpy as hnp
 import minigrad as mg
 import minigrad.scipy
 from minigrad.functional.trees import leaves
-from minigrad.guards.complex_values import ADMITTED
+from minigrad.guards.arguments import ADMITTED
 from minigrad.ops.products import matmul
 
 la = np.linalg

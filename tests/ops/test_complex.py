@@ -9,8 +9,8 @@ from numpy.testing import assert_allclose
 
 import minigrad as mg
 from minigrad import nn
-from minigrad.core.dispatch import IMPLEMENTATIONS
-from minigrad.guards.complex_values import ADMITTED
+from minigrad.core import IMPLEMENTATIONS
+from minigrad.guards.arguments import ADMITTED
 from minigrad.ops import plain
 from minigrad.scipy import stats
 from tests.ops.table import ROWS, complex_of

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 
 import minigrad as mg
 from minigrad.arrays import devices
-from minigrad.core.dispatch import IMPLEMENTATIONS
+from minigrad.core import IMPLEMENTATIONS
 from minigrad.functional.trees import leaves
 from tests.ops.table import ROWS, Draw
 

@@ -9,7 +9,7 @@ import scipy.special
 from numpy.testing import assert_allclose, assert_array_equal
 
 import minigrad as mg
-from minigrad.core.dispatch import IMPLEMENTATIONS
+from minigrad.core import IMPLEMENTATIONS
 
 A = np.array([[0.5, 1.5], [2.0, 3.0]])
 
