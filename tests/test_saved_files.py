@@ -11,6 +11,7 @@ import pytest
 import minigrad as mg
 from minigrad import models
 from minigrad.models.energy.samplers import PCD, Hopping, ParallelTempering
+from minigrad.saving.names import find_function
 from minigrad.saving.saveable import attributes
 from tests.saved import make, runs, second_format
 
@@ -184,3 +185,16 @@ def test_a_trial_log_is_extended(stored, folder):
     np.testing.assert_equal(*results)
     assert_recorded([trial.value for trial in results[0].trials[:12]], stored, "gp")
     assert len((folder / "gp.jsonl").read_text().splitlines()) == 14
+
+
+@pytest.mark.parametrize(
+    "stored",
+    [
+        "minigrad.stochastic.functional.bernoulli",
+        "minigrad.optim.splits.holdout_split",
+        "minigrad.models.denoising.parzen.parzen_bandwidth",
+    ],
+)
+def test_a_function_is_found_under_the_name_that_0_2_0_stored(stored):
+    _, part, *_, name = stored.split(".")
+    assert find_function(stored, ()) is getattr(getattr(mg, part), name)

@@ -120,7 +120,9 @@ def find_function(name: str, homes: Collection[str]) -> Callable[..., object] | 
     """
     _import_part(name)
     place, _, short = name.rpartition(".")
-    for module in (place, *homes):
+    # One of ours may have moved to another file since, within the part that exports it.
+    part = ".".join(place.split(".")[:2]) if place.startswith("minigrad.") else place
+    for module in (place, part, *homes):
         found = getattr(sys.modules.get(module), "__dict__", {}).get(short)
         home = str(getattr(found, "__module__", ""))
         if home.startswith("minigrad."):

@@ -234,7 +234,7 @@ def restore(current: Any, saved: Any, name: str = "", rebound: Container[str] = 
 def _restore_entries(
     own: dict[Any, Any], saved: dict[Any, Any], name: str, rebound: Container[str]
 ) -> dict[Any, Any]:
-    """`restore` for each entry of a dict. Where the snapshot marks code, the program's own stays."""
+    """`restore` for each entry of a dict. Where the snapshot marks code, the program's stays."""
     entries = {}
     for key, item in saved.items():
         if not is_code(item):
