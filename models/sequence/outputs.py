@@ -1,9 +1,11 @@
-"""The kinds of step: a set of keys, or one symbol of an alphabet. `series.py` adds real numbers.
+"""The distributions of a discrete step, a set of keys or one symbol, and the alphabet of a text.
 
-Sequences are *stored* as users give them. Models work on *vectors* of shape (..., size): one-hot
-for symbols, and otherwise unchanged. NaN marks an entry of a vector as missing.
+A sequence has two representations. It is *stored* as users give it: symbol numbers (T,), or rows
+(T, size). Networks work on *vectors* of shape (..., size), which are one-hot for symbols and
+otherwise the same as stored. NaN marks a missing entry in both. `series.py` adds real-valued steps.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -17,30 +19,35 @@ from minigrad.distributions import Bernoulli, Categorical, Distribution
 
 
 class Steps(Distribution):
-    """The distribution of a step of `size` values, given its logits a."""
+    """Base class: the distribution of one step of `size` values, given its logits a."""
 
-    ndim = 2  # of a stored sequence
+    ndim = 2  # the number of axes of a stored sequence
 
     def __init__(self, size: int):
         super().__init__()
         self.size = self.n_inputs = self.n_outputs = size
 
     def check(self, sequence: ArrayLike, name: str, missing: bool) -> HostArray:
-        """A user's sequence, in which values may be `missing`, as it is stored."""
+        """Check a user's sequence and return it as it is stored. NaN is allowed if `missing`."""
         raise NotImplementedError
 
     def measure(self, sequences: Sequence[HostArray]) -> HostArray:
-        """The bias of the one-gram model of some stored sequences."""
+        """The output bias that gives each value its frequency in these stored sequences."""
         raise NotImplementedError
 
     def to_vectors(self, stored: Array, dtype: DTypeLike) -> Array:
+        """Stored steps as vectors (..., size) of that dtype."""
         return stored.astype(dtype, copy=False)
 
     def from_vectors(self, x: Array) -> Array:
+        """Vectors (..., size) as stored steps."""
         return x
 
     def inputs(self, x: Array, last: Array, bias: Array) -> Array:
-        """What a network reads for x, after the input `last`. A missing entry is its usual mean."""
+        """What a network reads for x (T, B, size): a missing entry becomes its mean under `bias`.
+
+        `last` (1, B, n_inputs) is the input just before x, which only real-valued steps need.
+        """
         return self.complete(x, bias, means=True)
 
     def logits(self, outputs: Array, neighbours: Iterable[Array] = ()) -> Array:
@@ -58,7 +65,7 @@ class Steps(Distribution):
 
 
 class Keys(Steps, Bernoulli):
-    """`size` keys that sound independently. A sequence is a (T, size) roll of zeros and ones."""
+    """`size` independent binary keys. A sequence is a (T, size) piano roll of zeros and ones."""
 
     def check(self, sequence: ArrayLike, name: str, missing: bool) -> HostArray:
         return data.check_rows(sequence, self.size, unit_interval=True, missing=missing, name=name)
@@ -100,10 +107,62 @@ class Symbols(Steps, Categorical):
     def to_vectors(self, stored: Array, dtype: DTypeLike) -> Array:
         numbers = stored[..., None].astype(np.float32)
         one_hot: Array = numbers == devices.module_of(stored).arange(self.size, dtype=np.float32)
-        return one_hot.astype(dtype) + (0 * numbers).astype(dtype)  # 0 × NaN is NaN
+        return one_hot.astype(dtype) + (0 * numbers).astype(dtype)  # 0 × NaN keeps a step missing
 
     def log_prob(self, x: Array, a: Array, known: Array | None = None) -> Array:
         return self.log_terms(np.fmax(x, 0), a).sum(axis=-1)  # a row of NaN becomes one of 0
 
     def from_vectors(self, x: Array) -> Array:
         return x.argmax(axis=-1)
+
+
+OTHER = "\N{REPLACEMENT CHARACTER}"
+
+
+class Alphabet(mg.Saveable):
+    """Numbers the distinct characters of `text`, in Unicode order. They are kept in `symbols`.
+
+    With `size`, the `size` − 1 most frequent get a number of their own, and one more symbol, shown
+    as �, stands for any other character. Without it, `encode` refuses a new character.
+
+        >>> Alphabet("banana").encode("nab")
+        array([2, 0, 1])
+    """
+
+    def __init__(self, text: str, size: int | None = None):
+        if not isinstance(text, str):
+            raise TypeError(f"an alphabet is made from a string, not a {type(text).__name__}")
+        if not text or (size is not None and size < 2):
+            raise ValueError("an alphabet needs some text, and a size of at least 2")
+        kept = set(text)
+        if size is not None:
+            frequent = Counter(text.replace(OTHER, "")).most_common(size - 1)
+            kept = {OTHER, *dict(frequent)}
+        self.symbols, self.is_open = "".join(sorted(kept)), size is not None
+
+    def __len__(self) -> int:
+        return len(self.symbols)
+
+    def encode(self, text: str) -> HostArray:
+        """The symbol number of each character of `text`, as a vector."""
+        numbers = {symbol: number for number, symbol in enumerate(self.symbols)}
+        unknown = sorted(set(text) - set(numbers))
+        if unknown and not self.is_open:
+            raise ValueError(
+                f"the character {unknown[0]!r} at position {text.index(unknown[0])} is not in the "
+                "alphabet: remove it, or make the alphabet with size=, which allows any character"
+            )
+        numbers |= dict.fromkeys(unknown, self.symbols.find(OTHER))
+        return np.fromiter(map(numbers.__getitem__, text), np.int64, len(text))
+
+    def encode_gaps(self, text: str, mark: str = "_") -> tuple[HostArray, HostArray]:
+        """The `sequence` and `missing` for `fill`, from a text with `mark` at each hole."""
+        if len(mark) != 1:
+            raise ValueError(f"the mark must be one character, not {mark!r}")
+        missing = np.array([character == mark for character in text], bool)
+        return self.encode(text.replace(mark, self.symbols[0])), missing
+
+    def decode(self, numbers: ArrayLike) -> str:
+        """The text that these symbol numbers stand for."""
+        checked = mg.data.check_labels(numbers, np.size(numbers), len(self))
+        return "".join(self.symbols[number] for number in checked)

@@ -1,12 +1,14 @@
-"""The steady waves of a series, such as a yearly season, found by harmonic regression.
+"""The periodic part of a series, such as a yearly season, found by harmonic regression.
 
 This is not in Berglund (2017). A small network does not learn to carry a wave's phase through a
-long gap, but the known values tell that phase. So a channel is taken as
+long gap, but the known values determine that phase. So each channel is modelled as a sum of
+sinusoids, or *waves*, and a residual:
 
-    x_t = Σ_k (a_k cos 2π f_k t + b_k sin 2π f_k t) + rest_t,
+    x_t = Σ_k (a_k cos 2π f_k t + b_k sin 2π f_k t) + residual_t.
 
-and the network models the rest. The frequencies f come from the training data. A sequence may
-begin at any phase, so a and b are estimated from each sequence's own known values.
+The network models the residual. To fit the waves, the residual is taken to be a first-order
+autoregressive process, AR(1). The frequencies f come from the training data. A sequence may begin
+at any phase, so a and b are estimated from each sequence's own known values.
 """
 
 import numpy as np
@@ -17,19 +19,19 @@ import minigrad as mg
 from minigrad import nn
 from minigrad.arrays import HostArray, devices
 
-MOST_WAVES = 8  # in a channel, harmonics included
+MOST_WAVES = 8  # in one channel, harmonics included
 FEWEST_CYCLES = 2.5  # a slower wave cannot be told from a trend
 NEIGHBOURS = 20  # the frequencies on each side of a peak that give the level of the noise
-PROMINENCE = 30  # a peak's power over their median: noise gets there in under 1 series of 100
+PROMINENCE = 30  # least peak power / their median. Noise reaches it in under 1 series of 100
 
 
 class Season(nn.Module):
     """The waves of each channel. There are none until `measure` finds some. It runs on the host."""
 
     def __init__(self, size: int, device: str | None, dtype: DTypeLike):
-        self.frequencies = mg.zeros((size, MOST_WAVES), dtype, device)  # 0 marks an unused place
-        self.coefficients = mg.zeros((size, MOST_WAVES, 2), dtype, device)  # a and b in training
-        self.rest = mg.zeros((size, 3), dtype, device)  # as `_ar1` describes it
+        self.frequencies = mg.zeros((size, MOST_WAVES), dtype, device)  # 0 marks an unused slot
+        self.coefficients = mg.zeros((size, MOST_WAVES, 2), dtype, device)  # the training a and b
+        self.rest = mg.zeros((size, 3), dtype, device)  # the residual's `_ar1` parameters
 
     def measure(self, series: HostArray) -> None:
         """Find the waves of a series (T, channels), in which NaN marks a missing value."""
@@ -55,7 +57,7 @@ class Season(nn.Module):
         return season
 
     def sample(self, n: int, length: int) -> HostArray:
-        """The training series' waves (n, length, channels), each from a random phase on."""
+        """`n` copies of the training waves, (n, length, channels), each from a random phase."""
         frequencies = self.frequencies.numpy()
         period = 1 / frequencies.min(where=frequencies > 0, initial=1)
         times = period * mg.random.current().uniform((n, 1), "float64", "cpu") + np.arange(length)
@@ -64,29 +66,36 @@ class Season(nn.Module):
 
 
 def _find_waves(x: HostArray) -> tuple[HostArray, HostArray, HostArray]:
-    """One channel's frequencies, coefficients and rest. Each wave is sought in the last's rest."""
+    """Find the waves of one channel x (T,) greedily, each in the residual of those before it.
+
+    Return the frequencies (MOST_WAVES,), the coefficients a and b (MOST_WAVES, 2), and the `_ar1`
+    parameters of the final residual.
+    """
     frequencies, coefficients = np.zeros(MOST_WAVES), np.zeros((MOST_WAVES, 2))
     t = np.flatnonzero(~np.isnan(x))
     if len(t) < 4 * NEIGHBOURS or np.ptp(x[t]) == 0:
         return frequencies, coefficients, np.zeros(3)
-    rest = x = x[t]
-    least = 1e-3 * x.std()  # of the rest's deviation: exact waves leave nothing but rounding
+    residual = x = x[t]
+    least = 1e-3 * x.std()  # a floor on the residual's std: exact waves leave only rounding
     for count in range(1, MOST_WAVES + 1):
-        process = _ar1(t, rest, least)
-        frequency = _peak(t, _innovations(t, rest - process[0], process)[:, 0])
-        if frequency is None or rest.std() < least:
+        process = _ar1(t, residual, least)
+        frequency = _peak(t, _innovations(t, residual - process[0], process)[:, 0])
+        if frequency is None or residual.std() < least:
             break
         frequencies[count - 1] = frequency
         basis = _basis(t, frequencies[:count])
         columns = _innovations(t, np.c_[basis, np.ones(len(t)), x - process[0]], process)
         weights = np.linalg.lstsq(columns[:, :-1], columns[:, -1], rcond=1e-4)[0][:-1]
-        coefficients[:count], rest = weights.reshape(count, 2), x - basis @ weights
-    return frequencies, coefficients, _ar1(t, rest, least)
+        coefficients[:count], residual = weights.reshape(count, 2), x - basis @ weights
+    return frequencies, coefficients, _ar1(t, residual, least)
 
 
 def _peak(t: HostArray, values: HostArray) -> float | None:
-    """The frequency of the periodogram's highest peak among those that stand out, if any does."""
-    span, finer = t[-1] - t[0] + 1, 16  # zero padding gives frequencies between Fourier's own
+    """The frequency (cycles per step) of the periodogram's highest prominent peak, or None.
+
+    The series has these `values` at the times `t`, and counts as its mean in between.
+    """
+    span, finer = t[-1] - t[0] + 1, 16  # zero padding makes the frequency grid finer
     spread = np.zeros(span)
     spread[t - t[0]] = values - values.mean()
     power = np.abs(np.fft.rfft(spread, finer * span)) ** 2
@@ -98,26 +107,27 @@ def _peak(t: HostArray, values: HostArray) -> float | None:
     if not is_peak.any():
         return None
     k = np.argmax(power * is_peak)
-    vertex = (after[k] - before[k]) / (2 * (2 * power[k] - before[k] - after[k]))  # of a parabola
+    # Refine the peak to the vertex of the parabola through it and its two neighbours.
+    vertex = (after[k] - before[k]) / (2 * (2 * power[k] - before[k] - after[k]))
     return float((k + vertex) / (finer * span))
 
 
 def _follow_waves(
     x: HostArray, frequencies: HostArray, amplitudes: HostArray, process: HostArray
 ) -> HostArray:
-    """The posterior mean of one channel's waves, if the rest is the AR(1) `process`.
+    """The posterior mean (T,) of the waves in a channel x, whose residual is the AR(1) `process`.
 
-    A priori a and b are N(0, amplitude² / 2). They may drift, so they are fitted in overlapping
-    blocks of at least 16 cycles, which fade into each other.
+    The prior of a and b is N(0, amplitude² / 2). They may drift, so they are fitted in overlapping
+    blocks of at least 16 cycles, which are blended with triangular weights.
     """
     half = max(round(8 / frequencies.min()), 512)
     prior_std, season = np.repeat(amplitudes, 2) / np.sqrt(2), np.zeros(len(x))
     for middle in range(0, len(x) + half, half):
-        start = max(min(middle - half, len(x) - 2 * half), 0)  # a block at an end moves in
+        start = max(min(middle - half, len(x) - 2 * half), 0)  # keep the block inside the series
         t = np.arange(start, min(start + 2 * half, len(x)))
         basis, known = _basis(t, frequencies) * prior_std, ~np.isnan(x[t])
         columns = _innovations(t[known], np.c_[basis, x[t] - process[0]][known], process)
-        rows = np.r_[columns, np.eye(len(prior_std), len(prior_std) + 1)]  # the prior, as data
+        rows = np.r_[columns, np.eye(len(prior_std), len(prior_std) + 1)]  # the prior as extra rows
         weights = np.linalg.lstsq(rows[:, :-1], rows[:, -1])[0]
         season[t] += np.maximum(1 - abs(t - middle) / half, 0) * (basis @ weights)
     return season
@@ -132,16 +142,18 @@ def _basis(t: HostArray, frequencies: HostArray) -> HostArray:
 
 
 def _ar1(t: HostArray, x: HostArray, least_std: float) -> HostArray:
-    """The mean, standard deviation and correlation ρ of an AR(1) process with values x at t."""
+    """Fit an AR(1) process to values x at times t: its mean, standard deviation and lag-1 ρ."""
     std = max(x.std(), least_std)
     correlation = 1 - np.mean((np.diff(x) / std) ** 2 / np.diff(t)) / 2
     return np.array([x.mean(), std, np.clip(correlation, 0, 1 - 1e-6)])
 
 
 def _innovations(t: HostArray, x: HostArray, process: HostArray) -> HostArray:
-    """Each row of x less its AR(1) prediction from the row before, over that prediction's error.
+    """Whiten the rows of x, observed at times t, under an AR(1) `process` with mean 0.
 
-    These are independent with variance 1, so least squares on them weighs holes and trends rightly.
+    From each row subtract its prediction from the row before, and divide by that prediction's
+    standard error. The results are independent with variance 1, so ordinary least squares on them
+    is generalised least squares on x, which weighs holes and trends correctly.
     """
     _, std, correlation = process
     columns = np.c_[x]

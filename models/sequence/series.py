@@ -1,8 +1,10 @@
-"""Steps of real numbers: a Gaussian whose mean, spread and correlations a network sets.
+"""The distribution of a real-valued step: a Gaussian whose mean and covariance a network sets.
 
-The network does not predict a value from nothing. It corrects the guess of an AR(1) process, which
-runs nearly straight through a short gap in a smooth channel, and sinks to the mean in a rough one
-or a long gap. So the network's outputs are of size 1, whatever the units and the sampling rate.
+This is not in Berglund (2017). The network does not predict a value from nothing. It corrects the
+prediction of a first-order autoregressive process, AR(1), fitted to each channel. That prediction
+runs nearly straight through a short gap in a smooth channel, and decays to the mean in a rough
+channel or a long gap. So the network's outputs are of order 1, whatever the units and the sampling
+rate.
 """
 
 import math
@@ -19,21 +21,23 @@ from minigrad.models.scalers import Standardizer
 from minigrad.models.sequence.outputs import Steps
 from minigrad.models.sequence.windows import times
 
-_NARROWEST = 0.01  # a share of the AR(1) spread, which keeps the density of exact data finite
+# About the least σ, as a fraction of the AR(1) one. It keeps the density of noiseless data finite.
+_NARROWEST = 0.01
 
 
 class Reals(Steps, nn.Module):
-    """x = μ + W f + σ ε, with standard normal ε, and factors f of standard deviation s.
+    """Factor analysis of a step: x = μ + W f + σ ε, with ε ~ N(0, I) and factors f ~ N(0, s²).
 
     The channels share the factors, so a known channel tells about a missing one at the same step.
-    The "logits" of a step are μ, log σ and log s, side by side. μ and σ are in the data's units.
+    The "logits" a of a step are μ (size), log σ (size) and log s (n_factors), concatenated. μ and σ
+    are in the data's units. W (size, n_factors) is learned, and the same at every step.
     """
 
     def __init__(self, size: int, n_factors: int, device: str | None, dtype: DTypeLike):
         super().__init__(size)
         self.n_inputs, self.n_outputs = 3 * size, 2 * size + n_factors
         self.scaler = Standardizer(size, device, dtype)
-        self.correlation = mg.zeros(size, dtype, device)  # ρ, of a value with the next
+        self.correlation = mg.zeros(size, dtype, device)  # ρ, each channel's lag-1 autocorrelation
         self.loadings = nn.Parameter(mg.zeros((size, n_factors), dtype, device))
 
     def check(self, sequence: ArrayLike, name: str, missing: bool) -> HostArray:
@@ -44,7 +48,7 @@ class Reals(Steps, nn.Module):
         return series
 
     def measure(self, sequences: Sequence[HostArray]) -> HostArray:
-        """Fit each channel's AR(1) process. The bias is then best left at 0."""
+        """Fit each channel's AR(1) process, and initialise W. Return a bias of 0: no correction."""
         self.scaler.measure(np.concatenate(sequences))
         scale = self.scaler.scale.numpy()
         changes = np.concatenate([np.diff(x, axis=0) for x in sequences]) / scale
@@ -52,7 +56,7 @@ class Reals(Steps, nn.Module):
         correlation = 1 - np.nansum(changes**2, axis=0) / np.maximum(2 * counts, 1)
         correlation = np.clip(np.where(counts > 0, correlation, 0.5), 0, 1 - 1e-6)
         self.correlation.edit()[...] = devices.asarray(correlation, self.correlation.device)
-        # The factors start as the changes' principal components.
+        # W starts as the principal components of the changes from step to step.
         changes = np.nan_to_num(changes) / np.sqrt(2 - 2 * correlation)
         variances, axes = np.linalg.eigh(changes.T @ changes / max(len(changes), 1))
         components = (axes * np.sqrt(np.maximum(variances, 0.01)))[:, ::-1]
@@ -68,12 +72,17 @@ class Reals(Steps, nn.Module):
     # ------------------------------------------------------------------- to and from the network
 
     def inputs(self, x: Array, last: Array, bias: Array) -> Array:
-        """Each channel's latest known value, 1 / its distance from the next step, and the slope."""
+        """What a network reads for x (T, B, size), which may hold NaN: (T, B, 3 · size).
+
+        Each channel gives three numbers: its latest known value, standardised; its *nearness*, 1 /
+        the distance from that value to the next step, or 0 if none is known yet; and the slope from
+        the known value before it, which is 0 at a missing step. `last` is the input just before x.
+        """
         known, (value, nearness, _) = ~np.isnan(x), np.split(last, 3, axis=-1)
         values = np.concatenate([value, self.scaler(np.where(known, x, 0))])
         nearness = np.concatenate([nearness, known.astype(x.dtype)])
         t = times(values)[..., None]
-        latest = np.where(nearness > 0, t, 0)
+        latest = np.where(nearness > 0, t, 0)  # will be the time of the latest known value
         for shift in (2**power for power in range(len(x).bit_length())):  # a running maximum
             latest = np.maximum(latest, np.concatenate([latest[:shift], latest[:-shift]]))
         values, nearness = (np.take_along_axis(v, latest, axis=0) for v in (values, nearness))
@@ -82,10 +91,12 @@ class Reals(Steps, nn.Module):
         return np.concatenate([values[1:], nearness[1:], slopes], axis=-1)
 
     def logits(self, outputs: Array, neighbours: Iterable[Array] = ()) -> Array:
-        """The network's outputs as corrections to AR(1), given the `inputs` on each side.
+        """μ, log σ and log s: the AR(1) prediction, corrected by the network's `outputs`.
 
-        A value z that is d steps away has the correlation c = ρᵈ. It adds c² / (1 − c²) to the
-        precision, which starts at 1, and c z / (1 − c²) to the precision times the mean.
+        `neighbours` are the `inputs` on each side of the step. A standardised value z that is d
+        steps away has the correlation c = ρᵈ with this one. It adds c² / (1 − c²) to the
+        prediction's precision, which starts at 1, and c z / (1 − c²) to the precision times the
+        mean.
         """
         precision, weighted = np.ones_like(mg.raw(self.correlation)), 0
         for side in neighbours:
@@ -101,25 +112,29 @@ class Reals(Steps, nn.Module):
     # --------------------------------------------------------------------------- the distribution
 
     def _parts(self, a: Array) -> list[Array]:
-        """μ, log σ, log s and W."""
+        """Split the logits a into μ, log σ and log s, and append W in the data's units."""
         units = self.typical_change * mg.raw(self.scaler.scale)
         return [*np.split(a, [self.size, 2 * self.size], axis=-1), self.loadings * units[:, None]]
 
     def _factors(self, x: Array, a: Array, draw: bool = False) -> tuple[Array, Array]:
-        """The mean of f given the known channels of x, or a draw, and log det of its precision."""
+        """The Gaussian posterior of the factors f, given the channels of x that are not NaN.
+
+        Return its mean (..., n_factors), or with `draw` a sample, and log det of its precision
+        matrix Λ = Wᵀ diag(1/σ²) W + diag(1/s²). The mean solves Λ f = Wᵀ (x − μ) / σ².
+        """
         (mean, log_std, log_s, w), known = self._parts(a), ~np.isnan(x)
         weights, rng = known * np.exp(-log_std), mg.random.current()
         errors = (np.where(known, x, 0) - mean) * weights
         rows, prior = w * weights[..., None], np.exp(-log_s)
         identity = devices.module_of(w).eye(w.shape[1], dtype=w.dtype)
         precision = rows.mT @ rows + identity * prior[..., None] ** 2
-        pull = (rows * errors[..., None]).sum(axis=-2)
-        if draw:  # noise whose covariance is the precision
+        right_side = (rows * errors[..., None]).sum(axis=-2)
+        if draw:  # adding N(0, Λ) to the right side adds N(0, Λ⁻¹) to the solution
             noise = (rows * rng.normal_like(errors)[..., None]).sum(axis=-2)
-            pull = pull + noise + prior * rng.normal_like(prior)
+            right_side = right_side + noise + prior * rng.normal_like(prior)
 
         # Gauss-Jordan elimination of this small matrix: `np.linalg.solve` would make a GPU wait.
-        system, pivots = np.concatenate([precision, pull[..., None]], axis=-1), []
+        system, pivots = np.concatenate([precision, right_side[..., None]], axis=-1), []
         for i in range(len(identity)):
             row, column = system[..., i : i + 1, :], system[..., i : i + 1]
             pivots.append(row[..., i])
@@ -144,10 +159,10 @@ class Reals(Steps, nn.Module):
 
 
 def with_outages(x: Array) -> Array:
-    """Windows x (T, B, channels) with holes such as sensors leave, for a network to train on.
+    """Windows x (T, B, channels) with extra NaN, as from a failing sensor, to train a network on.
 
-    A third lose a stretch of some channels, and a third scattered values. That teaches the network
-    what a missing value means, and keeps it from learning a short series by heart.
+    A third of the windows lose a stretch of some channels, and a third lose scattered values. That
+    teaches the network what a missing value means, and keeps it from memorising a short series.
     """
     rng, first = mg.random.current(), x[0, :, :1]
     kind, middle, size, share = (rng.uniform_like(first) for _ in range(4))

@@ -8,8 +8,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import minigrad as mg
 from minigrad import models, optim
-from minigrad.models.sequence import gaps
-from minigrad.models.sequence.windows import Windows
+from minigrad.models.sequence import gaps, rnns, strategies
+from minigrad.models.sequence.windows import TrainingWindows
 
 NETWORKS = [models.OneWayRNN, models.BidirectionalRNN, models.BidirectionalNADE]
 TEXTS = [np.arange(n) % 3 for n in (20, 1, 7, 13)]
@@ -35,8 +35,8 @@ def test_output_never_sees_its_own_step(network, cell):
 @pytest.mark.parametrize("output", ["categorical", "bernoulli"])
 @pytest.mark.parametrize("network", NETWORKS)
 def test_padding_changes_neither_loss_nor_gradient(network, output, monkeypatch):
-    every_third = lambda _, n, batch: np.tile(np.arange(n)[:, None] % 3 == 1, batch) * 1.0  # noqa: E731
-    monkeypatch.setattr(models.BidirectionalNADE, "_draw_missing", every_third)
+    every_third = lambda n, batch, *_: np.tile(np.arange(n)[:, None] % 3 == 1, batch)  # noqa: E731
+    monkeypatch.setattr(rnns, "draw_training_gaps", every_third)
     model = network(3, 4, output=output, seed=0, dtype=np.float64)
     sequences = TEXTS if output == "categorical" else [np.eye(3, dtype=bool)[x] for x in TEXTS]
     together = model.loss(sequences)
@@ -48,8 +48,8 @@ def test_padding_changes_neither_loss_nor_gradient(network, output, monkeypatch)
 
 
 def test_masked_nade_counts_missing_steps_only(monkeypatch):
-    missing = np.array([[0], [1], [1], [0]], np.float32)
-    monkeypatch.setattr(models.BidirectionalNADE, "_draw_missing", lambda *_: missing)
+    missing = np.array([[0], [1], [1], [0]], bool)
+    monkeypatch.setattr(rnns, "draw_training_gaps", lambda *_: missing)
     x = np.eye(3)[[0, 2, 1, 1], None]
     for masked, counted in [(True, [1, 2]), (False, [0, 1, 2, 3])]:
         model = models.BidirectionalNADE(3, 4, masked=masked, seed=0)
@@ -59,7 +59,7 @@ def test_masked_nade_counts_missing_steps_only(monkeypatch):
 
 def test_training_gaps_have_every_count_equally_often():
     """Each share is 1/4 ± 0.007, so 0.035 gives a false alarm less than once in 100,000."""
-    missing = models.BidirectionalNADE(3, 4, gap=3, spacing=1000)._draw_missing(1000, 4000)
+    missing = strategies.draw_training_gaps(1000, 4000, gap=3, spacing=1000, device="cpu")
     assert_allclose(np.bincount(missing.sum(axis=0).astype(int)) / 4000, 0.25, atol=0.035)
 
 
@@ -107,7 +107,7 @@ def test_carried_state_gives_the_loss_of_whole_sequences(batch_size, device):
 @pytest.mark.parametrize("in_order", [False, True])
 def test_windows_stay_inside_their_sequences(in_order):
     sequences = [100.0 * i + np.arange(n) for i, n in enumerate([20, 1, 7, 13])]
-    windows, seen = Windows(sequences, 5, 3, in_order, "cpu"), []
+    windows, seen = TrainingWindows(sequences, 5, 3, in_order, "cpu"), []
     for _ in range(1 if in_order else 30):
         for steps, lengths, _ in windows():
             assert len(steps) <= 3
