@@ -43,6 +43,8 @@ nav:
       - course/06_denoiser_to_sampler.md
       - course/07_ladder_and_tagger.md
       - course/08_jit_and_vmap.md
+      - course/09_filling_a_gap.md
+      - course/10_hypergradient.md
   - The engine:
       - engine.md
       - operations.md

@@ -11,8 +11,10 @@ import numpy as np
 
 import minigrad as mg
 
-# A value keeps its parents, and a rule for each. The rule takes g, the derivative of the final
-# result with respect to this value, and gives the derivative with respect to that parent.
+# A `Value` is an array that remembers its parents, the values that it was computed from. It has a
+# backward rule for each parent. The rule takes g, the derivative of the final result with respect
+# to this value, and returns this value's contribution to the derivative with respect to the parent.
+# Every operation here is elementwise, so each entry of an array is a separate scalar problem.
 
 clock = itertools.count()
 
@@ -33,8 +35,9 @@ def sin(x):
     return Value(np.sin(x.data), (x, lambda g: g * np.cos(x.data)))
 
 
-# A value that is used twice gets the sum of two gradients, and must wait for both before it passes
-# anything on. Every use is newer than the value, so it is enough to go from newest to oldest.
+# A value that is used twice gets the sum of two contributions, and must wait for both before it
+# passes anything to its parents. Whatever uses a value was made after it, so it is enough to visit
+# the values from newest to oldest. `waiting` holds the sum so far for each value not yet visited.
 
 
 def gradient(output, wanted):
@@ -54,15 +57,16 @@ h = sin(x * x)
 y = h * h + x
 slope, exact = gradient(y, x), 2 * points * np.sin(2 * points**2) + 1
 assert np.allclose(slope, exact)
+print(f"dy/dx at x = 2: {slope[-1]:.6f} by reverse mode, {exact[-1]:.6f} by hand")
 
-# minigrad does the same with NumPy's own functions. `backward` leaves the result in `x.grad`.
+# minigrad does the same with NumPy's own functions. A tensor's `node` records the operation that
+# made it and its parents. `backward` starts from a scalar, and leaves the derivative in `x.grad`.
 
 x = mg.tensor(points, requires_grad=True)
 h = np.sin(x * x)
 assert h.node.op.name == "sin" and h.node.parents[0].op.name == "multiply"
 (h * h + x).sum().backward()
 assert np.allclose(x.grad.numpy(), exact)
-print("largest error of the slope:", abs(slope - exact).max())
 
 plt.plot(points, y.data, label="y = sin²(x²) + x")
 plt.plot(points, exact, label="dy/dx by hand")
@@ -71,7 +75,14 @@ plt.gca().set(xlabel="x", title="Reverse mode finds the slope")
 plt.legend()
 plt.savefig("01_reverse_mode.png")
 
-# In the library, `Value` is `Node` in `minigrad/core/graph.py`, with a `Tensor` to hold it.
-# `Primitive.__call__` in `minigrad/core/primitive.py` makes the nodes, with rules such as those in
-# `minigrad/ops/elementwise.py`. `gradient` is `backward_pass` in `minigrad/core/backward.py`,
-# and `waiting` is `minigrad/core/sums.py`, which also sums a broadcast gradient back to its shape.
+# ## Exercises
+#
+# 1. Write `exp` for `Value`, and differentiate exp(sin x). Check it against cos x · exp(sin x).
+# 2. Start from y = x, and repeat `y = y + y` twenty times. What is dy/dx, and how many rules does
+#    `gradient` call? *Answer: 2²⁰, from 40 calls, although 2²⁰ paths lead from y back to x.*
+#
+# ## Read next
+#
+# `minigrad/core/backward.py`. Its `backward_pass` is this lesson's `gradient`. In the files beside
+# it, a `Node` is a `Value`'s record of its parents, a `Primitive` is an operation with its rules,
+# and `GradientSums` is `waiting`.

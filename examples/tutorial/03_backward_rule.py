@@ -1,7 +1,8 @@
 """A backward rule, and how to test it
 
-Code that is written in NumPy's functions needs no rule. Write one when the forward pass calls
-something else, or when you know a simpler derivative. Nothing checks it unless you do.
+A backward rule tells the engine the derivative of one operation. Code that is written in NumPy's
+functions needs none. Write one when the forward pass calls something else, or when you know a
+simpler derivative. The engine trusts your rule, so test it.
 """
 
 import matplotlib.pyplot as plt
@@ -12,7 +13,7 @@ from hypothesis.extra.numpy import arrays
 
 import minigrad as mg
 
-# An op is a function of plain arrays. Here is |a| with its corner rounded off.
+# An operation, or op, is a function of plain arrays. Here is |a| with its corner rounded off.
 
 
 @mg.primitive
@@ -20,11 +21,14 @@ def smooth_abs(a, width):
     return np.sqrt(a * a + width * width)
 
 
-# Each argument that needs a gradient gets a rule, or vector-Jacobian product: `.vjp` for the first,
-# `.vjp(1)` for the second. Pass those by position. A rule takes g, the gradient for the result, the
-# result, and then all of the op's arguments, options and their defaults included. The engine undoes
-# broadcasting. Write rules in `np.*` calls, with no `if` on values and no writes into arguments.
-# Then they can be differentiated too, and run on the GPU.
+# Each argument that needs a gradient gets a rule, also called a vector-Jacobian product: `.vjp` for
+# the first argument, `.vjp(1)` for the second. Callers must pass those arguments by position.
+#
+# A rule takes g, which is the loss's gradient with respect to the op's result, then the result
+# `out`, and then all of the op's arguments, options and their defaults included. It returns the
+# gradient with respect to its own argument. If that was broadcast, the engine sums the gradient
+# back to its shape. Write rules in `np.*` calls, with no `if` on values and no writes into
+# arguments. Then the rules can be differentiated too, and run on the GPU.
 
 
 @smooth_abs.vjp
@@ -38,7 +42,8 @@ def _(g, out, a, width):
 
 
 # `gradcheck` compares the rules with finite differences, up to the given order, and raises an
-# `AssertionError` if they differ. Fix keyword options with a lambda. Hypothesis chooses the inputs.
+# `AssertionError` if they differ. If your op has keyword options, wrap it in a lambda that sets
+# them. Hypothesis, a library for property-based testing, chooses the inputs.
 
 inputs = arrays(float, st.integers(1, 4), elements=st.floats(-5, 5))
 repeatable = settings(derandomize=True, database=None, deadline=None, max_examples=50)
@@ -66,9 +71,12 @@ def is_wrong(a):
 print("the wrong rule fails at", culprit := find(st.floats(-5, 5), is_wrong, settings=repeatable))
 assert culprit < 0
 
+# `mg.grad(f)` is the derivative of f by its first argument. Apply it twice, and the engine
+# differentiates the rule, which gives the second derivative with no further code.
+
 x, slope = np.linspace(-4, 4, 101), mg.grad(smooth_abs)
 curvature = np.array([mg.grad(slope)(a, 1.0) for a in x])
-assert np.allclose(curvature, (x * x + 1) ** -1.5)  # the second derivative came for free
+assert np.allclose(curvature, (x * x + 1) ** -1.5)
 plt.plot(x, [slope(a, 1.0) for a in x], label="slope")
 plt.plot(x, [mg.grad(wrong)(a) for a in x], "k:", label="slope by the wrong rule")
 plt.plot(x, curvature, label="second derivative")
@@ -76,5 +84,14 @@ plt.gca().set(xlabel="a", title="Derivatives of √(a² + 1)")
 plt.legend()
 plt.savefig("03_backward_rule.png")
 
-# In the library, `minigrad/ops/elementwise.py` defines the built-in ops in this way, and
-# `tests/ops/test_table.py` tries each. `gradcheck` is in `minigrad/functional/inspection.py`.
+# ## Exercises
+#
+# 1. Make an op of `np.logaddexp(0, a)`, with a rule that uses only g and `out`. Check it with
+#    `gradcheck` at order 2. *Answer: the rule returns g·(1 − exp(−out)).*
+# 2. In the first rule of `smooth_abs`, replace `out` by `mg.raw(out)`, the plain array without its
+#    graph. At which order does `gradcheck` fail? *Answer: at order 2. The slope is still right, but
+#    differentiating the rule now treats `out` as a constant.*
+#
+# ## Read next
+#
+# `minigrad/ops/elementwise.py`, which defines the built-in ops and their rules in this way.

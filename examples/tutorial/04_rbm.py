@@ -1,7 +1,8 @@
 """An RBM and contrastive divergence, from the equations
 
-A restricted Boltzmann machine has binary units v and h, the energy E = −vᵀWh − bᵀv − cᵀh, and the
-probability P(v, h) = exp(−E) / Z (Berglund 2017, §2.1.2 and §3.6.2).
+A restricted Boltzmann machine has binary visible units v and hidden units h, the energy
+E = −vᵀWh − bᵀv − cᵀh, and the probability P(v, h) = exp(−E) / Z. The partition function Z is the
+sum of exp(−E) over all states (Berglund 2017, §2.1.2 and §3.6.2).
 """
 
 import itertools
@@ -21,7 +22,8 @@ data = states[(squares == squares[:, :1]).all((1, 2)) | (squares == squares[...,
 rng = np.random.default_rng(0)
 W, b, c = (mg.tensor(rng.normal(0, 0.1, shape), requires_grad=True) for shape in [(9, 12), 9, 12])
 
-# Given v, the hidden units are independent, so they can be summed out: P(v) = exp(−F(v)) / Z.
+# Given v, the 12 hidden units are independent, so they can be summed out: P(v) = exp(−F(v)) / Z.
+# F is called the free energy. It takes images as rows, (N, 9), and returns a number for each.
 
 
 def free_energy(v):
@@ -33,8 +35,9 @@ def log_likelihood():
 
 
 # The gradient of −log P(v) is that of F(v), minus its mean over the model's own samples (Eq. 3.70).
-# Contrastive divergence makes do with k Gibbs steps from the data: each draws h given v, and then
-# v given h (Eqs. 3.71 and 3.72).
+# Exact samples cost too much, so contrastive divergence (CD-k) takes k Gibbs steps from the data
+# instead. Each draws h given v, and then v given h (Eqs. 3.71 and 3.72). With the samples held
+# constant, the gradient of F(data) − F(samples) is the estimate that we want.
 
 
 def gibbs(v, k):
@@ -54,12 +57,14 @@ for step in range(1500):
     if step % 50 == 0:
         curve.append(log_likelihood().item())
 
-# No model can do better than to give each image 1/14. And the exact gradient has the form that
-# textbooks derive by hand: the mean of v·P(h | v)ᵀ over the data, minus that over the model.
+# No model can do better than to give each of the 14 images the probability 1/14.
 
 best, independent = -np.log(14), -9 * np.log(2)
 print(f"log-likelihood {curve[-1]:.2f}; best {best:.2f}; independent pixels {independent:.2f}")
 assert best - 0.5 < curve[-1] < best
+
+# The exact gradient for W, which the engine finds through the sum for Z, has the form that
+# textbooks derive by hand: the mean of v·P(h = 1 | v)ᵀ over the data, minus that over the model.
 
 p = mg.softmax(-free_energy(states)).numpy()[:, None]
 by_hand = data.T @ mg.sigmoid(data @ W + c) / 14 - (p * states).T @ mg.sigmoid(states @ W + c)
@@ -72,6 +77,13 @@ plt.gca().set(xlabel="step", ylabel="exact log-likelihood", title="An RBM on bar
 plt.legend()
 plt.savefig("04_rbm.png")
 
-# In the library, these are `_free_energy`, `_gibbs_step` and `loss` in `models/energy/rbm.py`.
-# `models/energy/samplers.py` has other ways to get the samples, and `models/energy/partition.py`
-# estimates Z where the states are too many to sum.
+# ## Exercises
+#
+# 1. Check `free_energy` on one image against its definition, −log Σ exp(−E(v, h)), where the sum is
+#    over all 4,096 states of h. The two should agree to rounding.
+# 2. Train with `k=1`. What happens to the log-likelihood? *Answer: it ends near −3.1 instead of
+#    −2.7. One step leaves the samples near the data, so the gradient is more biased.*
+#
+# ## Read next
+#
+# `models/energy/rbm.py`, which has the same free energy, Gibbs step and loss.
