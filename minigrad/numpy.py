@@ -1,11 +1,12 @@
-"""NumPy, except that it finds tensors where NumPy's own dispatch does not look.
+"""A drop-in `numpy` that also handles tensors where NumPy's own dispatch does not see them.
 
     import minigrad.numpy as np
 
-Lists that hold tensors count as tensors, in `np.array([x, y])` and in every other function.
-Inside a transform, and while a tensor made with `requires_grad=True` is alive, `zeros` and its kin
-can be filled with tracked values. A model's parameters do not count: in a layer, pass `like=x`.
-With no tensor about, all is NumPy's own.
+A list that holds tensors counts as a tensor, in `np.array([x, y])` and in every other function.
+Inside a transform, and while a tensor made with `requires_grad=True` is alive, `zeros`, `ones` and
+the like return tensors that can be filled with values that need gradients. A model's parameters do
+not count as such tensors: in a layer, pass `like=x`. Without tensors, every function behaves as in
+NumPy.
 """
 
 import functools
@@ -22,31 +23,33 @@ from minigrad.arrays.types import Function, Index
 from minigrad.core import Leaf, is_tracked
 from minigrad.nn.module import Parameter
 from minigrad.ops.creation import fillable
-from minigrad.ops.operands import arrays
+from minigrad.ops.helpers import arrays
 
 __all__ = numpy.__all__
 
 # These take a list of arrays, so it is the items of that list that may be nested lists.
 _SEQUENCES = {"choose", "concatenate", "lexsort", "multi_dot", "piecewise", "select", "stack"}
 _SEQUENCES |= {"block", "column_stack", "dstack", "hstack", "vstack"}
-_BLANKS = {"eye", "identity"} | {
+# These make arrays that a program may go on to fill with tracked values.
+_CONSTRUCTORS = {"eye", "identity"} | {
     name + like for name in ("empty", "full", "ones", "zeros") for like in ("", "_like")
 }
 
 
 def _stacked(value: Any) -> Any:
+    """Convert nested lists that hold tensors into one tensor."""
     return devices.operand(value, outermost([value]))
 
 
 def _gathered(value: Any) -> Any:
-    """A list that holds real or complex tensors, as one. Integers may be a shape or axes."""
+    """Stack a list that holds real or complex tensors. Lists of integers may be shapes or axes."""
     if type(value) in (list, tuple) and any(x.dtype.kind in "fc" for x in wrappers(value)):
         return _stacked(value)
     return value
 
 
-def _may_be_needed() -> bool:
-    """Whether there is something about that a plain array could not hold.
+def _needs_fillable() -> bool:
+    """Whether any tracked tensor or tracer exists, which a plain array could not hold.
 
     A model's parameters do not count, or merely loading a model would change what `zeros` gives.
     """
@@ -57,7 +60,10 @@ def _may_be_needed() -> bool:
 
 
 class _Function:
-    """One of NumPy's functions, with its attributes, such as `add.reduce`."""
+    """A wrapper for a NumPy function that first stacks the lists of tensors among its arguments.
+
+    Its callable attributes, such as `add.reduce`, are wrapped too.
+    """
 
     def __init__(self, function: Function):
         self._function = function
@@ -73,21 +79,22 @@ class _Function:
                 type(a)(map(_gathered, a)) if type(a) in (list, tuple) else a for a in args
             )
         result = self._function(*args, **kwargs)
-        if name in _BLANKS and type(result) is numpy.ndarray and _may_be_needed():
+        if name in _CONSTRUCTORS and type(result) is numpy.ndarray and _needs_fillable():
             return fillable(result)
         return result
 
     def __getattr__(self, name: str) -> Any:
-        return _lenient(getattr(object.__getattribute__(self, "_function"), name))
+        return _wrapped(getattr(object.__getattribute__(self, "_function"), name))
 
 
-def _lenient(found: Any) -> Any:
+def _wrapped(found: Any) -> Any:
+    """Wrap a function in `_Function`. Return a class or a constant as it is."""
     return _Function(found) if callable(found) and not isinstance(found, type) else found
 
 
 @functools.cache
 def _from_numpy(name: str) -> Any:
-    return _lenient(getattr(numpy, name))
+    return _wrapped(getattr(numpy, name))
 
 
 def __getattr__(name: str) -> Any:  # mypy would not see this under a decorator
@@ -122,22 +129,22 @@ asanyarray = asarray
 
 
 def full(shape: Any, fill_value: Any, dtype: Any = None, *args: Any, **options: Any) -> Any:
-    """`numpy.full`, of which `fill_value` may be a tensor."""
+    """`numpy.full`, whose `fill_value` may be a tensor."""
     if outermost([fill_value]) is None:
         return _Function(numpy.full)(shape, fill_value, dtype, *args, **options)
     return array(numpy.broadcast_to(_stacked(fill_value), shape), dtype)
 
 
 class _Joiner:
-    """`r_` or `c_`. NumPy's joins the entries' positions, which shows where each result is from."""
+    """`r_` or `c_` for tensors: NumPy's version joins the entries' positions, and this gathers."""
 
-    def __init__(self, numpys: Any):
-        self._numpys = numpys
+    def __init__(self, original: Any):
+        self._original = original
 
     def __getitem__(self, key: Index) -> Any:
         items = key if isinstance(key, tuple) else (key,)
         if outermost(items) is None:
-            return self._numpys[key]
+            return self._original[key]
         directive = items[:1] if isinstance(items[0], str) else ()
         parts = arrays(*[numpy.r_[x] if type(x) is slice else x for x in items[len(directive) :]])
         ends = itertools.accumulate(part.size for part in parts)
@@ -145,19 +152,20 @@ class _Joiner:
             numpy.arange(end - x.size, end).reshape(x.shape)
             for x, end in zip(parts, ends, strict=True)
         ]
-        return numpy.take(numpy.concatenate(parts, None), self._numpys[(*directive, *places)])
+        return numpy.take(numpy.concatenate(parts, None), self._original[(*directive, *places)])
 
 
 r_, c_ = _Joiner(numpy.r_), _Joiner(numpy.c_)
 
 
-def _lenient_module(numpys: types.ModuleType) -> types.ModuleType:
-    module = types.ModuleType(f"minigrad.{numpys.__name__}", numpys.__doc__)
-    vars(module).update({name: _lenient(getattr(numpys, name)) for name in numpys.__all__})
+def _wrapped_module(original: types.ModuleType) -> types.ModuleType:
+    """Return a copy of one of NumPy's submodules, with its functions wrapped."""
+    module = types.ModuleType(f"minigrad.{original.__name__}", original.__doc__)
+    vars(module).update({name: _wrapped(getattr(original, name)) for name in original.__all__})
     return module
 
 
-linalg, fft = _lenient_module(numpy.linalg), _lenient_module(numpy.fft)
+linalg, fft = _wrapped_module(numpy.linalg), _wrapped_module(numpy.fft)
 
 # So that `import minigrad.numpy.linalg` and `import minigrad.numpy.random as npr` work.
 __path__: list[str] = []

@@ -1,4 +1,7 @@
-"""Choosing between values entry by entry. What is not chosen gets no gradient, and leaks no NaN."""
+"""`where`, `clip` and other ops that choose between values, entry by entry.
+
+An entry that is not chosen gets a gradient of exactly 0, so that a NaN there does not spread.
+"""
 
 import functools
 import math
@@ -16,9 +19,8 @@ from minigrad.core import Tensor, implements, primitive, raw, recording
 from minigrad.core.backward import between
 from minigrad.guards.custom import unsupported
 from minigrad.guards.views import array_if_0d, scalar_if_0d
+from minigrad.ops.helpers import arrays, only_where, operands
 from minigrad.ops.indexing import replace
-from minigrad.ops.operands import arrays, operands
-from minigrad.ops.slopes import only_where
 
 
 @primitive(selects=True)
@@ -34,7 +36,7 @@ chosen.vjp(2)(lambda g, out, condition, a, b: only_where(np.logical_not(raw(cond
 
 @implements(np.where)
 def where(condition: ArrayLike, *branches: ArrayLike) -> Array | tuple[Array, ...]:
-    """`a` where the condition holds and `b` elsewhere."""
+    """Return `a` where the condition holds and `b` elsewhere, for `branches` (a, b)."""
     if not branches:
         return np.nonzero(raw(condition))
     if len(branches) != 2:
@@ -58,9 +60,12 @@ def select(
     return default
 
 
-@np.errstate(all="ignore")  # at the entries that are not its own
-def _on_all(piece: Function, x: Array, args: Arguments, kw: Keywords) -> Any:
-    """`piece` of every entry, once its graph has shown that it treats each entry alone."""
+@np.errstate(all="ignore")  # entries outside the piece's condition may be invalid for it
+def _on_all_entries(piece: Function, x: Array, args: Arguments, kw: Keywords) -> Any:
+    """Apply `piece` to all of `x`, and not only to the entries that meet its condition.
+
+    That is right only for an elementwise function, so first check the graph of a trial call.
+    """
     probe = Tensor(raw(x).astype(float).ravel())
     probe.requires_grad = True
     with recording(True):
@@ -73,7 +78,7 @@ def _on_all(piece: Function, x: Array, args: Arguments, kw: Keywords) -> Any:
 
 @implements(np.piecewise)
 def piecewise(x: ArrayLike, condlist: Any, funclist: Any, *args: object, **kw: object) -> Array:
-    """Each function is given the entries that meet its condition. The last such condition wins."""
+    """Apply each function to the entries that meet its condition. The last true condition wins."""
     x = arrays(x)[0]
     single = not isinstance(condlist, list | tuple) and np.ndim(condlist) <= x.ndim
     single = single or (x.ndim > 0 and np.isscalar(condlist[0]))
@@ -85,7 +90,7 @@ def piecewise(x: ArrayLike, condlist: Any, funclist: Any, *args: object, **kw: o
     y: Array = np.zeros_like(raw(x))
     for condition, piece in zip(conditions, funclist, strict=True):
         if isinstance(condition, StandIn):  # `jit` and `vmap` cannot gather entries by a mask
-            values = _on_all(piece, x, args, kw) if callable(piece) else piece
+            values = _on_all_entries(piece, x, args, kw) if callable(piece) else piece
             y = np.where(condition, values, y).astype(x.dtype, copy=False)
         elif not callable(piece):
             y = replace(y, condition, piece)
@@ -96,7 +101,7 @@ def piecewise(x: ArrayLike, condlist: Any, funclist: Any, *args: object, **kw: o
 
 @primitive(elementwise=True, selects=True)
 def clipped(a: Array, low: float, high: float) -> Array:
-    """`clip` of floats between two numbers, as one op."""
+    """`clip` for a float array and two numbers as bounds: a fast path that is one op."""
     return np.minimum(np.maximum(a, low), high)
 
 
@@ -112,7 +117,7 @@ def clip(
     min: ArrayLike | None = None,
     max: ArrayLike | None = None,
 ) -> Array:
-    """Entries on a bound keep their whole gradient, as in PyTorch."""
+    """An entry that lies exactly on a bound keeps its whole gradient, as in PyTorch."""
     a, low, high = operands(a, min if a_min is None else a_min, max if a_max is None else a_max)
     if not np.isscalar(a):
         if a.dtype.kind in "iu":  # a bound that the integers cannot reach is no bound
@@ -128,7 +133,7 @@ def clip(
     if numbers and isinstance(a, Tensor) and a.dtype.kind == "f" and lowest < highest:
         return clipped(a, lowest, highest)
     if low is not None:
-        a = np.where((a < low) | (low != low), low, a)  # a bound that is NaN spoils the result
+        a = np.where((a < low) | (low != low), low, a)  # a NaN bound gives NaN, as in NumPy
     return scalar_if_0d(a if high is None else np.where((a > high) | (high != high), high, a))
 
 

@@ -1,7 +1,7 @@
 """Complex values between a real input and a real result.
 
 The gradient of z = x + iy is carried as g = ∂L/∂x − i·∂L/∂y, so that dL = Re(g·dz). A holomorphic
-op then has its usual rule, g·f′(z), and the engine keeps the real part of a real argument's
+op f then has its usual rule, g·f′(z), and the engine keeps the real part of a real argument's
 gradient. Leaves and losses are real, so this convention never reaches the user.
 """
 
@@ -18,13 +18,13 @@ from minigrad.ops import (
     choices,
     creation,
     fourier,
+    helpers,
     joining,
     linalg,
-    plain,
+    no_rules,
     products,
     reductions,
     shapes,
-    slopes,
 )
 
 
@@ -49,16 +49,17 @@ imaginary_part.vjp(lambda g, out, z: -1j * g)
 
 @phase.vjp
 def _(g: Array, out: Array, z: Array) -> Array:
-    """dθ = Im(dz / z), which gives −i·g·z̄ / |z|². It is 0 at the origin, as for `arctan2`."""
+    """The angle θ has dθ = Im(dz / z), so the gradient is −i·g·z̄ / |z|². At z = 0 it is 0."""
     radius = abs(z)
-    return -1j * slopes.ratio(g, radius) * slopes.ratio(np.conj(z), radius)
+    return -1j * helpers.ratio(g, radius) * helpers.ratio(np.conj(z), radius)
 
 
 def _part(op: Primitive, z: Tensor) -> Array:
+    """Apply `real_part` or `imaginary_part`, so that a scalar gives a scalar."""
     return scalar_if_0d(op(z)) if z._is_scalar else op(z)
 
 
-# For a real argument, the last two are piecewise constant.
+# For a real argument, `imag` and `angle` are piecewise constant, and so have no gradient.
 implements(np.real)(lambda val: _part(real_part, val) if is_complex(val) else val)
 implements(np.imag)(
     lambda val: _part(imaginary_part, val) if is_complex(val) else np.imag(raw(val))
@@ -71,7 +72,7 @@ def angle(z: Tensor, deg: bool = False) -> Array:
     return cast(Array, np.degrees(radians)) if deg else radians
 
 
-# The tests run each of these functions' rows of the op table on complex arguments too.
+# The functions that accept complex tensors. The tests check each one's derivative on them.
 _NAMES = """
     add subtract multiply divide negative positive reciprocal square sqrt power float_power exp exp2
     expm1 log log1p log2 log10 sin cos tan arcsin arccos arctan sinh cosh tanh arcsinh arccosh
@@ -90,19 +91,21 @@ ADMITTED.update(
     operator.attrgetter(name)(np) for name in _NAMES.split() if hasattr(np, name.split(".")[0])
 )
 ADMITTED.update([operator.getitem, devices.move, np.zeros_like, np.ones_like, np.empty_like])
-ADMITTED.update(fourier.FUNCTIONS, plain.FUNCTIONS - {np.sign})  # sign z = z / |z| has a slope
+# A complex sign z = z / |z| is no step function, so it would need a rule.
+ADMITTED.update(fourier.FUNCTIONS, no_rules.WITHOUT_GRADIENT - {np.sign})
 
 # The primitives that those functions and their rules are made of.
 _PRIMITIVES = [
-    *(phase, slopes.ratio, fourier.transform, choices.chosen, shapes.rolled, shapes.padded),
+    *(phase, helpers.ratio, fourier.transform, choices.chosen, shapes.rolled, shapes.padded),
     *(creation.convert, creation.identity, creation.transfer),
     *(joining.joined, joining.stacked, linalg.solution, linalg.inv, products.sparse_product),
     *(reductions.summed, reductions.running_sum, reductions.running_product, reductions.product),
 ]
 ADMITTED.update(op.forward for op in _PRIMITIVES)
 
+# Every other function raises an error for a complex argument.
 for _function, _ours in list(IMPLEMENTATIONS.items()):
-    # The guards' own entries write and convert, and look at the dtype themselves.
+    # The functions from guards/ write into arrays or convert them, and check the dtype themselves.
     _home = getattr(_ours, "func", _ours).__module__
     if _function not in ADMITTED and not _home.startswith("minigrad.guards"):
         IMPLEMENTATIONS[_function] = real_only(_function, _ours)

@@ -1,4 +1,4 @@
-"""New tensors: constants, and arrays to be filled."""
+"""New tensors: constants, arrays to be filled, and copies in another dtype or on another device."""
 
 import functools
 from typing import Any, Literal
@@ -22,7 +22,7 @@ def tensor(
     device: str | None = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    """A new tensor holding a copy of `values`. Without `dtype`, NumPy's rules choose it."""
+    """Return a new tensor that holds a copy of `values`. Without `dtype`, NumPy chooses it."""
     if isinstance(values, Tensor) and values.requires_grad:
         raise TypeError("tensor() would lose the gradient: use .to(), .astype() or .detach()")
     array = devices.asarray(raw(values), device, dtype)
@@ -36,24 +36,24 @@ def tensor(
 def full(
     shape: Shape, value: float, dtype: DTypeLike = np.float32, device: str | None = None
 ) -> Tensor:
-    """A tensor filled with `value`."""
+    """Return a tensor filled with `value`."""
     return Tensor(devices.array_module(device).full(devices.checked_shape(shape), value, dtype))
 
 
 def zeros(shape: Shape, dtype: DTypeLike = np.float32, device: str | None = None) -> Tensor:
-    """A tensor of zeros."""
+    """Return a tensor of zeros."""
     return full(shape, 0, dtype, device)
 
 
 def ones(shape: Shape, dtype: DTypeLike = np.float32, device: str | None = None) -> Tensor:
-    """A tensor of ones."""
+    """Return a tensor of ones."""
     return full(shape, 1, dtype, device)
 
 
 def fillable(array: Array) -> Array:
-    """A new array as a tensor that may be read and written in any order, with tracked values too.
+    """Wrap a new array in a tensor that can be filled with tracked values, in any order.
 
-    One of integers or booleans can hold no gradient, and stays as it is.
+    An array of integers or booleans can hold no gradient, and is returned as it is.
     """
     if array.dtype.kind not in "fc":
         return array
@@ -63,6 +63,7 @@ def fillable(array: Array) -> Array:
 
 
 def _shaped_like(function: Function, a: Tensor, *args: object, **options: object) -> Array:
+    """Implement `np.zeros_like` and its relatives, with a result that is `fillable`."""
     return fillable(function(raw(a), *args, **options))
 
 
@@ -83,7 +84,10 @@ _TAKE_LIKE = (np.empty, np.zeros, np.ones, np.full, np.eye, np.identity, np.aran
 
 
 def _made_like(function: Function, like: Tensor) -> Function | None:
-    """`np.zeros(n, like=x)` and its kin, which NumPy hands to x without naming it."""
+    """Return the implementation of a call such as `np.zeros(n, like=x)`, or None for any other.
+
+    NumPy dispatches such a call to `x`, but leaves `x` out of the arguments.
+    """
 
     def make(*args: object, **options: object) -> Array:
         array = getattr(devices.module_of(like), function.__name__)(*args, **options)
@@ -105,7 +109,6 @@ FALLBACKS.append(_made_like)
 
 
 # -------------------------------------------------------------------------------------- conversions
-# Copies of a tensor: as it is, in another dtype, or on another device.
 
 
 @primitive(elementwise=True)
@@ -118,7 +121,7 @@ convert.vjp(lambda g, out, a, dtype: g)  # the engine restores the dtype
 
 @implements(np.astype)
 def astype(x: Tensor, dtype: DTypeLike, copy: bool = True) -> Tensor:
-    """Rounding to integers or booleans is piecewise constant, so that result is not tracked."""
+    """A cast to integers or booleans is piecewise constant, so its result has no gradient."""
     if not copy and x.dtype == dtype:
         return x
     devices.check_cast(x, dtype)

@@ -1,7 +1,8 @@
-"""Cholesky, QR, eigenvalues and singular values, for a matrix or a batch of them.
+"""Cholesky, QR, eigenvalue and singular value decompositions, of a matrix or a batch of them.
 
-An op returns one array. So `eigh` and `svd` factorise once, and hand the factors to one op for each
-of them, which adds its derivative. Vectors that nobody uses then cost nothing and spoil nothing.
+A primitive returns one array. So `eigh` and `svd` factorise the raw matrix once, and pass the
+factors to one primitive per factor, which copies it and supplies its derivative. Vectors that the
+loss does not use then cost no backward work, and cannot turn its gradient into NaN.
 """
 
 from collections.abc import Callable
@@ -14,8 +15,8 @@ from minigrad.arrays.devices import module_of
 from minigrad.core import Primitive, Rule, implements, primitive, raw
 from minigrad.guards.custom import unsupported
 from minigrad.guards.ignored import MASKED_RULES
+from minigrad.ops.helpers import nan_where, ratio, sign
 from minigrad.ops.linalg import inv, negligible, solution
-from minigrad.ops.slopes import nan_where, ratio, sign
 
 
 class EighResult(NamedTuple):
@@ -35,22 +36,25 @@ class SVDResult(NamedTuple):
 
 
 def _mirrored(a: Array) -> Array:
-    """The symmetric matrix with the lower triangle of `a`, which is all that LAPACK reads."""
+    """Return the symmetric matrix with the lower triangle of `a`, which is all LAPACK reads."""
     if a.ndim < 2 or a.shape[-1] != a.shape[-2]:
         raise np.linalg.LinAlgError(f"expected square matrices, got shape {a.shape}")
     return np.where(module_of(a).tri(a.shape[-1], dtype=bool), a, a.mT)
 
 
 def _anywhere(condition: Array) -> Array:
+    """Return whether the condition holds anywhere in each matrix, with shape (..., 1, 1)."""
     return cast(Array, condition.any(axis=(-2, -1), keepdims=True))
 
 
 def _largest(a: Array, axis: Axes) -> Array:
+    """Return max |a| along `axis`, which is kept. It has no gradient, and is 0 if `a` is empty."""
     return (np.max if a.size else np.sum)(abs(raw(a)), axis=axis, keepdims=True)
 
 
 @primitive
 def lower_factor(a: Array) -> Array:
+    """The Cholesky factor: a lower triangular L with LLᵀ = A."""
     with devices.linalg_errors(a):
         return np.linalg.cholesky(a)
 
@@ -71,12 +75,16 @@ def cholesky(a: Array, *, upper: bool = False) -> Array:
 
 @primitive
 def q_over_r(a: Array) -> Array:
+    """The reduced QR factors of an (m, n) matrix with m ≥ n, as one (m + n, n) array: Q above R."""
     return np.concatenate(tuple(np.linalg.qr(a)), axis=-2)
 
 
 @q_over_r.vjp
 def _(g: Array, out: Array, a: Array) -> Array:
-    """(G_Q + Q·sym(R G_Rᵀ − G_Qᵀ Q)) R⁻ᵀ. If a column depends on earlier ones, Q jumps: NaN."""
+    """(G_Q + Q·sym(R G_Rᵀ − G_Qᵀ Q)) R⁻ᵀ, where sym mirrors the lower triangle.
+
+    It is NaN if the columns of A are linearly dependent, since Q is discontinuous there.
+    """
     (q, r), (g_q, g_r) = (np.split(x, [a.shape[-2]], axis=-2) for x in (out, g))
     dependent = negligible(np.diagonal(raw(r), 0, -2, -1)[..., None, :], _largest(r, -2))
     top = g_q + q @ _mirrored(r @ g_r.mT - g_q.mT @ q)
@@ -91,7 +99,7 @@ def qr(a: Array, mode: str = "reduced") -> Array | QRResult:
         raise np.linalg.LinAlgError(f"expected matrices, got shape {a.shape}")
     rows = a.shape[-2]
     q, r = np.split(q_over_r(a[..., :rows]), [rows], axis=-2)
-    if a.shape[-1] > a.shape[-2]:  # the leading square settles Q
+    if a.shape[-1] > a.shape[-2]:  # in a wide matrix, the leading square block determines Q
         r = np.concatenate([r, q.mT @ a[..., rows:]], axis=-1)
     return r.copy() if mode == "r" else QRResult(q.copy(), r.copy())
 
@@ -100,9 +108,10 @@ Mask: TypeAlias = "HostArray | bool"
 
 
 def _by_column(op: Primitive) -> Callable[[Rule], None]:
-    """Register a rule that is told, as a row, which of the values or vectors are used.
+    """Register a rule `(g, used, out, ...)` that is told which values or vectors the loss uses.
 
-    The top eigenvectors have a derivative even if the others have none.
+    `used` is a mask of shape (..., 1, k), or True for all. It matters because the top eigenvectors,
+    say, have a derivative even if the others have equal eigenvalues and so have none.
     """
 
     def register(rule: Rule) -> None:
@@ -119,19 +128,24 @@ def _by_column(op: Primitive) -> Callable[[Rule], None]:
 
 
 def _only(used: Mask, columns: Array) -> Array:
+    """Set the columns that are not `used` to 0."""
     return columns if used is True else np.where(used, columns, 0)
 
 
-def _over_gaps(turns: Array, values: Array, used: Mask) -> Array:
-    """turnsᵢⱼ / (valueⱼ − valueᵢ) off the diagonal. Equal values give NaN: their vectors jump."""
+def _over_gaps(rotation: Array, values: Array, used: Mask) -> Array:
+    """Return rotationᵢⱼ / (valueⱼ − valueᵢ), with 0 on the diagonal.
+
+    A used column whose value is repeated gets NaN, since its vector is not unique.
+    """
     gaps = values[..., None, :] - values[..., None]
     equal = negligible(raw(gaps), _largest(values, -1)[..., None])
     others = ~module_of(values).eye(values.shape[-1], dtype=bool)
-    return cast(Array, nan_where(equal & others & used, turns) * others / (gaps + equal))
+    return cast(Array, nan_where(equal & others & used, rotation) * others / (gaps + equal))
 
 
 @primitive
 def eigenvalues(a: Array, w: Array, v: Array) -> Array:
+    """The eigenvalues `w` as a function of `a`, given A = V diag(w) Vᵀ."""
     return w.copy()
 
 
@@ -144,12 +158,13 @@ def _(g: Array, used: Mask, out: Array, a: Array, w: Array, v: Array) -> Array:
 
 @primitive
 def eigenvectors(a: Array, w: Array, v: Array) -> Array:
+    """The eigenvectors `v`, one in each column, as a function of `a`."""
     return v.copy()
 
 
 @_by_column(eigenvectors)
 def _(g: Array, used: Mask, out: Array, a: Array, w: Array, v: Array) -> Array:
-    """V (VᵀG / (wⱼ − wᵢ)) Vᵀ."""
+    """V F Vᵀ, where Fᵢⱼ = (VᵀG)ᵢⱼ / (wⱼ − wᵢ) and Fᵢᵢ = 0."""
     return out @ _over_gaps(out.mT @ g, eigenvalues(a, w, v), used) @ out.mT
 
 
@@ -166,29 +181,30 @@ implements(np.linalg.eigvalsh)(lambda a, UPLO="L": eigh(a, UPLO).eigenvalues)
 
 @primitive
 def singular_values(a: Array, u: Array, s: Array, v: Array) -> Array:
+    """The singular values `s` as a function of `a`, given A = U diag(s) Vᵀ."""
     return s.copy()
 
 
 @_by_column(singular_values)
 def _(g: Array, used: Mask, out: Array, a: Array, u: Array, s: Array, v: Array) -> Array:
-    """U diag(g) Vᵀ. A value of 0 is a kink, as of |x|."""
+    """U diag(g) Vᵀ. A singular value of 0 is a kink, like |x| at 0, and gets derivative 0."""
     u, v = _only(used, left_vectors(a, u, s, v)), _only(used, left_vectors(a.mT, v, s, u))
     return (u * _only(used, (g * sign(out))[..., None, :])) @ v.mT
 
 
 @primitive
 def left_vectors(a: Array, u: Array, s: Array, v: Array) -> Array:
-    """U. The right vectors are the left ones of Aᵀ."""
+    """The left singular vectors `u` as a function of `a`. For Aᵀ, it gives the right ones."""
     return u.copy()
 
 
 @_by_column(left_vectors)
 def _(g: Array, used: Mask, out: Array, a: Array, u: Array, s: Array, v: Array) -> Array:
-    """The vectors turn within their span and, unless they span everything, move out of it."""
+    """One term for the rotation of U within its span and, if U is tall, one for leaving it."""
     s, v = singular_values(a, u, s, v), left_vectors(a.mT, v, s, u)
     row, along = s[..., None, :], out.mT @ g
-    turns = _over_gaps(along, s, used)
-    grad = out @ ((turns + turns.mT) * ratio(row, row + row.mT))
+    rotation = _over_gaps(along, s, used)
+    grad = out @ ((rotation + rotation.mT) * ratio(row, row + row.mT))
     if out.shape[-2] > out.shape[-1]:
         lost = negligible(raw(row), _largest(row, -1))
         grad = grad + nan_where(lost & used, g - out @ along) / (row + lost)
@@ -197,19 +213,23 @@ def _(g: Array, used: Mask, out: Array, a: Array, u: Array, s: Array, v: Array) 
 
 @primitive
 def complement(basis: Array, rest: Array) -> Array:
-    """Columns that complete a basis. Any rotation would do, so they turn only as they must."""
+    """The columns `rest`, which complete the orthonormal `basis`, as a function of `basis`.
+
+    Any rotation of them would do, so the rule has them change just enough to stay orthogonal to it.
+    """
     return rest.copy()
 
 
 @complement.vjp
 def _(g: Array, out: Array, basis: Array, rest: Array) -> Array:
-    """NaN for a loss that such a rotation would change: it depends on LAPACK's choice."""
-    turns = raw(out).mT @ raw(g)
-    depends = _anywhere(~negligible(turns - turns.mT, 1000 * _largest(g, (-2, -1))))
+    """−rest Gᵀ basis. NaN if rotating `rest` changes the loss, as LAPACK's choice is arbitrary."""
+    rotation = raw(out).mT @ raw(g)
+    depends = _anywhere(~negligible(rotation - rotation.mT, 1000 * _largest(g, (-2, -1))))
     return cast(Array, np.where(depends, np.nan, 0).astype(g.dtype) - out @ (g.mT @ basis))
 
 
 def _completed(basis: Array, full: Array) -> Array:
+    """Append to `basis` the further columns of `full`, for `svd(full_matrices=True)`."""
     k = basis.shape[-1]
     if full.shape[-1] == k:
         return basis

@@ -1,6 +1,7 @@
 """`np.fft`. Every transform is a sequence of one-dimensional ones, as it is in NumPy.
 
-A transform is linear, so its rule applies the transposed matrix, and the DFT's is symmetric.
+A transform is a linear map, so its rule multiplies the gradient by the transposed matrix. The DFT
+matrix is symmetric, so the rule of `fft` is `fft` again.
 """
 
 import functools
@@ -13,7 +14,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from minigrad.arrays import Array, Axes, devices
 from minigrad.arrays.types import Function
 from minigrad.core import implements, primitive
-from minigrad.ops.operands import along, reduced_axes
+from minigrad.ops.helpers import along, reduced_axes
 
 Norm: TypeAlias = Literal["backward", "ortho", "forward"] | None
 Sizes: TypeAlias = Sequence[int] | None
@@ -24,7 +25,7 @@ FUNCTIONS = {getattr(np.fft, name) for name in np.fft.__all__ if "freq" not in n
 
 @primitive
 def transform(a: Array, kind: Function, n: int | None, axis: int, norm: Norm) -> Array:
-    """`kind` is `fft`, `ifft`, `rfft` or `irfft`."""
+    """Transform `a` along one axis. `kind` is `fft`, `ifft`, `rfft` or `irfft`."""
     return cast(Array, kind(a, n, axis, norm))
 
 
@@ -33,7 +34,7 @@ def _(
     g: Array, out: Array, a: Array, kind: Function, n: int | None, axis: int, norm: Norm
 ) -> Array:
     if kind is irfft:
-        # Each frequency also stands for its mirror image, but 0 and the Nyquist one have none.
+        # `irfft` uses each frequency twice, also as its negative, except 0 and the Nyquist one.
         k = devices.module_of(g).arange(g.shape[axis] // 2 + 1)
         copies = np.where((k == 0) | (2 * k == g.shape[axis]), 1, 2).astype(g.dtype)
         copies = copies.reshape((-1,) + (1,) * (g.ndim - 1 - axis))
@@ -45,14 +46,14 @@ def _(
 
 
 def _resized(a: Array, length: int, axis: int) -> Array:
-    """Cut, or padded with zeros. This undoes what `n` does to the argument."""
+    """Cut `a`, or pad it with zeros, to `length`. This undoes what `n` does to the argument."""
     if length <= a.shape[axis]:
         return a[along(axis, a.ndim, slice(length))]
     return np.pad(a, [(0, length - a.shape[i] if i == axis else 0) for i in range(a.ndim)])
 
 
 def _inverse(norm: Norm) -> Norm:
-    """The `norm` that gives a transform the scale which its inverse has under this one."""
+    """Return the `norm` that scales a transform as its inverse is scaled under the given one."""
     swapped: dict[Norm, Norm] = {None: "forward", "backward": "forward", "forward": "backward"}
     return swapped.get(norm, norm)
 
@@ -66,7 +67,7 @@ def _along_axis(
 def _along_axes(
     kind: Function, a: Array, s: Sizes = None, axes: Sizes = None, norm: Norm = None
 ) -> Array:
-    """A real transform takes the last of the axes, and complex ones take the others."""
+    """Transform along several axes. `rfft` or `irfft` takes the last, `fft` or `ifft` the rest."""
     axes = range(-(a.ndim if s is None else len(s)), 0) if axes is None else axes
     if s is not None and len(s) != len(axes):
         raise ValueError(f"s and axes must have the same length, got {s} and {axes}")
@@ -102,6 +103,7 @@ def ihfft(a: Array, n: int | None = None, axis: int = -1, norm: Norm = None) -> 
 
 
 def _shifted(direction: int, x: Array, axes: Axes = None) -> Array:
+    """`fftshift` for direction 1, and `ifftshift` for −1: roll each axis by half its length."""
     axes = reduced_axes(axes, x.ndim)
     return np.roll(x, [direction * (x.shape[i] // 2) for i in axes], axes) if axes else x.copy()
 

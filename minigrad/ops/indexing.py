@@ -1,4 +1,4 @@
-"""Reading parts of a tensor, and its transpose: adding parts into an array of zeros."""
+"""Indexing. The gradient of `a[where]` is an array of zeros with `g` added at `where`."""
 
 import operator
 from typing import Any, TypeVar
@@ -14,12 +14,13 @@ from minigrad.core import Patch, Tensor, implements, raw
 from minigrad.guards.memory import frozen
 from minigrad.guards.views import ViewOp
 from minigrad.guards.writes import accumulation, write
-from minigrad.ops.operands import along, arrays
+from minigrad.ops.helpers import along, arrays
 
 Part = TypeVar("Part", bound=Array)
 
 
 def _part(a: Array, where: raw_indices.Plain) -> Array:
+    """Return `a[where]` for a raw array, as a view exactly when NumPy would give one."""
     part = raw_indices.pick(a, where)
     if type(a) is not np.ndarray and not part.ndim and not any(p is ... for p in where):
         return part.copy()  # NumPy gives a scalar here, where CuPy gives a view
@@ -32,7 +33,7 @@ index.name = "index"
 
 @implements(operator.getitem)
 def getitem(x: Array, where: Index) -> Array:
-    """`x[where]`, for any index. An entry that is read twice gets both gradients."""
+    """Return `x[where]`, for any index. An entry read twice gets the sum of both gradients."""
     if type(where) is int:
         where = (where,)
     elif type(where) is slice:
@@ -44,22 +45,26 @@ def getitem(x: Array, where: Index) -> Array:
 
 
 def gather(x: Part, where: Index) -> Part:
-    """`x[where]`, for an index that is known to be in bounds. This spares a GPU the check."""
+    """Return `x[where]` without checking the bounds, which would make the host wait for a GPU."""
     part: Part = index(x, raw_indices.plain(where, frozen))
     return part
 
 
 class IndexPatch(Patch):
-    """The gradient of `a[where]`: `values` at that place in an array of `shape`."""
+    """The gradient of `a[where]`, kept sparse: `values` at `where`, in zeros of `shape`.
+
+    The engine adds it into the gradient so far, so that a loop over slices needs only one array.
+    """
 
     def __init__(self, shape: tuple[int, ...], where: raw_indices.Plain, values: Array):
         self.shape, self.where, self.values = shape, where, values
 
     def add_to(self, total: Array | None) -> Array:
+        """Add the values into `total`, or into new zeros if it is None, and return the sum."""
         if total is None:
             total = np.zeros_like(self.values, shape=self.shape or 1, order="C")
             total = total if self.shape else total.reshape(())  # CuPy ignores shape=()
-        if isinstance(total, Tensor):  # the gradient is getting a graph of its own
+        if isinstance(total, Tensor):  # the backward pass is itself being recorded
             write(accumulation, total, self.where, self.values)
             return total
         if isinstance(self.values, kinds.StandIn) or not raw_indices.is_basic(self.where):
@@ -75,7 +80,7 @@ index.vjp(lambda g, out, a, where: IndexPatch(a.shape, where, g))
 
 
 def replace(x: ArrayLike, index: Index, values: ArrayLike) -> Array:
-    """A copy of `x` after `x[index] = values`, differentiable in both `x` and `values`.
+    """Return a copy of `x` after `x[index] = values`, differentiable in both `x` and `values`.
 
     Write slices with `np.s_`, as in `replace(x, np.s_[:, 0], 1.0)`. If an index is repeated, only
     the value that ends up there gets a gradient: the last on the CPU, any one of them on the GPU.
@@ -96,7 +101,8 @@ def take(a: Array, indices: Any, axis: int | None = None, *, mode: str = "raise"
         a, axis = a.ravel(), 0
     axis = normalize_axis_index(axis, a.ndim)
     length = a.shape[axis]
-    indices = asarray(raw(indices), device_of(indices))  # the host checks its own with no wait
+    # Leave indices on the host there: they can be checked without waiting for the GPU.
+    indices = asarray(raw(indices), device_of(indices))
     if indices.size == 0 or indices.dtype == bool:  # here booleans are 0 and 1, not a mask
         indices = indices.astype(np.intp)
     if mode not in ("raise", "wrap", "clip"):

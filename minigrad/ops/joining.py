@@ -1,4 +1,4 @@
-"""Putting arrays together, and taking them apart."""
+"""Concatenating, stacking and splitting. A join's rule gives each input a slice of `g`."""
 
 import itertools
 from collections.abc import Collection, Sequence
@@ -12,8 +12,8 @@ from minigrad.arrays import Array, Index, devices
 from minigrad.core import implements, is_tracked, primitive, raw
 from minigrad.core.primitive import Gradients
 from minigrad.functional.trees import leaves, with_leaves
-from minigrad.ops.operands import along
-from minigrad.ops.operands import arrays as as_arrays
+from minigrad.ops.helpers import along
+from minigrad.ops.helpers import arrays as as_arrays
 
 
 @primitive
@@ -38,7 +38,8 @@ def concatenate(
 
 @primitive
 def stacked(axis: int, *arrays: Array) -> Array:
-    if len(arrays) > 8 and devices.device_of(arrays[0]) == "gpu":  # CuPy would upload a table
+    # For this many arrays, CuPy's `stack` would transfer a table of their addresses to the GPU.
+    if len(arrays) > 8 and devices.device_of(arrays[0]) == "gpu":
         return devices.concatenate([np.expand_dims(a, axis) for a in arrays], axis)
     return np.stack(arrays, axis=axis)
 
@@ -102,7 +103,7 @@ def append(arr: ArrayLike, values: ArrayLike, axis: int | None = None) -> Array:
 
 @implements(np.insert)
 def insert(arr: ArrayLike, obj: Index, values: ArrayLike, axis: int | None = None) -> Array:
-    """NumPy inserts the entries' positions, which shows where each result comes from."""
+    """Run `np.insert` on the entries' positions, and gather the entries from those positions."""
     arr, values = as_arrays(arr, values)
     if arr.dtype.kind != "f" and is_tracked(values):
         raise TypeError(f"an array of {arr.dtype} would lose the gradient: use .astype(float)")

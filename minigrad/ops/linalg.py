@@ -12,17 +12,26 @@ from minigrad.arrays import Array, Axes, HostArray, devices
 from minigrad.arrays.devices import module_of
 from minigrad.core import Tensor, implements, primitive, raw
 from minigrad.core.primitive import Gradients
+from minigrad.ops.helpers import (
+    arrays,
+    direction,
+    in_range,
+    length,
+    nan_where,
+    reduced_axes,
+    sign,
+    with_axes_kept,
+)
 from minigrad.ops.indexing import gather
-from minigrad.ops.operands import arrays, reduced_axes, with_axes_kept
 from minigrad.ops.reductions import product_of_others, without_axes
 from minigrad.ops.shapes import moveaxis
-from minigrad.ops.slopes import direction, in_range, length, nan_where, sign
 
 Order: TypeAlias = float | str | None  # of a norm
 
 
 @primitive
 def solution(a: Array, b: Array) -> Array:
+    """X with AX = B, for `a` of shape (..., n, n) and `b` of shape (..., n, k)."""
     if a.shape[:-2] != b.shape[:-2]:  # CuPy does not broadcast batches
         batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
         a, b = (np.broadcast_to(x, batch + x.shape[-2:]) for x in (a, b))
@@ -32,6 +41,7 @@ def solution(a: Array, b: Array) -> Array:
 
 @solution.vjps
 def _(g: Array, out: Array, wanted: Collection[int], a: Array, b: Array) -> Gradients:
+    """The gradient of B is A⁻ᵀG, and that of A is −A⁻ᵀG Xᵀ."""
     for_b = solution(a.mT, g)
     if 0 not in wanted:
         return None, for_b
@@ -54,33 +64,38 @@ def inv(a: Array) -> Array:
         return np.linalg.inv(a)
 
 
-inv.vjp(lambda g, out, a: -out.mT @ g @ out.mT)
+inv.vjp(lambda g, out, a: -out.mT @ g @ out.mT)  # −A⁻ᵀ G A⁻ᵀ
 
 
 def _spectrum(a: Array) -> Array:
-    """The singular values, as a constant column."""
+    """Return the singular values, largest first, with shape (..., k, 1) and no gradient."""
     return np.linalg.svd(raw(a), compute_uv=False)[..., None]
 
 
 def negligible(small: Array, large: Array) -> HostArray:
-    """Whether `small` could be the rounding error of a factorisation with entries like `large`."""
+    """Return a mask of where `small` could be rounding error, given entries of size `large`."""
     return cast(HostArray, abs(small) <= float(np.finfo(large.dtype).eps) ** 0.8 * large)
 
 
 @primitive
 def pseudoinverse(a: Array, rcond: float) -> Array:
+    """A⁺, for which singular values up to `rcond` times the largest count as 0."""
     with devices.linalg_errors(a):
         return np.linalg.pinv(a, rcond)
 
 
 @pseudoinverse.vjp
 def _(g: Array, out: Array, a: Array, rcond: float) -> Array:
-    """The rule of `inv`, and a term for each null space. No product is larger than `a`."""
+    """−A⁺ᵀ G A⁺ᵀ, as for `inv`, plus one term each for the null spaces of A and of Aᵀ.
+
+    The products are ordered so that none is larger than `a`.
+    """
     if wide := a.shape[-2] < a.shape[-1]:
         g, out, a = g.mT, out.mT, a.mT
     left, right = g.mT @ (out @ out.mT), out.mT @ (out @ g.mT)
     grad = -out.mT @ (g @ out.mT) + left - a @ (out @ left) + right - right @ (out @ a)
-    # That takes the singular values that were cut off for zeros, which they had better be.
+    # The formula assumes that the singular values which were cut off are 0. If one of them is not
+    # tiny beside one that was kept, the gradient would be wrong, so return NaN.
     s = _spectrum(a)
     kept = s > rcond * s[..., :1, :]
     too_large = kept & ~kept.mT & (s.mT > float(np.finfo(s.dtype).eps) ** 0.5 * s)
@@ -95,7 +110,7 @@ def pinv(
     *,
     rtol: float | EllipsisType | None = ...,
 ) -> Array:
-    """As in NumPy, `rtol=None` is not its default, and `hermitian` reads the lower triangle."""
+    """As in NumPy, `rtol=None` differs from no `rtol`, and `hermitian` reads the lower triangle."""
     if rcond is not None and rtol is not ...:
         raise ValueError("pinv takes rcond or rtol, but not both")
     if rtol is None:
@@ -109,7 +124,10 @@ def pinv(
 def least_squares(
     a: ArrayLike, b: ArrayLike, rcond: float | None = None
 ) -> tuple[Array, Array, Array, Array]:
-    """x = A⁺b. As in NumPy, it is computed in float64, and a low rank gives no residuals."""
+    """Return x = A⁺b, the sums of squared residuals, the rank and the singular values.
+
+    As in NumPy, it computes in float64, and gives no residuals unless A is tall and of full rank.
+    """
     a, b = arrays(a, b)
     if a.ndim != 2 or b.ndim not in (1, 2) or len(a) != len(b):
         raise np.linalg.LinAlgError(f"lstsq cannot solve shapes {a.shape} and {b.shape}")
@@ -146,13 +164,14 @@ def det(a: Array) -> Array:
 
 @det.vjp
 def _(g: Array, out: Array, a: Array) -> Array:
-    """The cofactors. They equal det(A)·A⁻ᵀ, but exist for a singular A too."""
+    """g times the cofactor matrix, which equals det(A)·A⁻ᵀ but exists for a singular A too."""
     n = a.shape[-1]
     if n <= 1:
         return np.broadcast_to(g[..., None, None], a.shape)
     if n > 4:
         return g[..., None, None] * cofactors(a)
-    # Small enough for the definition, signed minors, which is right at every order.
+    # For a small matrix use the definition, signed minors. Its higher derivatives are right even
+    # where A is singular.
     i, j = module_of(a).arange(n)[:, None], module_of(a).arange(n - 1)
     others = j + (j >= i)
     minors = gather(a, (..., others[:, None, :, None], others[None, :, None, :]))
@@ -161,8 +180,11 @@ def _(g: Array, out: Array, a: Array) -> Array:
 
 @primitive
 def cofactors(a: Array) -> Array:
-    """det(A)·A⁻ᵀ is accurate even near a singular A, as both factors come from one LU
-    factorisation (Stewart 1998, "On the adjugate matrix"). The slower SVD serves at any A."""
+    """The cofactor matrix, as det(A)·A⁻ᵀ where that is finite, and otherwise by the slower SVD.
+
+    The product is accurate even for a nearly singular A, because both factors come from the same LU
+    factorisation (Stewart 1998, "On the adjugate matrix").
+    """
     determinant = det(a)[..., None, None]
     if devices.surely(in_range(determinant)) and devices.surely_finite(inverse := inv(a)):
         return determinant * inverse.mT
@@ -172,7 +194,10 @@ def cofactors(a: Array) -> Array:
 
 @cofactors.vjp
 def _(g: Array, out: Array, a: Array) -> Array:
-    """Its two terms cancel as A nears a singular matrix, until only rounding error is left."""
+    """⟨G, C⟩·A⁻ᵀ − C Gᵀ A⁻ᵀ, for the cofactor matrix C.
+
+    Near a singular A the two terms cancel and leave only rounding error, so the result is NaN.
+    """
     s = _spectrum(a)
     inverse = inv(nan_where(negligible(s[..., -1:, :], s[..., :1, :]), a)).mT
     return (g * out).sum(axis=(-2, -1), keepdims=True) * inverse - out @ g.mT @ inverse
@@ -185,6 +210,7 @@ class SlogdetResult(NamedTuple):
 
 @primitive
 def sign_and_log(a: Array) -> Array:
+    """The sign of det A and log |det A|, stacked along a new first axis."""
     return np.stack(tuple(np.linalg.slogdet(a)))
 
 
@@ -199,6 +225,7 @@ def slogdet(a: Array) -> SlogdetResult:
 
 @primitive
 def p_norm(a: Array, axis: Axes, p: float) -> Array:
+    """(Σ|a|ᵖ)^(1/p) along `axis`, which is kept with size 1."""
     if p == 2 and type(a) is np.ndarray and a.ndim > 1 and axis in (-1, a.ndim - 1):
         return cast(Array, np.sqrt(np.vecdot(a, a))[..., None])  # with no array of squares
     return length(a, axis, p)
@@ -206,7 +233,7 @@ def p_norm(a: Array, axis: Axes, p: float) -> Array:
 
 @p_norm.vjp
 def _(g: Array, out: Array, a: Array, axis: Axes, p: float) -> Array:
-    """sign(a)·|a / ‖a‖|^(p−1), taken as 0 where a is 0."""
+    """g·sign(a)·|a / ‖a‖|^(p−1), taken as 0 where a is 0."""
     if p == 2 and a.dtype != np.float16 and devices.surely((raw(out) > 1e-6) & (raw(out) < 1e6)):
         return g / out * a  # far from 0 and ∞, nothing needs rescaling
     unit = direction(a, axis, p)

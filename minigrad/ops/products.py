@@ -1,4 +1,7 @@
-"""Matrix products, and the other products, which are all rearranged into one."""
+"""Matrix products and convolution. `tensordot`, `einsum` and the like reduce to matrix products.
+
+For C = AB, the gradient of A is G Bᵀ and that of B is AᵀG.
+"""
 
 import itertools
 import math
@@ -16,15 +19,12 @@ from minigrad.core import Primitive, implements, primitive
 from minigrad.core.primitive import Gradients
 from minigrad.guards.custom import unsupported
 from minigrad.guards.views import scalar_if_0d
-from minigrad.ops.operands import arrays
+from minigrad.ops.helpers import arrays
 from minigrad.ops.shapes import main_diagonal, moveaxis
-
-# ----------------------------------------------------------------------------------------- products
-
 
 Mode: TypeAlias = Literal["full", "same", "valid"]
 
-matrix_product = Primitive(np.matmul)  # of matrices or vectors, or of equal stacks of matrices
+matrix_product = Primitive(np.matmul)  # of vectors, matrices, or stacks of one batch shape
 
 
 @matrix_product.vjp(0)
@@ -56,7 +56,7 @@ def _is_sparse(a: object) -> bool:
 
 
 def _by_sparse(a: Array, b: Array) -> Array:
-    """The graph keeps a copy of the sparse factor, which its owner may go on to change."""
+    """a @ b with one sparse factor. That is copied, in case it changes before the backward pass."""
     if a.ndim > 2 or b.ndim > 2:
         raise unsupported("np.matmul", "a sparse matrix and a stack of matrices")
     return sparse_product(b, a.copy()) if _is_sparse(a) else sparse_product(a.T, b.T.copy()).T
@@ -64,7 +64,7 @@ def _by_sparse(a: Array, b: Array) -> Array:
 
 @implements(np.matmul)
 def matmul(a: Array, b: Array) -> Array:
-    """Every case of `a @ b`, reduced to a product of matrices."""
+    """Reduce every case of `a @ b` to `matrix_product`, which does not broadcast."""
     a, b = devices.operand(a, b), devices.operand(b, a)
     left, right = getattr(a, "shape", ()), getattr(b, "shape", ())
     if not left or not right or left[-1] != right[-2 if len(right) > 1 else 0]:
@@ -92,7 +92,7 @@ implements(np.linalg.matmul)(lambda x1, x2: matmul(*arrays(x1, x2)))
 
 @implements(np.linalg.multi_dot)
 def multi_dot(factors: Sequence[ArrayLike]) -> Array:
-    """A chain of products, bracketed so that it takes the fewest multiplications."""
+    """Multiply a chain of matrices in the cheapest order, found by dynamic programming."""
     chain = arrays(*factors)
     if len(chain) == 2:
         return dot(*chain)
@@ -112,6 +112,7 @@ def multi_dot(factors: Sequence[ArrayLike]) -> Array:
 def _bracketed(
     chain: list[Array], best: dict[tuple[int, int], tuple[int, int]], i: int, j: int
 ) -> Array:
+    """Multiply out `chain[i:j]`, splitting it where `best` says."""
     k = best[i, j][1]
     return chain[i] if k == i else _bracketed(chain, best, i, k) @ _bracketed(chain, best, k, j)
 
@@ -121,13 +122,13 @@ def tensordot(a: ArrayLike, b: ArrayLike, axes: Any = 2) -> Array:
     a, b = arrays(a, b)
     if isinstance(axes, int | np.integer):
         axes = range(-axes, 0), range(axes)
-    ours, theirs = normalize_axis_tuple(axes[0], a.ndim), normalize_axis_tuple(axes[1], b.ndim)
-    shared = [a.shape[i] for i in ours]
-    if shared != [b.shape[i] for i in theirs]:
-        raise ValueError(f"cannot sum over axes {ours} of {a.shape} and {theirs} of {b.shape}")
-    a = moveaxis(a, ours, range(-len(ours), 0))
-    b = moveaxis(b, theirs, range(len(theirs)))
-    rows, columns = a.shape[: a.ndim - len(ours)], b.shape[len(theirs) :]
+    a_axes, b_axes = normalize_axis_tuple(axes[0], a.ndim), normalize_axis_tuple(axes[1], b.ndim)
+    shared = [a.shape[i] for i in a_axes]
+    if shared != [b.shape[i] for i in b_axes]:
+        raise ValueError(f"cannot sum over axes {a_axes} of {a.shape} and {b_axes} of {b.shape}")
+    a = moveaxis(a, a_axes, range(-len(a_axes), 0))
+    b = moveaxis(b, b_axes, range(len(b_axes)))
+    rows, columns = a.shape[: a.ndim - len(a_axes)], b.shape[len(b_axes) :]
     a = a.reshape(math.prod(rows), math.prod(shared))
     b = b.reshape(math.prod(shared), math.prod(columns))
     return matrix_product(a, b).reshape(rows + columns)
@@ -202,10 +203,11 @@ def cross(a: ArrayLike, b: ArrayLike, *, axis: int = -1) -> Array:
 
 @primitive
 def convolution(a: Array, v: Array, mode: Mode) -> Array:
-    """Of two vectors, of which `a` is not the shorter."""
+    """`np.convolve` of two vectors, where `a` is at least as long as `v`."""
     if devices.device_of(a) == "cpu":
         return np.convolve(a, v, mode)
-    # CuPy's uses the FFT, which would spread one NaN, and one large entry's rounding, to all.
+    # CuPy's `convolve` uses the FFT, which would spread a NaN, or the rounding error of one large
+    # entry, to all results. So multiply sliding windows by `v`, about 2²² entries at a time.
     n = len(v)
     a = np.pad(a, {"full": (n - 1, n - 1), "same": (n // 2, (n - 1) // 2), "valid": (0, 0)}[mode])
     windows, step = (
@@ -240,7 +242,7 @@ def convolve(a: ArrayLike, v: ArrayLike, mode: Mode = "full") -> Array:
 @implements(np.correlate)
 def correlate(a: ArrayLike, v: ArrayLike, mode: Mode = "valid") -> Array:
     a, v = arrays(a, v)
-    if v.size > a.size:  # NumPy swaps them, which matters to where "same" cuts
+    if v.size > a.size:  # NumPy swaps them, which changes the entries that "same" keeps
         return np.flip(correlate(v, a, mode)).copy()
     return convolve(a, np.flip(v), mode)
 
@@ -255,7 +257,7 @@ _LETTERS = string.ascii_uppercase + string.ascii_lowercase
 
 @implements(np.einsum)
 def einsum(*operands: Any, optimize: object = False, dtype: DTypeLike | None = None) -> Array:
-    """Whatever `optimize` says, the pair with the smallest product is multiplied first."""
+    """Contract two terms at a time, smallest result first. `optimize` is ignored."""
     subscripts, *values = operands if isinstance(operands[0], str) else _from_sublists(operands)
     values = arrays(*values)
     dtype = dtype or np.result_type(*[a.dtype for a in values])
@@ -271,13 +273,14 @@ def einsum(*operands: Any, optimize: object = False, dtype: DTypeLike | None = N
                 sizes[label] = n
             elif n not in (1, sizes[label]):
                 raise ValueError(f"shapes {[a.shape for a in values]} do not fit {subscripts!r}")
-    # An axis of length 1 that is to be broadcast can go: the term does not depend on that label.
+    # Drop each axis of length 1 that would be broadcast: the term does not depend on its label.
     terms = [
         _summed_to((a, labels), [c for c, n in zip(labels, a.shape, strict=True) if n == sizes[c]])
         for a, labels in terms
     ]
 
     def surviving(pair: tuple[int, int]) -> set[str]:
+        """Return the labels of a pair of terms that the output or another term still needs."""
         needed = output + "".join(labels for i, (_, labels) in enumerate(terms) if i not in pair)
         return set(terms[pair[0]][1] + terms[pair[1]][1]) & set(needed)
 
@@ -295,7 +298,7 @@ def einsum(*operands: Any, optimize: object = False, dtype: DTypeLike | None = N
 
 
 def _from_sublists(operands: tuple[Any, ...]) -> list[Any]:
-    """`einsum(a, [0, 1], b, [1], [0])` as `einsum("AB,B->A", a, b)`."""
+    """Convert the arguments of `einsum(a, [0, 1], b, [1], [0])` to `["AB,B->A", a, b]`."""
 
     def spelled(sublist: Any) -> str:
         if not all(n is ... or 0 <= n < len(_LETTERS) for n in sublist):
@@ -309,7 +312,7 @@ def _from_sublists(operands: tuple[Any, ...]) -> list[Any]:
 
 
 def _parse(subscripts: str, ndims: list[int]) -> tuple[list[str], str]:
-    """The labels of each input and of the output, with "..." spelled out in Greek letters."""
+    """Return the labels of each input and of the output. The axes of "..." get Greek letters."""
     left, arrow, output = subscripts.replace(" ", "").partition("->")
     if not arrow:
         output = "..." + "".join(c for c in _LETTERS if left.count(c) == 1)
@@ -323,7 +326,7 @@ def _parse(subscripts: str, ndims: list[int]) -> tuple[list[str], str]:
 
 
 def _without_repeats(a: Array, labels: str) -> Term:
-    """A label that a term has twice picks out a diagonal."""
+    """Take the diagonal for each label that a term repeats, as "ii" becomes "i"."""
     for label in labels:
         while labels.count(label) > 1:
             i, j = labels.index(label), labels.rindex(label)
@@ -337,13 +340,17 @@ def _without_repeats(a: Array, labels: str) -> Term:
 
 
 def _summed_to(term: Term, kept: Collection[str]) -> Term:
+    """Sum a term over the axes whose labels are not in `kept`."""
     a, labels = term
     axes = tuple(i for i, c in enumerate(labels) if c not in kept)
     return (a.sum(axes, a.dtype) if axes else a), "".join(c for c in labels if c in kept)
 
 
 def _contract(first: Term, second: Term, kept: set[str], sizes: dict[str, int]) -> Term:
-    """Multiply two terms, summing what is not `kept`: (batch, rows, k) @ (batch, k, columns)."""
+    """Multiply two terms, and sum over the labels that are not in `kept`.
+
+    The axes are grouped into one batched product, (batch, rows, inner) @ (batch, inner, columns).
+    """
     (a, left), (b, right) = (
         _summed_to(first, kept | set(second[1])),
         _summed_to(second, kept | set(first[1])),

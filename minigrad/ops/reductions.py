@@ -1,4 +1,4 @@
-"""Sums, extremes and moments along axes."""
+"""Reductions along axes (sums, moments, extremes and products), and their cumulative versions."""
 
 import builtins
 import functools
@@ -15,17 +15,22 @@ from minigrad.arrays.types import Function
 from minigrad.core import Primitive, Tensor, implements, primitive, raw
 from minigrad.core.sums import widened
 from minigrad.guards.views import scalar_if_0d
-from minigrad.ops.operands import along, arrays, reduced_axes, reduced_last, with_axes_kept
-from minigrad.ops.slopes import direction, in_range, only_where
+from minigrad.ops.helpers import (
+    along,
+    arrays,
+    direction,
+    in_range,
+    only_where,
+    reduced_axes,
+    reduced_last,
+    with_axes_kept,
+)
 
-# --------------------------------------------------------------------------------------- reductions
-
-
-_SMALL = 16384  # entries
+_SMALL = 16384  # up to this many entries, the gradient of a sum is a real array, not a view
 
 
 def without_axes(kept: Array, axis: Axes, keepdims: bool) -> Array:
-    """The result of a reduction that kept its axes, in the shape that `keepdims` asks for."""
+    """Drop the reduced axes, of size 1, from a reduction's result, unless `keepdims` is set."""
     if keepdims:
         return kept
     axes = reduced_axes(axis, kept.ndim)
@@ -39,6 +44,7 @@ def summed(a: Array, axis: Axes, keepdims: bool) -> Array:
 
 @summed.vjp
 def _(g: Array, out: Array, a: Array, axis: Axes, keepdims: bool) -> Array:
+    """Every term of a sum gets the sum's gradient, so broadcast `g` along the summed axes."""
     g = g if axis is None else with_axes_kept(g, a.shape, axis)
     if type(g) in (np.ndarray, np.float64, np.float32) and a.size <= _SMALL:
         spread = np.empty(a.shape, g.dtype)  # quicker to make than a view, and to compute with
@@ -57,6 +63,7 @@ def sum(
 
 
 def _count(a: Array, axis: Axes) -> int:
+    """Return how many entries are reduced into each result."""
     if axis is None:
         return a.size
     return math.prod(a.shape[i] for i in reduced_axes(axis, a.ndim))
@@ -75,14 +82,15 @@ def mean(
 
 
 def _centred(a: Array, axis: Axes) -> Array:
-    """Twice, as the first mean's rounding error can be as large as the spread."""
+    """Subtract the mean twice: the first mean's rounding error can be as large as the spread."""
     a = widened(a)
     for _ in range(2):
         a = a - a.sum(axis=axis, keepdims=True) / builtins.max(_count(a, axis), 1)
     return a
 
 
-def _per_freedom(a: Array, axis: Axes, ddof: float) -> float:
+def _inverse_dof(a: Array, axis: Axes, ddof: float) -> float:
+    """Return 1 / (n − ddof), or NaN if there are no degrees of freedom."""
     freedom = _count(a, axis) - ddof
     return 1 / freedom if freedom > 0 else math.nan
 
@@ -94,7 +102,7 @@ def variance(a: Array, axis: Axes, ddof: float) -> Array:
 
 @variance.vjp
 def _(g: Array, out: Array, a: Array, axis: Axes, ddof: float) -> Array:
-    return g * (2 * _per_freedom(a, axis, ddof)) * _centred(a, axis)
+    return g * (2 * _inverse_dof(a, axis, ddof)) * _centred(a, axis)
 
 
 @primitive
@@ -104,13 +112,15 @@ def deviation(a: Array, axis: Axes, ddof: float) -> Array:
 
 @deviation.vjp
 def _(g: Array, out: Array, a: Array, axis: Axes, ddof: float) -> Array | None:
-    """A norm of the centred values, so it is flat where they are all equal."""
+    """The standard deviation is ‖a − mean‖ / √(n − ddof). As for a norm, the gradient at 0 is 0."""
     if _count(a, axis) == 1:
         return None
-    return g * math.sqrt(_per_freedom(a, axis, ddof)) * direction(_centred(a, axis), axis)
+    return g * math.sqrt(_inverse_dof(a, axis, ddof)) * direction(_centred(a, axis), axis)
 
 
 def _spread(op: Primitive) -> Callable[..., Array]:
+    """Give `variance` or `deviation` the arguments of `np.var` and `np.std`."""
+
     def function(
         a: Array,
         axis: Axes = None,
@@ -131,12 +141,13 @@ implements(np.std)(_spread(deviation))
 
 @primitive(selects=True)
 def extreme(a: Array, pick: Function, axis: Axes, keepdims: bool) -> Array:
+    """The maximum or minimum along `axis`: `pick` is `np.max` or `np.min`."""
     return cast(Array, pick(a, axis=axis, keepdims=keepdims))
 
 
 @extreme.vjp
 def _(g: Array, out: Array, a: Array, pick: Function, axis: Axes, keepdims: bool) -> Array:
-    """Tied entries share the gradient equally."""
+    """The gradient goes to the entry that was picked. Tied entries share it equally."""
     chosen = (a == with_axes_kept(out, a.shape, axis)) | np.isnan(a)
     ties = chosen.sum(axis=axis, keepdims=True)
     g = with_axes_kept(g, a.shape, axis)
@@ -184,6 +195,8 @@ def nanmean(
 
 
 def _spread_skipping_nan(root: bool) -> Callable[..., Array]:
+    """Return the implementation of `np.nanstd` if `root` is set, and otherwise of `np.nanvar`."""
+
     def function(
         a: Array,
         axis: Axes = None,
@@ -200,9 +213,9 @@ def _spread_skipping_nan(root: bool) -> Callable[..., Array]:
             centred = np.where(known, centred - total / np.maximum(count, 1), 0)
         freedom = np.where(count > ddof, count - ddof, math.nan)
         axes = reduced_axes(axis, a.ndim)
-        if root:  # as a norm, which is flat where the values are all equal
+        if root:  # as a norm, whose gradient is 0 where the values are all equal
             spread = np.linalg.vector_norm(centred, axis=axes, keepdims=True) / np.sqrt(freedom)
-            spread = np.where(count > 1, spread, raw(spread))  # one value alone has no kink
+            spread = np.where(count > 1, spread, raw(spread))  # constant for a single value
         else:
             spread = np.square(centred).sum(axis=axis, keepdims=True) / freedom
         return without_axes(spread.astype(a.dtype, copy=False), axis, keepdims)
@@ -215,6 +228,8 @@ implements(np.nanstd)(_spread_skipping_nan(root=True))
 
 
 def _skipping_nan(pick: Function, never_picked: float) -> Function:
+    """Make `max` or `min` ignore NaN, by replacing it with `never_picked`, which is ∓∞."""
+
     def function(a: Array, axis: Axes = None, *, keepdims: bool = False) -> Array:
         if a.dtype.kind != "f":
             return cast(Array, pick(a, axis, keepdims=keepdims))
@@ -230,7 +245,7 @@ implements(np.nanmin)(_skipping_nan(min, math.inf))
 
 
 # -------------------------------------------------------------------------------------------- scans
-# Running sums and products, and differences. The rules hold at zeros too.
+# Cumulative sums and products, and differences. The rules hold even where a factor is 0.
 
 
 @primitive
@@ -243,23 +258,26 @@ running_sum.vjp(lambda g, out, a, axis: np.flip(running_sum(np.flip(g, axis), ax
 
 @primitive
 def running_product(a: Array) -> Array:
-    """Along the last axis."""
+    """The cumulative product along the last axis."""
     return np.cumprod(a, -1)
 
 
-def _delayed(products: Array) -> Array:
-    """From the products up to each entry, those of the entries before it."""
+def _exclusive(products: Array) -> Array:
+    """Shift cumulative products by one, so that entry i is a₀⋯aᵢ₋₁ and entry 0 is 1."""
     return np.concatenate([np.ones_like(products[..., :1]), products[..., :-1]], axis=-1)
 
 
 @running_product.vjp
 def _(g: Array, out: Array, a: Array) -> Array:
-    """(a₀⋯aᵢ₋₁)·sᵢ, where sᵢ = gᵢ + aᵢ₊₁·sᵢ₊₁. Each round doubles the number of terms in s."""
+    """The gradient of aᵢ is (a₀⋯aᵢ₋₁)·sᵢ, where sᵢ = gᵢ + aᵢ₊₁·sᵢ₊₁. It needs no division.
+
+    A parallel scan solves the recurrence in place of `g`: each round doubles the terms in each sᵢ.
+    """
     span, links = 1, a[..., 1:]  # linksᵢ is the product of the `span` entries after i
     while span < a.shape[-1]:
         g = np.concatenate([g[..., :-span] + links * g[..., span:], g[..., -span:]], axis=-1)
         span, links = 2 * span, links[..., :-span] * links[..., span:]
-    return _delayed(out) * g
+    return _exclusive(out) * g
 
 
 def _scan_input(a: Array, axis: int | None, dtype: DTypeLike | None) -> tuple[Array, int]:
@@ -288,6 +306,7 @@ def _cumulative(
     dtype: DTypeLike | None = None,
     include_initial: bool = False,
 ) -> Array:
+    """`np.cumulative_sum` or `np.cumulative_prod`. `include_initial` prepends the `identity`."""
     if axis is None and x.ndim > 1:
         raise ValueError("an array with more than one axis needs axis=")
     out: Array = scan(np.atleast_1d(x), axis or 0, dtype)
@@ -303,7 +322,10 @@ if hasattr(np, "cumulative_sum"):  # new in NumPy 2.1
 
 
 def _running(combine: np.ufunc, a: Array) -> Array:
-    """Along the first axis: combine neighbours, scan those pairs, and fill in the rest."""
+    """Return `combine.accumulate(a)` along the first axis, by a parallel prefix scan.
+
+    Combine neighbours in pairs, scan the pairs to get the odd entries, and fill in the even ones.
+    """
     if len(a) < 2:
         return a
     odd = _running(combine, combine(a[:-1:2], a[1::2]))
@@ -322,18 +344,20 @@ for _ufunc in (np.logaddexp, np.logaddexp2, np.maximum, np.minimum):
 
 @primitive
 def product(a: Array) -> Array:
+    """The product along the last axis, which is kept with size 1."""
     return a.prod(axis=-1, keepdims=True)
 
 
 def product_of_others(a: Array) -> Array:
-    """For each entry, the product of those before it and those after it along the last axis."""
-    after = np.flip(_delayed(running_product(np.flip(a, -1))), -1)
-    return _delayed(running_product(a)) * after
+    """Return, for each entry, the product of all others along the last axis, without dividing."""
+    after = np.flip(_exclusive(running_product(np.flip(a, -1))), -1)
+    return _exclusive(running_product(a)) * after
 
 
 @product.vjp
 def _(g: Array, out: Array, a: Array) -> Array:
-    # Dividing is quicker, but needs every partial product in range, and its own slope cancels.
+    # out / a is faster, but wrong if a partial product is 0, underflows or overflows. Its own
+    # derivative loses precision, so it is not used when the gradient will be differentiated.
     quick = not isinstance(g, Tensor) and devices.surely(in_range(running_product(a)))
     return g * (out / a if quick else product_of_others(a))
 

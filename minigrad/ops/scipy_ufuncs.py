@@ -1,4 +1,7 @@
-"""Rules for the ufuncs of `scipy.special`. Imported when the first of them meets a tensor."""
+"""Derivative rules for the ufuncs of `scipy.special`, written as in elementwise.py.
+
+This file imports SciPy, so special.py loads it only when such a ufunc is first given a tensor.
+"""
 
 import importlib
 import math
@@ -10,11 +13,12 @@ from scipy import special as sp
 from minigrad.arrays import Array, Operand, devices
 from minigrad.core import primitive, raw
 from minigrad.ops.elementwise import LOG_2, LOG_10, define, define_symmetric
-from minigrad.ops.plain import on_values
-from minigrad.ops.slopes import nan_where, sign
+from minigrad.ops.helpers import nan_where, sign
+from minigrad.ops.no_rules import on_values
 from minigrad.ops.special import over_one_plus_exp
 
-ERF, BELL = 2 / math.sqrt(math.pi), 1 / math.sqrt(2 * math.pi)  # the slopes of erf and ndtr at 0
+# The slope of erf at 0, and the standard normal density at 0.
+ERF_SLOPE, NORMAL_PEAK = 2 / math.sqrt(math.pi), 1 / math.sqrt(2 * math.pi)
 
 
 @primitive(elementwise=True)
@@ -38,39 +42,41 @@ on_values(sp.gammasgn)
 
 
 def _double(a: Operand) -> Array:
-    """For a formula that cancels. SciPy itself computes in float64, whatever it is given."""
+    """Cast to float64, for a formula that loses digits. SciPy computes in float64 anyway."""
     return cast(Array, a) if isinstance(a, int | float) else a.astype(float, copy=False)
 
 
 def _psi_gap(a: Array, b: Operand) -> Array:
+    """Return ∂ log B(a, b) / ∂a = ψ(a) − ψ(a + b), where ψ is the digamma function."""
     return cast(Array, sp.psi(_double(a)) - sp.psi(_double(a) + b))
 
 
 def _erfcx(g: Array, out: Array, a: Array) -> Array:
-    """2a·erfcx(a) − 2/√π. That cancels for large a, where the asymptotic series takes over."""
+    """erfcx′ a = 2a·erfcx(a) − 2/√π. For large a that cancels, so use the asymptotic series."""
     a, far = _double(a), a > 30
     t = -0.5 / np.where(far, a, 30) ** 2
     series = sum(math.prod(range(1, 2 * k, 2)) * t**k for k in range(1, 8))
-    return g * np.where(far, ERF * series, 2 * a * sp.erfcx(a) - ERF)
+    return g * np.where(far, ERF_SLOPE * series, 2 * a * sp.erfcx(a) - ERF_SLOPE)
 
 
 def _log_ndtr(g: Array, out: Array, a: Array) -> Array:
-    """Density over probability. On the left both vanish, and `erfcx` has their ratio."""
+    """(log Φ)′ = φ / Φ, for the normal cdf Φ. For a < 0 both may underflow, so use `erfcx`."""
     left, right = np.where(a < 0, a, 0), np.where(a < 0, 0, a)
-    on_the_left = 2 * BELL / sp.erfcx(-left / math.sqrt(2))
+    on_the_left = 2 * NORMAL_PEAK / sp.erfcx(-left / math.sqrt(2))
     return cast(
-        Array, g * np.where(a < 0, on_the_left, BELL * np.exp(-right * right / 2) / sp.ndtr(right))
+        Array,
+        g * np.where(a < 0, on_the_left, NORMAL_PEAK * np.exp(-right * right / 2) / sp.ndtr(right)),
     )
 
 
-define(sp.erf, lambda g, out, a: g * ERF * np.exp(-a * a))
-define(sp.erfc, lambda g, out, a: -g * ERF * np.exp(-a * a))
+define(sp.erf, lambda g, out, a: g * ERF_SLOPE * np.exp(-a * a))
+define(sp.erfc, lambda g, out, a: -g * ERF_SLOPE * np.exp(-a * a))
 define(sp.erfcx, _erfcx)
-define(sp.erfinv, lambda g, out, a: g / ERF * np.exp(out * out))
-define(sp.erfcinv, lambda g, out, a: -g / ERF * np.exp(out * out))
-define(sp.ndtr, lambda g, out, a: g * BELL * np.exp(-a * a / 2))
+define(sp.erfinv, lambda g, out, a: g / ERF_SLOPE * np.exp(out * out))
+define(sp.erfcinv, lambda g, out, a: -g / ERF_SLOPE * np.exp(out * out))
+define(sp.ndtr, lambda g, out, a: g * NORMAL_PEAK * np.exp(-a * a / 2))
 define(sp.log_ndtr, _log_ndtr)
-define(sp.ndtri, lambda g, out, a: g / BELL * np.exp(out * out / 2))
+define(sp.ndtri, lambda g, out, a: g / NORMAL_PEAK * np.exp(out * out / 2))
 
 define(sp.expit, lambda g, out, a: over_one_plus_exp(g * out, a))
 define(sp.log_expit, lambda g, out, a: over_one_plus_exp(g, a))
@@ -85,7 +91,7 @@ define(sp.exp1, lambda g, out, a: -g * np.exp(-a) / a)
 
 
 def _over(a: Operand, b: Array) -> Array:
-    """a / b, the slope of a·log b. At a = b = 0 it is 0, since 0·log b is 0 throughout."""
+    """Return a / b, the derivative of a·log b in b. At a = b = 0 it is 0, as 0·log b is constant."""
     return cast(Array, a / (b + ((a == 0) & (b == 0))))
 
 
@@ -122,16 +128,19 @@ define(
 
 # Distribution functions and Bessel functions have a rule for the last argument alone.
 def _gamma_density(a: Operand, x: Array) -> Array:
+    """Return xᵃ⁻¹·e⁻ˣ / Γ(a), the derivative of `gammainc(a, x)` in x."""
     a, x = _double(a), _double(x)
     return cast(Array, np.exp(sp.xlogy(a - 1.0, x) - x - sp.gammaln(a)))
 
 
 def _betainc(g: Array, out: Array, a: Operand, b: Operand, x: Array) -> Array:
+    """The derivative of `betainc(a, b, x)` in x is the beta density."""
     a, b, x = _double(a), _double(b), _double(x)
     return cast(Array, g * np.exp(sp.xlogy(a - 1.0, x) + sp.xlog1py(b - 1.0, -x) - sp.betaln(a, b)))
 
 
 def _stdtr(g: Array, out: Array, df: Operand, t: Array) -> Array:
+    """The derivative of Student's cdf in t is Student's density."""
     df = _double(df)
     return cast(
         Array, g * np.exp(-(df + 1) / 2 * np.log1p(t * t / df) - sp.betaln(df / 2, 0.5)) / df**0.5
@@ -162,7 +171,10 @@ define(sp.k1, lambda g, out, x: -g * (sp.k0(x) + out / x))
 
 
 def _scaled_slope(v: Operand, x: Array) -> Array:
-    """Of Iᵥ(x)·e^−|x|. The recurrence cancels for large |x|, and `ive` is NaN beyond 10⁹."""
+    """Return the derivative of the scaled Bessel function Iᵥ(x)·e^−|x|.
+
+    For large |x| the recurrence loses its digits, and `ive` is NaN beyond 10⁹, so use a series.
+    """
     edge = 200 * (1.0 + v * v)
     far = abs(x) > edge
     near = np.where(far, 1, x)
@@ -174,8 +186,8 @@ def _scaled_slope(v: Operand, x: Array) -> Array:
 
 
 def _asymptotic_slope(v: Operand, x: Array) -> Array:
-    """Of Hankel's series Iᵥ(x)·e⁻ˣ ≈ Σₖ cₖ·x^−(k + ½) / √(2π), term by term, for x ≫ v²."""
-    term = BELL / np.sqrt(x) / x
+    """Differentiate Hankel's series Iᵥ(x)·e⁻ˣ ≈ Σₖ cₖ·x^−(k + ½) / √(2π), valid for x ≫ v²."""
+    term = NORMAL_PEAK / np.sqrt(x) / x
     slope = -term / 2
     for k in range(1, 8):
         term = term * ((2 * k - 1) ** 2 - 4 * v * v) / (8 * k) / x

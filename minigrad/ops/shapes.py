@@ -1,4 +1,7 @@
-"""Ops that move entries around without changing them. Each rule moves the gradient back."""
+"""Ops that move entries around without changing them. Each rule moves the gradient back.
+
+A `view_op` is a primitive whose result may share memory with its argument, as in NumPy.
+"""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -13,12 +16,12 @@ from minigrad.arrays.types import Function
 from minigrad.core import Scalar, implements, primitive, raw
 from minigrad.guards.custom import unsupported
 from minigrad.guards.views import ViewOp, array_if_0d, view_op
+from minigrad.ops.helpers import along, arrays
 from minigrad.ops.indexing import IndexPatch, replace
-from minigrad.ops.operands import along, arrays
 
 
-def _outline(a: Array) -> Array:
-    """A stand-in with the shape of `a` and no memory, on which NumPy works out a new shape."""
+def _dummy(a: Array) -> Array:
+    """Return an array with the shape of `a` and no memory, on which NumPy works out a new shape."""
     return np.broadcast_to(False, a.shape)
 
 
@@ -48,7 +51,7 @@ def reshape(a: Array, shape: Shape, order: str = "C") -> Array:
 
 @implements(np.ravel)
 def ravel(a: Array, order: str = "C") -> Array:
-    """Unlike `reshape`, it copies unless the entries lie side by side."""
+    """Unlike `reshape`, `ravel` copies unless the entries are contiguous, as in NumPy."""
     if order not in ("C", "F"):
         raise ValueError(f'tensors are flattened in order "C" or "F", not {order!r}')
     return reshaped(a if order == "C" else a.T, None)
@@ -60,18 +63,20 @@ def _in_shape(a: Array, shape: tuple[int, ...]) -> Array:
 
 @implements(np.expand_dims)
 def expand_dims(a: Array, axis: Shape) -> Array:
-    return reshaped(a, np.expand_dims(_outline(a), axis).shape)
+    return reshaped(a, np.expand_dims(_dummy(a), axis).shape)
 
 
 @implements(np.squeeze)
 def squeeze(a: Array, axis: Axes = None) -> Array:
-    return _in_shape(a, np.squeeze(_outline(a), axis).shape)
+    return _in_shape(a, np.squeeze(_dummy(a), axis).shape)
 
 
 def _at_least(function: Function) -> None:
+    """Register `np.atleast_1d`, `np.atleast_2d` or `np.atleast_3d` as a reshape."""
+
     @implements(function)
     def at_least(*values: ArrayLike) -> Array | tuple[Array, ...]:
-        results = tuple(_in_shape(a, function(_outline(a)).shape) for a in arrays(*values))
+        results = tuple(_in_shape(a, function(_dummy(a)).shape) for a in arrays(*values))
         return results[0] if len(results) == 1 else results
 
 
@@ -145,8 +150,8 @@ def meshgrid(
     *xi: ArrayLike, copy: bool = True, sparse: bool = False, indexing: Literal["xy", "ij"] = "xy"
 ) -> tuple[Array, ...]:
     items = arrays(*xi)
-    outlines = np.meshgrid(*map(_outline, items), sparse=True, indexing=indexing)
-    grids = [a.reshape(outline.shape) for a, outline in zip(items, outlines, strict=True)]
+    templates = np.meshgrid(*map(_dummy, items), sparse=True, indexing=indexing)
+    grids = [a.reshape(template.shape) for a, template in zip(items, templates, strict=True)]
     return tuple(a.copy() if copy else a for a in (grids if sparse else broadcast_arrays(*grids)))
 
 
@@ -176,7 +181,7 @@ def rot90(m: Array, k: int = 1, axes: Sequence[int] = (0, 1)) -> Array:
 
 
 def _main_diagonal(a: Array, writeable: bool) -> Array:
-    """Of square matrices. NumPy's `diagonal` gives a read-only view, and its `einsum` does not."""
+    """Return a view of each square matrix's diagonal. `einsum` needs a `writeable` one."""
     view = np.diagonal(a, 0, -2, -1)
     if writeable and isinstance(a, np.ndarray):
         view.flags.writeable = a.flags.writeable
@@ -221,7 +226,7 @@ def windows(a: Array, size: int, axis: int) -> Array:
 
 @windows.vjp
 def _(g: Array, out: Array, a: Array, size: int, axis: int) -> Array:
-    """Window i has entry i + j at place j. Add them up, looping over the shorter of the two."""
+    """Entry j of window i is a[i + j], so add g[i, j] there. Loop over the shorter of i and j."""
     g = g if size <= g.shape[axis] else g.swapaxes(axis, -1)
     total = np.zeros_like(g, shape=a.shape)
     for j in range(g.shape[-1]):
@@ -231,7 +236,7 @@ def _(g: Array, out: Array, a: Array, size: int, axis: int) -> Array:
 
 @implements(sliding_window_view)
 def window_view(x: Array, window_shape: Shape, axis: Axes = None) -> Array:
-    sliding_window_view(_outline(x), window_shape, axis)  # NumPy checks the arguments
+    sliding_window_view(_dummy(x), window_shape, axis)  # NumPy checks the arguments
     axes = range(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim, None, True)
     for size, i in zip(_as_shape(window_shape), axes, strict=True):
         x = windows(x, size, i)
@@ -253,7 +258,7 @@ def roll(a: Array, shift: Shape, axis: Axes = None) -> Array:
 
 @implements(np.tile)
 def tile(A: Array, reps: Shape) -> Array:
-    """Put a new axis before each old one, stretch it, and merge the two."""
+    """Put a new axis before each old one, broadcast it to `reps`, and merge the two."""
     reps = _as_shape(reps)
     shape = (1,) * (len(reps) - A.ndim) + A.shape
     pairs = list(zip((1,) * (A.ndim - len(reps)) + reps, shape, strict=True))

@@ -1,4 +1,4 @@
-"""What neural networks need and NumPy lacks. All are exact in the tails and never overflow."""
+"""Activation functions and log-sum-exp, which NumPy lacks. All stay precise for large inputs."""
 
 import importlib
 import sys
@@ -11,11 +11,12 @@ from minigrad.arrays.types import Function
 from minigrad.core import IMPLEMENTATIONS, Tensor, primitive
 from minigrad.core.sums import widened
 from minigrad.guards.custom import FALLBACKS
+from minigrad.ops.helpers import only_where
 from minigrad.ops.reductions import without_axes
-from minigrad.ops.slopes import only_where
 
 
 def _floats(a: Array) -> Array:
+    """Return `a` as an array, in float64 if it held integers or booleans."""
     a = a if hasattr(a, "dtype") else np.asarray(a)
     return a if a.dtype.kind in "fc" else a.astype(np.float64)
 
@@ -32,13 +33,13 @@ def sigmoid(a: Array) -> Array:
 # ops keep their precision in the tails, and so do their own derivatives.
 @primitive(elementwise=True)
 def over_one_plus_exp(g: Array, a: Array) -> Array:
-    """g·(1 − σ(a))."""
+    """g·(1 − σ(a)), computed as g / (1 + eᵃ)."""
     return g / (1 + np.exp(a))
 
 
 @primitive(elementwise=True)
 def over_cosh_squared(g: Array, a: Array) -> Array:
-    """g·(1 − tanh² a)."""
+    """g·(1 − tanh² a), computed as g / cosh² a."""
     a = widened(a)
     # NumPy vectorises exp on any CPU, but cosh only with AVX-512.
     cosh = np.cosh(a) if a.size < 1000 else (np.exp(a) + np.exp(-a)) / 2
@@ -46,6 +47,7 @@ def over_cosh_squared(g: Array, a: Array) -> Array:
 
 
 sigmoid.vjp(lambda g, out, a: over_one_plus_exp(g * out, a))
+# These ops have an argument named g, so the gradient of their result is named h.
 over_one_plus_exp.vjp(0)(lambda h, out, g, a: over_one_plus_exp(h, a))
 over_one_plus_exp.vjp(1)(lambda h, out, g, a: -h * out * sigmoid(a))
 over_cosh_squared.vjp(0)(lambda h, out, g, a: over_cosh_squared(h, a))
@@ -72,7 +74,7 @@ relu.vjp(lambda g, out, a: only_where(a > 0, g))
 
 
 def _shifted(a: Array, axis: Axes) -> tuple[Array, Array]:
-    """`a` less its largest entry along `axis`, so that `exp` cannot overflow, and that entry."""
+    """Return a − max a along `axis`, whose `exp` cannot overflow, and max a (0 if not finite)."""
     a = widened(a)
     top = (np.max if a.size else np.sum)(a, axis=axis, keepdims=True)
     top = np.where(np.isfinite(top), top, 0)
@@ -81,18 +83,24 @@ def _shifted(a: Array, axis: Axes) -> tuple[Array, Array]:
 
 @np.errstate(divide="ignore", over="ignore")
 def _log_sum(shifted: Array, axis: Axes) -> Array:
-    """log Σ exp. The largest term, 1, would swallow small ones, so it is left to `log1p`."""
+    """Return log Σ exp(shifted), where the largest entry along `axis` is 0.
+
+    Adding the largest term, 1, would round the small ones away, so compute log1p of the others.
+    """
     largest = shifted == 0
     rest = (np.exp(shifted) - largest).sum(axis=axis, keepdims=True)
     ties = largest.sum(axis=axis, dtype=rest.dtype, keepdims=True) - 1
     return cast(Array, np.log1p(rest + ties))
 
 
-def _balanced(g: Array, shares: Array, axis: Axes) -> Array:
-    """g − shares·Σg, which sums to 0. Where one share is nearly 1 its entry cancels to nothing,
-    so a second round works it out from the others."""
+def _balanced(g: Array, p: Array, axis: Axes) -> Array:
+    """Return g − p·Σg along `axis`, for probabilities `p`: the core of both softmax rules.
+
+    The result should sum to 0. Where a probability is nearly 1, its entry loses its digits to
+    cancellation, and a second round recovers it from the other entries.
+    """
     for _ in range(2):
-        g = g - shares * g.sum(axis=axis, keepdims=True)
+        g = g - p * g.sum(axis=axis, keepdims=True)
     return g
 
 
@@ -122,6 +130,7 @@ log_softmax.vjp(lambda g, out, a, axis=-1: _balanced(g, np.exp(out), axis))
 
 @primitive
 def log_total(a: Array, axis: Axes) -> Array:
+    """log Σ eᵃ along `axis`, which is kept with size 1. Its gradient is the softmax."""
     a = _floats(a)
     shifted, top = _shifted(a, axis)
     return (top + _log_sum(shifted, axis)).astype(a.dtype, copy=False)
@@ -135,8 +144,8 @@ def logsumexp(a: Array, axis: Axes = None, keepdims: bool = False) -> Array:
     return without_axes(log_total(a, axis), axis, keepdims)
 
 
-def _scipys(function: Function, tensor: Tensor) -> Function | None:
-    """The rules for SciPy's ufuncs are loaded when the first of those meets a tensor."""
+def _load_scipy_rules(function: Function, tensor: Tensor) -> Function | None:
+    """For an unknown ufunc, load SciPy's rules if SciPy is in use. Return its op, or None."""
     if isinstance(function, np.ufunc) and "scipy.special" in sys.modules:
         users = dict(IMPLEMENTATIONS)
         importlib.import_module("minigrad.ops.scipy_ufuncs")
@@ -144,4 +153,4 @@ def _scipys(function: Function, tensor: Tensor) -> Function | None:
     return IMPLEMENTATIONS.get(function)
 
 
-FALLBACKS.append(_scipys)
+FALLBACKS.append(_load_scipy_rules)

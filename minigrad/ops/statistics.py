@@ -1,4 +1,7 @@
-"""Sorting and statistics, composed from other ops by NumPy's own formulas."""
+"""Sorting, statistics, and functions of sampled curves, composed from other differentiable ops.
+
+They follow NumPy's formulas, so that they give NumPy's values, and need no rules of their own.
+"""
 
 import warnings
 from typing import Any, cast
@@ -12,11 +15,18 @@ from minigrad.arrays.devices import module_of
 from minigrad.core import implements, is_tracked, raw
 from minigrad.guards.custom import unsupported
 from minigrad.guards.views import array_if_0d, scalar_if_0d
+from minigrad.ops.helpers import (
+    along,
+    arrays,
+    operands,
+    ratio,
+    reduced_axes,
+    reduced_last,
+    with_value,
+)
 from minigrad.ops.indexing import gather, gather_along_axis
 from minigrad.ops.linalg import least_squares
-from minigrad.ops.operands import along, arrays, operands, reduced_axes, reduced_last
 from minigrad.ops.shapes import moveaxis
-from minigrad.ops.slopes import ratio, with_value
 
 # --------------------------------------------------------------------------------------- statistics
 
@@ -36,19 +46,19 @@ def _stable_order(a: Array, axis: int | None) -> Array:
 def sort(
     a: Array, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None
 ) -> Array:
-    """Always stable: tied entries keep their order, and each gets the gradient of its place."""
+    """Always stable. The gradient of each sorted position goes to the entry that was put there."""
     return gather_along_axis(a, _stable_order(raw(a), axis), axis)
 
 
 @implements(np.partition)
 def partition(a: Array, kth: Shape, axis: int | None = -1) -> Array:
-    """`argpartition` may order the two sides otherwise, so match NumPy's result by rank."""
+    """Gather by the ranks of NumPy's result, since `argpartition` may give another order."""
     ranks = np.argsort(np.argsort(np.partition(raw(a), kth, axis), axis, kind="stable"), axis)
     return gather_along_axis(sort(a, axis), ranks, axis)
 
 
 def _ordered(a: Array, axis: Axes, keepdims: bool) -> Array:
-    """The entries to be reduced, sorted along a new first axis. One NaN makes all of them NaN."""
+    """Return the entries to reduce, sorted along a new first axis. One NaN makes them all NaN."""
     ordered = sort(reduced_last(a, axis))
     if ordered.shape[-1] == 0:
         raise ValueError("a median or quantile needs at least one entry")
@@ -154,7 +164,10 @@ def bincount(x: ArrayLike, weights: ArrayLike | None = None, minlength: int = 0)
 
 
 def _parabola(f: Array, steps: Array, point: int) -> Array:
-    """For each three neighbours, the slope of their parabola at the first, second or third."""
+    """Fit a parabola to each three consecutive values of `f`, spaced by `steps`.
+
+    Return its slope at the first, second or third of them, for `point` 0, 1 or 2.
+    """
     left, right = steps[:-1], steps[1:]
     t = (-left, 0, right)[point]
     return (
@@ -165,7 +178,7 @@ def _parabola(f: Array, steps: Array, point: int) -> Array:
 
 
 def _slopes(f: Array, x: Array, edge_order: int) -> Array:
-    """Along the first axis. `x` is the spacing, or else the coordinates."""
+    """Return `np.gradient` along the first axis. `x` is one spacing, or each point's coordinate."""
     if not 0 < edge_order < min(len(f), 3) or x.shape not in ((), f.shape[:1]):
         raise ValueError(
             "np.gradient needs edge_order 1 or 2, more points than that, and as spacing a number "
@@ -223,7 +236,7 @@ def interp(
     left: ArrayLike | None = None,
     right: ArrayLike | None = None,
 ) -> Array:
-    """At a knot the slope is that of the segment to its right; at the last, that to its left."""
+    """At a knot, the derivative is that of the segment to its right (left, at the last knot)."""
     x, xp, fp = (a.astype(float, copy=False) for a in arrays(x, xp, fp))
     if xp.ndim != 1 or xp.shape != fp.shape or xp.size == 0:
         raise ValueError(f"xp and fp must be vectors of one length, not {xp.shape} and {fp.shape}")
@@ -271,7 +284,7 @@ def logspace(
 
 @implements(np.polyval)
 def polyval(p: ArrayLike, x: ArrayLike) -> Array:
-    """By Horner's rule, from the coefficient of the highest power."""
+    """Evaluate by Horner's rule. `p` starts with the coefficient of the highest power."""
     p, x = arrays(p, x)
     value = np.zeros_like(x)
     for coefficient in p:
@@ -299,7 +312,7 @@ def polyfit(
     w: ArrayLike | None = None,
     cov: bool | str = False,
 ) -> Any:
-    """Least squares on the powers of x, with each column scaled to length 1."""
+    """Solve least squares on the Vandermonde matrix of `x`, with each column scaled to length 1."""
     x, y, w = (a + 0.0 for a in arrays(x, y, 1.0 if w is None else w))
     if deg < 0 or x.ndim != 1 or y.shape[:1] != x.shape or w.shape not in ((), x.shape):
         raise ValueError("np.polyfit needs deg >= 0, and x, y and w of one length")

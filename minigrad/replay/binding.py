@@ -1,4 +1,4 @@
-"""Giving each temporary its memory, and each call its arrays."""
+"""Memory planning: assign memory to each temporary, and turn each call into a ready function."""
 
 import bisect
 import functools
@@ -11,9 +11,9 @@ import numpy as np
 
 from minigrad.arrays import Array, devices
 from minigrad.arrays.types import Arguments, Function, Keywords
-from minigrad.replay.program import Block, Call, Window, WrongAssumption, assign, replaced
+from minigrad.replay.program import Buffer, Call, StridedView, WrongAssumption, assign, replaced
 
-Arenas = dict[str, Array]  # a vector of bytes for each device
+Arenas = dict[str, Array]  # for each device, the vector of bytes that holds all temporaries
 
 # A ufunc's own method skips several microseconds of Python in NumPy's function.
 _REDUCTIONS: dict[Function, np.ufunc] = {
@@ -24,15 +24,15 @@ _REDUCTIONS: dict[Function, np.ufunc] = {
 }
 
 
-class _Holes:
-    """The free stretches of an arena that grows as needed."""
+class _Allocator:
+    """A best-fit allocator of offsets in an arena that grows as needed. A hole is a free range."""
 
     def __init__(self) -> None:
         self.holes: list[tuple[int, int]] = []  # start and size, in order
         self.end = 0
 
     def take(self, size: int) -> int:
-        """The start of the smallest hole that fits, or else of new memory at the end."""
+        """Allocate `size` bytes in the smallest hole that fits, or at the end. Return the start."""
         fitting = [hole for hole in self.holes if hole[1] >= size]
         if not fitting:
             last = self.holes[-1] if self.holes else (self.end, 0)
@@ -45,6 +45,7 @@ class _Holes:
         return start
 
     def give_back(self, start: int, size: int) -> None:
+        """Free a range, and merge it with the holes next to it."""
         at = bisect.bisect(self.holes, (start, size))
         if at < len(self.holes) and self.holes[at][0] == start + size:
             size += self.holes.pop(at)[1]
@@ -54,59 +55,66 @@ class _Holes:
         self.holes.insert(at, (start, size))
 
 
-def reuse_buffers(calls: list[Call], results: list[Window], arenas: Arenas) -> None:
-    """Place the temporaries in `arenas`, so that each takes the memory of some that are dead.
+def reuse_buffers(calls: list[Call], results: list[StridedView], arenas: Arenas) -> None:
+    """Give each temporary its `storage` in `arenas`, reusing memory after its last use.
 
-    The programs of one function never run at once, so they share the arenas.
+    The `results` stay live to the end. The programs of one function never run at the same time, so
+    they share the arenas.
     """
     touched = [
-        {b: None for b in (*[w.block for w in call.reads], *call.writes) if b.role == "temporary"}
+        {b: None for b in (*[v.buffer for v in call.reads], *call.writes) if b.role == "temporary"}
         for call in calls
     ]
-    touched.append({w.block: None for w in results if w.block.role == "temporary"})
-    last_use = {block: at for at, blocks in enumerate(touched) for block in blocks}
-    holes: defaultdict[str, _Holes] = defaultdict(_Holes)
-    start: dict[Block, int] = {}
-    for at, blocks in enumerate(touched):
-        dying = [block for block in blocks if last_use[block] == at < len(calls)]
-        for block in [block for block in blocks if block not in start]:
-            donor = at < len(calls) and _overwritable(calls[at], block, dying, start)
+    touched.append({v.buffer: None for v in results if v.buffer.role == "temporary"})
+    last_use = {buffer: at for at, buffers in enumerate(touched) for buffer in buffers}
+    allocators: defaultdict[str, _Allocator] = defaultdict(_Allocator)
+    start: dict[Buffer, int] = {}
+    for at, buffers in enumerate(touched):
+        dying = [buffer for buffer in buffers if last_use[buffer] == at < len(calls)]
+        for buffer in [buffer for buffer in buffers if buffer not in start]:
+            donor = at < len(calls) and _overwritable(calls[at], buffer, dying, start)
             if donor:
-                start[block] = start[donor]
+                start[buffer] = start[donor]
                 dying.remove(donor)
             else:
-                start[block] = holes[block.device].take(_aligned(block))
-        for block in dying:
-            holes[block.device].give_back(start[block], _aligned(block))
+                start[buffer] = allocators[buffer.device].take(_aligned(buffer))
+        for buffer in dying:
+            allocators[buffer.device].give_back(start[buffer], _aligned(buffer))
 
-    for device, used in holes.items():
+    for device, used in allocators.items():
         if used.end > len(arenas.get(device, ())):
             memory = devices.array_module(device).empty(used.end + 64, np.uint8)
             arenas[device] = memory[-memory.ctypes.data % 64 :] if device == "cpu" else memory
-    for block, offset in start.items():
-        block.storage = arenas[block.device][offset : offset + block.nbytes]
+    for buffer, offset in start.items():
+        buffer.storage = arenas[buffer.device][offset : offset + buffer.nbytes]
 
 
-def _aligned(block: Block) -> int:
-    line = 64 if block.device == "cpu" else 256
-    return -(-max(block.nbytes, 1) // line) * line
+def _aligned(buffer: Buffer) -> int:
+    """Return the buffer's size, rounded up to the device's alignment."""
+    line = 64 if buffer.device == "cpu" else 256
+    return -(-max(buffer.nbytes, 1) // line) * line
 
 
-def _overwritable(call: Call, new: Block, dying: list[Block], placed: dict[Block, int]) -> Any:
-    """An argument's block that an elementwise call may put its result into."""
-    if not call.is_elementwise or call.outs[0].block is not new:
+def _overwritable(call: Call, new: Buffer, dying: list[Buffer], placed: dict[Buffer, int]) -> Any:
+    """Return a buffer that an elementwise call can overwrite with its result `new`, or None.
+
+    It must be `dying` (last used by this call), and be read with the layout of the result.
+    """
+    if not call.is_elementwise or call.outs[0].buffer is not new:
         return None
     if new.device == "gpu":  # CuPy would first copy the argument, since it overlaps the result
         return None
-    for block in dying:
-        same = all(w[1:] == call.outs[0][1:] for w in call.reads if w.block is block)
-        if same and block in placed and (block.nbytes, block.device) == (new.nbytes, new.device):
-            return block
+    for buffer in dying:
+        same = all(v[1:] == call.outs[0][1:] for v in call.reads if v.buffer is buffer)
+        if same and buffer in placed and (buffer.nbytes, buffer.device) == (new.nbytes, new.device):
+            return buffer
     return None
 
 
-def bound(call: Call, array_at: Callable[[Window], Array] = Window.array) -> Callable[[], object]:
-    """The call as a function of no arguments."""
+def bound(
+    call: Call, array_at: Callable[[StridedView], Array] = StridedView.array
+) -> Callable[[], object]:
+    """Return the call as a function of no arguments. `array_at` gives the array for each view."""
     function = call.function
     args, kwargs, outs = replaced((call.args, call.kwargs, call.outs), array_at)
     if not outs:
@@ -126,6 +134,7 @@ def bound(call: Call, array_at: Callable[[Window], Array] = Window.array) -> Cal
 
 
 def _call_and_copy(function: Function, args: Arguments, kwargs: Keywords, outs: Arguments) -> None:
+    """Call a function that takes no `out=`, and copy its results into `outs`."""
     result = function(*args, **kwargs)
     for out, part in zip(
         outs, result if isinstance(result, list | tuple) else [result], strict=True

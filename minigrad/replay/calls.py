@@ -1,6 +1,6 @@
-"""What the tape must know about NumPy's functions: which are views, which write, and so on.
+"""Facts about NumPy's functions that the tape needs: which make views, which take `out=`, etc.
 
-Any other function is recorded as it is, and its result is copied into place at each replay.
+A function that is not listed is recorded as it is, and each replay copies its result into a buffer.
 """
 
 import functools
@@ -16,18 +16,20 @@ from minigrad.replay.program import assign
 
 
 def _numpy(names: str) -> set[Function]:
+    """Return the NumPy functions with these space-separated names, if this version has them."""
     return {getattr(np, name) for name in names.split() if hasattr(np, name)}
 
 
 @kinds.dispatched
 def reinterpret(a: Any, dtype: Any) -> Any:
+    """`a.view(dtype)` as a function, so that the tape can intercept it."""
     return a.view(dtype)
 
 
-# Their results depend on no value.
+# These look only at shapes and dtypes, so they need not be recorded.
 ABOUT_SHAPES = _numpy("shape ndim size result_type can_cast iscomplexobj isrealobj")
 
-# These only read, even when their result shares memory with an argument.
+# These may return a view of an argument, and never write to it.
 VIEWS = {operator.getitem, reinterpret, devices.as_strided, devices.move} | _numpy(
     """reshape ravel transpose swapaxes moveaxis rollaxis matrix_transpose squeeze expand_dims
     atleast_1d atleast_2d atleast_3d broadcast_to diagonal diag flip flipud fliplr
@@ -35,7 +37,8 @@ VIEWS = {operator.getitem, reinterpret, devices.as_strided, devices.move} | _num
 )
 VIEWS.add(np.lib.stride_tricks.sliding_window_view)
 
-# A program may call these only to see whether they raise an error.
+# A function may call these only to see whether they raise an error, so they are kept even if their
+# results are unused.
 MAY_FAIL = {np.linalg.cholesky, np.linalg.inv, np.linalg.solve}
 
 _SHAPED_BY_VALUES = _numpy(
@@ -47,6 +50,7 @@ _TAKE_OUT = {assign} | _numpy("sum prod max min amax amin all any concatenate")
 
 
 def is_shaped_by_values(function: Function, args: Arguments, kwargs: Keywords) -> bool:
+    """Whether the result's shape depends on an array's values, which fixed buffers rule out."""
     if function is operator.getitem:
         return any(part.dtype == bool for part in kinds.wrappers(args[1:]))
     if function in _SHAPED_BY_LATER_ARGUMENTS:
@@ -65,7 +69,7 @@ def takes_out(function: Function, options: Keywords) -> bool:
 def dtypes_of_operands(
     function: Function, values: Arguments, out: Array | None, asked: DTypeLike | None
 ) -> Any:
-    """The dtype that a call gives each argument, if that is known. `asked` is its `dtype=`."""
+    """Return the dtype to which a call casts each argument, or None. `asked` is its `dtype=`."""
     if function is assign and out is not None:
         return [out.dtype]
     if function is np.where and len(values) == 3:
@@ -82,6 +86,7 @@ def dtypes_of_operands(
 def _loop(
     ufunc: np.ufunc, operands: tuple[Any, ...], asked: np.dtype[Any] | None
 ) -> tuple[np.dtype[Any], ...] | None:
+    """Return the input and output dtypes of the inner loop that a ufunc picks, or None."""
     signature: Any = (*[None] * ufunc.nin, *[asked] * ufunc.nout)
     try:
         return ufunc.resolve_dtypes((*operands, *[None] * ufunc.nout), signature=signature)
@@ -89,15 +94,17 @@ def _loop(
         return None
 
 
-# Each rewrite makes a call out of simpler ones, or returns NotImplemented.
+# Rewrites. Each expresses a NumPy function by simpler calls that write straight into a buffer, or
+# returns NotImplemented to have the function recorded as it is.
 
 
 def _assigned(out: Any, value: object) -> Any:
+    """Record `out[...] = value`, and return `out`."""
     return out._apply(assign, (value,), {"out": out})
 
 
 def _with_ellipsis(index: Any) -> indices.Plain | None:
-    """A basic index in the form that gives a view, even of a single entry."""
+    """Return a basic index with `...`, so that even one entry is a view. None for other indices."""
     where = index if type(index) is tuple else (index,)
     if not indices.is_basic(where):
         return None
@@ -105,22 +112,23 @@ def _with_ellipsis(index: Any) -> indices.Plain | None:
 
 
 def _setitem(a: Any, index: Any, value: Any) -> Any:
+    """Rewrite `a[index] = value`, for a basic index, as a copy into a view of `a`."""
     where = _with_ellipsis(index)
-    if where is None or not hasattr(a, "window") or isinstance(value, list | tuple):
+    if where is None or not hasattr(a, "strided_view") or isinstance(value, list | tuple):
         return NotImplemented
     if a._is_scalar:
         raise TypeError("a scalar does not support item assignment")
     part = a[where]
     if np.ndim(value) > part.ndim:
         value = value.reshape(value.shape[value.ndim - part.ndim :])
-    if (
-        getattr(value, "window", None) != part.window
-    ):  # `a[i] += b` ends by assigning a[i] to itself
+    # `a[i] += b` ends by assigning a[i] to itself, which needs no call.
+    if getattr(value, "strided_view", None) != part.strided_view:
         _assigned(part, value)
     return None
 
 
 def _filled(value: object, a: Array, *args: object, **kwargs: object) -> Any:
+    """Return a new array like `a`, filled with `value`."""
     return _assigned(np.empty_like(a, *args, **kwargs), value)  # type: ignore[call-overload]
 
 
@@ -130,7 +138,7 @@ def _broadcast_arrays(*args: Any) -> tuple[Array, ...]:
 
 
 def _power(a: Any, b: Any, **options: Any) -> Any:
-    """As NumPy's own `**` does, which is many times quicker than `np.power`."""
+    """Rewrite a**2 and a**0.5 as `square` and `sqrt`, which are much faster than `np.power`."""
     if type(b) not in (int, float) or b not in (2, 0.5) or a.dtype.kind != "f":
         return NotImplemented
     return (np.square if b == 2 else np.sqrt)(a, **options)

@@ -1,4 +1,8 @@
-"""Which code is safe to skip in a replay, and which names a function uses."""
+"""Inspect Python code: which of it a replay can safely skip, and which names a function uses.
+
+A replay runs none of the recorded function's Python. That is safe only if the code has no side
+effects, and depends only on state that captured.py can watch.
+"""
 
 import dis
 import functools
@@ -17,7 +21,8 @@ IMMUTABLE = (
     *(np.generic, np.dtype, np.ufunc, re.Pattern, types.CodeType),
 )
 
-# Their results depend on their arguments alone. Any other Python code is looked into.
+# Trusted modules: their functions' results depend on the arguments alone, apart from those in
+# `_WITH_EFFECTS`. Any other Python code is searched for the state that it captures.
 _TRUSTED = re.compile(
     r"(minigrad|numpy(?!\.random)|scipy\.(special|linalg)|builtins|c?math|_?operator|types"
     r"|_?functools|itertools|contextlib|collections|dataclasses|typing|abc|copy|enum|numbers)\b"
@@ -29,7 +34,7 @@ _WITH_EFFECTS = frozenset(
 _tuplegetter = type(vars(dis.Positions)["lineno"])  # a named tuple's field
 _METHODS_OF_BUILTINS = types.MethodDescriptorType | types.WrapperDescriptorType
 _DESCRIPTORS_OF_BUILTINS = (types.MemberDescriptorType, types.GetSetDescriptorType, _tuplegetter)
-_DEFINED_IN_PYTHON, _CLOSED = 1 << 9, 1 << 8  # flags of a type
+_DEFINED_IN_PYTHON, _CLOSED = 1 << 9, 1 << 8  # CPython's HEAPTYPE and IMMUTABLETYPE flags
 
 
 @functools.cache
@@ -38,19 +43,19 @@ def is_trusted(module: str | None) -> bool:
 
 
 def is_immutable(value: object) -> bool:
-    """Whether it is a number, a string or the like, and not of a user's class, as an IntEnum is."""
+    """Whether `value` is a number, a string or the like. A user's subclass does not count."""
     return isinstance(value, IMMUTABLE) and (
         type(value) is re.Pattern or is_trusted(type(value).__module__)
     )
 
 
 def is_pure_function(value: object) -> bool:
-    """Whether it is one of NumPy's functions, which are objects of a type of their own."""
+    """Whether `value` is a NumPy function like `np.sum`, or an unbound method of a builtin type."""
     return type(value) is type(np.sum) or isinstance(value, _METHODS_OF_BUILTINS)
 
 
 def check_pure(function: Any) -> None:
-    """Refuse a function that has effects, or that is not written in Python and not trusted."""
+    """Raise `Unreplayable` for a function with known side effects, or an untrusted C function."""
     name, module = getattr(function, "__name__", ""), getattr(function, "__module__", None)
     owner = getattr(function, "__self__", None)
     if isinstance(owner, types.ModuleType) and not is_trusted(module):
@@ -60,18 +65,19 @@ def check_pure(function: Any) -> None:
 
 
 def check_builtin(name: str) -> None:
+    """Raise `Unreplayable` if `name` is that of a function with side effects, such as `print`."""
     if name in _WITH_EFFECTS:
         raise Unreplayable(f"it calls {name}")
 
 
 def check_unnamed(value: object) -> None:
-    """Refuse a whole module, unless it is trusted: there is no telling which part will be used."""
+    """Raise `Unreplayable` for an untrusted module used as a value: any part might be used."""
     if isinstance(value, types.ModuleType) and not is_trusted(value.__name__):
         raise Unreplayable(f"it uses the whole module {value.__name__}")
 
 
 def shows_its_state(kind: type) -> bool:
-    """Whether all the state of an instance is in its attributes, or its items."""
+    """Whether an instance keeps all its state in attributes or items, and none hidden in C."""
     return all(
         cls in (object, dict, list, tuple, int, float, str, types.SimpleNamespace)
         or issubclass(cls, BaseException)
@@ -84,6 +90,7 @@ def shows_its_state(kind: type) -> bool:
 
 
 def slot_names(kind: type) -> list[str]:
+    """Return the attributes that a class and its bases declare in `__slots__`."""
     return [
         name
         for cls in kind.__mro__
@@ -98,7 +105,7 @@ def _methods(cls: type) -> list[str]:
 
 
 def patched_or_patchable(cls: type) -> list[str]:
-    """The methods of a trusted class that a user has replaced, and those that users do replace."""
+    """Return the methods of a minigrad class to watch: those patched, and those often patched."""
     if not cls.__module__.startswith("minigrad."):
         return []
     return [
@@ -124,7 +131,11 @@ def is_own_member(name: str, member: object) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def dotted_names(code: types.CodeType) -> list[list[Any]]:
-    """Each global or free variable that the code uses, as [is_global, name, attribute, ...]."""
+    """Return each use of a global or free variable, as [is_global, name, attribute, ...].
+
+    `np.linalg.norm` gives [True, "np", "linalg", "norm"]. Inner functions are included. An import
+    of an untrusted module raises `Unreplayable`.
+    """
     found: list[list[Any]] = []
     chain: list[Any] = []
     for instruction in dis.get_instructions(code):
@@ -142,14 +153,14 @@ def dotted_names(code: types.CodeType) -> list[list[Any]]:
 
 
 def mentioned_names(code: types.CodeType) -> set[str]:
-    """The globals, attributes and strings in the code and in its inner functions."""
+    """Return the global names, attribute names and strings in the code and its inner functions."""
     inner = [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
     strings = [constant for constant in code.co_consts if isinstance(constant, str)]
     return {*code.co_names, *strings}.union(*map(mentioned_names, inner))
 
 
 def users_function_below(outer: types.FrameType) -> str | None:
-    """The name of a function of a user's that is running now, and was called from `outer`."""
+    """Return the name of an untrusted function on the call stack below frame `outer`, or None."""
     frame: types.FrameType | None = sys._getframe()
     while frame is not None and frame is not outer:
         if not is_trusted(frame.f_globals.get("__name__")):
@@ -159,6 +170,6 @@ def users_function_below(outer: types.FrameType) -> str | None:
 
 
 def source_of(function: object) -> object:
-    """What tells a function from others, under its decorators, even if it is defined anew."""
+    """Return the code object under a function's decorators, which identifies it across closures."""
     inner = inspect.unwrap(getattr(function, "func", function))  # type: ignore[arg-type]
     return getattr(inner, "__code__", inner)

@@ -1,4 +1,4 @@
-"""Recorded calls as CUDA C++. A call that is not known here stays a call of CuPy's."""
+"""Generate CUDA C++ for recorded calls. A call that cannot be translated is left to CuPy."""
 
 import functools
 import itertools
@@ -11,11 +11,12 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from minigrad.arrays import noise
 from minigrad.arrays.types import Function
-from minigrad.replay.program import Block, Call, Window, assign
+from minigrad.replay.program import Buffer, Call, StridedView, assign
 
 TYPES = {"bool": "bool", "int64": "long long", "float32": "float", "float64": "double"}
 LONGEST_SUM = 1024  # entries that one thread may reduce alone
 
+# The C++ expression for one entry of each function's result. {0}, {1} and {2} are its operands.
 FORMULAS: dict[Function, str] = {
     assign: "{0}",
     np.where: "{0} ? {1} : {2}",
@@ -40,9 +41,9 @@ FORMULAS: dict[Function, str] = {
     np.bitwise_or: "{0} | {1}",
     np.invert: "sizeof({0}) == 1 ? !{0} : ~{0}",  # of a bool, or of an integer
 }
-_NAMESAKES = "exp expm1 log log1p sqrt sin cos sinh cosh tanh floor ceil isfinite isinf isnan"
+_SAME_NAME_IN_C = "exp expm1 log log1p sqrt sin cos sinh cosh tanh floor ceil isfinite isinf isnan"
 FOR_FLOATS: dict[Function, str] = {
-    **{getattr(np, name): name + "({0})" for name in _NAMESAKES.split()},
+    **{getattr(np, name): name + "({0})" for name in _SAME_NAME_IN_C.split()},
     np.absolute: "fabs({0})",
     np.power: "pow({0}, {1})",
     np.reciprocal: "1 / {0}",
@@ -56,7 +57,7 @@ REDUCTIONS: dict[Function, np.ufunc] = {
     np.all: np.logical_and,
 }
 
-# These give the numbers of arrays/noise.py.
+# The counter-based generator of arrays/noise.py, in C++. Both give the same numbers.
 _NOISE = """
 typedef unsigned long long word;
 __device__ word hashed(word key, word i) {
@@ -79,6 +80,7 @@ template <class T> __device__ T normal(word key, word i, word count) {
 
 
 def is_draw(call: Call) -> bool:
+    """Whether the call draws random numbers, as recorded by `Tape.draw`."""
     return isinstance(call.function, functools.partial) and call.effect
 
 
@@ -88,7 +90,7 @@ def is_entrywise(call: Call) -> bool:
 
 
 def storing(places: slice) -> str:
-    """The code of a kernel that puts its 64-bit arguments into those places of an array."""
+    """Return the source of a kernel that stores its 64-bit arguments in `out[places]`."""
     numbers = range(places.start, places.stop)
     words = ", ".join(f"unsigned long long w{at}" for at in numbers)
     body = " ".join(f"out[{at}] = w{at};" for at in numbers)
@@ -97,14 +99,18 @@ def storing(places: slice) -> str:
 
 
 def is_translatable(call: Call, all_products: bool) -> bool:
+    """Whether `Source` can generate code for the call.
+
+    Of matrix products, only short ones with a vector qualify, unless `all_products` is set.
+    """
     if len(call.outs) != 1 or call.changes or not call.outs[0].size:
         return False
     out = call.outs[0]
-    if any(w.block.device != "gpu" or w.dtype.name not in TYPES for w in (out, *call.reads)):
+    if any(v.buffer.device != "gpu" or v.dtype.name not in TYPES for v in (out, *call.reads)):
         return False
     if is_draw(call):
         return getattr(call.function, "func", None) in (noise.uniform, noise.normal, noise.integers)
-    if any(w.overlaps(out) and (w != out or not is_entrywise(call)) for w in call.reads):
+    if any(v.overlaps(out) and (v != out or not is_entrywise(call)) for v in call.reads):
         return False  # CuPy copies what overlaps
     if call.function is np.matmul and not call.kwargs:
         a, b = call.args
@@ -114,7 +120,7 @@ def is_translatable(call: Call, all_products: bool) -> bool:
 
 
 def _reduced_axes(call: Call) -> tuple[int, ...] | None:
-    """The axes of a short reduction, or None if the call is anything else."""
+    """Return the axes of a reduction short enough for one thread, or None for any other call."""
     if call.function not in REDUCTIONS:
         return None
     names = ("a", "axis", "dtype") if call.function is np.sum else ("a", "axis")
@@ -122,7 +128,7 @@ def _reduced_axes(call: Call) -> tuple[int, ...] | None:
     if set(options) - {*names, "keepdims"} or any(a is not None for a in call.args[len(names) :]):
         return None
     terms, axis, dtype, out = options["a"], options.get("axis"), options.get("dtype"), call.outs[0]
-    if type(terms) is not Window or not 1 <= terms.size // out.size <= LONGEST_SUM:
+    if type(terms) is not StridedView or not 1 <= terms.size // out.size <= LONGEST_SUM:
         return None
     # Each term is cast to the result's dtype and then combined, which must be NumPy's way too.
     usual: dict[Function, object] = {np.any: bool, np.all: bool}
@@ -134,11 +140,13 @@ def _reduced_axes(call: Call) -> tuple[int, ...] | None:
 
 
 def _operand_types(call: Call) -> list[np.dtype[Any]] | None:
-    """The dtype in which a known formula takes each argument."""
+    """Return the dtype to which an elementwise call casts each argument. None without a formula."""
     function, dtype = call.function, call.outs[0].dtype
     if set(call.kwargs) - {"dtype"} or not (function in FORMULAS or function in FOR_FLOATS):
         return None
-    if not all(type(a) is Window or isinstance(a, int | float | np.generic) for a in call.args):
+    if not all(
+        type(a) is StridedView or isinstance(a, int | float | np.generic) for a in call.args
+    ):
         return None
     if function is assign:
         return [dtype]
@@ -153,7 +161,10 @@ def _operand_types(call: Call) -> list[np.dtype[Any]] | None:
 
 
 def _offset(index: str, shape: list[int], steps: list[int]) -> str:
-    """Where entry number `index` of an array lies, counted in entries."""
+    """Return C++ for the offset of entry number `index`, in row-major order, of a strided array.
+
+    Both the offset and the strides, `steps`, are counted in entries.
+    """
     if all(n == 1 or steps[at] == math.prod(shape[at + 1 :]) for at, n in enumerate(shape)):
         return index
     terms = [
@@ -164,38 +175,44 @@ def _offset(index: str, shape: list[int], steps: list[int]) -> str:
     return " + ".join(terms) or "0"
 
 
-def _steps(window: Window) -> list[int]:
-    pairs = zip(window.shape, window.strides, strict=True)
-    return [stride // window.dtype.itemsize * (n > 1) for n, stride in pairs]
+def _steps(view: StridedView) -> list[int]:
+    """Return a view's strides in entries, with 0 for an axis of length 1 so that it broadcasts."""
+    pairs = zip(view.shape, view.strides, strict=True)
+    return [stride // view.dtype.itemsize * (n > 1) for n, stride in pairs]
 
 
 class Source:
-    """The `code` of one kernel, and the windows whose `pointers` it takes, with their names."""
+    """The C++ `code` of one kernel that makes `calls`, with one loop for each shape of result.
 
-    def __init__(self, calls: list[Call], keys: dict[int, Window], inner: set[Block]):
-        self.pointers: dict[Window, str] = {}
+    `pointers` maps the views that the kernel takes to its parameters' names. `keys` has each draw's
+    random key, by the id of its call. The buffers in `inner` stay in registers and are not stored.
+    """
+
+    def __init__(self, calls: list[Call], keys: dict[int, StridedView], inner: set[Buffer]):
+        self.pointers: dict[StridedView, str] = {}
         self._keys, self._inner, self._count = keys, inner, itertools.count()
         shapes = {call.outs[0].shape: None for call in calls}
         loops = [self._loop([c for c in calls if c.outs[0].shape == shape]) for shape in shapes]
-        parameters = [f"{TYPES.get(w.dtype.name, 'word')}* {p}" for w, p in self.pointers.items()]
+        parameters = [f"{TYPES.get(v.dtype.name, 'word')}* {p}" for v, p in self.pointers.items()]
         self.code = (
             f"#include <cupy/carray.cuh>\n{_NOISE}\n"
             f'extern "C" __global__ void replayed({", ".join(parameters)}) {{\n{"".join(loops)}}}\n'
         )
 
     def _loop(self, calls: list[Call]) -> str:
-        """Calls of one shape. Each value is loaded once, and stored once."""
+        """Return the loop for calls whose results have one shape. It loads each value only once."""
         self._shape = calls[0].outs[0].shape
         self._lines: list[str] = []
-        self._values: dict[Window, str] = {}
+        self._values: dict[StridedView, str] = {}
         for call in calls:
             self._values[call.outs[0]] = self._variable(call.outs[0].dtype, self._formula(call))
-        for out in {call.outs[0]: None for call in calls if call.outs[0].block not in self._inner}:
+        for out in {call.outs[0]: None for call in calls if call.outs[0].buffer not in self._inner}:
             self._lines.append(f"{self._entry(out)} = {self._values[out]};")
         body = textwrap.indent("\n".join(self._lines), "    ")
         return f"  CUPY_FOR(i, {math.prod(self._shape)}) {{\n{body}\n  }}\n"
 
     def _formula(self, call: Call) -> str:
+        """Return the expression for entry i of a call's result, emitting any lines it needs."""
         function: Any = call.function
         out = call.outs[0]
         if is_draw(call):
@@ -211,8 +228,10 @@ class Source:
         return (FORMULAS.get(function) or FOR_FLOATS[function]).format(*operands)
 
     def _reduction(
-        self, combine: np.ufunc, terms: Window, axes: tuple[int, ...], dtype: np.dtype[Any]
+        self, combine: np.ufunc, terms: StridedView, axes: tuple[int, ...], dtype: np.dtype[Any]
     ) -> str:
+        """Emit a loop that reduces `terms` over `axes` for entry i, and return its variable."""
+
         def offset(index: str, some: list[int]) -> str:
             return _offset(index, [terms.shape[a] for a in some], [_steps(terms)[a] for a in some])
 
@@ -220,8 +239,11 @@ class Source:
         term = f"{self._pointer(terms)}[{offset('i', kept)} + {offset('j', list(axes))}]"
         return self._total(combine, term, math.prod(terms.shape[a] for a in axes), dtype)
 
-    def _product(self, a: Window, b: Window) -> str:
-        """Entry i of a @ b. Along the result's rows only `a` moves, and along its columns `b`."""
+    def _product(self, a: StridedView, b: StridedView) -> str:
+        """Emit a loop for entry i of a @ b, and return the result's variable.
+
+        `a` gets stride 0 along the result's columns, and `b` along its rows.
+        """
         *of_a, inner_a = _steps(a)
         of_b = _steps(b)
         inner_b = of_b.pop(-2 if len(of_b) > 1 else -1)
@@ -232,7 +254,7 @@ class Source:
         return self._total(np.add, f"{left} * {right}", a.shape[-1], a.dtype)
 
     def _total(self, combine: np.ufunc, term: str, count: int, dtype: np.dtype[Any]) -> str:
-        """A variable that combines `term` for each j below `count`."""
+        """Emit a loop that combines `term` over j = 0, …, count − 1, and return its variable."""
         total = self._variable(dtype, "0")
         combined = FORMULAS[combine].format(total, "term")
         body = f"{TYPES[dtype.name]} term = {term}; {total} = j ? ({combined}) : term;"
@@ -240,7 +262,8 @@ class Source:
         return total
 
     def _operand(self, value: Any, dtype: np.dtype[Any]) -> str:
-        if type(value) is Window:
+        """Return the expression for entry i of a view, or for a number, cast to `dtype`."""
+        if type(value) is StridedView:
             if value not in self._values:
                 self._values[value] = self._variable(value.dtype, self._entry(value))
             text = self._values[value]
@@ -251,16 +274,17 @@ class Source:
         return f"(({TYPES[dtype.name]}) {text})"
 
     def _variable(self, dtype: np.dtype[Any], value: str) -> str:
+        """Emit the declaration of a new variable, and return its name."""
         name = f"v{next(self._count)}"
         self._lines.append(f"{TYPES[dtype.name]} {name} = {value};")
         return name
 
-    def _entry(self, window: Window) -> str:
-        return f"{self._pointer(window)}[{self._offset(_steps(window))}]"
+    def _entry(self, view: StridedView) -> str:
+        return f"{self._pointer(view)}[{self._offset(_steps(view))}]"
 
     def _offset(self, steps: list[int]) -> str:
         padded = [0] * len(self._shape) + steps  # broadcasting aligns the last axes
         return _offset("i", list(self._shape), padded[len(steps) :])
 
-    def _pointer(self, window: Window) -> str:
-        return self.pointers.setdefault(window, f"p{len(self.pointers)}")
+    def _pointer(self, view: StridedView) -> str:
+        return self.pointers.setdefault(view, f"p{len(self.pointers)}")

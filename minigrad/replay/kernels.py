@@ -1,7 +1,8 @@
-"""On the GPU, where a step's time is its number of launches: many calls become one kernel.
+"""Kernel fusion for the GPU, where a small step's time depends on its number of kernel launches.
 
-Elementwise calls, draws and short reductions are merged, whatever their shapes. Any other call
-stays a call of CuPy's.
+Elementwise calls, random draws and short reductions are *merged*, whatever their shapes, into
+generated kernels. Any other call is left to CuPy. This file schedules the calls into stages, builds
+the kernels of each stage and, if asked, captures runs of kernels as CUDA graphs.
 """
 
 import bisect
@@ -19,95 +20,95 @@ import numpy as np
 
 from minigrad.arrays import Array, HostArray, devices
 from minigrad.replay.cuda_source import Source, is_draw, is_entrywise, is_translatable, storing
-from minigrad.replay.program import Block, Call, Window, assign
+from minigrad.replay.program import Buffer, Call, StridedView, assign
 
 # ------------------------------------------------------------------------------------------- stages
-# Sorting a program's calls into stages, each of which ends in one kernel.
-#
-# A stage first makes its calls of CuPy, in order. Then all its merged calls run at once, and thread i
-# makes entry i of each result. So two merged calls can share a stage only if they touch different
-# memory, or if the second needs just what its own thread has made. Each call goes as early as that
-# allows.
+# A stage first makes its CuPy calls, in order. Then all its merged calls run in one kernel, where
+# thread i computes entry i of each result. So two merged calls can share a stage only if they are
+# independent, or if each thread of the second needs only what the same thread of the first has
+# computed. Each call goes into the earliest stage that this allows.
 
 
 class _Access(NamedTuple):
-    """One call's read or write of a window, or of a whole block if `window` is None."""
+    """One call's read or write of a view, or of a whole buffer if `view` is None."""
 
-    block: Block
-    window: Window | None
+    buffer: Buffer
+    view: StridedView | None
     writes: bool
-    own_entry: bool  # whether thread i touches entry i of the window and no other
+    own_entry: bool  # whether thread i touches entry i of the view and no other
     merged: bool
     stage: int = 0
 
 
 def in_stages(calls: list[Call], is_merged: Callable[[Call], bool]) -> list[list[Call]]:
-    """The calls of each stage, with the merged ones last."""
-    # A call that may raise keeps its place among the writes to state, so that it finds none to
-    # undo that came after it. It "writes" this block, and they "read" it.
-    errors = Block("state", 0, "cpu")
-    history: dict[Block, list[_Access]] = defaultdict(list)  # each in order of stage
+    """Schedule the calls into stages. Return each stage's calls, with the merged ones last."""
+    # A call that may raise must keep its order with the writes to state, since a failed replay
+    # undoes only the earlier ones. So it "writes" this dummy buffer, and they "read" it.
+    errors = Buffer("state", 0, "cpu")
+    history: dict[Buffer, list[_Access]] = defaultdict(list)  # each in order of stage
     stages: dict[int, list[Call]] = defaultdict(list)
     for call in calls:
         accesses = _accesses(call, is_merged(call), errors)
         stage = _earliest_stage(accesses, history)
         stages[stage].append(call)
         for access in accesses:
-            bisect.insort(history[access.block], access._replace(stage=stage), key=_STAGE)
+            bisect.insort(history[access.buffer], access._replace(stage=stage), key=_STAGE)
     return [sorted(stages[at], key=is_merged) for at in sorted(stages)]
 
 
 _STAGE = attrgetter("stage")
 
 
-def _accesses(call: Call, merged: bool, errors: Block) -> list[_Access]:
+def _accesses(call: Call, merged: bool, errors: Buffer) -> list[_Access]:
+    """List a call's reads and writes, including those of the dummy buffer `errors`."""
     entrywise = merged and is_entrywise(call)
     accesses = [
         *[
-            _Access(w.block, w, False, entrywise and w.shape == call.outs[0].shape, merged)
-            for w in call.reads
+            _Access(v.buffer, v, False, entrywise and v.shape == call.outs[0].shape, merged)
+            for v in call.reads
         ],
-        *[_Access(w.block, w, True, merged, merged) for w in call.outs],
-        *[_Access(block, None, True, False, merged) for block in call.changes],
+        *[_Access(v.buffer, v, True, merged, merged) for v in call.outs],
+        *[_Access(buffer, None, True, False, merged) for buffer in call.changes],
     ]
     if not merged and (call.effect or call.may_raise):
         accesses.append(_Access(errors, None, True, False, merged))
-    elif any(block.role != "temporary" for block in call.writes):
+    elif any(buffer.role != "temporary" for buffer in call.writes):
         accesses.append(_Access(errors, None, False, False, merged))
     return accesses
 
 
-def _earliest_stage(accesses: list[_Access], history: dict[Block, list[_Access]]) -> int:
-    """The first stage in which these accesses come after all earlier ones that they depend on."""
+def _earliest_stage(accesses: list[_Access], history: dict[Buffer, list[_Access]]) -> int:
+    """Return the first stage in which these accesses follow all earlier ones they depend on."""
     stage = 0
-    latest_first = [reversed(history[block]) for block in {a.block: None for a in accesses}]
+    latest_first = [reversed(history[buffer]) for buffer in {a.buffer: None for a in accesses}]
     for earlier in heapq.merge(*latest_first, key=_STAGE, reverse=True):
         if earlier.stage < stage:
             break
         for access in accesses:
             if _depends(access, earlier):
                 one_thread = access.own_entry and earlier.own_entry
-                waits = earlier.merged and not (one_thread and access.window == earlier.window)
+                waits = earlier.merged and not (one_thread and access.view == earlier.view)
                 stage = max(stage, earlier.stage + waits)
     return stage
 
 
 def _depends(a: _Access, b: _Access) -> bool:
-    if a.block is not b.block or not (a.writes or b.writes):
+    """Whether two accesses must keep their order: they overlap, and at least one is a write."""
+    if a.buffer is not b.buffer or not (a.writes or b.writes):
         return False
-    return a.window is None or b.window is None or a.window.overlaps(b.window)
+    return a.view is None or b.view is None or a.view.overlaps(b.view)
 
 
 # ------------------------------------------------------------------------------------------ kernels
 
 
 MOST_CALLS = 64  # in one kernel, which can take 512 pointers
-MOST_WORDS = 256  # that one launch carries
-THREADS = 128  # in a block
+MOST_WORDS = 256  # 64-bit arguments in one launch
+THREADS = 128  # in a CUDA thread block
 
 
 class Kernel:
-    """Compiled CUDA code, which a call launches with a thread for each of `size` entries."""
+    """A compiled CUDA kernel. Calling it launches one thread for each of `size` entries."""
 
     def __init__(self, code: str, size: int):
         self.compiled = devices.array_module("gpu").RawKernel(code, "replayed")
@@ -119,7 +120,7 @@ class Kernel:
 
 
 class Words:
-    """Puts `count` 64-bit words on the GPU. They travel as a kernel's arguments: no transfer."""
+    """Sends `count` 64-bit words to the GPU as kernel arguments, which avoids a memory transfer."""
 
     def __init__(self, count: int):
         starts = range(0, count, MOST_WORDS)
@@ -127,24 +128,25 @@ class Words:
         self.kernels = [Kernel(storing(part), 1) for part in self.parts]
 
     def put(self, target: Array, words: HostArray) -> None:
-        """Write the words where `target` begins, and onwards."""
+        """Write `words` to consecutive addresses, from the start of `target`."""
         for part, kernel in zip(self.parts, self.kernels, strict=True):
             kernel(target, *words[part])
 
 
-def number_writer(numbers: list[tuple[int, Window]]) -> Callable[[list[Any]], None]:
-    """A function that, given a list of numbers, writes the one at each place into its 0-d window.
+def number_writer(numbers: list[tuple[int, StridedView]]) -> Callable[[list[Any]], None]:
+    """Return a function that copies a replay's traced numbers into their 0-d input arrays.
 
-    The GPU's windows are moved side by side, two words apart, so that one launch fills them all.
+    `numbers` pairs an index into that function's list of values with the view to fill. The buffers
+    on the GPU are placed side by side, two words apart, so that one launch fills them all.
     """
-    buffers = [(place, w.array()) for place, w in numbers if w.block.device == "cpu"]
-    on_gpu = [(place, w) for place, w in numbers if w.block.device == "gpu"]
+    buffers = [(place, v.array()) for place, v in numbers if v.buffer.device == "cpu"]
+    on_gpu = [(place, v) for place, v in numbers if v.buffer.device == "gpu"]
     words, carrier = np.zeros(2 * len(on_gpu), np.uint64), Words(2 * len(on_gpu))
     target = devices.array_module("gpu" if on_gpu else "cpu").empty(words.nbytes, np.uint8)
-    for at, (place, window) in enumerate(on_gpu):
+    for at, (place, view) in enumerate(on_gpu):
         start = 2 * at * words.itemsize  # room for a complex number
-        window.block.storage = target[start : start + window.dtype.itemsize]
-        buffers.append((place, np.ndarray((), window.dtype, words, start)))
+        view.buffer.storage = target[start : start + view.dtype.itemsize]
+        buffers.append((place, np.ndarray((), view.dtype, words, start)))
 
     def write(values: list[Any]) -> None:
         for place, buffer in buffers:
@@ -154,19 +156,23 @@ def number_writer(numbers: list[tuple[int, Window]]) -> Callable[[list[Any]], No
     return write
 
 
-def as_kernels(calls: list[Call], results: list[Window], all_products: bool) -> list[Call]:
-    """The same work in fewer calls. With `all_products`, none of it is left to cuBLAS."""
-    if not any(out.block.device == "gpu" for call in calls for out in call.outs):
+def as_kernels(calls: list[Call], results: list[StridedView], all_products: bool) -> list[Call]:
+    """Return an equivalent program with GPU calls fused into kernels.
+
+    With `all_products`, matrix products are fused too, where they would be left to cuBLAS.
+    """
+    if not any(out.buffer.device == "gpu" for call in calls for out in call.outs):
         return calls
     calls = [part for call in calls for part in _simpler(call)]
     merged = {id(call) for call in calls if is_translatable(call, all_products)}
     draws = [call for call in calls if is_draw(call)]
-    if not merged.issuperset(map(id, draws)):  # then all must keep their turns at the host's stream
+    # Draws take their keys from the host's generator in order, so merge all of them or none.
+    if not merged.issuperset(map(id, draws)):
         merged, draws = merged - set(map(id, draws)), []
     program, keys = _draw_keys(draws)
 
     stages = in_stages(calls, lambda call: id(call) in merged)
-    spans = _private_blocks([call for stage in stages for call in stage], results)
+    spans = _live_ranges([call for stage in stages for call in stage], results)
     for stage in stages:
         program += [call for call in stage if id(call) not in merged]
         together = [call for call in stage if id(call) in merged]
@@ -176,17 +182,17 @@ def as_kernels(calls: list[Call], results: list[Window], all_products: bool) -> 
 
 
 def _simpler(call: Call) -> Iterator[Call]:
-    """Calls that do the same work and may be merged, or else the call itself."""
+    """Split a call into simpler ones that can be merged, or yield it unchanged."""
     if call.function is np.concatenate:
-        return _unjoined(call)
+        return _concatenation_as_copies(call)
     return _multiplied_and_summed(call) if call.function is np.einsum else iter([call])
 
 
-def _unjoined(call: Call) -> Iterator[Call]:
-    """A concatenation as a copy of each part, as CuPy would make it."""
+def _concatenation_as_copies(call: Call) -> Iterator[Call]:
+    """Rewrite a concatenation as one copy for each part, into its slice of the result."""
     axis = call.args[1] if len(call.args) > 1 else call.kwargs.get("axis", 0)
     is_plain = call.takes_out and type(axis) is int
-    if not is_plain or call.outs[0].block in [window.block for window in call.reads]:
+    if not is_plain or call.outs[0].buffer in [view.buffer for view in call.reads]:
         yield call
         return
     whole, offset = call.outs[0], call.outs[0].offset
@@ -196,56 +202,67 @@ def _unjoined(call: Call) -> Iterator[Call]:
 
 
 def _multiplied_and_summed(call: Call) -> Iterator[Call]:
-    """An einsum of two like arrays, such as "ru,ru->u", as their product and then its sum."""
-    found = re.fullmatch(r"(\w+),\1->(\w*)", str(call.args[0]))
-    layouts = {(window.shape, window.dtype) for window in call.reads}
+    """Rewrite an einsum such as "ru,ru->u" as an elementwise product and then a sum."""
+    found = re.fullmatch(r"(\v+),\1->(\v*)", str(call.args[0]))
+    layouts = {(view.shape, view.dtype) for view in call.reads}
     if found and call.outs and not call.kwargs and len(call.reads) == 2 and len(layouts) == 1:
         (letters, kept), ((shape, dtype),) = found.groups(), layouts
         axes = tuple(axis for axis, letter in enumerate(letters) if letter not in kept)
         in_order = kept == "".join(letter for letter in letters if letter in kept)
         if dtype.kind == "f" and axes and in_order and len(set(letters)) == len(letters):
             strides = [math.prod(shape[at + 1 :]) * dtype.itemsize for at in range(len(shape))]
-            block = Block("temporary", math.prod(shape) * dtype.itemsize, call.outs[0].block.device)
-            products = Window(block, 0, shape, tuple(strides), dtype)
+            buffer = Buffer(
+                "temporary", math.prod(shape) * dtype.itemsize, call.outs[0].buffer.device
+            )
+            products = StridedView(buffer, 0, shape, tuple(strides), dtype)
             yield Call(np.multiply, call.args[1:], {}, (products,), takes_out=True)
             yield Call(np.sum, (products, axes), {}, call.outs, takes_out=True)
             return
     yield call
 
 
-def _private_blocks(calls: list[Call], results: list[Window]) -> dict[Block, tuple[Call, Call]]:
-    """The first and the last call that touch each temporary, other than the results."""
-    spans: dict[Block, tuple[Call, Call]] = {}
+def _live_ranges(calls: list[Call], results: list[StridedView]) -> dict[Buffer, tuple[Call, Call]]:
+    """Return the first and the last call that touch each temporary, other than the `results`."""
+    spans: dict[Buffer, tuple[Call, Call]] = {}
     for call in calls:
-        for block in (*[window.block for window in call.reads], *call.writes):
-            if block.role == "temporary":
-                spans[block] = spans.get(block, (call,))[0], call
+        for buffer in (*[view.buffer for view in call.reads], *call.writes):
+            if buffer.role == "temporary":
+                spans[buffer] = spans.get(buffer, (call,))[0], call
     for result in results:
-        spans.pop(result.block, None)
+        spans.pop(result.buffer, None)
     return spans
 
 
 def _kernel(
-    calls: list[Call], keys: dict[int, Window], spans: dict[Block, tuple[Call, Call]]
+    calls: list[Call], keys: dict[int, StridedView], spans: dict[Buffer, tuple[Call, Call]]
 ) -> Call:
-    written = {call.outs[0].block: None for call in calls}
-    # What nothing else reads stays in registers.
-    inner = {block for block in written if block in spans and all(c in calls for c in spans[block])}
+    """Compile `calls` into one kernel, and return the call that launches it.
+
+    `keys` has each draw's random key, by the id of its call, and `spans` the live ranges.
+    """
+    written = {call.outs[0].buffer: None for call in calls}
+    # A temporary that is used only within this kernel stays in registers.
+    inner = {
+        buffer for buffer in written if buffer in spans and all(c in calls for c in spans[buffer])
+    }
     source = Source(calls, keys, inner)
     launch = Kernel(source.code, max(call.outs[0].size for call in calls))
-    changes = tuple(block for block in written if block not in inner)
+    changes = tuple(buffer for buffer in written if buffer not in inner)
     return Call(launch, list(source.pointers), {}, (), takes_out=True, changes=changes)
 
 
-def _draw_keys(draws: list[Call]) -> tuple[list[Call], dict[int, Window]]:
-    """Calls that take each draw's key from the host's stream, and where they put the keys."""
+def _draw_keys(draws: list[Call]) -> tuple[list[Call], dict[int, StridedView]]:
+    """Return the call that sends each draw a new key from the host's generator, and their views.
+
+    The call comes in a list, which is empty without draws. The views are by the id of each draw.
+    """
     word = np.dtype(np.uint64)
-    block = Block("temporary", len(draws) * word.itemsize, "gpu")
-    keys = [Window(block, at * word.itemsize, (), (), word) for at in range(len(draws))]
+    buffer = Buffer("temporary", len(draws) * word.itemsize, "gpu")
+    keys = [StridedView(buffer, at * word.itemsize, (), (), word) for at in range(len(draws))]
     functions: list[Any] = [draw.function for draw in draws]
     streams = [function.args[0].bit_generator for function in functions]
     store = functools.partial(_put_keys, Words(len(draws)), streams)
-    calls = [Call(store, [keys[0]], {}, (), True, changes=(block,), effect=True)] if draws else []
+    calls = [Call(store, [keys[0]], {}, (), True, changes=(buffer,), effect=True)] if draws else []
     return calls, dict(zip(map(id, draws), keys, strict=True))
 
 
@@ -256,19 +273,19 @@ def _put_keys(words: Words, streams: list[Any], first: Array) -> None:
 # ------------------------------------------------------------------------------------------ capture
 # CUDA graphs: a run of kernels is handed to the card once, and then launched as one.
 #
-# Only the program's own kernels are captured. They neither allocate nor transfer, and all that varies
-# reaches them through fixed arrays. CuPy's calls and the host's checks run between the graphs.
+# Only the program's own kernels are captured. They neither allocate nor transfer, and all that
+# varies reaches them in fixed arrays. CuPy's calls and the host's checks run between the graphs.
 #
 # CuPy refuses cuBLAS during a capture, so matrix products become plain loops in the kernels, which
 # will be slower for large matrices. That is why capture is off by default.
 
 
-Step = Callable[[], object]
+Launch = Callable[[], object]
 
 
-def as_graphs(calls: list[Call], program: list[Step]) -> list[Step]:
-    """`program`, which has a step for each of the `calls`, with one for each run of kernels."""
-    shorter: list[Step] = []
+def as_graphs(calls: list[Call], program: list[Launch]) -> list[Launch]:
+    """Return `program`, the bound `calls`, with one CUDA graph for each run of several kernels."""
+    shorter: list[Launch] = []
     pairs = zip(calls, program, strict=True)
     for ours, run in itertools.groupby(pairs, lambda pair: isinstance(pair[0].function, Kernel)):
         steps = [step for _, step in run]
@@ -277,7 +294,9 @@ def as_graphs(calls: list[Call], program: list[Step]) -> list[Step]:
 
 
 class _Graph:
-    def __init__(self, steps: list[Step]):
+    """Kernel launches captured as a CUDA graph. Calling it launches them all."""
+
+    def __init__(self, steps: list[Launch]):
         self.steps = steps  # they hold the arrays and the code, which a graph does not keep alive
         # The default stream cannot capture. Capturing runs nothing.
         with devices.array_module("gpu").cuda.Stream(non_blocking=True) as stream:

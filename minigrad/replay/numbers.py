@@ -1,28 +1,26 @@
-"""Python numbers that change from call to call, such as a learning rate or a step count.
+"""Tracers for Python numbers that change between calls, such as a learning rate or a step count.
 
 Arithmetic on them is recorded too, and is repeated before a replay's array work. A use that needs
-the value itself, such as `if step % 64 == 63` or `range(k)`, becomes a condition of the replay.
+the value itself, such as `if step % 64 == 63` or `range(k)`, becomes a condition (a guard): the
+recording is replayed only when that value is the same.
 """
 
 import math
 import operator
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from minigrad.arrays import HostArray, kinds
 from minigrad.arrays.types import Arguments, Function, Keywords
 
-if TYPE_CHECKING:
-    from minigrad.replay.traced import Tape
-
 NUMBER_TYPES = frozenset({int, float, np.float32, np.float64, np.int32, np.int64})
 
 
 class Arithmetic:
-    """The recorded arithmetic. Each number has a place in a list, which begins with the inputs."""
+    """The recorded operations on numbers. A *place* is an index into `values`, inputs first."""
 
     def __init__(self) -> None:
         self.values: list[Any] = []
@@ -31,10 +29,12 @@ class Arithmetic:
         self._known: dict[object, int] = {}
 
     def place_of(self, value: object) -> int:
+        """Append `value`, and return its place."""
         self.values.append(value)
         return len(self.values) - 1
 
     def step(self, function: Function, args: Arguments) -> int:
+        """Compute and record `function(*args)`, unless done before. Return the result's place."""
         places = tuple(arg.place if type(arg) is TracedNumber else self._fixed(arg) for arg in args)
         if (function, places) not in self._known:
             result = self.place_of(function(*[self.values[place] for place in places]))
@@ -43,16 +43,17 @@ class Arithmetic:
         return self._known[function, places]
 
     def _fixed(self, number: object) -> int:
+        """Return the place of a constant, adding it on first use."""
         if repr(number) not in self._known:
             self._known[repr(number)] = self.place_of(number)
         return self._known[repr(number)]
 
     def require(self, place: int) -> Any:
-        """The value at `place`, which a replay must then find there too."""
+        """Return the value at `place`, and make it a condition that a replay finds the same."""
         return self.conditions.setdefault(place, self.values[place])
 
     def repeat(self, inputs: list[object]) -> list[Any] | None:
-        """All the numbers for these inputs, or None if they break a condition."""
+        """Redo the operations on new `inputs`. Return all values, or None if a condition fails."""
         values = inputs + self.values[len(inputs) :]
         try:
             for result, function, places in self.steps:
@@ -68,7 +69,18 @@ class Arithmetic:
         return values
 
 
+class _Tape(Protocol):
+    """The part of `traced.Tape` that a traced number uses."""
+
+    thread: int | None
+    arithmetic: Arithmetic
+
+    def call(self, function: Function, args: Arguments, kwargs: Keywords) -> Any: ...
+
+
 def _operation(function: Function, reflected: bool = False) -> Callable[..., Any]:
+    """Make an operator method that records `function`. `reflected` swaps the operands."""
+
     def method(self: "TracedNumber", *others: object) -> object:
         if not all(isinstance(other, int | float | np.number) for other in others) or any(
             isinstance(other, kinds.StandIn) for other in others
@@ -80,15 +92,16 @@ def _operation(function: Function, reflected: bool = False) -> Callable[..., Any
 
 
 def _conversion(function: Function) -> Callable[..., Any]:
+    """Make a method, such as `__int__`, that needs the value and so adds a condition."""
     return lambda self, *args, **kwargs: function(self.required(), *args, **kwargs)
 
 
 class TracedNumber:
-    """A number whose arithmetic goes on a tape. To `isinstance` it looks like its value."""
+    """A tracer for a number, whose arithmetic is recorded. `isinstance` takes it for its value."""
 
     __slots__ = ("place", "tape")
 
-    def __init__(self, tape: "Tape", place: int):
+    def __init__(self, tape: _Tape, place: int):
         self.tape, self.place = tape, place
 
     @property
@@ -100,12 +113,14 @@ class TracedNumber:
         return type(self.value)
 
     def required(self) -> Any:
+        """Return the plain value. While recording, make it a condition of the replay."""
         return self.tape.arithmetic.require(self.place) if self._is_live() else self.value
 
     def _is_live(self) -> bool:
         return self.tape.thread == threading.get_ident()
 
     def computed(self, function: Function, args: Arguments) -> object:
+        """Record `function(*args)`. A number is returned traced; a bool becomes a condition."""
         if not self._is_live():
             return function(*[arg.value if type(arg) is TracedNumber else arg for arg in args])
         result = TracedNumber(self.tape, self.tape.arithmetic.step(function, args))
@@ -116,7 +131,7 @@ class TracedNumber:
     def __getattr__(self, name: str) -> object:
         if name == "item" and isinstance(self.value, np.generic):
             return lambda: self.computed(np.generic.item, (self,))
-        getattr(self.value, name)  # a probe for what it lacks is no condition
+        getattr(self.value, name)  # raise first, so that a failed `hasattr` adds no condition
         return getattr(self.required(), name)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -159,7 +174,7 @@ class TracedNumber:
 
 
 def required(value: Any) -> Any:
-    """`value`, with each traced number in it as a plain one that a replay must match."""
+    """Return `value` with plain numbers for the traced ones, each a condition of the replay."""
     if type(value) is TracedNumber:
         return value.required()
     if type(value) is slice:

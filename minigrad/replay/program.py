@@ -1,7 +1,8 @@
-"""A recorded program: NumPy calls, in order, on windows into blocks of memory.
+"""A recorded program, which is a list of NumPy calls, and the passes that shorten it.
 
-A view is no call, only another window into the same block. So a replay spends nothing on indexing,
-reshaping or transposing, and a pass can tell which calls touch the same memory.
+Every array is described as a strided view into a buffer. Indexing, reshaping and transposing only
+give another view of the same buffer, and are not calls. So a replay spends no time on them, and a
+pass can tell which calls touch the same memory.
 """
 
 import math
@@ -15,8 +16,6 @@ import numpy as np
 
 from minigrad.arrays import Array, HostArray, devices
 from minigrad.arrays.types import Arguments, Function, Keywords
-
-# ------------------------------------------------------------------------------------------ program
 
 
 class Unreplayable(Exception):
@@ -32,10 +31,13 @@ class WrongAssumption(Exception):
 
 
 @dataclass(eq=False, slots=True)
-class Block:
-    """A stretch of memory. Only a "temporary" has no `storage` until the program is bound.
+class Buffer:
+    """A contiguous piece of memory, with one of four roles.
 
-    "state" is an array that the function can reach. An "input" is filled before each replay.
+    - "temporary": an intermediate result. It has no `storage` until binding.py assigns some.
+    - "state": the memory of an array that the function captures, such as a weight.
+    - "input": a copy of an argument or of another varying value, filled before each replay.
+    - "constant": a value that was fixed when the program was recorded.
     """
 
     role: Literal["temporary", "state", "input", "constant"]
@@ -44,10 +46,10 @@ class Block:
     storage: Any = None  # a vector of bytes
 
 
-class Window(NamedTuple):
-    """An array, as its place in a block. The offset and the strides are in bytes."""
+class StridedView(NamedTuple):
+    """The layout of an array within a buffer. The offset and the strides are in bytes."""
 
-    block: Block
+    buffer: Buffer
     offset: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -57,70 +59,73 @@ class Window(NamedTuple):
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def overlaps(self, other: "Window") -> bool:
-        """Whether the two share a byte. If that is too hard to work out, they are taken to."""
-        if self.block is not other.block or self == other:
-            return self.block is other.block
+    def overlaps(self, other: "StridedView") -> bool:
+        """Whether the two views share a byte. True also if that is too costly to decide."""
+        if self.buffer is not other.buffer or self == other:
+            return self.buffer is other.buffer
         try:
             return bool(np.shares_memory(self._outline(), other._outline(), max_work=1000))  # type: ignore[arg-type]
         except np.exceptions.TooHardError:
             return True
 
     def _outline(self) -> HostArray:
-        """An array with this layout at a made-up address. Its entries must never be read."""
+        """Return an array with this layout at a made-up address. Never read its entries."""
         layout = {"shape": self.shape, "strides": self.strides, "typestr": self.dtype.str}
         interface = layout | {"data": (4096 + self.offset, True), "version": 3}
         return np.asarray(SimpleNamespace(__array_interface__=interface))
 
     def array(self) -> Array:
-        block, offset, shape, strides, dtype = self
+        """Return the NumPy or CuPy array that this view describes, over the buffer's storage."""
+        buffer, offset, shape, strides, dtype = self
         array: Array
         if not self.size:
-            array = devices.array_module(block.device).empty(shape, dtype)
-        elif block.device == "cpu":
-            array = np.ndarray(shape, dtype, block.storage, offset, strides)
+            array = devices.array_module(buffer.device).empty(shape, dtype)
+        elif buffer.device == "cpu":
+            array = np.ndarray(shape, dtype, buffer.storage, offset, strides)
         else:
-            array = type(block.storage)(shape, dtype, block.storage.data + offset, strides)
+            array = type(buffer.storage)(shape, dtype, buffer.storage.data + offset, strides)
         return array
 
 
 def assign(value: Array, out: Array) -> None:
-    """The call that stands for every copy, cast and fill."""
+    """Write `value` into `out`. Every copy, cast and fill is recorded as this call."""
     out[...] = value
 
 
 def assume(condition: Array) -> None:
+    """Check, in a replay, that a condition which held in the recording is true everywhere."""
     if not condition.all():
         raise WrongAssumption
 
 
 @dataclass(eq=False, slots=True)
 class Call:
-    """`function(*args, **kwargs)`, with windows in place of arrays.
+    """One instruction: `function(*args, **kwargs)`, with strided views in place of arrays.
 
-    Its results go into `outs`: as `out=` if it `takes_out`, and otherwise by a copy. It may also
-    change the blocks in `changes`. One with an `effect`, such as a draw or a check, always runs.
+    The results go into `outs`: through `out=` if `takes_out` is set, and otherwise by a copy.
+    `changes` lists the other buffers that the call writes to. A call with a side `effect`, such as
+    a random draw or a check, is never removed.
     """
 
     function: Function
     args: Arguments
     kwargs: Keywords
-    outs: tuple[Window, ...]
+    outs: tuple[StridedView, ...]
     takes_out: bool = False
-    changes: tuple[Block, ...] = ()
+    changes: tuple[Buffer, ...] = ()
     effect: bool = False
-    reads: list[Window] = field(init=False)
+    reads: list[StridedView] = field(init=False)
 
     def __post_init__(self) -> None:
-        self.reads = list(windows_in([*self.args, *self.kwargs.values()]))
+        self.reads = list(views_in([*self.args, *self.kwargs.values()]))
 
     @property
-    def writes(self) -> list[Block]:
-        return [*[out.block for out in self.outs], *self.changes]
+    def writes(self) -> list[Buffer]:
+        return [*[out.buffer for out in self.outs], *self.changes]
 
     @property
     def may_raise(self) -> bool:
-        """Whether other values could make it fail, as an index or a factorisation can."""
+        """Whether the call could fail on other values, as indexing or a factorisation can."""
         is_draw = self.effect and not self.reads
         return not (self.takes_out or is_draw or self.function is np.where)
 
@@ -130,22 +135,24 @@ class Call:
             return True
         return self.takes_out and getattr(self.function, "signature", "") is None  # not matmul
 
-    def with_windows(self, change: Callable[[Window], Window]) -> "Call":
+    def with_views(self, change: Callable[[StridedView], StridedView]) -> "Call":
+        """Return a copy of the call in which each view is replaced by `change(view)`."""
         args, kwargs, outs = replaced((self.args, self.kwargs, self.outs), change)
         return Call(self.function, args, kwargs, outs, self.takes_out, self.changes, self.effect)
 
 
-def windows_in(values: Iterable[Any]) -> Iterator[Window]:
+def views_in(values: Iterable[Any]) -> Iterator[StridedView]:
+    """Yield the strided views among `values`, looking inside lists and tuples."""
     for value in values:
-        if type(value) is Window:
+        if type(value) is StridedView:
             yield value
         elif type(value) in (list, tuple):
-            yield from windows_in(value)
+            yield from views_in(value)
 
 
-def replaced(value: Any, change: Callable[[Window], object]) -> Any:
-    """`value`, with `change(window)` for each window in it."""
-    if type(value) is Window:
+def replaced(value: Any, change: Callable[[StridedView], object]) -> Any:
+    """Return a copy of nested lists, tuples and dicts, with `change(view)` for each view."""
+    if type(value) is StridedView:
         return change(value)
     if type(value) in (list, tuple):
         return type(value)([replaced(item, change) for item in value])
@@ -155,19 +162,23 @@ def replaced(value: Any, change: Callable[[Window], object]) -> Any:
 
 
 def listing(calls: Iterable[Call]) -> str:
-    """A line for each call. A name's letter says its role: temporary, state, input or constant."""
-    names: dict[Block, str] = {}
+    """Return the program as text, one call on each line.
+
+    An array is shown as `t1+4[2,3]`: the initial of its buffer's role (temporary, state, input or
+    constant), the buffer's number, any offset in entries, and the shape.
+    """
+    names: dict[Buffer, str] = {}
 
     class Name(str):
         __repr__ = str.__str__
 
-    def name(window: Window) -> Name:
-        block = window.block
-        if block.role == "constant" and not window.shape:
-            return Name(window.array())
-        text = names.setdefault(block, f"{block.role[0]}{len(names)}")
-        start = f"+{window.offset // window.dtype.itemsize}" if window.offset else ""
-        return Name(f"{text}{start}[{','.join(map(str, window.shape))}]")
+    def name(view: StridedView) -> Name:
+        buffer = view.buffer
+        if buffer.role == "constant" and not view.shape:
+            return Name(view.array())
+        text = names.setdefault(buffer, f"{buffer.role[0]}{len(names)}")
+        start = f"+{view.offset // view.dtype.itemsize}" if view.offset else ""
+        return Name(f"{text}{start}[{','.join(map(str, view.shape))}]")
 
     def line(call: Call) -> str:
         function = getattr(call.function, "func", call.function)  # a draw is a partial
@@ -182,64 +193,72 @@ def listing(calls: Iterable[Call]) -> str:
 
 
 # ------------------------------------------------------------------------------------------- passes
-# Passes that shorten a program. Each gives calls that leave the same results.
+# Each pass returns a shorter program with the same results and side effects.
 
 
-def shortened(calls: list[Call], results: list[Window]) -> tuple[list[Call], list[Window]]:
-    """The calls after all passes, and where the `results` then lie."""
+def shortened(
+    calls: list[Call], results: list[StridedView]
+) -> tuple[list[Call], list[StridedView]]:
+    """Run all passes. Return the remaining calls, and the views that now hold the `results`."""
     calls, results = share_repeats(calls, results)
     return drop_unread(calls, results), results
 
 
-def _written_once(calls: list[Call]) -> set[Block]:
-    """The temporaries that one call fills completely, and that then keep their values."""
-    counts = Counter(block for call in calls for block in call.writes)
+def _written_once(calls: list[Call]) -> set[Buffer]:
+    """Return the temporaries that one call fills completely and no other call writes to."""
+    counts = Counter(buffer for call in calls for buffer in call.writes)
     return {
-        out.block
+        out.buffer
         for call in calls
         for out in call.outs
-        if out.block.role == "temporary"
-        and counts[out.block] == 1
-        and out.size * out.dtype.itemsize == out.block.nbytes
+        if out.buffer.role == "temporary"
+        and counts[out.buffer] == 1
+        and out.size * out.dtype.itemsize == out.buffer.nbytes
     }
 
 
-def drop_unread(calls: list[Call], results: list[Window]) -> list[Call]:
-    """Leave out the calls whose results nobody reads."""
-    needed, kept = {result.block for result in results}, []
+def drop_unread(calls: list[Call], results: list[StridedView]) -> list[Call]:
+    """Dead code elimination: drop the calls that only write temporaries which nothing reads."""
+    needed, kept = {result.buffer for result in results}, []
     for call in reversed(calls):
         if call.effect or any(b in needed or b.role != "temporary" for b in call.writes):
-            needed.update(window.block for window in call.reads)
+            needed.update(view.buffer for view in call.reads)
             kept.append(call)
     return kept[::-1]
 
 
-def share_repeats(calls: list[Call], results: list[Window]) -> tuple[list[Call], list[Window]]:
-    """Use the result of an equal call that came earlier, or the source of a needless copy."""
-    steady = _written_once(calls)
-    last_write = {block: at for at, call in enumerate(calls) for block in call.writes}
-    moved: dict[Block, tuple[Block, int]] = {}
-    version: dict[Block, int] = {}
-    earlier: dict[Hashable, Window] = {}
+def share_repeats(
+    calls: list[Call], results: list[StridedView]
+) -> tuple[list[Call], list[StridedView]]:
+    """Common subexpression elimination and copy propagation.
 
-    def move(window: Window) -> Window:
-        block, shift = moved.get(window.block, (window.block, 0))
-        return Window(block, window.offset + shift, *window[2:])
+    Drop a call if an equal one ran earlier on the same values, or if it copies a view that is not
+    written to afterwards. Later calls, and the `results`, are redirected to the existing value.
+    """
+    written_once = _written_once(calls)
+    last_write = {buffer: at for at, call in enumerate(calls) for buffer in call.writes}
+    moved: dict[Buffer, tuple[Buffer, int]] = {}  # a dropped result's new buffer and shift in bytes
+    version: dict[Buffer, int] = {}  # the index of the latest call that wrote to each
+    earlier: dict[Hashable, StridedView] = {}
+
+    def move(view: StridedView) -> StridedView:
+        buffer, shift = moved.get(view.buffer, (view.buffer, 0))
+        return StridedView(buffer, view.offset + shift, *view[2:])
 
     kept = []
     for at, call in enumerate(calls):
-        if any(window.block in moved for window in call.reads):
-            call = call.with_windows(move)
-        if len(call.outs) == 1 and call.outs[0].block in steady and not call.effect:
+        if any(view.buffer in moved for view in call.reads):
+            call = call.with_views(move)
+        if len(call.outs) == 1 and call.outs[0].buffer in written_once and not call.effect:
             out = call.outs[0]
             source = call.args[0] if call.function is assign else None
-            if type(source) is not Window or last_write.get(source.block, -1) > at:
+            if type(source) is not StridedView or last_write.get(source.buffer, -1) > at:
                 source = None
             if source is None or source[2:] != out[2:]:  # the shape, strides and dtype
-                versions = [version.get(window.block) for window in call.reads]
+                versions = [version.get(view.buffer) for view in call.reads]
                 source = earlier.setdefault((_key(call), *versions, out[1:]), out)
             if source is not out:
-                moved[out.block] = source.block, source.offset - out.offset
+                moved[out.buffer] = source.buffer, source.offset - out.offset
                 continue
         version.update(dict.fromkeys(call.writes, at))
         kept.append(call)
@@ -247,8 +266,10 @@ def share_repeats(calls: list[Call], results: list[Window]) -> tuple[list[Call],
 
 
 def _key(call: Call) -> Hashable:
+    """Return a hashable key that is equal for calls of one function on the same arguments."""
+
     def part(value: object) -> Hashable:
-        if type(value) is Window:
+        if type(value) is StridedView:
             return value
         if isinstance(value, list | tuple):
             return type(value), *map(part, value)

@@ -1,4 +1,8 @@
-"""Slots, the places where a program keeps values, and reading many of them quickly."""
+"""Slots, the places that hold a function's captured state, and tripwires to put into them.
+
+A slot is anything that can be assigned to: a global, a closure cell, an attribute or an item.
+`Watch` reads thousands of them quickly before a replay, and restores them after a recording.
+"""
 
 import collections
 import functools
@@ -9,18 +13,16 @@ import types
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
-# -------------------------------------------------------------------------------------------- slots
-
-
-MISSING = object()
+MISSING = object()  # the value of a slot that does not exist
 SlotName: TypeAlias = tuple[int, object]
 _SEQUENCES = (list, collections.deque)
 
 
 class Slot(NamedTuple):
-    """An item of a dict or list, a member of a class, or an attribute of anything else.
+    """A place that holds a value: `key` within `holder`.
 
-    `kind` is "item", "index", "member" or "attribute".
+    `kind` is "item" for a dict, "index" for a list or deque, "member" for a class, and "attribute"
+    for any other object.
     """
 
     kind: str
@@ -29,6 +31,7 @@ class Slot(NamedTuple):
 
     @property
     def name(self) -> SlotName:
+        """A hashable identifier for the slot."""
         return id(self.holder), self.key
 
     def get(self) -> Any:
@@ -40,6 +43,7 @@ class Slot(NamedTuple):
         return dict.get(holder, key, MISSING) if kind == "item" else vars(holder).get(key, MISSING)
 
     def put(self, value: object) -> None:
+        """Store `value`, bypassing any custom `__setattr__`. MISSING deletes the slot."""
         kind, holder, key = self
         if kind in ("item", "index"):
             operator.delitem(holder, key) if value is MISSING else holder.__setitem__(key, value)
@@ -52,7 +56,7 @@ class Slot(NamedTuple):
 
 
 class Watch:
-    """Some slots, and the containers whose keys or lengths must stay as they were."""
+    """The slots to check before a replay, and the containers whose keys or lengths must stay."""
 
     def __init__(self) -> None:
         # A list of holders and a list of keys for each kind of slot, so that `read` has no loop.
@@ -75,6 +79,7 @@ class Watch:
             self._members.append(vars(slot.holder))
 
     def add_container(self, container: Any) -> None:
+        """Watch the length of a container and, for a dict or set, its keys and their order."""
         view = vars(container) if isinstance(container, type) else container
         self._containers.append(container)
         self._views.append(view)
@@ -93,7 +98,7 @@ class Watch:
         ]
 
     def read(self) -> list[Any] | None:
-        """What each slot holds now, or None if a container has other keys or another length."""
+        """Return each slot's value, or None if a container's keys or length have changed."""
         if list(map(len, self._views)) != self._sizes or any(
             map(operator.is_not, itertools.chain.from_iterable(self._keyed), self._keys)
         ):
@@ -107,12 +112,12 @@ class Watch:
         ]
 
     def resized(self) -> list[object]:
-        """The containers that have grown or shrunk."""
+        """Return the containers that have grown or shrunk."""
         triples = zip(self._containers, self._views, self._sizes, strict=True)
         return [container for container, view, size in triples if len(view) != size]
 
     def restore(self, values: list[Any]) -> None:
-        """Put back what `read` gave when the containers were added. It can safely be repeated."""
+        """Restore the containers, and put back `values`, an earlier `read()`. Safe to repeat."""
         for container, contents in zip(self._containers, self._contents, strict=True):
             if isinstance(container, type):
                 for name in vars(container).keys() - contents.keys():
@@ -131,18 +136,18 @@ class Watch:
 
 
 # ---------------------------------------------------------------------------------------- tripwires
-# Tripwires, which show whether a function reads a value that `jit` would rather not watch.
+# A tripwire shows whether a function uses a value that is costly or impossible to watch.
 #
-# While the function is recorded, a tripwire takes the place of such a value: an open file, say, or a
-# long list. If nothing touches it, the value plays no part in the step, and a replay may ignore it.
+# While the function is recorded, a tripwire takes the place of such a value, say an open file or a
+# long list. If nothing touches it, the value plays no part in the call, and a replay may ignore it.
 
 
 class Tripped(BaseException):
-    """It stops the recording. It is no `Exception`, so that the function will not catch it."""
+    """Raised by a tripwire to stop the recording. `except Exception` does not catch it."""
 
 
 class Alarm:
-    """What the tripwires of one recording share. They trip only in the thread that is `armed`."""
+    """Shared by the tripwires of one recording. They trip only in the thread with id `armed`."""
 
     def __init__(self) -> None:
         self.armed: int | None = None
@@ -150,7 +155,10 @@ class Alarm:
 
 
 class Tripwire:
-    """It trips on any use but `isinstance`, `is` and `type`. Other threads get the value."""
+    """A proxy for a value, which raises `Tripped` on any use but `isinstance`, `is` and `type`.
+
+    In other threads, and after the recording, it forwards each use to the value.
+    """
 
     __slots__ = ("alarm", "value")
 
@@ -172,7 +180,7 @@ class CallableTripwire(Tripwire):
 
 
 class MemberTripwire(CallableTripwire):
-    """One for a method or property, which trips as soon as it is looked up."""
+    """A tripwire for a method or other descriptor, which trips as soon as it is looked up."""
 
     __slots__ = ()
 
@@ -188,6 +196,7 @@ class PropertyTripwire(MemberTripwire):
 
 
 def tripwire(alarm: Alarm, value: object, in_class: bool) -> Tripwire:
+    """Return a tripwire that is callable, or a descriptor if `in_class`, just when `value` is."""
     if in_class and hasattr(type(value), "__get__"):
         return (PropertyTripwire if hasattr(type(value), "__set__") else MemberTripwire)(
             alarm, value
@@ -196,6 +205,7 @@ def tripwire(alarm: Alarm, value: object, in_class: bool) -> Tripwire:
 
 
 def _touched(wire: Tripwire) -> Any:
+    """Trip the wire if this thread is recording. Otherwise return the value behind it."""
     alarm, value = (object.__getattribute__(wire, name) for name in Tripwire.__slots__)
     if alarm.armed == threading.get_ident():
         alarm.touched.append(value)
@@ -204,6 +214,7 @@ def _touched(wire: Tripwire) -> Any:
 
 
 def _passing_on(use: Callable[..., object], reflected: bool = False) -> Callable[..., object]:
+    """Make a special method that touches the tripwire, and then applies `use` to its value."""
     if reflected:
         return lambda wire, other: use(other, _touched(wire))
     return lambda wire, *args, **kwargs: use(_touched(wire), *args, **kwargs)

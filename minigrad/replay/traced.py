@@ -23,7 +23,7 @@ class ValueRead(RuntimeError):
 
 
 def _reading(what: str, function: Function) -> Function:
-    """Make a method that needs the array's value: an error while recording, `function` otherwise."""
+    """Make a method that reads the values: an error while recording, `function` otherwise."""
 
     def method(self: "Traced", *args: object, **kwargs: object) -> object:
         if self.tape.is_open():
@@ -158,7 +158,7 @@ class Tape:
         return self._tracers.setdefault(id(array), Traced(self, array, view))  # so `is` works
 
     def of_input(self, example: Array) -> Traced:
-        """Return a tracer for an array that differs between calls, with a buffer to copy it into."""
+        """Return a tracer for an array that differs between calls, with its own input buffer."""
         array = example.copy(order="K")
         return Traced(self, array, _strided_view(array, _buffer_of(array, "input"), array))
 
@@ -301,7 +301,7 @@ class Tape:
         return getattr(result, "_make", type(result))(traced) if several else traced[0]
 
     def _will_write(self, target: object) -> Buffer:
-        """Return the buffer of an array that is about to be written. Save it first if it is state."""
+        """Return the buffer of an array about to be written. Save it first if it is state."""
         if type(target) is not Traced:
             self.refuse_because(
                 "it writes into a plain array: make that with np.zeros_like(x, shape=...), "

@@ -1,4 +1,4 @@
-"""Handing out SciPy's own functions for what is not written here."""
+"""Fall back on SciPy itself for the names that `minigrad.scipy` does not define."""
 
 import functools
 import importlib
@@ -11,7 +11,11 @@ from minigrad.functional.trees import leaves, map_leaves
 
 
 def from_scipy(module: str, name: str) -> Any:
-    """SciPy's `module.name`. Unless it is a ufunc, it refuses a tracked tensor, by name."""
+    """Return `scipy.<module>.<name>`.
+
+    A Python function or method is wrapped: it takes tensors as arrays, and raises an error that
+    names it if a gradient would be lost. Anything else, such as a ufunc, is returned as it is.
+    """
     if name.startswith("__"):  # such as __path__, which an import asks for
         raise AttributeError(name)
     found = operator.attrgetter(name)(importlib.import_module(f"scipy.{module}"))

@@ -1,7 +1,7 @@
 """`scipy.linalg`: triangular and Cholesky solves, and the matrix exponential.
 
-The flags `overwrite_*` and `check_finite` are accepted. Nothing is overwritten, and NaN in gives
-NaN out.
+The flags `overwrite_*` and `check_finite` are accepted and ignored: nothing is overwritten, and a
+NaN in the input gives NaN in the result.
 """
 
 import functools
@@ -15,7 +15,7 @@ from minigrad.arrays.devices import module_of
 from minigrad.arrays.kinds import dispatched
 from minigrad.core import primitive, raw
 from minigrad.guards.custom import unsupported
-from minigrad.ops.operands import arrays
+from minigrad.ops.helpers import arrays
 from minigrad.scipy.forwarding import from_scipy
 
 __all__ = ["cho_factor", "cho_solve", "cholesky", "det", "expm", "inv", "solve", "solve_triangular"]
@@ -31,13 +31,14 @@ def solve_triangular(
     overwrite_b: bool = False,
     check_finite: bool = True,
 ) -> Array:
-    """x with Ax = b, or Aᵀx = b. Only one triangle of `a` is read."""
+    """Solve Ax = b, or Aᵀx = b if `trans`. Only the upper, or `lower`, triangle of `a` is read."""
     if trans not in (0, 1, 2, "N", "T", "C"):
         raise ValueError(f'trans must be 0, 1, 2, "N", "T" or "C", not {trans!r}')
     a, b = arrays(a, b)
     if trans not in (0, "N"):
         a, lower = a.mT, not lower
-    if lower:  # Backwards it is an upper system, for which `solve` is plain back substitution.
+    # Reversing rows and columns gives an upper system, which `solve` does by back substitution.
+    if lower:
         rows = -min(b.ndim, 2)
         x = solve_triangular(a[..., ::-1, ::-1], np.flip(b, rows), unit_diagonal=unit_diagonal)
         return np.flip(x, -1 if b.ndim == 1 else -2).copy()
@@ -49,7 +50,7 @@ def solve_triangular(
 def cholesky(
     a: ArrayLike, lower: bool = False, overwrite_a: bool = False, check_finite: bool = True
 ) -> Array:
-    """U with UᵀU = A from the upper triangle of `a`, or L with LLᵀ = A from the lower."""
+    """Return U with UᵀU = A, read from the upper triangle, or if `lower` L with LLᵀ = A."""
     a = np.atleast_2d(arrays(a)[0])
     return np.linalg.cholesky(a) if lower else np.linalg.cholesky(a.mT).mT.copy()
 
@@ -57,7 +58,7 @@ def cholesky(
 def cho_factor(
     a: ArrayLike, lower: bool = False, overwrite_a: bool = False, check_finite: bool = True
 ) -> tuple[Array, bool]:
-    """The pair that `cho_solve` takes."""
+    """Return the Cholesky factor and `lower`, the pair that `cho_solve` takes."""
     return cholesky(a, lower), lower
 
 
@@ -67,7 +68,7 @@ def cho_solve(
     overwrite_b: bool = False,
     check_finite: bool = True,
 ) -> Array:
-    """x with Ax = b, given A's Cholesky factor."""
+    """Solve Ax = b, given the result of `cho_factor(A)`."""
     c, lower = c_and_lower
     (b,) = arrays(b)
     half = solve_triangular(c, b[:, None] if b.ndim == 1 else b, int(not lower), lower)
@@ -85,7 +86,10 @@ def solve(
     assume_a: str | None = None,
     transposed: bool = False,
 ) -> Array:
-    """x with Ax = b, or Aᵀx = b. A symmetric or positive definite `a` is read from one triangle."""
+    """Solve Ax = b, or Aᵀx = b if `transposed`.
+
+    If `assume_a` says that A is symmetric or positive definite, only one triangle is read.
+    """
     a, b = arrays(a, b)
     if assume_a in ("pos", "positive definite"):
         return cho_solve(cho_factor(a, lower), b)
@@ -98,16 +102,16 @@ def solve(
 
 
 def inv(a: ArrayLike, overwrite_a: bool = False, check_finite: bool = True) -> Array:
-    """The inverse."""
+    """Return the inverse of a square matrix."""
     return np.linalg.inv(*arrays(a))
 
 
 def det(a: ArrayLike, overwrite_a: bool = False, check_finite: bool = True) -> Array:
-    """The determinant."""
+    """Return the determinant of a square matrix."""
     return cast(Array, np.linalg.det(*arrays(a)))
 
 
-# A primitive, since the number of squarings depends on the values.
+# A primitive, since the number of steps in scaling and squaring depends on the values.
 @primitive
 @dispatched
 def exponential(a: Array) -> Array:
@@ -118,7 +122,10 @@ def exponential(a: Array) -> Array:
 
 @exponential.vjp
 def _(g: Array, out: Array, a: Array) -> Array:
-    """The upper right block of exp [[Aᵀ, G], [0, Aᵀ]]. A large G would cost accuracy: scale it."""
+    """The gradient is the upper right block of exp [[Aᵀ, G], [0, Aᵀ]].
+
+    It is linear in G, and a large G would cost accuracy, so G is scaled down and the result up.
+    """
     scale = abs(raw(g)).sum(axis=(-2, -1), keepdims=True)
     scale, n = scale + (scale == 0), a.shape[-1]
     rows = [np.concatenate(row, -1) for row in ([a.mT, g / scale], [np.zeros_like(a), a.mT])]
@@ -126,5 +133,5 @@ def _(g: Array, out: Array, a: Array) -> Array:
 
 
 def expm(A: ArrayLike) -> Array:
-    """The matrix exponential. It is computed on the host."""
+    """Return the matrix exponential. It is computed on the host."""
     return exponential(np.atleast_2d(*arrays(A)))

@@ -1,4 +1,4 @@
-"""`scipy.special`. Its ufuncs take tensors as they are: see ops/scipy_ufuncs.py."""
+"""The functions of `scipy.special` other than ufuncs, whose rules are in ops/scipy_ufuncs.py."""
 
 import functools
 import math
@@ -11,9 +11,8 @@ from minigrad.arrays import Array, Axes
 from minigrad.arrays.devices import module_of
 from minigrad.core import raw
 from minigrad.ops import special
-from minigrad.ops.operands import arrays
+from minigrad.ops.helpers import arrays, nan_where
 from minigrad.ops.reductions import without_axes
-from minigrad.ops.slopes import nan_where
 from minigrad.scipy.forwarding import from_scipy
 
 __all__ = ["log_softmax", "logsumexp", "multigammaln", "polygamma", "softmax"]
@@ -27,7 +26,7 @@ def logsumexp(
     keepdims: bool = False,
     return_sign: bool = False,
 ) -> Any:
-    """log Σ b·eᵃ. With `return_sign`, the logarithm of the sum's size, and the sum's sign."""
+    """log Σ b·eᵃ along `axis`. With `return_sign`, return log |Σ b·eᵃ| and the sum's sign."""
     if b is None and not return_sign:
         return special.logsumexp(np.atleast_1d(arrays(a)[0]), axis, keepdims)
     a, b = np.broadcast_arrays(*map(np.atleast_1d, arrays(a, 1 if b is None else b)))
@@ -66,7 +65,7 @@ def polygamma(n: ArrayLike, x: ArrayLike) -> Array:
 
 
 def multigammaln(a: ArrayLike, d: int) -> Array:
-    """The logarithm of the gamma function of dimension d. NaN unless a > (d − 1) / 2."""
+    """The log of the multivariate gamma function of dimension d. NaN unless a > (d − 1) / 2."""
     from scipy.special import gammaln
 
     (a,) = arrays(a)

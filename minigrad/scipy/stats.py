@@ -6,7 +6,6 @@ written here, such as `rvs`, is SciPy's own.
 
 import math
 import sys
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -14,12 +13,23 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from minigrad.arrays import Array
-from minigrad.arrays.devices import check_cast, module_of
+from minigrad.arrays.devices import module_of
 from minigrad.core import raw
 from minigrad.guards.custom import unsupported
-from minigrad.ops.operands import arrays
-from minigrad.ops.slopes import nan_where
+from minigrad.ops.helpers import nan_where
 from minigrad.scipy import special
+from minigrad.scipy.families import (
+    Density,
+    Family,
+    LocationScale,
+    Pair,
+    as_float64,
+    log_probability,
+    on_support,
+    outside_support,
+    quiet,
+    standardised,
+)
 from minigrad.scipy.forwarding import from_scipy
 from minigrad.scipy.linalg import solve_triangular
 
@@ -44,90 +54,20 @@ __all__ = [
 ]
 
 LOG_2, LOG_PI, LOG_2PI = math.log(2), math.log(math.pi), math.log(2 * math.pi)
-Pair = tuple[float, float]
-_quiet = np.errstate(divide="ignore", invalid="ignore")  # outside the support
-
-
-def _floats(*values: ArrayLike) -> list[Array]:
-    """As float64 arrays. Beside a float32 array, a Python number would be rounded to float32."""
-    items = arrays(*[np.float64(cast(float, v)) if type(v) in (int, float) else v for v in values])
-    for a in items:
-        check_cast(a, float)
-    return [a.astype(float, copy=False) for a in items]
-
-
-def _standard(x: ArrayLike, loc: ArrayLike, scale: ArrayLike, *shapes: ArrayLike) -> list[Array]:
-    """(x − loc) / scale, log scale and the shapes. A scale or shape that is not positive is NaN."""
-    x, loc, *positive = _floats(x, loc, scale, *shapes)
-    scale, *rest = (nan_where(p <= 0, p) for p in positive)
-    return [(x - loc) / scale, np.log(scale), *rest]
-
-
-def _unless(outside: Array, log_density: Array, *parameters: Array) -> Array:
-    """−∞ where x is `outside` the support, but NaN still for invalid parameters."""
-    return nan_where(np.isnan(sum(parameters)), np.where(outside, -np.inf, log_density))
-
-
-def _on_support(formula: Callable[[Array], Array], z: Array, support: Pair, outside: Pair) -> Array:
-    """`formula(z)` on the support, and the two values `outside` below and above it."""
-    below, above = (z < support[0]) | (z == -np.inf), (z > support[1]) | (z == np.inf)
-    inside = formula(np.where(below | above, 0.5, z))  # ½ lies in every support here
-    return cast(Array, np.where(below, outside[0], np.where(above, outside[1], inside))[()])
-
-
-def _log_probability(p: Array, complement: Array) -> Array:
-    """log p. Near p = 1 the digits are in the complement, 1 − p."""
-    small = p < 0.5
-    near_one = np.log1p(-np.where(small, 0, complement))
-    return cast(Array, np.where(small, np.log(np.where(small, p, 1)), near_one)[()])
-
-
-class Family:
-    """One distribution. Calling it fixes its parameters: `norm(1, 2).logpdf(x)`."""
-
-    def __init__(self, name: str):
-        self.name = name
-
-    def __getattr__(self, method: str) -> Any:
-        if method.startswith("_"):
-            raise AttributeError(method)
-        return from_scipy("stats", f"{self.name}.{method}")
-
-    def __call__(self, *args: ArrayLike, **kwargs: ArrayLike) -> "Frozen":
-        return Frozen(self, args, kwargs)
-
-
-class Density(Family):
-    def pdf(self, *args: ArrayLike, **kwargs: ArrayLike) -> Array:
-        return cast(Array, np.exp(self.logpdf(*args, **kwargs)))
-
-
-class Frozen:
-    """A distribution with its parameters."""
-
-    def __init__(self, family: Family, args: tuple[ArrayLike, ...], kwargs: dict[str, ArrayLike]):
-        self._family, self._args, self._kwargs = family, args, kwargs
-
-    def __getattr__(self, method: str) -> Any:
-        if method.startswith("_"):
-            raise AttributeError(method)
-        if hasattr(type(self._family), method):
-            ours = getattr(self._family, method)
-            return lambda *x: ours(*x, *self._args, **self._kwargs)
-        frozen = from_scipy("stats", f"{self._family.name}.__call__")(*self._args, **self._kwargs)
-        return getattr(frozen, method)
 
 
 class Normal(Density):
+    """p(z) = exp(−z²/2) / √(2π). Here and below, z = (x − loc) / scale and p(x) = p(z) / scale."""
+
     def logpdf(self, x: ArrayLike, loc: ArrayLike = 0, scale: ArrayLike = 1) -> Array:
-        z, log_scale = _standard(x, loc, scale)
+        z, log_scale = standardised(x, loc, scale)
         return -(z**2 + LOG_2PI) / 2 - log_scale
 
     def cdf(self, x: ArrayLike, loc: ArrayLike = 0, scale: ArrayLike = 1) -> Array:
-        return cast(Array, special.ndtr(_standard(x, loc, scale)[0]))
+        return cast(Array, special.ndtr(standardised(x, loc, scale)[0]))
 
     def logcdf(self, x: ArrayLike, loc: ArrayLike = 0, scale: ArrayLike = 1) -> Array:
-        return cast(Array, special.log_ndtr(_standard(x, loc, scale)[0]))
+        return cast(Array, special.log_ndtr(standardised(x, loc, scale)[0]))
 
     def sf(self, x: ArrayLike, loc: ArrayLike = 0, scale: ArrayLike = 1) -> Array:
         return self.cdf(loc, x, scale)
@@ -137,17 +77,19 @@ class Normal(Density):
 
 
 class StudentT(Density):
-    @_quiet
+    """p(z) = (1 + z²/df)^(−(df + 1)/2) / (√df·B(df/2, ½)). For df = ∞ it is normal."""
+
+    @quiet
     def logpdf(
         self, x: ArrayLike, df: ArrayLike, loc: ArrayLike = 0, scale: ArrayLike = 1
     ) -> Array:
-        z, log_scale, df = _standard(x, loc, scale, df)
+        z, log_scale, df = standardised(x, loc, scale, df)
         constant = special.betaln(df / 2, 0.5) + np.log(df) / 2
         finite = -(df + 1) / 2 * np.log1p(z**2 / df) - constant
         return np.where(df == np.inf, norm.logpdf(z), finite) - log_scale
 
     def cdf(self, x: ArrayLike, df: ArrayLike, loc: ArrayLike = 0, scale: ArrayLike = 1) -> Array:
-        z, _, df = _standard(x, loc, scale, df)
+        z, _, df = standardised(x, loc, scale, df)
         return cast(Array, special.stdtr(df, z))
 
     def logcdf(
@@ -157,17 +99,23 @@ class StudentT(Density):
 
 
 class Gamma(Density):
-    @_quiet
+    """p(z) = zᵃ⁻¹·exp(−z) / Γ(a), for z ≥ 0."""
+
+    @quiet
     def logpdf(self, x: ArrayLike, a: ArrayLike, loc: ArrayLike = 0, scale: ArrayLike = 1) -> Array:
-        z, log_scale, a = _standard(x, loc, scale, a)
-        return _unless(z < 0, special.xlogy(a - 1, z) - z - special.gammaln(a) - log_scale, a)
+        z, log_scale, a = standardised(x, loc, scale, a)
+        return outside_support(
+            z < 0, special.xlogy(a - 1, z) - z - special.gammaln(a) - log_scale, a
+        )
 
     def cdf(self, x: ArrayLike, a: ArrayLike, loc: ArrayLike = 0, scale: ArrayLike = 1) -> Array:
-        z, _, a = _standard(x, loc, scale, a)
+        z, _, a = standardised(x, loc, scale, a)
         return cast(Array, special.gammainc(a, np.clip(z, 0, None)))
 
 
 class ChiSquared(Density):
+    """The gamma distribution with a = df / 2 and twice the scale."""
+
     def logpdf(
         self, x: ArrayLike, df: ArrayLike, loc: ArrayLike = 0, scale: ArrayLike = 1
     ) -> Array:
@@ -178,61 +126,21 @@ class ChiSquared(Density):
 
 
 class Beta(Density):
-    @_quiet
+    """p(z) = zᵃ⁻¹·(1 − z)ᵇ⁻¹ / B(a, b), for 0 ≤ z ≤ 1."""
+
+    @quiet
     def logpdf(
         self, x: ArrayLike, a: ArrayLike, b: ArrayLike, loc: ArrayLike = 0, scale: ArrayLike = 1
     ) -> Array:
-        z, log_scale, a, b = _standard(x, loc, scale, a, b)
+        z, log_scale, a, b = standardised(x, loc, scale, a, b)
         inside = special.xlogy(a - 1, z) + special.xlog1py(b - 1, -z) - special.betaln(a, b)
-        return _unless((z < 0) | (z > 1), inside - log_scale, a, b)
+        return outside_support((z < 0) | (z > 1), inside - log_scale, a, b)
 
     def cdf(
         self, x: ArrayLike, a: ArrayLike, b: ArrayLike, loc: ArrayLike = 0, scale: ArrayLike = 1
     ) -> Array:
-        z, _, a, b = _standard(x, loc, scale, a, b)
+        z, _, a, b = standardised(x, loc, scale, a, b)
         return cast(Array, special.betainc(a, b, np.clip(z, 0, 1)))
-
-
-class LocationScale(Density, ABC):
-    """The law of loc + scale·z. A subclass gives the formulas for z, which hold on `_support`.
-
-    sf is the survival function, 1 − cdf. It has its own formula, to keep its digits in the tail.
-    """
-
-    _support: Pair = (-np.inf, np.inf)
-
-    @abstractmethod
-    def _logpdf(self, z: Array) -> Array: ...
-
-    @abstractmethod
-    def _cdf(self, z: Array) -> Array: ...
-
-    @abstractmethod
-    def _sf(self, z: Array) -> Array: ...
-
-    def _logcdf(self, z: Array) -> Array:
-        return _log_probability(self._cdf(z), self._sf(z))
-
-    def _logsf(self, z: Array) -> Array:
-        return _log_probability(self._sf(z), self._cdf(z))
-
-    def logpdf(self, x: ArrayLike, loc: ArrayLike = 0, scale: ArrayLike = 1) -> Array:
-        z, log_scale = _standard(x, loc, scale)
-        return _on_support(self._logpdf, z, self._support, (-np.inf, -np.inf)) - log_scale
-
-    def cdf(self, x: ArrayLike, loc: ArrayLike = 0, scale: ArrayLike = 1) -> Array:
-        return _on_support(self._cdf, _standard(x, loc, scale)[0], self._support, (0, 1))
-
-    def sf(self, x: ArrayLike, loc: ArrayLike = 0, scale: ArrayLike = 1) -> Array:
-        return _on_support(self._sf, _standard(x, loc, scale)[0], self._support, (1, 0))
-
-    @_quiet
-    def logcdf(self, x: ArrayLike, loc: ArrayLike = 0, scale: ArrayLike = 1) -> Array:
-        return _on_support(self._logcdf, _standard(x, loc, scale)[0], self._support, (-np.inf, 0))
-
-    @_quiet
-    def logsf(self, x: ArrayLike, loc: ArrayLike = 0, scale: ArrayLike = 1) -> Array:
-        return _on_support(self._logsf, _standard(x, loc, scale)[0], self._support, (0, -np.inf))
 
 
 class Cauchy(LocationScale):
@@ -307,7 +215,7 @@ class Laplace(LocationScale):
         return -abs(z) - LOG_2
 
     def _tail(self, z: Array) -> Array:
-        """The mass beyond z. Not by `abs`, whose slope at 0 is 0: the cdf has no kink there."""
+        """Return exp(−|z|) / 2. `abs` would give derivative 0 at z = 0, where the cdf's is ½."""
         return np.exp(np.where(z < 0, z, -z)) / 2
 
     def _cdf(self, z: Array) -> Array:
@@ -344,17 +252,20 @@ class LogNormal(Density):
     def _of_log(
         self, normal: Callable[[Array, int, Array], Array], outside: Pair, *given: ArrayLike
     ) -> Array:
-        """A function of `norm` at log z. `given` is x, loc, scale and s."""
-        z, _, s = _standard(*given)
+        """Evaluate `normal`, a method of `norm`, at log z. `given` is x, loc, scale and s.
+
+        `outside` has the results for z ≤ 0 and for z = ∞.
+        """
+        z, _, s = standardised(*given)
         positive = (math.ulp(0), np.inf)
-        result = _on_support(lambda z: normal(np.log(z), 0, s), z, positive, outside)
+        result = on_support(lambda z: normal(np.log(z), 0, s), z, positive, outside)
         return nan_where(np.isnan(s), result)
 
     def logpdf(self, x: ArrayLike, s: ArrayLike, loc: ArrayLike = 0, scale: ArrayLike = 1) -> Array:
         def with_jacobian(log_z: Array, mean: int, s: Array) -> Array:
             return norm.logpdf(log_z, mean, s) - log_z
 
-        log_scale = _standard(x, loc, scale)[1]
+        log_scale = standardised(x, loc, scale)[1]
         return self._of_log(with_jacobian, (-np.inf, -np.inf), x, loc, scale, s) - log_scale
 
     def cdf(self, x: ArrayLike, s: ArrayLike, loc: ArrayLike = 0, scale: ArrayLike = 1) -> Array:
@@ -370,9 +281,9 @@ class LogNormal(Density):
         return self._of_log(norm.logsf, (0, -np.inf), x, loc, scale, s)
 
 
-def _trials(k: ArrayLike, n: ArrayLike, p: ArrayLike, loc: ArrayLike) -> list[Array]:
-    """k − loc and n, which are counts and so constants, and p. That is NaN if n or p is invalid."""
-    k, n, p, loc = _floats(k, n, p, loc)
+def _binomial_arguments(k: ArrayLike, n: ArrayLike, p: ArrayLike, loc: ArrayLike) -> list[Array]:
+    """Return k − loc and n, which have no gradient, and p, which is NaN if n or p is invalid."""
+    k, n, p, loc = as_float64(k, n, p, loc)
     k, n = raw(k - loc), raw(n)
     return [k, n, nan_where((p < 0) | (p > 1) | (n < 0) | (n != np.floor(n)), p)]
 
@@ -380,20 +291,20 @@ def _trials(k: ArrayLike, n: ArrayLike, p: ArrayLike, loc: ArrayLike) -> list[Ar
 class Binomial(Family):
     """P(k) = C(n, k)·pᵏ·(1 − p)ⁿ⁻ᵏ, for k = 0, …, n."""
 
-    @_quiet
+    @quiet
     def logpmf(self, k: ArrayLike, n: ArrayLike, p: ArrayLike, loc: ArrayLike = 0) -> Array:
-        k, n, p = _trials(k, n, p, loc)
+        k, n, p = _binomial_arguments(k, n, p, loc)
         outside = (k < 0) | (k > n) | (k > np.floor(k))
         k = np.where(outside, 0, k)
         ways = special.gammaln(n + 1) - special.gammaln(k + 1) - special.gammaln(n - k + 1)
-        return _unless(outside, ways + special.xlogy(k, p) + special.xlog1py(n - k, -p), p)
+        return outside_support(outside, ways + special.xlogy(k, p) + special.xlog1py(n - k, -p), p)
 
     def pmf(self, k: ArrayLike, n: ArrayLike, p: ArrayLike, loc: ArrayLike = 0) -> Array:
         return np.exp(self.logpmf(k, n, p, loc))
 
     def _cdf_and_sf(self, k: ArrayLike, n: ArrayLike, p: ArrayLike, loc: ArrayLike) -> list[Array]:
-        """P(more than k) = Iₚ(k + 1, n − k), the regularised incomplete beta function."""
-        k, n, p = _trials(k, n, p, loc)
+        """Return cdf and sf. sf = Iₚ(k + 1, n − k), the regularised incomplete beta function."""
+        k, n, p = _binomial_arguments(k, n, p, loc)
         k = np.floor(k)
         outside = (k < 0) | (k >= n)
         a, b = np.where(outside, 1, k + 1), np.where(outside, 1, n - k)
@@ -407,25 +318,25 @@ class Binomial(Family):
     def sf(self, k: ArrayLike, n: ArrayLike, p: ArrayLike, loc: ArrayLike = 0) -> Array:
         return self._cdf_and_sf(k, n, p, loc)[1]
 
-    @_quiet
+    @quiet
     def logcdf(self, k: ArrayLike, n: ArrayLike, p: ArrayLike, loc: ArrayLike = 0) -> Array:
         cdf, sf = self._cdf_and_sf(k, n, p, loc)
-        return _log_probability(cdf, sf)
+        return log_probability(cdf, sf)
 
-    @_quiet
+    @quiet
     def logsf(self, k: ArrayLike, n: ArrayLike, p: ArrayLike, loc: ArrayLike = 0) -> Array:
         cdf, sf = self._cdf_and_sf(k, n, p, loc)
-        return _log_probability(sf, cdf)
+        return log_probability(sf, cdf)
 
 
-class Bernoulli(Family):
+class BernoulliTrial(Family):
     """P(1) = p and P(0) = 1 − p: the binomial distribution of one trial."""
 
     def logpmf(self, k: ArrayLike, p: ArrayLike, loc: ArrayLike = 0) -> Array:
         return binom.logpmf(k, 1, p, loc)
 
     def pmf(self, k: ArrayLike, p: ArrayLike, loc: ArrayLike = 0) -> Array:
-        k, _, p = _trials(k, 1, p, loc)  # exp(logpmf) would have no slope at p = 0 or 1
+        k, _, p = _binomial_arguments(k, 1, p, loc)  # exp(logpmf) would have no slope at p = 0 or 1
         return nan_where(np.isnan(k), (k == 1) * p + (k == 0) * (1 - p))
 
     def cdf(self, k: ArrayLike, p: ArrayLike, loc: ArrayLike = 0) -> Array:
@@ -442,27 +353,31 @@ class Bernoulli(Family):
 
 
 class Poisson(Family):
-    @_quiet
+    """P(k) = muᵏ·exp(−mu) / k!, for k = 0, 1, …."""
+
+    @quiet
     def logpmf(self, k: ArrayLike, mu: ArrayLike, loc: ArrayLike = 0) -> Array:
-        k, mu, loc = _floats(k, mu, loc)
+        k, mu, loc = as_float64(k, mu, loc)
         k, mu = raw(k - loc), nan_where(mu < 0, mu)
         inside = special.xlogy(k, mu) - special.gammaln(k + 1) - mu
-        return _unless((k < 0) | (k > np.floor(k)), inside, mu)
+        return outside_support((k < 0) | (k > np.floor(k)), inside, mu)
 
     def pmf(self, k: ArrayLike, mu: ArrayLike, loc: ArrayLike = 0) -> Array:
         return np.exp(self.logpmf(k, mu, loc))
 
     def cdf(self, k: ArrayLike, mu: ArrayLike, loc: ArrayLike = 0) -> Array:
-        k, mu, loc = _floats(k, mu, loc)
+        k, mu, loc = as_float64(k, mu, loc)
         count = np.floor(k - loc) + 1
         return nan_where(mu < 0, np.where(count < 1, 0, special.gammaincc(count, mu)))
 
 
 class Dirichlet(Density):
-    @_quiet
+    """p(x) = Γ(Σαᵢ)·Π xᵢ^(αᵢ − 1) / Π Γ(αᵢ), for x ≥ 0 with Σxᵢ = 1 (the simplex)."""
+
+    @quiet
     def logpdf(self, x: ArrayLike, alpha: ArrayLike) -> Array:
-        """Each column of `x` is a point, and may leave out its last entry. Off the simplex: NaN."""
-        x, alpha = _floats(x, alpha)
+        """Each column of `x` is a point, and may omit its last entry. NaN off the simplex."""
+        x, alpha = as_float64(x, alpha)
         if alpha.ndim != 1 or x.ndim not in (1, 2) or len(alpha) - len(x) not in (0, 1):
             raise ValueError(f"x of shape {x.shape} does not fit alpha of shape {alpha.shape}")
         if len(x) < len(alpha):
@@ -476,8 +391,11 @@ class Dirichlet(Density):
 def _mean_and_factor(
     mean: ArrayLike | None, cov: ArrayLike, like: ArrayLike = 0.0
 ) -> tuple[Array, Array]:
-    """The mean, and L with LLᵀ = cov. A number or a vector stands for a diagonal covariance."""
-    _, centre, cov = _floats(like, 0.0 if mean is None else mean, cov)
+    """Return the mean, and L with LLᵀ = cov, on the device of `like`.
+
+    A number or a vector as `cov` means a diagonal covariance.
+    """
+    _, centre, cov = as_float64(like, 0.0 if mean is None else mean, cov)
     size = len(np.atleast_1d(cov)) if mean is None else centre.size
     if centre.ndim > 1 or cov.shape not in ((), (size,), (size, size)):
         raise ValueError(f"a mean of shape {centre.shape} does not fit a cov of shape {cov.shape}")
@@ -485,6 +403,8 @@ def _mean_and_factor(
 
 
 class MultivariateNormal(Density):
+    """x = mean + Lz, for a standard normal vector z and LLᵀ = cov."""
+
     def logpdf(
         self,
         x: ArrayLike,
@@ -496,7 +416,7 @@ class MultivariateNormal(Density):
         if allow_singular:
             raise unsupported("scipy.stats.multivariate_normal", "allow_singular=True")
         mean, factor = _mean_and_factor(mean, cov, x)
-        x = _floats(x, mean)[0]
+        x = as_float64(x, mean)[0]
         x = x[..., None] if len(factor) == 1 and x.ndim < 2 else x
         if x.shape[-1:] != factor.shape[1:]:
             raise ValueError(f"points of shape {x.shape} do not fit {len(factor)} dimensions")
@@ -515,7 +435,7 @@ multivariate_normal = MultivariateNormal("multivariate_normal")
 cauchy, halfcauchy = Cauchy("cauchy"), HalfCauchy("halfcauchy")
 halfnorm, lognorm = HalfNormal("halfnorm"), LogNormal("lognorm")
 expon, laplace, uniform = Exponential("expon"), Laplace("laplace"), Uniform("uniform")
-binom, bernoulli = Binomial("binom"), Bernoulli("bernoulli")
+binom, bernoulli = Binomial("binom"), BernoulliTrial("bernoulli")
 
 # So that `import minigrad.scipy.stats.norm as norm` works, as it does with HIPS autograd.
 sys.modules.update({f"{__name__}.{name}": globals()[name] for name in __all__})

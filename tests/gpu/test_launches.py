@@ -11,7 +11,7 @@ import minigrad as mg
 from minigrad import models, nn
 from minigrad.arrays import devices
 from minigrad.replay import kernels
-from minigrad.replay.program import Block, Window
+from minigrad.replay.program import Buffer, StridedView
 from tests.gpu.test_replay import assert_replays_alike, replays  # noqa: F401 (a fixture)
 
 X = np.random.default_rng(0).normal(size=(4, 4))
@@ -149,26 +149,26 @@ def test_the_check_for_races(no_card, line, gap, races):
         assert not races
 
 
-BLOCK = Block("temporary", 2000, "gpu")
+BUFFER = Buffer("temporary", 2000, "gpu")
 AXES = st.lists(st.tuples(st.integers(1, 4), st.integers(-6, 6)), max_size=3)
 
 
 @st.composite
-def windows(draw):
+def views(draw):
     dtype, axes = np.dtype(draw(st.sampled_from(["?", "f4", "f8"]))), draw(AXES)
     strides = tuple(step * dtype.itemsize for _, step in axes)
     offset = 1000 + draw(st.integers(-4, 4)) * dtype.itemsize
-    return Window(BLOCK, offset, tuple(n for n, _ in axes), strides, dtype)
+    return StridedView(BUFFER, offset, tuple(n for n, _ in axes), strides, dtype)
 
 
 @settings(max_examples=200)
-@given(windows(), windows())
-def test_windows_overlap_if_they_share_a_byte(a, b):
-    def bytes_of(window):
+@given(views(), views())
+def test_views_overlap_if_they_share_a_byte(a, b):
+    def bytes_of(view):
         return {
-            window.offset + int(np.dot(index, window.strides)) + byte
-            for index in itertools.product(*map(range, window.shape))
-            for byte in range(window.dtype.itemsize)
+            view.offset + int(np.dot(index, view.strides)) + byte
+            for index in itertools.product(*map(range, view.shape))
+            for byte in range(view.dtype.itemsize)
         }
 
     assert a.overlaps(b) == bool(bytes_of(a) & bytes_of(b))

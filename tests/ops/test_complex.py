@@ -11,7 +11,7 @@ import minigrad as mg
 from minigrad import nn
 from minigrad.core import IMPLEMENTATIONS
 from minigrad.guards.arguments import ADMITTED
-from minigrad.ops import plain
+from minigrad.ops import no_rules
 from minigrad.scipy import stats
 from tests.ops.table import ROWS, complex_of
 from tests.ops.test_table import Case
@@ -21,7 +21,7 @@ X = np.array([0.3, -0.8, 1.4, 0.5])
 
 def test_every_function_that_takes_complex_values_has_a_row_that_checks_it():
     checked = {row.function for name, row in ROWS.items() if "-complex" in name or "fft" in name}
-    no_gradient = plain.FUNCTIONS | {np.zeros_like, np.ones_like, np.empty_like}
+    no_gradient = no_rules.WITHOUT_GRADIENT | {np.zeros_like, np.ones_like, np.empty_like}
     unchecked = (ADMITTED & IMPLEMENTATIONS.keys()) - checked - no_gradient
     assert [function.__name__ for function in unchecked] == ["move"]  # the GPU's rows do that
 

@@ -1,6 +1,8 @@
-"""A value as a fixed *form* and its varying *leaves*: the arrays, and perhaps the numbers.
+"""Flatten a nested value into its leaves and its tree structure, and rebuild it from them.
 
-Two calls whose arguments have equal forms do the same work, on other leaves.
+The *leaves* are the arrays and, if asked, the numbers. The *structure* is all the rest: the
+containers, the constants, and each leaf's shape, dtype and strides. It is the cache key of a
+recording: two calls whose arguments have equal structures do the same work on different leaves.
 """
 
 import dataclasses
@@ -17,12 +19,12 @@ from minigrad.replay.numbers import NUMBER_TYPES, TracedNumber
 from minigrad.replay.program import Unreplayable
 from minigrad.replay.traced import Traced
 
-Form: TypeAlias = tuple[Any, ...]
+Structure: TypeAlias = tuple[Any, ...]  # a tag, such as "leaf" or "dict", and then its details
 _CONSTANT_TYPES = NUMBER_TYPES | {bool, str, bytes, type(None), np.bool, np.float16}
 
 
 class Same:
-    """An object that is part of a form: no other will do in its place."""
+    """Wraps an object in a tree structure so that it is compared by identity."""
 
     __slots__ = ("value",)
 
@@ -33,8 +35,14 @@ class Same:
         return type(other) is Same and self.value is other.value
 
 
-def form_of(value: Any, leaves: list[Any], numbers: bool, kept: Container[int] = ()) -> Form:
-    """The form of `value`, whose leaves are appended. An object whose id is `kept` stays as is."""
+def structure_of(
+    value: Any, leaves: list[Any], numbers: bool, kept: Container[int] = ()
+) -> Structure:
+    """Return the tree structure of `value`, and append its leaves to `leaves`.
+
+    With `numbers`, ints and floats are leaves too; otherwise they are constants. A tensor or
+    container whose id is in `kept` is not taken apart, but compared by identity.
+    """
     kind = type(value)
     if kind is TracedNumber or (numbers and kind in NUMBER_TYPES):
         leaves.append(value)
@@ -52,14 +60,14 @@ def form_of(value: Any, leaves: list[Any], numbers: bool, kept: Container[int] =
     if kind in (Tensor, Scalar, View) and type(node := value.node) is not Leaf:
         if node is not None and reaches_a_leaf(node):
             raise Unreplayable("a tensor with a live graph goes in or out", lasting=False)
-        inner = form_of(value._array, leaves, numbers)
+        inner = structure_of(value._array, leaves, numbers)
         return "tensor", inner, value._is_scalar, bool(value._severed_at)
     if kind is list or isinstance(value, tuple):
-        return "items", kind, *[form_of(item, leaves, numbers, kept) for item in value]
+        return "items", kind, *[structure_of(item, leaves, numbers, kept) for item in value]
     if kind is dict:
-        return "dict", tuple(value), form_of(list(value.values()), leaves, numbers, kept)
+        return "dict", tuple(value), structure_of(list(value.values()), leaves, numbers, kept)
     if dataclasses.is_dataclass(kind) and hasattr(value, "__dict__"):
-        return "dataclass", kind, form_of(dict(vars(value)), leaves, numbers, kept)
+        return "dataclass", kind, structure_of(dict(vars(value)), leaves, numbers, kept)
     if isinstance(value, kinds.StandIn):
         raise Unreplayable("it is given a batched array", lasting=False)
     if devices.device_of(value) == "gpu" and devices.is_array(value):
@@ -68,35 +76,35 @@ def form_of(value: Any, leaves: list[Any], numbers: bool, kept: Container[int] =
     return "same", Same(value)
 
 
-def built(form: Form, leaves: Iterator[Any]) -> Any:
-    """A new value of that form, which takes its leaves from an iterator."""
-    tag = form[0]
+def unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:
+    """Build a new value of the given structure from `leaves`: the inverse of `structure_of`."""
+    tag = structure[0]
     if tag == "leaf":
         return next(leaves)
     if tag == "tensor":
-        result = (Scalar if form[2] else Tensor)(built(form[1], leaves))
-        result._severed_at = next(clock) if form[3] else 0
+        result = (Scalar if structure[2] else Tensor)(unflatten(structure[1], leaves))
+        result._severed_at = next(clock) if structure[3] else 0
         return result
     if tag == "items":
-        items = [built(item, leaves) for item in form[2:]]
-        return form[1]._make(items) if hasattr(form[1], "_make") else form[1](items)
+        items = [unflatten(item, leaves) for item in structure[2:]]
+        return structure[1]._make(items) if hasattr(structure[1], "_make") else structure[1](items)
     if tag == "dict":
-        return dict(zip(form[1], built(form[2], leaves), strict=True))
+        return dict(zip(structure[1], unflatten(structure[2], leaves), strict=True))
     if tag == "dataclass":
-        instance = object.__new__(form[1])
-        vars(instance).update(built(form[2], leaves))
+        instance = object.__new__(structure[1])
+        vars(instance).update(unflatten(structure[2], leaves))
         return instance
     if tag == "node":
-        return Leaf(form[1].value)
-    return form[1].value if tag == "same" else form[1]
+        return Leaf(structure[1].value)
+    return structure[1].value if tag == "same" else structure[1]
 
 
-def objects_in(form: object) -> Iterator[object]:
-    """The objects that are part of a form, and the classes of its containers."""
-    if type(form) is Same:
-        yield form.value
-    elif type(form) is tuple:
-        if form[:1] in (("dataclass",), ("items",)):
-            yield form[1]
-        for part in form:
+def objects_in(structure: object) -> Iterator[object]:
+    """Yield the objects that a structure holds by identity, and the classes of its containers."""
+    if type(structure) is Same:
+        yield structure.value
+    elif type(structure) is tuple:
+        if structure[:1] in (("dataclass",), ("items",)):
+            yield structure[1]
+        for part in structure:
             yield from objects_in(part)

@@ -1,9 +1,10 @@
-"""The state that a function captures: its closure, the globals that it names, and what those hold.
+"""Find the state that a function captures: its closure, the globals it names, and their contents.
 
-A replay is valid while the slots that the function reads hold what they held. So this walks from
-the function to every slot that it might read. Where a value is one that the function probably does
-not read, or one whose state no slot shows, such as a file or a clock, the walk stops, and the slot
-gets a tripwire. If that trips, the next walk goes on into the value, or else gives the obstacle.
+A replay is valid while the slots that the function reads keep their values. So this walks the
+object graph from the function to every slot that it might read. The walk stops at a value that the
+function probably does not read, and at one with hidden state, such as a file or a clock. That slot
+is *wired*: it holds a tripwire (see slots.py) during the recording. If the tripwire trips, the next
+walk continues into the value, or raises `Unreplayable` if its state is hidden.
 """
 
 import collections
@@ -32,36 +33,41 @@ _CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque)
 
 @dataclass
 class Findings:
-    """What the earlier calls of a function have shown, by the names of slots and arguments."""
+    """What earlier calls of a function have shown. Slots and arguments are listed by name."""
 
-    varying: set[object] = field(default_factory=set)  # they get new numbers or arrays
-    changes: collections.Counter[object] = field(default_factory=collections.Counter)  # any others
-    read: set[object] = field(default_factory=set)  # their tripwires have tripped
+    varying: set[object] = field(default_factory=set)  # those that get new values between calls
+    # How often each slot has changed in another way than by a new array or tensor.
+    changes: collections.Counter[object] = field(default_factory=collections.Counter)
+    read: set[object] = field(default_factory=set)  # the slots whose tripwires have tripped
     foreign: set[object] = field(default_factory=set)  # primitives to record as one call
 
 
-class Reach:
-    """The slots that can be reached from some roots, in `watch`, and those of them in `wired`.
+class CapturedState:
+    """The walk, and its result: `watch` has all slots found, and `wired` those that get tripwires.
 
-    With `library_only`, any code of a user's is an obstacle.
+    A *route*, such as "self.log", says how a value was found, for use in messages. With
+    `library_only`, any code written by the user is an obstacle to replay.
     """
 
     def __init__(self, findings: Findings, library_only: bool):
         self.findings, self.library_only = findings, library_only
         self.watch = Watch()
         self.seen: dict[int, object] = {}
-        self.generators: list[Any] = []  # NumPy's. They are harmless as long as nothing is drawn
+        self.generators: list[Any] = []  # NumPy's bit generators, harmless unless drawn from
         self.wired: dict[SlotName, Slot] = {}
         self._slots: set[SlotName] = set()
-        self._queue: list[tuple[object, str]] = []  # each value, with its route, such as "self.log"
-        self._sources: dict[int, list[object]] = collections.defaultdict(list)  # slots and values
+        self._queue: list[tuple[object, str]] = []  # the values to visit, with their routes
+        # By a value's id, the slots and the other values that lead to it. None marks a root.
+        self._sources: dict[int, list[object]] = collections.defaultdict(list)
         self._obstacles: dict[int, Unreplayable] = {}
         self._names: set[str] = set()  # the attributes that the code so far mentions
+        # Wired slots by attribute name, to be followed if some code turns out to mention it.
         self._unnamed: dict[str, list[tuple[Slot, str]]] = collections.defaultdict(list)
         self._classes: set[type] = set()
         self._entering: object = None
 
     def enter(self, roots: Iterable[tuple[object, str]] = (), slots: Iterable[Slot] = ()) -> None:
+        """Walk from `roots`, which are (value, route) pairs, and from `slots`, adding all found."""
         self._entering = None
         for root, route in roots:
             self._part(root, route)
@@ -77,26 +83,29 @@ class Reach:
                     where = f" (at {route})" if route else ""
                     self._obstacles[id(value)] = Unreplayable(f"{error}{where}", error.lasting)
         for name, slot in list(self.wired.items()):
-            if id(slot.get()) in self.seen:  # by another route
+            if id(slot.get()) in self.seen:  # it was found by another route, so it is watched
                 del self.wired[name]
                 self._sources[id(slot.get())].append(slot)
         for key, obstacle in self._obstacles.items():
-            self._block(key, obstacle, set())
+            self._wire_or_raise(key, obstacle, set())
 
-    def _block(self, key: int, obstacle: Unreplayable, done: set[int]) -> None:
-        """Wire the slots that lead to the value with that id, or raise if the function uses it."""
+    def _wire_or_raise(self, key: int, obstacle: Unreplayable, done: set[int]) -> None:
+        """Wire every slot that leads to the unwatchable value with id `key`.
+
+        Raise `obstacle` if there is no slot on the way, or if the function is known to read one.
+        """
         done.add(key)
         for source in self._sources[key]:
             if source is None or (type(source) is Slot and source.name in self.findings.read):
-                # A new one, since a stored error's traceback would keep all of this alive.
+                # Raise a copy: the stored error's traceback would keep this whole walk alive.
                 raise Unreplayable(str(obstacle), obstacle.lasting)
             if type(source) is Slot:
                 self.wired[source.name] = source
             elif id(source) not in done:
-                self._block(id(source), obstacle, done)
+                self._wire_or_raise(id(source), obstacle, done)
 
     def holders_of(self, value: object) -> list[Slot]:
-        """The slots that hold `value`, or a tuple that holds it."""
+        """Return the slots that hold `value`, directly or within tuples."""
         sources = self._sources.get(id(value), [])
         found = [source for source in sources if type(source) is Slot]
         return found + [s for t in sources if type(t) is tuple for s in self.holders_of(t)]
@@ -104,41 +113,43 @@ class Reach:
     # ------------------------------------------------------------------------ finding the values
 
     def _add(self, slot: Slot, route: str, likely_read: bool = True) -> None:
-        """Watch a slot, and go on to its value unless it gets a tripwire."""
+        """Watch a slot. Either wire it, or queue its value for a visit."""
         if (name := slot.name) in self._slots:
             return
         self._slots.add(name)
         self.watch.add(slot)
         value, findings = slot.get(), self.findings
-        if not _takes_anything(slot):
+        if not _accepts_tripwire(slot):
             if name not in findings.varying:
                 self._part(value, route)
             return
-        # `is`, `type` and `match` trip no wire, so what the code names is never wired by choice.
+        # `is`, `type` and `match` trip no wire. So a slot that the code names is wired only if its
+        # value cannot be watched.
         if name not in findings.read and _may_be_unread(slot, value, self._names):
             large = isinstance(value, _CONTAINERS) and len(value) > LARGE
-            restless = findings.changes[name] > 1
-            if large or restless or not (likely_read or code.is_immutable(value)):
+            keeps_changing = findings.changes[name] > 1
+            if large or keeps_changing or not (likely_read or code.is_immutable(value)):
                 self.wired[name] = slot
                 self._unnamed[slot.key].append((slot, route))
                 return
         self._follow(slot, route)
 
     def _follow(self, slot: Slot, route: str) -> None:
-        if slot.name not in self.findings.varying:  # a recording deals with those itself
+        if slot.name not in self.findings.varying:  # `Recording` treats those as inputs
             self._found(slot.get(), route, slot)
 
     def _part(self, value: object, route: str) -> None:
-        """A value in a place where neither a tracer nor a tripwire can be put."""
+        """Queue a value that is held where no tripwire can be put, such as in a tuple."""
         self._found(value, route, self._entering)
 
     def _found(self, value: object, route: str, source: object) -> None:
+        """Queue a mutable value for a visit, and note the slot or value that led to it."""
         if not (value is MISSING or code.is_immutable(value)):
             self._sources[id(value)].append(source)
             self._queue.append((value, route))
 
     def _mention(self, names: Iterable[str]) -> None:
-        """The function's code uses these attributes, so they are likely to be read."""
+        """Note names that the code uses. Slots with those names are followed, and not wired."""
         for name in names:
             self._names.add(name)
             for slot, route in self._unnamed.pop(name, ()):
@@ -148,6 +159,7 @@ class Reach:
     # ---------------------------------------------------------------------- looking into a value
 
     def _enter(self, value: Any, route: str) -> None:
+        """Visit a value and add its slots and parts. Raise if it cannot be watched."""
         if isinstance(value, Tensor):
             self._enter_tensor(value, route)
         elif isinstance(value, Node):
@@ -200,12 +212,13 @@ class Reach:
             self._part(value.keywords, f"{route}.keywords")
         elif not code.shows_its_state(type(value)):
             raise Unreplayable(f"it uses a {type(value).__name__}, whose state is hidden")
-        if hasattr(type(value), "_reach"):  # a function that is replayed itself
+        if hasattr(type(value), "_reach"):  # it names its own state, as `Jitted` does
             self._part(value._reach(), route)
         elif type(value) not in _CONTAINERS:
             self._enter_attributes(value, route)
 
     def _enter_attributes(self, value: Any, route: str) -> None:
+        """Add the slots of an instance's attributes, and those of its class."""
         self._enter_class(type(value), route, skipped=("__init__", "__post_init__", "__new__"))
         # The library's code is not searched for names: it may read any plain value in its objects.
         ours = any(cls.__module__.startswith("minigrad.") for cls in type(value).__mro__)
@@ -236,6 +249,7 @@ class Reach:
                 self._add(Slot("item", container, item), f"{route}[{key}]")
 
     def _enter_class(self, kind: type, route: str, skipped: tuple[str, ...]) -> None:
+        """Add the members of a class and its bases, except those named in `skipped`."""
         for cls in kind.__mro__:
             if code.is_trusted(cls.__module__):
                 for name in code.patched_or_patchable(cls):
@@ -244,18 +258,20 @@ class Reach:
             self._check_allowed(cls)
             if not code.shows_its_state(cls):
                 raise Unreplayable(f"it uses {cls.__module__}.{cls.__name__}")
-            if cls not in self._classes:  # a new member may hide a base's
+            if cls not in self._classes:  # watch for new members, which may override a base's
                 self._classes.add(cls)
                 self.watch.add_container(cls)
             bases = [base for base in kind.__mro__ if code.is_trusted(base.__module__)]
             for name, member in vars(cls).items():
                 if code.is_own_member(name, member) and name not in skipped:
-                    # Python calls the special methods, and the library those that override its own.
+                    # Special methods and overrides of library methods are called without being
+                    # named.
                     called = name.startswith("__") or any(name in vars(base) for base in bases)
                     likely_read = called or not hasattr(type(member), "__get__")
                     self._add(Slot("member", cls, name), f"{cls.__name__}.{name}", likely_read)
 
     def _enter_function(self, function: types.FunctionType, route: str) -> None:
+        """Add a function's closure and defaults and, unless it is trusted, the globals it names."""
         is_trusted = code.is_trusted(function.__globals__.get("__name__", ""))
         if is_trusted:
             code.check_pure(function)
@@ -287,7 +303,7 @@ class Reach:
                 self._add(Slot("item", own, name), f"{route}.{name}", name == "__wrapped__")
 
     def _enter_module(self, value: object, route: str, attributes: list[str]) -> None:
-        """Follow `module.a.b` for as long as it names modules."""
+        """Add the slots along `module.a.b`, for as long as each prefix is a module."""
         for name in attributes:
             if not isinstance(value, types.ModuleType):
                 return
@@ -300,7 +316,7 @@ class Reach:
         code.check_unnamed(value)
 
     def _add_named(self, slot: Slot, route: str) -> None:
-        """A variable. If it is a module, only the parts that the code names are looked into."""
+        """Add a variable's slot. A module in it is not visited: `_enter_module` adds its parts."""
         if not isinstance(slot.get(), types.ModuleType):
             self._add(slot, route)
         elif slot.name not in self._slots:
@@ -313,18 +329,22 @@ class Reach:
 
 
 def _check_no_graph(node: Node | None) -> None:
+    """Refuse a captured tensor whose graph leads to a leaf: a replay cannot extend that graph."""
     if node is not None and node.parents and reaches_a_leaf(node):
         raise Unreplayable("it uses a tensor with a live graph", lasting=False)
 
 
-def _takes_anything(slot: Slot) -> bool:
-    """Python insists on a tuple as a function's `__defaults__`, for one, and not on a tripwire."""
+def _accepts_tripwire(slot: Slot) -> bool:
+    """Whether a slot can hold any object. A function's `__defaults__`, say, must be a tuple."""
     special = slot.kind == "attribute" and slot.key.startswith("__")
     return not (special or isinstance(slot.holder, functools.partial))
 
 
 def _may_be_unread(slot: Slot, value: object, names: set[str]) -> bool:
-    """Whether a slot has a name that the code does not use, and a value that is no mere token."""
+    """Whether a slot may be wired: the code does not name it, and a tripwire would notice a use.
+
+    Enum members, functions, numbers and the like are tokens: code may test them by `is` alone.
+    """
     if (
         not isinstance(slot.key, str)
         or slot.key in names

@@ -1,19 +1,27 @@
-"""Functions with no gradient to give: comparisons, positions, shapes and step functions.
+"""NumPy functions that need no derivative rule of their own.
 
-They take tensors and return what NumPy would: plain arrays and numbers.
+Comparisons, positions, shapes and step functions have no gradient: they take tensors and return
+plain arrays and numbers. Methods of ufuncs, such as `np.add.reduce`, are other names for ops that
+are defined elsewhere.
 """
 
+import functools
 import operator
 from typing import Any
 
 import numpy as np
 
+from minigrad.arrays import Array
 from minigrad.arrays.aliasing import with_out_by_keyword
 from minigrad.arrays.types import Function
-from minigrad.core import implements, raw
+from minigrad.core import Tensor, implements, raw
 from minigrad.guards.arguments import check_one_device
+from minigrad.guards.custom import FALLBACKS
 from minigrad.guards.writes import call_with_out
-from minigrad.ops.operands import operands
+from minigrad.ops.helpers import arrays, operands
+from minigrad.ops.special import logsumexp
+
+# -------------------------------------------------------------------------------------- no gradient
 
 _NAMES = """
     equal not_equal less less_equal greater greater_equal isclose allclose array_equal array_equiv
@@ -30,6 +38,7 @@ _NAMES = """
 
 
 def on_values(function: Function) -> None:
+    """Let `function` take tensors, by calling it on their raw arrays. It gives no gradient."""
     is_ufunc = isinstance(function, np.ufunc)  # for which NumPy itself passes `out` by name
 
     @implements(function)
@@ -50,6 +59,38 @@ def _raw(value: Any) -> object:
     return type(value)(map(_raw, value)) if type(value) in (list, tuple) else raw(value)
 
 
-FUNCTIONS = {operator.attrgetter(name)(np) for name in _NAMES.split()}
-for _function in FUNCTIONS:
+WITHOUT_GRADIENT = {operator.attrgetter(name)(np) for name in _NAMES.split()}
+for _function in WITHOUT_GRADIENT:
     on_values(_function)
+
+
+# -------------------------------------------------------------------------------- methods of ufuncs
+
+_ALONG_AN_AXIS: dict[Function, Function] = {
+    np.add.reduce: np.sum,
+    np.multiply.reduce: np.prod,
+    np.maximum.reduce: np.max,
+    np.minimum.reduce: np.min,
+    np.logaddexp.reduce: logsumexp,
+    np.add.accumulate: np.cumsum,
+    np.multiply.accumulate: np.cumprod,
+}
+for _method, _function in _ALONG_AN_AXIS.items():
+    implements(_method)(functools.partial(_function, axis=0))
+
+
+def _outer(method: Function, tensor: Tensor) -> Function | None:
+    """If `method` is some `ufunc.outer`, return a version that broadcasts; otherwise None."""
+    ufunc = getattr(method, "__self__", None)
+    if not isinstance(ufunc, np.ufunc) or method != ufunc.outer:
+        return None
+
+    def outer(first: Array, second: Array) -> Array:
+        a, b = arrays(first, second)
+        table: Array = ufunc(a.reshape(a.shape + (1,) * b.ndim), b)
+        return table
+
+    return outer
+
+
+FALLBACKS.append(_outer)
