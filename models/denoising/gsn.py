@@ -6,11 +6,14 @@ Both define a Markov chain that corrupts and denoises in turn (Bengio's GSN talk
 
 C is a fixed corruption process. P is learned, by maximising log P(x₀ | x̃ₜ) for a data row x₀. If P
 matches the true denoising distribution and the chain is ergodic, its stationary distribution is
-the data's (Theorem 1 and Corollary 2).
+the data's (Theorem 1 and Corollary 2). As stated, that covers a DAE trained on one step. The talk
+also trains on later steps ("walkback"), and its GSN's chain carries hidden layers along with x.
 
 A network maps x̃ to an output a, and P(x | x̃) is factorial: Bernoulli with mean σ(a), or Gaussian
 with mean a. x, x̃ and a are (rows, n_visible), and each row has its own chain. gsn_fitting.py has
 the public classes `DAE` and `GSN`, which create the attributes listed here and add `fit`.
+
+An `Array` is a NumPy array or a `Tensor`. Given a tensor, NumPy's own functions are differentiated.
 """
 
 from collections.abc import Iterator
@@ -57,6 +60,7 @@ class DenoisingChain(nn.Module):
         The chain starts at the data x, and x is the target at every step. One step is the ordinary
         denoising loss. Later steps teach the model to "walk back" from wherever its chain drifts.
         With a boolean mask `known` of x's shape, only the entries where it is true are scored.
+        The caller has filled in the others with guesses, and this chain clamps nothing.
         """
         p = self._distribution()
         steps = islice(self._walk(mg.raw(x)), self.walkback)  # mg.raw: the array, without a graph
@@ -77,7 +81,7 @@ class DenoisingChain(nn.Module):
             with self.rng:  # makes it the generator that `p.sample` draws from
                 a, hidden = self._denoise(self._corrupt(x), hidden)
                 a = self.scaler.restore(a)
-                mean, x = p.mean(mg.raw(a)), p.sample(a)
+                mean, x = p.mean(mg.raw(a)), p.sample(mg.raw(a))
             if known is not None:
                 mean, x = np.where(known, start, mean), np.where(known, start, x)
             yield ChainStep(a, mean, x)

@@ -5,11 +5,14 @@ layer zₗ from the noisy layers z̃ₗ, which needs no labels. Layer 0 is the i
 
     encoder   z̃ₗ = N(Wₗ h̃ₗ₋₁) + noise,   h̃ₗ = φ(γₗ·(z̃ₗ + βₗ))             (Eqs. 2.27, 2.28)
     decoder   uₗ = N(Vₗ ẑₗ₊₁),   ẑₗ = (z̃ₗ − μ(uₗ))·υ(uₗ) + μ(uₗ)           (Eq. 2.25)
-    cost      cross-entropy(h̃_L, labels) + Σₗ λₗ·mean (ẑₗ − zₗ)²
+    cost      cross-entropy(h̃_L, labels) + Σₗ λₗ·mean (ẑₗ − zₗ)²   (see `normalized_error`)
 
 N is batch normalisation, and φ is a rectifier, or a softmax at the top. A layer is (rows, units),
-or (rows, channels, height, width), where a channel counts as one unit. ladder_layers.py builds W
-and V, and ladder_fitting.py has the public class `Ladder`, which draws the noise and adds `fit`.
+or (rows, channels, height, width), where a channel counts as one unit. A subclass in
+ladder_layers.py creates the attributes listed here. ladder_fitting.py has the public class
+`Ladder`, which draws the noise, calls `cost` and adds `fit`.
+
+An `Array` is a NumPy array or a `Tensor`. Given a tensor, NumPy's own functions are differentiated.
 """
 
 import math
@@ -40,10 +43,10 @@ class EncoderDecoder(nn.Module):
 
     encoder: nn.ModuleList  # encoder[l − 1] is layer l: a `Rung`, defined below
     decoder: nn.ModuleDict  # decoder[str(l)] is Vₗ, which maps layer l + 1 down to layer l
-    combinators: nn.ModuleDict  # combinators[str(l)] gives ẑₗ, from the lowest l with λₗ > 0 up
+    combinators: nn.ModuleDict  # combinators[str(l)] gives ẑₗ; in order, from the lowest λₗ > 0 up
     shapes: list[tuple[int, ...]]  # the shape of one row of each layer
     leak: float  # the rectifiers' slope below 0
-    norm: str  # "batch", or "layer" for Tagger
+    norm: str  # "batch", or "layer" for Tagger, which calls `encode` and `decode` but not `cost`
 
     def cost(
         self,
@@ -87,7 +90,7 @@ class EncoderDecoder(nn.Module):
             if noise:
                 h = h + noise[layer]
             z.append(h)
-            if rung.shift is not None:  # a pooling layer has neither β nor φ
+            if rung.shift is not None:  # a pooling layer below the top has neither β nor φ
                 h = h + rung.shift
                 if layer < len(self.encoder):  # the top's φ, a softmax, is left to the caller
                     h = nn.leaky_relu(h, self.leak) if self.leak else mg.relu(h)
@@ -117,8 +120,9 @@ class EncoderDecoder(nn.Module):
     def _target(self, clean: EncoderPass, layer: int) -> Array:
         """The clean layer that ẑₗ is compared with, before N: see `normalized_error`."""
         if layer and isinstance(self.encoder[layer - 1].up, ChannelMean):
-            # From the authors' code: a mean over the image varies far less than other layers do,
-            # so it is multiplied by √3 and the image's width. N would undo that in the encoder.
+            # A mean over the image is far smaller than z̃, from which ẑ must reach it. The authors'
+            # code scales it up by an empirical √3 × the image's width. The encoder can leave that
+            # factor out, since its N would cancel it.
             return clean.unnormalized[layer] * (math.sqrt(3) * self.shapes[layer - 1][-1])
         return clean.unnormalized[layer]
 
@@ -161,7 +165,8 @@ def normalized_error(denoised: Array, clean: Array) -> Array:
 
     The target is z = (clean − m)/s, with each unit's mean m and standard deviation s in the batch.
     §2.4 compares z with ẑ itself. As in Rasmus et al., it is compared here with (ẑ − m)/s, so m
-    cancels and the cost is the mean of (ẑ − clean)²/s². (Some ports divide ẑ by s², in error.)
+    cancels and the cost is the mean of (ẑ − clean)²/s². Thus ẑ estimates the layer before N, and
+    μ and υ learn its mean and scale too. (Some ports divide ẑ by s², in error.)
     """
     variance = clean.var(axis=batch_axes(clean), keepdims=True)
     return ((denoised - clean) ** 2 / (variance + EPS)).mean()

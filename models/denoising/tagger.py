@@ -8,6 +8,8 @@ they model each element of the clean input x, which is (rows, elements), as a mi
 One network, shared by all groups and iterations, improves z and m. It sees a corrupted input x̃,
 and only through two hints, δz and L(m). Training minimises −log q(x). tagger_fitting.py has the
 public class `Tagger`, which creates the attributes listed here, scales the data and adds `fit`.
+
+An `Array` is a NumPy array or a `Tensor`. Given a tensor, NumPy's own functions are differentiated.
 """
 
 import math
@@ -45,9 +47,9 @@ class TaggerNetwork(nn.Module):
     z_bias: Tensor
     mask_gain: Tensor
     data_mean: Tensor  # a constant scalar: where every group's mean starts
-    mask_noise: Tensor  # a constant scalar: the deviation of the first masks' logits
+    mask_noise: Tensor  # a constant scalar: the deviation of each element's first mask logit
     head_start: Tensor  # a constant scalar: the deviation of each group's offset to those logits
-    foreground: bool  # whether to add each z to its mask's logit
+    foreground: bool  # whether to add each z to its mask's logit; by default, for binary data
     n_groups: int  # G in training
     n_iterations: int
     rng: mg.random.Generator
@@ -63,6 +65,8 @@ class TaggerNetwork(nn.Module):
         dtype, device = self.read_bias.dtype, self.read_bias.device
         draws = self.rng.normal((n_groups, *noisy.shape), dtype, device)
         # Not in the paper: a standard normal offset that a group has at all elements of a row.
+        # Groups then start with uneven shares of the row, so they do not all learn one picture.
+        # The scaled sum of `draws` is such a number, and saves a second draw.
         offset = draws.sum(axis=2, keepdims=True) / math.sqrt(noisy.shape[1])
         # mg.raw gives a tensor's plain array, and as_input makes a tensor of an array.
         logits = mg.raw(self.mask_noise) * draws + mg.raw(self.head_start) * offset
@@ -77,11 +81,12 @@ class TaggerNetwork(nn.Module):
         # `normalize` gives mean 0 and variance 1: per row by default, per unit in the paper.
         shape, normalize = masks.shape, self.network.normalize
         means: Array = np.broadcast_to(self.data_mean, shape)
-        uniform = 1 / self.n_groups  # the average of m and of L(m) in training
+        uniform = 1 / self.n_groups  # the average m in training; a constant, whatever G is now
         for _ in range(n_iterations):
             delta_z, likelihood = self.mixture.hints(noisy, means, masks)
-            # Not in the paper: the inputs are centred, since normalising each row leaves their
-            # offsets in. L(m) is also doubled, and a binary z goes in as the probability σ(z).
+            # Not in the paper: the inputs are centred. `read` would turn their means into an offset
+            # for each unit, which normalising per row does not remove. The factor 2 on L(m) is
+            # empirical, and a binary z goes in as the probability σ(z).
             parts = [means - self.data_mean, delta_z, masks - uniform, (likelihood - uniform) * 2]
             inputs = np.concatenate(parts, axis=2)
             # To the network, groups are just more rows. They meet only in the masks and hints.
