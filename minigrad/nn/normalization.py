@@ -11,7 +11,7 @@ from minigrad.core import Rule, Tensor
 from minigrad.functional.fusion import fused
 from minigrad.nn.module import Module, Parameter, keeps_tensors
 from minigrad.ops.creation import ones, zeros
-from minigrad.ops.operands import reduced_axes
+from minigrad.ops.helpers import reduced_axes
 
 Watcher = Callable[[Array, Array], None] | None
 

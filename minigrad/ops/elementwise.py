@@ -189,8 +189,8 @@ for _ufunc in (np.maximum, np.minimum, np.fmax, np.fmin):
     define_symmetric(_ufunc, _max_or_min, selects=True)
 
 
-@implements(np.sinc)
-@primitive(elementwise=True)
+@implements(np.sinc)  # `np.sinc` of a tensor runs this op
+@primitive(elementwise=True)  # makes the function an op; `@sinc.vjp` attaches its rule
 def sinc(a: Array) -> Array:
     """sinc a = sin(πa) / (πa). It is no ufunc, so this shows the general way to write an op."""
     return np.sinc(a)

@@ -91,7 +91,7 @@ define(sp.exp1, lambda g, out, a: -g * np.exp(-a) / a)
 
 
 def _over(a: Operand, b: Array) -> Array:
-    """Return a / b, the derivative of a·log b in b. At a = b = 0 it is 0, as 0·log b is constant."""
+    """Return a / b, the derivative of a·log b in b. At a = b = 0 it is 0, as 0·log b = 0."""
     return cast(Array, a / (b + ((a == 0) & (b == 0))))
 
 

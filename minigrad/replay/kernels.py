@@ -203,7 +203,7 @@ def _concatenation_as_copies(call: Call) -> Iterator[Call]:
 
 def _multiplied_and_summed(call: Call) -> Iterator[Call]:
     """Rewrite an einsum such as "ru,ru->u" as an elementwise product and then a sum."""
-    found = re.fullmatch(r"(\v+),\1->(\v*)", str(call.args[0]))
+    found = re.fullmatch(r"(\w+),\1->(\w*)", str(call.args[0]))
     layouts = {(view.shape, view.dtype) for view in call.reads}
     if found and call.outs and not call.kwargs and len(call.reads) == 2 and len(layouts) == 1:
         (letters, kept), ((shape, dtype),) = found.groups(), layouts
