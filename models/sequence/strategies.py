@@ -10,6 +10,9 @@ A sequence x is a (T, D) array. Its step x_t is a one-hot symbol, D binary keys 
 Each predicts x_t from the forward state at t − 1 and, if it has one, the backward state at t + 1,
 so it never sees x_t itself (Figure 2.8). The networks are in rnns.py. A model's `fill` runs the
 same sweeps on many gaps at once, without rereading the whole sequence at each step: see batched.py.
+
+§2.6.1 gives neither the training details nor the estimators of the scores. Those here are ours.
+An `Array` is a NumPy array or a `Tensor`. Given a tensor, NumPy's own functions are differentiated.
 """
 
 import itertools
@@ -27,7 +30,10 @@ from minigrad.arrays.types import Index
 
 
 class StepDistribution(Protocol):
-    """The distribution of one step given its logits a: for symbols, softmax(a)."""
+    """The distribution of one step given its logits a: for symbols, softmax(a).
+
+    For real numbers it is a Gaussian, and "logits" stands for its means and log-deviations.
+    """
 
     def complete(self, x: Array, a: Array, means: bool = False) -> Array:
         """The step x with its NaN entries drawn, or with `means` set to their means."""
@@ -36,7 +42,7 @@ class StepDistribution(Protocol):
         """log P(x | a), of those entries of x that are not NaN."""
 
     def logits(self, outputs: Array) -> Array:
-        """The logits for an output layer's values. For symbols and keys, those values."""
+        """The logits for an output layer's values, which only a Gaussian has to convert."""
 
 
 class StepModel(Protocol):
@@ -48,7 +54,10 @@ class StepModel(Protocol):
     def distribution(self) -> StepDistribution: ...
 
     def __call__(self, x: Array, lengths: Array | None = None) -> Array:
-        """The logits of each step of B sequences x (T, B, D), which have those `lengths` (B,)."""
+        """The logits of each step of B sequences x (T, B, D), which have those `lengths` (B,).
+
+        NaN in x reaches the network as a missing-value token. The result is already `logits`.
+        """
 
 
 # ------------------------------------------------------------------------------------ filling a gap
@@ -142,7 +151,8 @@ def sweep_score(
 ) -> Array:
     """log P(a `sweep` from x draws the true steps): the sum of their log-conditionals.
 
-    From x = `holed`, left to right, with `predict`, it is the score of `one_way` and `one_gram`.
+    From x = `holed`, left to right, with `predict`, it is the score of `one_way`.
+    batched.py also calls it on (T, B, D) arrays, and gets a score for each of the B sequences.
     """
     x, total = x.copy(), np.zeros_like(x[0, ..., 0])  # one number, or one for each row of a batch
     for t in order:
@@ -178,6 +188,7 @@ def chain_score(
 # A training step is one Adam update of a loss below. The targets x are a batch (T, B, D) of short
 # windows cut from the data, padded with NaN beyond their `lengths` (B,). The network reads `seen`,
 # which is x itself, except that (not in the paper) a real-valued series is given extra holes.
+# Those teach every network to read the NaN that such a series has at single channels and steps.
 
 
 def step_losses(model: StepModel, x: Array, logits: Array) -> Tensor:
@@ -211,7 +222,8 @@ def nade_loss(
 ) -> Array:
     """The mean of −log P(x_t | the other steps that are not `hidden` by `draw_training_gaps`).
 
-    Table 2.6's "NADE" takes it over all steps, and "NADE masked" over the missing steps only.
+    Table 2.6's "NADE" takes it over all steps, and "NADE masked" over the missing steps only:
+    those that are NaN in the network's input, whether `hidden` or holes of `seen`.
     """
     seen = np.where(hidden[..., None], np.nan, seen)
     logits, missing = model(Tensor(seen), Tensor(lengths)), np.isnan(seen.sum(axis=-1))
