@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 if not _os.path.isdir(_os.path.join(__path__[0], "optim")):
     __path__.append(_os.path.dirname(__path__[0]))
 
-from minigrad import guards as guards  # first, since defining an op already uses a hook
+from minigrad import guards as guards  # first: defining an op already calls one of its hooks
 
 # isort: split
 from minigrad import distributions, random
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        """The larger parts are imported at their first use, so that a program pays for no other."""
+        """Import the larger subpackages at their first use, to keep `import minigrad` quick."""
         if name not in __all__:
             raise AttributeError(f"module 'minigrad' has no attribute {name!r}")
         if name == "jit":

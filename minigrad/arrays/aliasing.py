@@ -1,10 +1,12 @@
-"""Which arrays share memory under `jit` and `vmap`: just those that would in NumPy.
+"""Views and copies under `jit` and `vmap`: tracers share memory exactly where NumPy arrays would.
 
-Most views of a tracer are views of the array that it wraps. Two cases need more:
+Most views of a tracer are simply views of the array that it wraps. Two cases need more:
 
-- `table[i]`, for a computed integer i, lies elsewhere in each replay or row. So it is held as a
-  `CopiedView`, which is kept equal to its part of the table after each write into either.
-- A scalar, such as a sum, is held as a 0-d array. But a NumPy scalar has no views.
+- In NumPy, `table[i]` is a view. If the integer i is a tracer, that view would lie at a different
+  address in each replay of `jit`, or each row of `vmap`. So the result is a copy, marked with a
+  `CopiedView`, and after each write into it or the table the other is brought up to date.
+- A tracer holds a scalar, such as a sum, as a 0-d array. But a NumPy scalar has no views, so a
+  result that would share its memory is copied.
 """
 
 import functools
@@ -25,12 +27,12 @@ KEEP_SCALARS = {np.reshape, np.squeeze, np.transpose, np.moveaxis, np.astype, np
 _WRITERS = {operator.setitem, indices.add_at, indices.add_into, np.copyto, np.fill_diagonal}
 _WRITERS |= {np.put, np.putmask, np.place, np.put_along_axis}
 
-# By the id of the memory that they copy from. An entry ends with the last of its views.
+# id of a base's memory -> the copied views of that base. An entry is dropped with its last view.
 _copied_views = weakref.WeakValueDictionary[int, weakref.WeakValueDictionary[int, CopiedView]]()
 
 
 class Tracer(kinds.StandIn):
-    """A tracer with NumPy's rules for views, scalars and copies, whatever its `apply` does."""
+    """A tracer that adds NumPy's rules for views, scalars and copies to its subclass's `apply`."""
 
     __slots__ = ()
 
@@ -62,13 +64,14 @@ class Tracer(kinds.StandIn):
 
 
 def writes_first_argument(function: Function) -> bool:
+    """Whether a function works in place on its first argument, as `np.copyto` or `np.add.at`."""
     return function in _WRITERS or getattr(function, "__name__", "") == "at"
 
 
 def with_out_by_keyword(
     function: Function, args: Arguments, kwargs: Keywords
 ) -> tuple[Arguments, Keywords]:
-    """The same call, with a positional `out`, and the arguments after it, passed by name."""
+    """Rewrite a NumPy call so that `out`, and the arguments after it, are passed by keyword."""
     if not (getattr(function, "__module__", None) or "").startswith("numpy"):
         return args, kwargs  # in a derivative rule, `out` is an input
     at, names = _parameters_from_out(function)
@@ -95,7 +98,10 @@ def _parameters_from_out(function: Function) -> tuple[int, tuple[str, ...]]:
 
 
 def _derived(result: Any, source: Any, function: Function) -> Any:
-    """The result of a call on `source`, which is a scalar or a copied view."""
+    """Correct the aliasing of `result`, computed from `source`: a scalar or a copied view.
+
+    A view of a copied view is marked as part of it. A view of a scalar becomes a scalar or a copy.
+    """
     if isinstance(result, list | tuple):
         parts = [_derived(part, source, function) for part in result]
         return getattr(result, "_make", type(result))(parts)
@@ -113,7 +119,7 @@ def _derived(result: Any, source: Any, function: Function) -> Any:
 
 
 def _own_memory(array: Any) -> Array:
-    """As `memory_of`, but a copied view counts as a copy."""
+    """Like `memory_of`, but for a copied view return the copy's memory and not the base's."""
     return kinds.memory_of(kinds.concrete(array))
 
 
@@ -124,9 +130,12 @@ def as_view(
     read: Callable[[], Array],
     write: Callable[[Array], None],
 ) -> Any:
-    """The tracer `values` as a `CopiedView`. `example` has the strides that a true view would."""
+    """Return the tracer `values`, marked so that it behaves as a view of `base`.
+
+    `example` has the strides that a true view would have. For `read` and `write`, see `CopiedView`.
+    """
     values = _laid_out_like(example, values)
-    view = values.transpose(tuple(range(values.ndim)))  # another object, to avoid a cycle
+    view = values.transpose(tuple(range(values.ndim)))  # a new object: no reference cycle
     siblings = _copied_views.setdefault(id(_own_memory(base)), weakref.WeakValueDictionary())
     view.copied_view = link = CopiedView(base, values, read, write, siblings)
     siblings[id(link)] = link
@@ -134,7 +143,11 @@ def as_view(
 
 
 def _laid_out_like(example: Any, values: Any) -> Any:
-    """`values` with the axis order and gaps of `example`, by which `reshape` copies or does not."""
+    """Return `values` with the same order of axes in memory, and the same gaps, as `example`.
+
+    That layout decides whether a later `reshape` gives a view or a copy. A gap is made by
+    allocating an extra axis of length 2 and using only its first half.
+    """
     shape, strides = example.shape, example.strides
     if all(n == 1 or a == b for n, a, b in zip(shape, strides, values.strides, strict=True)):
         return values
@@ -154,7 +167,7 @@ def _laid_out_like(example: Any, values: Any) -> Any:
 
 
 def after_write(array: Any) -> None:
-    """Pass a write into `array` on to the base that it copies, or to the copied views of it."""
+    """Propagate a write: from a copied view to its base, or from a base to its copied views."""
     if not _copied_views:
         return
     if isinstance(array, Tracer) and (view := array.copied_view):
@@ -165,7 +178,7 @@ def after_write(array: Any) -> None:
 
 
 def _is_computed_view(result: object, index: Any) -> bool:
-    """Whether an index has integer scalars that are tracers, and would be basic with plain ones."""
+    """Whether NumPy would give a view here: the index is basic, but for integer tracers in it."""
     where = index if isinstance(index, tuple) else (index,)
     others = tuple(part for part in where if not _is_computed_integer(part))
     if len(others) == len(where) or not indices.is_basic(others):
@@ -178,6 +191,7 @@ def _is_computed_integer(part: object) -> bool:
 
 
 def _picked(tracer: Tracer, values: Tracer, base: Array, index: Any) -> Any:
+    """Mark `values`, the result of `base[index]` with traced integers, as a view of `base`."""
     where = index if isinstance(index, tuple) else (index,)
     example = base[tuple(0 if _is_computed_integer(part) else part for part in where)]
     return as_view(

@@ -1,7 +1,8 @@
-"""The arrays of `vmap`: each looks like one row, and computes with all the rows at once.
+"""The tracer of `vmap`: it looks like one row of a batch, and computes with all the rows at once.
 
-A NumPy call on such an array goes to its rule in `batching_rules.py`, which makes the same call on
-the rows, with the axes moved along by one. A function that has no rule is called row by row.
+A `Batched` of shape s wraps an array of shape (batch size, *s), called its *rows*. A NumPy call on
+it goes to a rule in `batching_rules.py`, which makes the same call on the rows, with each axis
+number raised by one. A function that has no rule is called row by row.
 """
 
 import functools
@@ -15,7 +16,8 @@ import numpy as np
 from minigrad.arrays import aliasing, devices, kinds
 from minigrad.arrays.types import Arguments, Array, Function, Index, Keywords, Raw
 
-# rule(batch, function, *args, **kwargs) gives the result, or NotImplemented to ask for the loop.
+# NumPy function -> rule(batch, function, *args, **kwargs). A rule returns the result, or
+# NotImplemented to have the function called row by row.
 RULES: dict[Function, Function] = {}
 _NUMBERS = frozenset({float, int, np.float64, np.float32})
 # Where the result of one of these has no axes, it is a 0-d array and not a scalar.
@@ -30,28 +32,35 @@ class BatchedValueError(TypeError):
 
 
 class Batch:
-    """The hidden axis of one call of `vmap`."""
+    """The batch axis of one call of `vmap`, which is hidden from the mapped function.
+
+    `size` is the number of rows. A later call has a higher `level`. `running` is true until the
+    mapped function returns.
+    """
 
     def __init__(self, size: int):
         self.size, self.level, self.running = size, next(_levels), True
 
     @property
     def open(self) -> bool:
-        """Whether code that was written for one row is running, or a checkpoint repeats it."""
+        """Whether the mapped function is running, or `checkpoint` is running a part of it again."""
         return self.running or self.draw in kinds.opened.layers
 
     def draw(self, sample: kinds.Sampler, shape: tuple[int, ...]) -> Array:
-        """Random numbers of its own for each row."""
+        """Draw independent random numbers of `shape` for each row."""
         return self.hide(sample((self.size, *shape)))
 
     def hide(self, rows: Array) -> "Batched":
-        """Make the first axis the hidden one. Newer batches stay on the outside."""
+        """Wrap `rows`, of shape (size, *s), as a tracer of shape s.
+
+        If `rows` is a tracer of a higher level, that one stays the outer wrapper.
+        """
         if isinstance(rows, Batched) and rows.level > self.level:
             return Batched(self.hide(rows._array.swapaxes(0, 1)), rows.batch)
         return Batched(rows, self)
 
     def rows(self, x: Any) -> Array:
-        """The opposite of `hide`. What is the same for all rows is repeated, without a copy."""
+        """Undo `hide`: from shape s to (size, *s). A value that all rows share is broadcast."""
         if self.holds(x):
             return x._array
         if isinstance(x, Batched) and x.level > self.level:
@@ -59,17 +68,21 @@ class Batch:
         return np.broadcast_to(x, (self.size, *np.shape(x)))
 
     def holds(self, x: object) -> TypeGuard["Batched"]:
+        """Whether `x` is a tracer whose outermost hidden axis is this batch."""
         return isinstance(x, Batched) and x.batch is self
 
     def aligned(self, x: Any, ndim: int) -> Any:
-        """`x`, ready to broadcast with the rows of an array of `ndim` axes."""
+        """Unwrap a tracer of this batch to shape (size, 1, ..., 1, *s), with `ndim` + 1 axes.
+
+        It then broadcasts correctly with the other operands. Any other value is returned as it is.
+        """
         if not self.holds(x):
             return x
         missing = ndim + 1 - x._array.ndim
         return x._array[(slice(None), *[None] * missing)] if missing > 0 else x._array
 
     def writable(self, target: Any) -> Array:
-        """The rows of an array that is about to take a different value in each."""
+        """Return the rows of `target` for a write, or raise if all rows share that array."""
         if not self.holds(target):
             raise BatchedValueError(
                 "inside vmap, a value that differs from row to row cannot be written into an array "
@@ -83,7 +96,8 @@ class Batch:
     ) -> Any:
         """Call `function` on each row in turn, and stack the results.
 
-        A user's function is not handed to the tracers among the rows, as one of NumPy's is.
+        Rows may be tracers of a lower level, which then intercept the call of a NumPy function. A
+        user's function (`is_users`) is always called directly.
         """
         run = function if is_users else functools.partial(call, function)
         out = kwargs.get("out")
@@ -101,6 +115,7 @@ class Batch:
         return self._stacked(results, function, [args, *kwargs.values()])
 
     def _row(self, x: Any, i: int) -> Any:
+        """Replace each tracer of this batch in the tree `x` by its row `i`."""
         if self.holds(x):
             return x._array[i, ...] if self.size else np.zeros_like(x._array, shape=x.shape)
         if type(x) is dict:
@@ -108,6 +123,7 @@ class Batch:
         return type(x)(self._row(item, i) for item in x) if type(x) in (list, tuple) else x
 
     def _stacked(self, results: list[Any], function: Function, args: Arguments) -> Any:
+        """Join the `results` of the loop, one for each row, into a tracer or a tree of tracers."""
         first = results[0]
         if isinstance(first, dict):
             return {k: self._stacked([r[k] for r in results], function, args) for k in first}
@@ -131,7 +147,7 @@ class Batch:
         return stacked
 
     def _as_view(self, stacked: "Batched", views: list[Array], base: "Batched") -> Any:
-        """`stacked`, kept equal to the `views` that it was made of, one into each row of `base`."""
+        """Make `stacked` behave as a view of `base`. It was stacked from `views` of base's rows."""
 
         def write(values: Array) -> None:
             for view, row in zip(views, self.rows(values).copy(), strict=True):
@@ -142,14 +158,14 @@ class Batch:
 
 
 class Batched(aliasing.Tracer):
-    """One row of `_array`, for every row. Its shape is `_array.shape[1:]`."""
+    """A tracer that stands for each row of `_array` at once. Its shape is `_array.shape[1:]`."""
 
     __slots__ = ("__weakref__", "_array", "batch", "is_array", "level")
 
     def __init__(self, rows: Array, batch: Batch):
         self._array, self.batch, self.level = rows, batch, batch.level
         self.copied_view = None
-        self.is_array = False  # whether it is an array even if it has no axes
+        self.is_array = False  # if it has no axes: whether it is a 0-d array, and not a scalar
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -174,7 +190,7 @@ class Batched(aliasing.Tracer):
         return not (self.is_array or self.shape)
 
     def _apply(self, function: Function, args: Arguments, kwargs: Keywords) -> Any:
-        # A short cut for what most calls are: plain arithmetic, with no axis to add.
+        # A fast path for most calls: a ufunc whose operands already broadcast correctly.
         if type(function) is np.ufunc and not kwargs and not function.signature:
             batch, ndim, rows = self.batch, self._array.ndim, []
             for x in args:
@@ -208,13 +224,15 @@ class Batched(aliasing.Tracer):
         return devices.surely(self._array.all())
 
     def batches(self) -> list[Batch]:
+        """Return the batches whose axes this tracer hides, highest level first."""
         return [self.batch, *batches_of(self._array)]
 
     def total(self) -> Array:
-        """The sum over the hidden axis."""
+        """Return the sum over the rows."""
         return self._array.sum(axis=0)
 
     def _read(self, *args: object, **kwargs: object) -> NoReturn:
+        """Refuse a conversion that needs one value, such as `bool(x)` or `np.asarray(x)`."""
         if not self.batch.open:
             raise BatchedValueError(
                 "this value was computed inside vmap, and has a hidden axis: return it from the "
@@ -233,26 +251,30 @@ class Batched(aliasing.Tracer):
 
 
 def _gives_arrays(function: Function, args: Arguments) -> bool:
+    """Whether NumPy gives a 0-d array, and not a scalar, when this call's result has no axes."""
     if function is operator.getitem:
         return any(part is ... for part in (args[1] if isinstance(args[1], tuple) else args[1:]))
     return function in _GIVE_ARRAYS
 
 
 def call(function: Function, *args: object, **kwargs: object) -> Any:
-    """`function(...)`, even where Python would not ask a stand-in, as in `array[stand_in]`."""
+    """Call `function`, letting a tracer intercept it even where NumPy does not: `array[tracer]`."""
     first = kinds.outermost(args)
     return function(*args, **kwargs) if first is None else first._apply(function, args, kwargs)
 
 
 def batches_of(x: object) -> list[Batch]:
-    """The hidden axes of a raw array, newest first."""
+    """Return the batches whose axes a raw array hides, highest level first."""
     return x.batches() if isinstance(x, Batched) else []
 
 
 def as_for_one_row(function: Function) -> Function:
-    """A user's op or rule, made fit for batched arguments: it is looped if it reads them.
+    """Wrap a user's op or rule, which was written for one row, so that it takes batched arguments.
 
-    A rule may run after `vmap` has returned, and still a `grad` inside it is meant for each row.
+    It is first called on the tracers. If it tries to read their values, it is called row by row.
+
+    A rule may run after `vmap` has returned. Its batches count as running meanwhile, so that a
+    `grad` inside the rule still gives each row its own gradient.
     """
 
     @functools.wraps(function, updated=())

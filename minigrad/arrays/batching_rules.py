@@ -1,7 +1,8 @@
-"""How NumPy's functions act on all the rows of a batch in one call.
+"""Batching rules: how each NumPy function acts on all the rows of a batch in one call.
 
 A rule is `rule(batch, function, *args, **kwargs)`. It returns NotImplemented for arguments that it
-does not cover, and the function is then called row by row. Rows may be stand-ins themselves.
+does not cover, and the function is then called row by row. `rows` is the array inside a tracer of
+shape s, and has shape (batch size, *s). It may itself be a tracer of a lower level.
 """
 
 import inspect
@@ -21,6 +22,8 @@ ALL = slice(None)
 
 
 def rule(*functions: Function) -> Callable[[Function], Function]:
+    """Decorator: register the batching rule of these functions."""
+
     def register(batched: Function) -> Function:
         RULES.update(dict.fromkeys(functions, batched))
         return batched
@@ -29,7 +32,10 @@ def rule(*functions: Function) -> Callable[[Function], Function]:
 
 
 def on_rows(*functions: Function) -> Callable[[Function], Function]:
-    """For functions of one array and some options: register `batched(function, rows, *options)`."""
+    """Decorator for a simpler rule, `batched(function, rows, *options)`, which returns rows.
+
+    It suits a function of one array and some options. It is used if only that array is batched.
+    """
 
     def register(batched: Function) -> Function:
         @rule(*functions)
@@ -40,7 +46,7 @@ def on_rows(*functions: Function) -> Callable[[Function], Function]:
                 return NotImplemented
             try:
                 return _hidden(batch, batched(function, args[0]._array, *args[1:], **kwargs))
-            except TypeError:  # an option that the rule lacks, or NumPy's to report
+            except TypeError:  # an option that the rule lacks. If it is wrong, the loop raises
                 return NotImplemented
 
         return batched
@@ -49,6 +55,7 @@ def on_rows(*functions: Function) -> Callable[[Function], Function]:
 
 
 def _hidden(batch: Batch, result: Any) -> Any:
+    """Wrap an array of rows, or each in a tuple, as a tracer."""
     if isinstance(result, tuple):
         return getattr(result, "_make", tuple)(_hidden(batch, part) for part in result)
     return result if result is None or result is NotImplemented else Batched(result, batch)
@@ -58,8 +65,8 @@ def _ndim(x: Any) -> int:
     return x.ndim if hasattr(x, "ndim") else 0 if isinstance(x, float | int) else np.ndim(x)
 
 
-def _moved(axis: Axes, rows: Array) -> Any:
-    """Where one row's axes, or by default all of them, are among those of `rows`."""
+def _shifted(axis: Axes, rows: Array) -> Any:
+    """Translate axis numbers of one row into those of `rows`. None means all of a row's axes."""
     if axis is None:
         return tuple(range(1, rows.ndim))
     if isinstance(axis, int | np.integer):
@@ -72,6 +79,7 @@ def _sizes(shape: Shape) -> tuple[int, ...]:
 
 
 def _flat(rows: Array) -> Array:
+    """Flatten each row: from (batch size, *s) to (batch size, prod(s))."""
     return rows.reshape(len(rows), math.prod(rows.shape[1:]))
 
 
@@ -119,6 +127,7 @@ def _copy(function: Function, rows: Raw, order: str = "K") -> Array:
 
 @rule(np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.isrealobj)
 def _without_values(batch: Batch, function: Function, *args: Any, **kwargs: Any) -> Any:
+    """These functions read only shapes and dtypes, so a dummy of one row's shape will do."""
     blanks = [np.broadcast_to(x.dtype.type(0), x.shape) if batch.holds(x) else x for x in args]
     return function(*blanks, **kwargs)
 
@@ -148,7 +157,7 @@ def _full(
 def _over_axes(function: Function, rows: Raw, axis: Axes = None, *args: Any, **kwargs: Any) -> Any:
     if rows.ndim == 1 and (axis is not None or function is np.flip):  # NumPy's special cases
         return NotImplemented
-    return function(rows, _moved(axis, rows), *args, **kwargs)
+    return function(rows, _shifted(axis, rows), *args, **kwargs)
 
 
 @on_rows(np.argmax, np.argmin, np.cumsum, np.cumprod)
@@ -172,14 +181,14 @@ def _along_first(function: Function, rows: Raw, axis: Axes = 0, *args: Any, **kw
 def _roll(function: Function, rows: Raw, shift: Shape, axis: Axes = None) -> object:
     if axis is None:
         return function(_flat(rows), shift, 1).reshape(rows.shape)
-    return function(rows, shift, tuple(_moved(i, rows) for i in _sizes(axis)))
+    return function(rows, shift, tuple(_shifted(i, rows) for i in _sizes(axis)))
 
 
 @on_rows(np.fft.fft, np.fft.ifft, np.fft.rfft, np.fft.irfft)
 def _fourier(
     function: Function, rows: Raw, n: int | None = None, axis: int = -1, norm: str | None = None
 ) -> object:
-    return function(rows, n, _moved(axis, rows), norm)
+    return function(rows, n, _shifted(axis, rows), norm)
 
 
 @on_rows(np.pad)
@@ -209,7 +218,7 @@ def _reshape(function: Function, rows: Raw, shape: Shape, order: str = "C") -> A
     sizes = _sizes(shape)
     if order != "C":
         return NotImplemented
-    if -1 in sizes and (known := -math.prod(sizes)) > 0:  # an empty batch would leave it open
+    if -1 in sizes and (known := -math.prod(sizes)) > 0:  # NumPy cannot infer it for 0 rows
         sizes = tuple(math.prod(rows.shape[1:]) // known if n == -1 else n for n in sizes)
     return rows.reshape((len(rows), *sizes))
 
@@ -220,24 +229,24 @@ def _ravel(function: Function, rows: Raw, order: str = "C") -> Any:
         return NotImplemented
     flat = rows.reshape(len(rows), math.prod(rows.shape[1:]))
     is_contiguous = flat.shape[1] == 1 or flat.strides[1] == flat.dtype.itemsize
-    return flat if is_contiguous else flat.copy()  # as NumPy decides
+    return flat if is_contiguous else flat.copy()  # `np.ravel` always gives contiguous memory
 
 
 @on_rows(np.transpose)
 def _transpose(function: Function, rows: Raw, axes: Axes = None) -> Array:
-    return rows.transpose((0, *_moved(axes, rows)[:: -1 if axes is None else 1]))
+    return rows.transpose((0, *_shifted(axes, rows)[:: -1 if axes is None else 1]))
 
 
 @on_rows(np.swapaxes)
 def _swapaxes(function: Function, rows: Raw, axis1: int, axis2: int) -> Array:
-    return rows.swapaxes(_moved(axis1, rows), _moved(axis2, rows))
+    return rows.swapaxes(_shifted(axis1, rows), _shifted(axis2, rows))
 
 
 @on_rows(np.diagonal)
 def _diagonal(
     function: Function, rows: Raw, offset: int = 0, axis1: int = 0, axis2: int = 1
 ) -> object:
-    return rows.diagonal(offset, _moved(axis1, rows), _moved(axis2, rows))
+    return rows.diagonal(offset, _shifted(axis1, rows), _shifted(axis2, rows))
 
 
 @on_rows(np.expand_dims)
@@ -249,7 +258,7 @@ def _expand_dims(function: Function, rows: Raw, axis: Shape) -> object:
 @on_rows(np.squeeze)
 def _squeeze(function: Function, rows: Raw, axis: Axes = None) -> Array:
     single = tuple(i for i in range(1, rows.ndim) if rows.shape[i] == 1)
-    return rows.squeeze(single if axis is None else _moved(axis, rows))
+    return rows.squeeze(single if axis is None else _shifted(axis, rows))
 
 
 @on_rows(np.broadcast_to)
@@ -267,7 +276,7 @@ def _as_strided(
 
 @rule(np.moveaxis, np.split, np.array_split, np.hsplit, np.vsplit)
 def _by_numpys_own_code(batch: Batch, function: Function, *args: Any, **kwargs: Any) -> Any:
-    """These only index and transpose their argument."""
+    """Run NumPy's own Python code on the tracer: it only indexes and transposes its argument."""
     return inspect.unwrap(function)(*args, **kwargs)
 
 
@@ -278,10 +287,14 @@ on_rows(indices.check_bounds)(call)
 
 
 def _rows_index(batch: Batch, a: Array, index: Index) -> tuple[Index, list[int] | None] | None:
-    """The index for the rows of `a`, and the order of axes that turns its result into a row's.
+    """Translate an index into one row of `a` into an index into all its rows.
 
-    NumPy puts the common shape of an index's arrays in their place if they stand together, and
-    otherwise first. The batch joins them as one more array, so here that shape is always first.
+    Return that index and the permutation of axes to apply to its result, which is None for a basic
+    index. Return None alone for a mask that is 0-d or differs between rows.
+
+    NumPy puts the broadcast shape of an index's arrays in their place if they are adjacent, and
+    otherwise first. Here `arange(batch size)` is added as the first array, so that shape always
+    comes first. The permutation moves it to where one row would have it.
     """
     given = index if isinstance(index, tuple) else (index,)
     if indices.is_basic(given):
@@ -290,6 +303,7 @@ def _rows_index(batch: Batch, a: Array, index: Index) -> tuple[Index, list[int] 
     if any(indices.is_mask(p) and (batch.holds(p) or not _ndim(p)) for p in parts):
         return None
     picks = {i: p for i, p in enumerate(parts) if not (p is None or p is ... or type(p) is slice)}
+    # The number of axes of the index arrays' broadcast shape.
     depth = max(1 if indices.is_mask(p) else _ndim(p) for p in picks.values())
     n_kept = a.ndim - sum(p.ndim if indices.is_mask(p) else 1 for p in picks.values())
     unnamed = n_kept - sum(type(p) is slice for p in parts)  # what `...` stands for
@@ -317,6 +331,7 @@ def _getitem(batch: Batch, function: Function, a: Array, index: Index) -> Any:
 
 @rule(operator.setitem, np.ufunc.at, indices.add_at, indices.add_into)
 def _write(batch: Batch, function: Function, a: Array, index: Index, *values: Any) -> Any:
+    """Assign or scatter-add, with the value's axes arranged to match the translated index."""
     rows, found = batch.writable(a), _rows_index(batch, a, index)
     if found is None or len(values) != 1:
         return NotImplemented
@@ -364,10 +379,11 @@ def _matmul(
 
 
 class Product(Batched):
-    """a @ b, computed only if needed.
+    """A lazy a @ b, for a of shape (batch size, m, k) and b of shape (batch size, k, n).
 
-    In a backward pass it is usually each row's gradient for a shared weight, of which only the
-    `total` is wanted. That takes one product, and the memory of one weight.
+    In a backward pass this is usually each row's gradient for a shared weight, of which only the
+    sum over the rows is wanted. `total` gives that by one (m, n) product, and never stores the
+    array of shape (batch size, m, n). Any other use computes the whole array.
     """
 
     computed = False
@@ -397,6 +413,7 @@ class Product(Batched):
 @on_rows(np.linalg.inv, np.linalg.det, np.linalg.slogdet, np.linalg.cholesky, np.linalg.qr)
 @on_rows(np.linalg.eigh, np.linalg.eigvalsh, np.linalg.svd, np.tril, np.triu)
 def _on_stacks(function: Function, rows: Raw, *args: Any, **kwargs: Any) -> Any:
+    """These functions already treat leading axes as a stack of matrices."""
     return function(rows, *args, **kwargs) if rows.ndim > 2 else NotImplemented
 
 

@@ -23,9 +23,6 @@ from minigrad.arrays import kinds
 from minigrad.arrays.methods import ArrayMethods
 from minigrad.arrays.types import Array, HostArray, Shape
 
-# ------------------------------------------------------------------------------------------ devices
-
-
 _INSTALL = 'pip install "cupy-cuda12x[ctk]" (or "cupy-cuda13x[ctk]" for a CUDA 13 driver)'
 _default_device = "cpu"
 
@@ -37,7 +34,7 @@ class DeviceError(RuntimeError):
 def set_device(device: str) -> None:
     """Make new tensors, layers and models on `device`, "cpu" or "gpu". There is no fallback.
 
-    The MPI ranks of one machine take its cards in turn.
+    Under MPI, the processes of one machine are assigned to its GPUs in turn.
     """
     global _default_device
     if device == "gpu":
@@ -52,7 +49,7 @@ def get_device() -> str:
 
 
 def array_module(device: str | None = None) -> Any:
-    """`numpy` or `cupy`, for making arrays on `device` (by default, the one set by the switch)."""
+    """Return `numpy` or `cupy`, for making arrays on `device`. The default is `get_device()`."""
     device = device or _default_device
     if device == "cpu":
         return np
@@ -63,6 +60,7 @@ def array_module(device: str | None = None) -> Any:
 
 
 def _require_card() -> Any:
+    """Import and return CuPy, or raise a `DeviceError` that says why no GPU can be used."""
     try:
         cupy = importlib.import_module("cupy")
     except ImportError as error:
@@ -88,7 +86,7 @@ def _require_card() -> Any:
 
 
 def device_of(array: object) -> str:
-    """Where an array or tensor lives. Numbers and lists count as "cpu"."""
+    """Return "cpu" or "gpu" for an array or tensor. Numbers and lists count as "cpu"."""
     if (cupy := sys.modules.get("cupy")) is None:
         return "cpu"
     while isinstance(array, ArrayMethods):
@@ -102,7 +100,7 @@ def module_of(array: object) -> Any:
 
 
 def is_array(value: object) -> TypeGuard[Array]:
-    """Whether `value` is a raw array of any kind."""
+    """Whether `value` is a raw array: NumPy's, CuPy's or a tracer, but not a tensor."""
     if isinstance(value, (np.ndarray, kinds.StandIn)):
         return True
     return not isinstance(value, ArrayMethods) and device_of(value) == "gpu"
@@ -134,13 +132,15 @@ def asarray(value: Any, device: str | None = None, dtype: DTypeLike | None = Non
 
 @kinds.dispatched
 def move(array: Array, device: str) -> Array:
+    """`asarray(array, device)`, as a call that tensors and tracers can intercept."""
     return asarray(array, device)
 
 
 def operand(value: Any, like: object) -> Any:
-    """A list as an array on the device of `like`, or as a tensor if it holds tensors.
+    """Convert a list, tuple or range to an array on the device of `like`.
 
-    A pandas Series or frame becomes an array too, by position.
+    One that holds tensors or tracers is stacked, which keeps its gradients. A pandas Series or
+    frame becomes an array too, and its labels are ignored. Other values are returned unchanged.
     """
     if not isinstance(value, (list, tuple, range)):
         return asarray(value.to_numpy(), device_of(like)) if hasattr(value, "to_numpy") else value
@@ -150,7 +150,7 @@ def operand(value: Any, like: object) -> Any:
 
 
 def check_plain(array: object) -> None:
-    """Refuse the subclasses of NumPy's array whose arithmetic means something else."""
+    """Refuse masked arrays and `np.matrix`, whose arithmetic differs from a plain array's."""
     if type(array) is not np.ndarray and (hasattr(array, "mask") or isinstance(array, np.matrix)):
         raise TypeError(
             f"minigrad does not compute with a {type(array).__name__}: pass np.asarray(matrix), or "
@@ -159,9 +159,10 @@ def check_plain(array: object) -> None:
 
 
 def surely(condition: Array) -> bool:
-    """Whether a condition is known to hold at every entry, to choose a quicker way to one result.
+    """Whether a condition is known to hold at every entry. False may mean "unknown".
 
-    A GPU is not asked, since that would stall it. Under `jit`, each replay checks a True again.
+    Use it only to choose a faster way to the same result. On a GPU the answer is always False,
+    since reading it would make the host wait. Under `jit`, each replay checks a True again.
     """
     if isinstance(condition, kinds.StandIn):
         return condition.surely()
@@ -169,24 +170,28 @@ def surely(condition: Array) -> bool:
 
 
 def surely_finite(array: Array) -> bool:
+    """Whether all entries are known to be finite. See `surely`."""
     return device_of(array) == "cpu" and surely(np.isfinite(array))
 
 
 def surely_equal(a: Array, b: Array) -> bool:
-    """Whether two arrays are known to be the same. Only NumPy's own are asked."""
+    """Whether two arrays are known to be equal. It is False unless both are NumPy arrays."""
     on_host = type(a) is type(b) is np.ndarray
     return on_host and a.dtype == b.dtype and np.array_equal(a, b)
 
 
 @kinds.dispatched
 def as_strided(array: Array, shape: tuple[int, ...], strides: tuple[int, ...]) -> Array:
-    """A view with the given strides, in bytes. (CuPy's `sliding_window_view` transfers data.)"""
+    """Return a view with the given shape and strides, in bytes.
+
+    It serves in place of `sliding_window_view`, which in CuPy transfers data.
+    """
     view: Array = module_of(array).lib.stride_tricks.as_strided(array, shape, strides)
     return view
 
 
 def masked(a: Array, keep: Array) -> Array:
-    """`np.where(keep, a, 0)`. Multiplying the bits as integers is much quicker on a CPU."""
+    """`np.where(keep, a, 0)`. On a CPU, multiplying the bits as integers is much faster."""
     if isinstance(a, np.ndarray) and isinstance(keep, np.ndarray) and a.ndim and a.itemsize <= 8:
         bits: HostArray = np.multiply(a.view(f"i{a.itemsize}"), keep)
         return bits.view(a.dtype)
@@ -194,14 +199,20 @@ def masked(a: Array, keep: Array) -> Array:
 
 
 def concatenate(arrays: Sequence[Array], axis: int = 0) -> Array:
-    """`np.concatenate` with no transfer: for over 8 arrays, CuPy uploads a table of addresses."""
+    """`np.concatenate` with no transfer from the host to the GPU.
+
+    For more than 8 arrays CuPy uploads a table of their addresses, so this joins them 8 at a time.
+    """
     while len(arrays) > 8 and device_of(arrays[0]) == "gpu":
         arrays = [np.concatenate(arrays[i : i + 8], axis) for i in range(0, len(arrays), 8)]
     return np.concatenate(arrays, axis)
 
 
 def linalg_errors(matrix: Array) -> AbstractContextManager[None]:
-    """A block in which a failed factorisation raises `LinAlgError`. A GPU has to wait for that."""
+    """Return a context in which a failed factorisation raises `LinAlgError` on either device.
+
+    On a GPU, that check makes the host wait for the result.
+    """
     if device_of(matrix) == "cpu":
         return nullcontext()
     import cupyx
@@ -230,17 +241,18 @@ def in_one_pass(update: Callable[..., None]) -> Callable[..., None]:
 
 @functools.cache
 def keep_freed_memory() -> None:
-    """Make and free one large block, once. No page of it is touched.
+    """Make the C allocator keep freed memory, which the next training step will need again.
 
-    glibc hands freed blocks of over 128 kB back to the system, so each step would pay again for
-    the pages of all its arrays. Freeing a larger block, of up to 32 MB, raises that threshold to
-    the block's size (see M_MMAP_THRESHOLD in `man mallopt`).
+    glibc hands freed blocks of over 128 kB back to the system, so each step would pay again for the
+    pages of all its arrays. Freeing a larger block, of up to 32 MB, raises that threshold to the
+    block's size (see M_MMAP_THRESHOLD in `man mallopt`). So this allocates and frees one such
+    block, once. None of its pages is touched.
     """
     np.empty(31 << 20, np.uint8)
 
 
 def checked_shape(shape: Shape) -> tuple[int, ...]:
-    """The shape of a new array, as a tuple."""
+    """Return the shape of a new array as a tuple, and refuse negative or fractional sizes."""
     sizes = tuple(shape) if isinstance(shape, Iterable) else (shape,)
     if not all(isinstance(size, int | np.integer) and size >= 0 for size in sizes):
         raise ValueError(f"sizes must be whole numbers, at least 0, got {shape}")
@@ -248,25 +260,26 @@ def checked_shape(shape: Shape) -> tuple[int, ...]:
 
 
 # -------------------------------------------------------------------------------------------- cards
-# Which card an MPI rank computes on, when its machine has several.
+# Which GPU an MPI process computes on, when its machine has several.
 
 
-# Where launchers put a process's rank among those of its machine. Unlike a communicator, these are
-# known before the first array is made. Slurm's is last, since `mpiexec` may run within its job.
+# The environment variables in which launchers give a process its *local rank*, its number among the
+# processes of its machine. Unlike an MPI communicator, they exist before the first array is made.
+# Slurm's comes last, since `mpiexec` may run inside a Slurm job.
 LOCAL_RANK_VARIABLES = (
     "OMPI_COMM_WORLD_LOCAL_RANK",  # Open MPI
     "MPI_LOCALRANKID",  # MPICH and Intel MPI
     "MV2_COMM_WORLD_LOCAL_RANK",  # MVAPICH
     "SLURM_LOCALID",
 )
-_thread = threading.local()  # CUDA's current card belongs to a thread
+_thread = threading.local()  # CUDA keeps a current GPU for each thread
 
 
 def select_card(cupy: ModuleType) -> None:
-    """At a thread's first use of the GPU, switch to card `local rank % number of cards`.
+    """At a thread's first use of CuPy, switch to the GPU `local rank % number of GPUs`.
 
-    A thread that has left card 0 stays where it is. So does one with arrays on card 0, with a
-    warning, since its work would be on one card and its arrays on another.
+    A thread that has already chosen a GPU other than 0 stays there. So does one with arrays on GPU
+    0, with a warning: after a switch, its work and its arrays would be on different GPUs.
     """
     if hasattr(_thread, "has_card"):
         return

@@ -1,4 +1,8 @@
-"""Indices of raw arrays: checking one, reading a part, and adding into one."""
+"""Indexing raw arrays: normalising an index, checking its bounds, reading and scatter-adding.
+
+As in NumPy, an index is *basic* if it has only integers, slices, None and `...`, and then gives a
+view. An index with an array in it is *advanced*, and gives a copy.
+"""
 
 import functools
 import math
@@ -16,15 +20,18 @@ from minigrad.arrays.reading import Readable
 from minigrad.arrays.types import Array, Index
 
 # ------------------------------------------------------------------------------------------- bounds
-# Range checks of labels, indices and other values, and how they avoid stalling a GPU.
+# Range checks of labels, indices and other values.
 #
-# Values on the host are checked at once. So are values on the GPU, at the price of a transfer, except
-# inside `deferred_checks`.
+# Values on the host are checked at once. Checking values on the GPU takes a transfer, for which the
+# host must wait, so inside `deferred_checks` that is put off until the block ends.
 
 
 @dataclass(frozen=True)
 class Bounds:
-    """The interval [low, high], and the error for a value outside it. `message` has a {} for it."""
+    """The interval [low, high], and the error to raise for a value outside it.
+
+    `message` has a {} in place of that value.
+    """
 
     low: float
     high: float
@@ -46,11 +53,12 @@ _deferred: ContextVar[_Extremes] = ContextVar("deferred")
 def deferred_checks() -> Iterator[None]:
     """Check labels and indices on the GPU when the block ends, so that no step in it has to wait.
 
-    The device keeps their running extremes meanwhile. `optim.train` runs each epoch in such a
-    block, so a bad label raises its ValueError, and a bad index its IndexError, before that epoch
-    is saved.
+    Meanwhile the GPU keeps the smallest and largest value that each check has seen. `optim.train`
+    runs each epoch in such a block, so a bad label raises its ValueError, and a bad index its
+    IndexError, before that epoch is saved.
 
-    The model in memory has taken the epoch's steps by then, with a bad index wrapped round.
+    By then the model in memory has taken that epoch's steps, in which CuPy has wrapped a bad index
+    around the length of its axis.
     """
     seen: _Extremes = {}
     token = _deferred.set(seen)
@@ -77,7 +85,7 @@ def check_bounds(values: Array, bounds: Bounds) -> None:
 
 
 def check_range(values: Array, name: str, low: float, high: float) -> None:
-    """`check_bounds`, with a ValueError that says what the values are."""
+    """Check that low ≤ values ≤ high, as `check_bounds` does. The ValueError calls them `name`."""
     check_bounds(values, _named_bounds(name, low, high))
 
 
@@ -90,14 +98,17 @@ def _named_bounds(name: str, low: float, high: float) -> Bounds:
 # ------------------------------------------------------------------------------------------ indices
 
 
-Plain: TypeAlias = tuple[Any, ...]  # an index that holds no tensor and no list
+Plain: TypeAlias = tuple[Any, ...]  # a normalised index: a tuple with no tensor or list in it
 _FIXED = (int, np.integer, type(None), type(Ellipsis))
 _BASIC = (*_FIXED, slice)
-_USUAL = frozenset(_BASIC)  # an exact type is quicker to test
+_USUAL = frozenset(_BASIC)  # a set lookup of the exact type is faster than `isinstance`
 
 
 def plain(index: Index, copy: Callable[[Array], Array]) -> Plain:
-    """An index as a tuple. Its arrays go through `copy`, since their owner could change them."""
+    """Normalise an index to a tuple, in which lists and tensors have become raw arrays.
+
+    Each array that the caller could change before the backward pass is replaced by `copy(array)`.
+    """
 
     def part(item: Any) -> object:
         if isinstance(item, slice):
@@ -107,7 +118,7 @@ def plain(index: Index, copy: Callable[[Array], Array]) -> Plain:
             return array if array.size else array.astype(np.intp)
         if not isinstance(item, Readable):
             return copy(item)
-        is_integer = item._is_scalar and item.dtype.kind in "iu"  # which picks a view
+        is_integer = item._is_scalar and item.dtype.kind in "iu"  # as a scalar, it gives a view
         return copy(item._array[()] if is_integer else item._array)
 
     items = index if isinstance(index, tuple) else (index,)
@@ -115,7 +126,7 @@ def plain(index: Index, copy: Callable[[Array], Array]) -> Plain:
 
 
 def with_fixed_bounds(part: slice) -> slice:
-    """A slice with integers for the bounds that are 0-d arrays, which their owner could change."""
+    """Replace a slice's bounds that are 0-d arrays, which could change later, by integers."""
     bounds = part.start, part.stop, part.step
     if _USUAL.issuperset(map(type, bounds)):
         return part
@@ -125,7 +136,7 @@ def with_fixed_bounds(part: slice) -> slice:
 
 
 def is_basic(where: Plain) -> bool:
-    """Whether an index has no array or tracer in it, nor a bool, which acts as an array."""
+    """Whether an index is basic: it has no array or tracer, and no bool, which acts as a mask."""
     for part in where:
         if type(part) not in _USUAL and (
             not isinstance(part, _BASIC) or isinstance(part, bool | kinds.StandIn)
@@ -146,16 +157,16 @@ def is_mask(part: object) -> bool:
 def check(a: Array, where: Plain) -> None:
     """Raise NumPy's IndexError if `a` is on the GPU and `where` is out of its bounds.
 
-    CuPy checks a basic index, but wraps round every integer of one that has an array in it. For an
-    array on the GPU the error may come later: see `deferred_checks`.
+    CuPy checks a basic index. In an advanced one, it wraps every integer around the length of its
+    axis. If the index array is on the GPU, the error may come later: see `deferred_checks`.
     """
     if devices.device_of(a) == "cpu" or is_basic(where):
         return
     widths = [_n_axes(part) for part in where]
-    unnamed, axis = a.ndim - sum(widths), 0  # `...` stands for the unnamed axes
+    unnamed, axis = a.ndim - sum(widths), 0  # `...` covers the axes that no part indexes
     if unnamed < 0:
         raise IndexError(f"too many indices for array: it has {a.ndim} axes, not {sum(widths)}")
-    # An empty array of integers leaves no entry to read, so NumPy passes the other arrays.
+    # With an empty array of integers no entry is read, so NumPy does not check the other arrays.
     is_empty = any(_is_integer_array(part) and not part.size for part in where)
     for part, width in zip(where, widths, strict=True):
         if is_mask(part):
@@ -171,10 +182,10 @@ def check(a: Array, where: Plain) -> None:
 
 
 def check_along(a: Array, positions: Array, axis: int) -> None:
-    """`check`, for one array of integers that indexes `axis`."""
+    """Like `check`, for one array of integers, `positions`, that indexes `axis`."""
     if devices.device_of(a) == "cpu":
         return
-    if positions.size and not a.shape[axis]:  # not deferred, since there is nowhere to wrap to
+    if positions.size and not a.shape[axis]:  # not deferred: an empty axis has no entry to wrap to
         raise IndexError(f"every index is out of bounds for axis {axis} with size 0")
     check_bounds(positions, _axis_bounds(a, axis))
 
@@ -186,7 +197,7 @@ def _axis_bounds(a: Array, axis: int) -> Bounds:
 
 
 def _n_axes(part: Any) -> int:
-    """How many of an array's axes one part of an index names."""
+    """Return how many axes of the array one part of an index consumes."""
     if is_mask(part):
         return getattr(part, "ndim", 0)
     return 0 if part is None or part is ... else 1
@@ -197,7 +208,7 @@ def _is_integer_array(part: object) -> bool:
 
 
 def pick(a: Array, where: Plain) -> Array:
-    """`a[where]`, even if only the index holds a stand-in."""
+    """Return `a[where]`, also when `a` is a plain array and the index holds a tracer."""
     if is_basic(where) or (first := kinds.outermost([a, where])) is None:
         return a[where]
     picked: Array = first._apply(operator.getitem, (a, where), {})
@@ -205,8 +216,8 @@ def pick(a: Array, where: Plain) -> Array:
 
 
 def add_into(total: Array, where: Plain, values: Array) -> None:
-    """`total[where] += values`, except that a repeated index counts each time."""
-    if isinstance(total, kinds.StandIn) and total.level:  # `vmap` does it in one call
+    """Scatter-add: `total[where] += values`, except that a repeated index counts each time."""
+    if isinstance(total, kinds.StandIn) and total.level:  # a tracer of `vmap` has a rule for it
         total._apply(add_into, (total, where, values), {})
     elif is_basic(where):
         total[where] += values
@@ -216,12 +227,14 @@ def add_into(total: Array, where: Plain, values: Array) -> None:
 
 @kinds.dispatched
 def add_at(total: Array, where: Plain, values: Array) -> None:
+    """`np.add.at(total, where, values)`, on either device."""
     if total.dtype.kind == "c" and devices.device_of(total) == "gpu":  # CuPy adds only reals
         values = devices.asarray(values, "gpu", total.dtype)
         for part in (np.real, np.imag):
             add_at(part(total), where, part(values))
         return
-    if _picks_rows(total, where):  # as an embedding does: NumPy is quick only along one axis
+    # NumPy's `add.at` is fast only in one dimension, so flatten whole rows, as an embedding picks.
+    if _picks_rows(total, where):
         rows, width = where[0].astype(np.intp), math.prod(total.shape[1:])
         values = np.broadcast_to(values, rows.shape + total.shape[1:]).ravel()
         total, where = (
@@ -232,6 +245,6 @@ def add_at(total: Array, where: Plain, values: Array) -> None:
 
 
 def _picks_rows(total: Array, where: Plain) -> bool:
-    """Whether the index picks whole rows of a NumPy array that flattens into a view."""
+    """Whether the index picks whole rows of a NumPy array that can be flattened without a copy."""
     flattens = type(total) is np.ndarray and total.ndim > 1 and total.flags.c_contiguous
     return flattens and len(where) == 1 and _is_integer_array(where[0])

@@ -1,8 +1,11 @@
-"""Stand-ins: raw arrays that do something more with each NumPy call that they are given.
+"""Tracers: raw arrays that intercept each NumPy call that they are given.
 
 The engine and its rules call `np.*` on raw arrays and never ask what kind those are. So `jit` hands
-them arrays that record the calls, and `vmap` arrays that hide a batch axis. A stand-in wraps
-another raw array, which may be a stand-in itself.
+them tracers that record the calls, and `vmap` tracers that hide a batch axis.
+
+A tracer wraps another raw array, which is itself a tracer when transforms are nested. Each
+transform has a *level*: 0 for `jit`, and a higher number for each later call of `vmap`. A call goes
+first to its argument of the highest level, which unwraps its own tracers and calls again.
 """
 
 import functools
@@ -20,12 +23,12 @@ from minigrad.arrays.types import Arguments, Array, Function, Keywords, Raw
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
-Sampler = Callable[[tuple[int, ...]], Array]  # from a shape to noise of that shape
+Sampler = Callable[[tuple[int, ...]], Array]  # takes a shape, and returns random numbers
 
 
 @dataclass(eq=False, repr=False)
 class CopiedView:
-    """x"""
+    """What lets a tracer behave as a view of `base` although it holds a copy. See aliasing.py."""
 
     base: Array
     values: Array  # the copy
@@ -35,22 +38,22 @@ class CopiedView:
 
 
 class StandIn(ArrayMethods):
-    """Base class of the stand-ins. One of a higher `level` wraps those of lower levels."""
+    """Base class of the tracers. A tracer of a higher `level` wraps those of lower levels."""
 
     __slots__ = ("copied_view",)
     level: int
     copied_view: CopiedView | None  # set if it acts as a view of memory that it does not share
 
     def dispatch(self, function: Function, args: Arguments, kwargs: Keywords) -> Any:
-        """`apply`, with NumPy's rules for shared memory: see `aliasing.py`."""
+        """Call `apply`, and keep NumPy's rules for views and copies. See aliasing.py."""
         raise NotImplementedError
 
     def apply(self, function: Function, args: Arguments, kwargs: Keywords) -> Any:
-        """`function(*args, **kwargs)`, where no argument has a higher level than `self`."""
+        """Compute `function(*args, **kwargs)`. No argument has a higher level than this tracer."""
         raise NotImplementedError
 
     def surely(self) -> bool:
-        """See `devices.surely`."""
+        """Whether all entries are known to be true. See `devices.surely`."""
         raise NotImplementedError
 
     def _apply(self, function: Function, args: Arguments, kwargs: Keywords) -> Any:
@@ -61,7 +64,7 @@ class StandIn(ArrayMethods):
 
 
 def wrappers(values: Iterable[object]) -> Iterator[ArrayMethods]:
-    """The tensors and stand-ins among `values`, and in their lists and tuples."""
+    """Yield the tensors and tracers among `values`, looking inside lists and tuples too."""
     for value in values:
         if isinstance(value, ArrayMethods):
             yield value
@@ -70,7 +73,7 @@ def wrappers(values: Iterable[object]) -> Iterator[ArrayMethods]:
 
 
 def outermost(values: Iterable[object]) -> Any:
-    """The one of `values` that must see a call first: a tensor, the highest stand-in, or None."""
+    """Return the value that must handle a call: a tensor, else the highest tracer, else None."""
     first, highest = None, -1.0
     for value in values:
         if type(value) is tuple or type(value) is list:
@@ -84,14 +87,14 @@ def outermost(values: Iterable[object]) -> Any:
 
 
 def concrete(array: Array) -> Any:
-    """The NumPy or CuPy array at the bottom of any stand-ins."""
+    """Unwrap all tracers, and return the NumPy or CuPy array inside."""
     while isinstance(array, StandIn):
         array = array._array
     return array
 
 
 def memory_of(array: Array) -> Array:
-    """The array that owns the memory: the same object for an array and all its views."""
+    """Return the array that owns the memory: the same object for an array and all its views."""
     owner: Any = array
     if type(owner) is np.ndarray:  # the usual cases: an array, or a view of one
         root = owner if owner.base is None else owner.base
@@ -105,11 +108,16 @@ def memory_of(array: Array) -> Array:
 
 
 def _levels(array: object) -> set[int]:
+    """Return the levels of all the tracers that are nested in `array`."""
     return {array.level, *_levels(array._array)} if isinstance(array, StandIn) else set()
 
 
 def holder(first: Array, *others: object) -> Array:
-    """An array that is a stand-in at every level where one of these is: `first`, if it is one."""
+    """Return an array that is a tracer at every level at which any of the arguments is one.
+
+    `np.empty_like` of the result can hold a value computed from all the arguments. The result is
+    `first` itself if that qualifies. Its shape and values have no meaning.
+    """
     for other in wrappers(others):
         held, wanted = _levels(first), _levels(other)
         if held < wanted:
@@ -120,7 +128,7 @@ def holder(first: Array, *others: object) -> Array:
 
 
 def able_to_hold(target: Array, *values: object) -> Array:
-    """`target`, or a copy of it that is a stand-in too, if one of `values` is to go there."""
+    """Return `target`, or a copy of it as a tracer if that is needed to write `values` into it."""
     first = holder(target, *values)
     if first is target:
         return target
@@ -130,22 +138,26 @@ def able_to_hold(target: Array, *values: object) -> Array:
 
 
 def empty(shape: tuple[int, ...], *sources: Array) -> Raw:
-    """An array in C order that can hold whatever is computed from `sources`."""
+    """Allocate a C-ordered array of the device, dtype and tracer levels that `sources` need.
+
+    It can hold whatever is computed from the raw arrays `sources`.
+    """
     dtype = np.result_type(*[source.dtype for source in sources])
     return np.empty_like(holder(*sources), dtype, order="C", shape=shape)
 
 
 def zeros(shape: tuple[int, ...], *sources: Array) -> Raw:
-    """`empty`, filled with zeros."""
+    """Like `empty`, but filled with zeros."""
     buffer = empty(shape, *sources)
     buffer[...] = 0
     return buffer
 
 
 def dispatched(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-    """Decorator: treat a function of ours like one of NumPy's.
+    """Decorator: let tensors and tracers intercept a function of ours, as they do NumPy's.
 
-    Given a tensor or a stand-in, it hands that the call. So its own code sees only real arrays.
+    If a positional argument is a tensor or a tracer, the call is handed to it. So the function's
+    body sees only NumPy and CuPy arrays there.
     """
 
     @functools.wraps(function)
@@ -160,7 +172,15 @@ def dispatched(function: Callable[Parameters, Result]) -> Callable[Parameters, R
 
 
 class _Open(threading.local):
-    """What is open in this thread, outermost first. A draw has no argument that could tell."""
+    """The calls of `jit` and `vmap` that are running in this thread.
+
+    Most calls find their transform through a tracer among their arguments. A random draw or a side
+    effect has no such argument, and looks here.
+
+    layers:      a function for each running transform, outermost first, that makes a random draw
+    refuse:      while `jit` records: stops the recording, given the reason
+    call_users:  while `jit` records: calls a user's op or rule
+    """
 
     def __init__(self) -> None:
         self.layers: list[Callable[[Sampler, tuple[int, ...]], Array]] = []
@@ -185,7 +205,7 @@ def drawing_through(layer: Callable[[Sampler, tuple[int, ...]], Array]) -> Itera
 def recorded_by(
     refuse: Callable[[str], object], call_users: Callable[[Function, Arguments, Keywords], Any]
 ) -> Iterator[None]:
-    """Inside the block, a recording hears of `unrecordable` effects, and calls users' ops."""
+    """Inside the block, send `unrecordable` effects and users' ops to a recording of `jit`."""
     opened.refuse, opened.call_users = refuse, call_users
     try:
         yield
@@ -194,13 +214,13 @@ def recorded_by(
 
 
 def unrecordable(reason: str) -> None:
-    """Call this before an effect that a replay would not repeat. It stops a recording."""
+    """Stop any recording by `jit`. Call this before an effect that a replay would not repeat."""
     if opened.refuse is not None:
         opened.refuse(reason)
 
 
 def draw(sample: Sampler, shape: tuple[int, ...]) -> Array:
-    """`sample(shape)`, as the kind of array that the open `jit` and `vmap` calls need."""
+    """Return `sample(shape)`, as a tracer of each `jit` and `vmap` call that is running."""
     for layer in opened.layers:
         sample = functools.partial(layer, sample)
     return sample(shape)

@@ -1,7 +1,8 @@
-"""What makes an object feel like an array: operators, methods and NumPy's dispatch protocols.
+"""What makes an object behave like an array: operators, methods and NumPy's dispatch protocols.
 
-Tensors and the stand-ins of `jit` and `vmap` all inherit these. Each ends in one call,
-`self._apply(function, args, kwargs)`, with the NumPy function of the same meaning.
+Tensors and the tracers of `jit` and `vmap` all inherit these. Each ends in one call,
+`self._apply(function, args, kwargs)`, with the NumPy function of the same meaning. So a subclass
+defines only `_apply`.
 """
 
 import operator
@@ -18,10 +19,14 @@ _NO_KEYWORDS: Keywords = {}
 
 
 class _Method(Protocol):
+    """For type checkers: a method whose result has the type of the object that it is called on."""
+
     def __get__(self, instance: Kind, owner: type, /) -> Callable[..., Kind]: ...
 
 
 def _method(function: Function) -> _Method:
+    """Make the method `x.f(...)` that calls `np.f(x, ...)`."""
+
     def method(self: "ArrayMethods", *args: object, **kwargs: object) -> object:
         return self._apply(function, (self, *args), kwargs)
 
@@ -30,7 +35,7 @@ def _method(function: Function) -> _Method:
 
 
 def _query(function: Function) -> Callable[..., HostArray]:
-    """A method with no gradient to give. On a tensor, its result is a plain array."""
+    """Make a method that has no gradient, such as `argmax`. On a tensor it returns a raw array."""
     return cast(Callable[..., HostArray], _method(function))
 
 
@@ -51,20 +56,21 @@ def _comparison(ufunc: np.ufunc) -> Callable[["ArrayMethods", object], Any]:
 
 
 def _in_place(ufunc: np.ufunc) -> Callable[[Kind, object], Kind]:
+    """Make an operator such as `+=`. As in NumPy, it writes into an array but replaces a scalar."""
     return lambda self, other: self._apply(
         ufunc, (self, other), _NO_KEYWORDS if self._is_scalar else {"out": self}
     )
 
 
 class ArrayMethods:
-    """The array-like half of anything that wraps an array, `_array`."""
+    """The array interface of any object that wraps an array, which it keeps in `_array`."""
 
     __slots__ = ()
     _array: Array
     __pandas_priority__ = 5000  # above a data frame's, so that pandas leaves `series * x` to x
 
     def _apply(self, function: Function, args: Arguments, kwargs: Keywords) -> Any:
-        """`function(*args, **kwargs)`, where `self` is among the arguments."""
+        """Compute `function(*args, **kwargs)`, where `self` is among the arguments."""
         raise NotImplementedError
 
     @property

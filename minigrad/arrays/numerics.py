@@ -1,4 +1,4 @@
-"""Sums along axes."""
+"""Numerical helpers on raw arrays: fast sums along axes, and flushing tiny floats to zero."""
 
 import functools
 
@@ -7,11 +7,13 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from minigrad.arrays.types import Array, Axes
 
-# ------------------------------------------------------------------------------------------ summing
-
 
 def unbroadcast(grad: Array, shape: tuple[int, ...], name: str) -> Array:
-    """Broadcasting copies an entry to many places, so its gradient is the sum over those places."""
+    """Sum `grad` over the axes along which an argument of `shape` was broadcast.
+
+    Broadcasting copies an entry to many places, so its gradient is the sum over those places.
+    `name` is the op's name, for the error if the shapes do not fit.
+    """
     if not shape:
         return grad.sum()
     added = grad.ndim - len(shape)
@@ -25,9 +27,9 @@ def unbroadcast(grad: Array, shape: tuple[int, ...], name: str) -> Array:
 
 
 def sum_over(a: Array, axis: Axes, keepdims: bool) -> Array:
-    """`a.sum(axis)`, also quick where the last axis is short, as it is for points in space.
+    """`a.sum(axis)`, with a faster path for a short last axis, such as the 3 of points in space.
 
-    NumPy would start its inner loop afresh for each of the short rows.
+    NumPy's own sum is slow there, since it restarts its inner loop for each short row.
     """
     if type(a) is np.ndarray and a.size > 1000 and 1 < a.shape[-1] < 8 and a.dtype.char in "fd":
         axes, last = () if axis is None else normalize_axis_tuple(axis, a.ndim), a.ndim - 1
@@ -40,19 +42,15 @@ def sum_over(a: Array, axis: Axes, keepdims: bool) -> Array:
     return a.sum(axis=axis, keepdims=keepdims)
 
 
-# --------------------------------------------------------------------------------------- subnormals
-# Keeping subnormal floats out of training.
-#
-# A CPU multiplies them about 15 times more slowly, NumPy has no switch that flushes them to 0, and
-# they arise wherever something decays: a dead unit's running averages, a vanishing gradient, the
-# classes that a confident network rules out. So such values are cut to 0 on their way down.
-
-
 def flushed(a: Array) -> Array:
-    """`a` with 0 for entries within a factor of 2³² of the subnormals: below 5e-29 in float32.
+    """Return `a` with its tiny entries set to 0: those below 5e-29 in float32.
 
-    The margin keeps their products with other small numbers normal too. float16 has no room for
-    one, and is left as it is.
+    This keeps subnormal floats out of training. A CPU multiplies them about 15 times more slowly,
+    and NumPy has no switch that flushes them to 0. They arise wherever something decays: a dead
+    unit's running averages, a vanishing gradient, the classes that a confident network rules out.
+
+    The threshold is 2³² times the smallest normal float, so that products with other small numbers
+    stay normal too. float16 has no room for such a margin, and is returned unchanged.
     """
     if a.dtype.itemsize < 4:
         return a

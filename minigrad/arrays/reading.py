@@ -1,4 +1,4 @@
-"""Taking values out of a tensor: as numbers, as a NumPy array, or as text."""
+"""Converting a tensor to a Python number, a NumPy array or text, and moving it between devices."""
 
 import copy
 import operator
@@ -13,7 +13,10 @@ from minigrad.arrays.types import HostArray
 
 
 class Readable(ArrayMethods):
-    """The methods of `Tensor` that leave the graph, or the device."""
+    """The base class of `Tensor`, with the methods that take values out of the graph or device.
+
+    Code below the engine cannot import `Tensor`, so it recognises a tensor by this class.
+    """
 
     __slots__ = ()
 
@@ -41,8 +44,8 @@ class Readable(ArrayMethods):
     def tolist(self) -> Any:
         return self._array.tolist()
 
-    # Python and NumPy make these conversions unasked, so each could lose a gradient in silence.
-    # `guards/leaks.py` implements them.
+    # Python and NumPy call these methods implicitly, as in `math.exp(x)`, so each could lose a
+    # gradient unnoticed. `guards/leaks.py` implements them, and refuses the calls that would.
 
     def __float__(self) -> float:
         return float(self._apply(float, (self,), {}))
@@ -65,7 +68,7 @@ class Readable(ArrayMethods):
         recipe: tuple[Any, ...] = self._apply(object.__reduce__, (self,), {})
         return recipe
 
-    # These results are piecewise constant, or text.
+    # These results are piecewise constant, or text, so there is no gradient to lose.
 
     def __bool__(self) -> bool:
         return bool(self._array)

@@ -1,4 +1,4 @@
-"""The names that annotations use. Nothing here runs."""
+"""The type aliases and the protocol that annotations use. This file has no behaviour."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol, TypeAlias
@@ -8,12 +8,12 @@ from numpy.typing import DTypeLike, NDArray
 
 Shape: TypeAlias = int | Sequence[int]
 Axes: TypeAlias = int | tuple[int, ...] | None
-HostArray: TypeAlias = NDArray[Any]  # a NumPy array, and no other kind
-Raw: TypeAlias = NDArray[Any]  # a raw array of any kind, with what tensors lack: strides and `out=`
+HostArray: TypeAlias = NDArray[Any]  # a NumPy array: no CuPy array, tracer or tensor
+Raw: TypeAlias = NDArray[Any]  # a NumPy or CuPy array or a tracer, where code needs strides or out=
 Index: TypeAlias = Any  # whatever may stand between the brackets of `x[...]`
 Operand: TypeAlias = "Array | float"
 
-# A call that is passed on as it came.
+# The three parts of a call, `function(*args, **kwargs)`.
 Function: TypeAlias = Callable[..., Any]
 Arguments: TypeAlias = Sequence[Any]
 Keywords: TypeAlias = dict[str, Any]

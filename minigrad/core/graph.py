@@ -1,4 +1,4 @@
-"""The graph: a record of each call that a tracked value went through."""
+"""The computation graph: one node for each op that was called on a tracked tensor."""
 
 import itertools
 import weakref
@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 from minigrad.arrays.types import Arguments, Array, Keywords
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # for annotations only: both files import this one
     from minigrad.core.primitive import Primitive
     from minigrad.core.tensor import Tensor
 
+# Stamps each node as it is made. Sorting by that time is a topological sort of the graph.
 clock = itertools.count(1)
 
 # A context variable, so that one thread's `no_grad` does not switch off another's gradients.
@@ -38,10 +39,11 @@ def no_grad() -> Iterator[None]:
 
 
 class Node:
-    """One recorded call, `out = op(*args, **kwargs)`, on raw arrays.
+    """One recorded call, `out = op(*args, **kwargs)`, where `args` and `out` hold raw arrays.
 
-    `parents` maps the position of each tracked argument to the node that made it. Nodes point only
-    at older nodes and never at tensors, so a graph has no cycles.
+    `parents` maps the position of each tracked argument to the node that computed it. A node refers
+    only to older nodes and keeps no tensor alive. So there are no reference cycles, and Python
+    frees a graph as soon as its output is dropped.
     """
 
     __slots__ = ("__weakref__", "args", "kwargs", "op", "out", "parents", "time")
@@ -54,33 +56,43 @@ class Node:
         self.time = next(clock)
 
     def free(self) -> None:
-        """Let go of the saved arrays. A node with no parents that is no leaf has been freed."""
+        """Release the saved arrays. Any node without parents, other than a `Leaf`, was freed."""
         del self.op, self.args, self.kwargs, self.out
         self.parents = {}
 
 
 class Leaf(Node):
-    """Where a graph begins: the node of a tensor that was made with `requires_grad=True`."""
+    """An input of the graph: the node of a tensor that was made with `requires_grad=True`.
+
+    `tensor` is a weak reference to that tensor, whose `.grad` the backward pass fills in.
+    """
 
     __slots__ = ("tensor",)
-    alive: ClassVar = weakref.WeakValueDictionary[int, "Tensor"]()  # for `minigrad.numpy.zeros`
+    # All leaf tensors that exist, by time. `minigrad.numpy.zeros` asks whether there are any.
+    alive: ClassVar = weakref.WeakValueDictionary[int, "Tensor"]()
 
     def __init__(self, tensor: "Tensor"):
         self.tensor, self.parents, self.time = weakref.ref(tensor), {}, next(clock)
         self.alive[self.time] = tensor
 
 
-Parents: TypeAlias = dict[int, Node]
-Graph: TypeAlias = dict[Node, Parents]  # oldest first, each with the parents that need a gradient
-Gradients: TypeAlias = Any  # a sequence or dict that has a gradient, or None, at some positions
-Step: TypeAlias = Callable[[Node, Array, Parents], Gradients]  # the chain rule at one node
-Pass: TypeAlias = Callable[[Graph, Array, Collection[Node], bool, Step], dict[Node, Array]]
+Parents: TypeAlias = dict[int, Node]  # an argument's position -> the node that computed it
+Graph: TypeAlias = dict[Node, Parents]  # node -> its parents that need a gradient; oldest first
+Gradients: TypeAlias = Any  # a sequence or dict: an argument's position -> its gradient, or None
+# The signature of `chain_rule`.
+ChainRule: TypeAlias = Callable[[Node, Array, Parents], Gradients]
+# The signature of `backward_pass`.
+Pass: TypeAlias = Callable[[Graph, Array, Collection[Node], bool, ChainRule], dict[Node, Array]]
 
 
 def ancestors(node: Node, since: int = 0) -> list[Node]:
-    """`node` and all that it depends on, oldest first. It stops at nodes older than `since`."""
+    """Return `node` and all the nodes that it depends on, oldest first.
+
+    A node older than the time `since` is included, but its parents are not visited.
+    """
     seen, found = {node}, [node]
-    for child in found:  # which grows meanwhile. Recursion could not go as deep as a graph can
+    # Breadth-first: the loop also visits what it appends. Recursion would fail on a deep graph.
+    for child in found:
         if child.time >= since:
             for parent in child.parents.values():
                 if parent not in seen:

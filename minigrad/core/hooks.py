@@ -1,7 +1,8 @@
 """The points at which the guards attach. `guards/__init__.py` replaces these functions.
 
-A guard turns what would be a wrong gradient into the right one, or into an error. The bodies here
-are all that the engine needs for a program that makes no mistake and writes into no tensor.
+A guard is a check that turns what would be a wrong gradient into the right one, or into an error.
+The bodies here are the behaviour without guards. They are all that the engine needs for a program
+that makes no mistake and writes into no tensor.
 """
 
 from collections.abc import Collection
@@ -11,56 +12,60 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from minigrad.arrays.types import Arguments, Array, Function, Keywords
-from minigrad.core.graph import Gradients, Graph, Node, Parents, Pass, Step
+from minigrad.core.graph import ChainRule, Gradients, Graph, Node, Parents, Pass
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # for annotations only: both files import this one
     from minigrad.core.primitive import Primitive
     from minigrad.core.tensor import Tensor
 
-alerts: dict[object, Any] = {}  # while this is not empty, every op calls the first two hooks
+# Most ops skip `before_op` and `after_op`. A guard that must see every op adds an entry here.
+alerts: dict[object, Any] = {}
 
 
 def before_op(
     op: "Primitive", args: Arguments, values: list[object], parents: Parents, kwargs: Keywords
 ) -> None:
-    """An op is given something other than tensors and numbers."""
+    """Called before an op that is given keywords, or something other than tensors and numbers.
+
+    It may change `values` (the arguments as raw arrays), `parents` and `kwargs` in place.
+    """
 
 
 def after_op(op: "Primitive", args: Arguments, result: "Tensor") -> "Tensor":
-    """Such an op has run, or any op has given something other than a NumPy array of floats."""
+    """Check and return the result of such an op, or any result but a NumPy array of floats."""
     return result
 
 
 def on_failure(function: Function, args: Arguments, kwargs: Keywords) -> None:
-    """An op or a NumPy function has raised an error, which may deserve a better message."""
+    """Called when an op or a NumPy function has failed. It may raise a clearer error."""
 
 
 def on_define(function: Function) -> Function:
-    """A function becomes an op or a rule."""
+    """Called when a function is registered as an op or a rule. Return the function to use."""
     return function
 
 
 def on_unknown(tensor: "Tensor", function: Function, args: Arguments, kwargs: Keywords) -> object:
-    """A NumPy function is not in the table, or is given `out=`."""
+    """Handle a NumPy function that has no version for tensors, or that is given `out=`."""
     return NotImplemented
 
 
 def on_access(array: Array, purpose: Literal["write", "expose", "share"]) -> None:
-    """A tensor's memory is to be written now, lent to the user, or shared with another tensor."""
+    """Called before a tensor's array is written, exposed to the user, or shared by `detach`."""
 
 
 def on_stand_in(node: Node, parents: Parents, gradients: Gradients) -> Gradients:
-    """A node whose result is no NumPy array has given gradients for these parents: see `vmap`."""
+    """Adjust the gradients from a node whose result is not a NumPy array. `vmap` uses this."""
     return gradients
 
 
 def on_seed(output: "Tensor", weights: ArrayLike | None) -> "Tensor":
-    """The gradient that a backward pass starts from: 1, or the weight of each entry of `output`."""
+    """Return the gradient that a backward pass starts from: ones, or the user's `weights`."""
     return cast("Tensor", np.add(np.zeros_like(output), 1 if weights is None else weights))
 
 
 def around_backward(
-    run: Pass, graph: Graph, seed: Array, targets: Collection[Node], retain: bool, step: Step
+    run: Pass, graph: Graph, seed: Array, targets: Collection[Node], retain: bool, step: ChainRule
 ) -> dict[Node, Array]:
-    """A backward pass is to be run."""
+    """Run a backward pass. `run` is `backward_pass`, and the rest are its arguments."""
     return run(graph, seed, targets, retain, step)

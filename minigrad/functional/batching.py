@@ -1,7 +1,8 @@
 """`vmap`: write a function for one row, and run it on all the rows at once.
 
-The function gets `Batched` arrays, or tensors that hold them. So neither the engine nor any rule
-knows of the batch, except in one place: `shared_gradients`.
+The function is given `Batched` tracers (arrays/batched.py), or tensors that hold them, which hide
+the batch axis. So neither the engine nor any derivative rule knows of the batch. The one exception
+is `shared_gradients`, which sums the rows' gradients for a value that they share.
 """
 
 from typing import cast
@@ -22,11 +23,13 @@ from minigrad.ops.indexing import IndexPatch
 
 @primitive
 def _hide(rows: Array, batch: Batch) -> Array:
+    """The op from an array of shape (batch size, *s) to a tracer of shape s."""
     return batch.hide(rows)
 
 
 @primitive
 def _reveal(x: Array, batch: Batch) -> Array:
+    """The inverse of `_hide`. Each of the two is the other's derivative rule."""
     return batch.rows(x)
 
 
@@ -36,23 +39,23 @@ _reveal.vjp(lambda g, out, x, batch: _hide(g, batch))
 
 
 def stacked(x: Array, batch: Batch) -> Array:
-    """All the rows of an array or tensor along the first axis, with no copy."""
+    """Return all rows of an array or tensor of shape s as (batch size, *s), without a copy."""
     if batch in batches_of(raw(x)):
         return _reveal(x, batch)
     return np.broadcast_to(x, (batch.size, *np.shape(x)))
 
 
 def vmap(f: Function, in_axes: Tree = 0, out_axes: Tree = 0) -> Function:
-    """`f` for each row of its arguments, with the results stacked, but with no Python loop.
+    """Vectorise `f`: apply it to each row of its arguments and stack the results, with no loop.
 
-    in_axes:  the axis that holds the rows, or None for what all rows share. It is one for all
-              arguments, or a tuple with an entry for each, which may be a tree like that argument.
-              Keyword arguments have their rows on axis 0.
+    in_axes:  the axis that holds the rows, or None for what all rows share. Give one value
+              for all arguments, or a tuple with an entry for each. An entry may be a tree with the
+              structure of its argument. Keyword arguments have their rows on axis 0.
     out_axes: where the rows go in the results, in the same way.
 
     Each row draws its own noise from `minigrad.random`, but all share that of `np.random`. A
-    function with no batching rule is called row by row. What needs one value where each row has its
-    own is a TypeError:
+    function with no batching rule is called row by row. Code that needs a single value where each
+    row has its own raises a TypeError:
 
     - `if x > 0`, `float(x)`, `np.asarray(x)`, `x[x > 0]`: use `np.where`, or return the value.
     - `np.array([a, b])`: use `np.stack`.
@@ -88,7 +91,11 @@ def _vmap(f: Function, in_axes: Tree, out_axes: Tree, args: Arguments, kwargs: K
 
 
 def _axis_of_each_leaf(axes: Tree, tree: Tree, name: str) -> list[int | None]:
-    """`axes` is a tree like the top of `tree`. Each of its entries holds for all that is below."""
+    """Expand `axes` into one axis, or None, for each leaf of `tree`.
+
+    `axes` matches the top levels of `tree`, and each of its entries applies to a whole subtree.
+    `name` is the parameter's name, for the error message.
+    """
     if axes is None or isinstance(axes, int | np.integer):
         return [None if axes is None else int(axes)] * len(leaves(tree))
     ours, theirs = branches(axes), branches(tree)
@@ -101,6 +108,7 @@ def _axis_of_each_leaf(axes: Tree, tree: Tree, name: str) -> list[int | None]:
 
 
 def _rows_first(x: Array, axis: int) -> Array:
+    """Return a copy of an argument with its mapped `axis` moved to the front."""
     if not devices.is_array(raw(x)) or not -x.ndim <= axis < x.ndim:
         what = f"shape {x.shape}" if devices.is_array(raw(x)) else type(x).__name__
         raise ValueError(
@@ -112,6 +120,7 @@ def _rows_first(x: Array, axis: int) -> Array:
 
 
 def _result(y: Array, axis: int | None, batch: Batch) -> Array:
+    """Turn one result of the mapped function into an array with its rows along `axis`."""
     if axis is None:
         if batch in batches_of(raw(y)):
             raise ValueError("out_axes is None for a result that differs from row to row")
@@ -123,9 +132,10 @@ def _result(y: Array, axis: int | None, batch: Batch) -> Array:
 
 
 def shared_gradients(node: Node, parents: dict[int, Node], gradients: Gradients) -> Gradients:
-    """A value that all rows of a finished `vmap` shared gets the sum of their gradients.
+    """Sum a node's `gradients` over the rows, for each argument that all rows shared.
 
-    While the `vmap` is open, each row keeps its own: that is `vmap(grad(f))`.
+    This applies only once the `vmap` has returned, as in `grad(vmap(f))`. While it is running, as
+    in `vmap(grad(f))`, each row keeps its own gradient.
     """
     if not (batches := batches_of(node.out)):
         return gradients
@@ -138,8 +148,9 @@ def shared_gradients(node: Node, parents: dict[int, Node], gradients: Gradients)
 
 
 def _summed(grad: Array | Patch, batch: Batch) -> Array | Patch:
+    """Sum a gradient over the rows of `batch`. One that has no such axis is returned unchanged."""
     if isinstance(grad, IndexPatch) and len(grad.where) == 1:
-        # Rows of a table, as in an embedding. A whole table for each row would be far larger.
+        # An embedding's gradient stays sparse. A dense table for each row would be far larger.
         (index,) = grad.where
         if batch.holds(index) and index.dtype.kind != "b":
             return IndexPatch(grad.shape, (batch.rows(index),), stacked(grad.values, batch))
@@ -157,7 +168,7 @@ hooks.on_stand_in = shared_gradients
 @rule(*fourier.FUNCTIONS - RULES.keys())
 @rule(np.hstack, np.vstack, np.diff, np.atleast_1d, np.atleast_2d, np.broadcast_arrays)
 def _as_for_tensors(batch: Batch, function: Function, *args: object, **kwargs: object) -> object:
-    """The ops for these are made of simpler NumPy calls, which have rules."""
+    """Reuse our version for tensors, which is written in NumPy calls that have batching rules."""
     try:
         return IMPLEMENTATIONS[function](*args, **kwargs)
     except TypeError:

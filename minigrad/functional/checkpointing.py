@@ -1,7 +1,8 @@
 """`checkpoint`: save memory by running part of the forward pass again during the backward pass.
 
-The function's graph is thrown away as soon as it is made. One node takes its place, whose parents
-are all the tracked values that the function read, whether as arguments or through a closure.
+One call of the checkpointed function is a *segment*. Its graph is thrown away as soon as it is
+made. One node takes its place, whose parents are all the tracked values that the function read,
+whether as arguments or through a closure. That node's rule builds the graph again.
 """
 
 import contextvars
@@ -39,7 +40,7 @@ from minigrad.random import Replay
 
 
 def checkpoint(f: Function) -> Function:
-    """`f`, with the same results and gradients, keeping only its inputs and outputs in memory.
+    """Wrap `f` so that the graph keeps only its inputs and outputs. The gradients are the same.
 
     The backward pass calls `f` again. That call sees the same noise from `minigrad.random`, and its
     writes into tensors, such as batch normalisation's running statistics, are undone.
@@ -66,8 +67,8 @@ def _checkpointed(f: Function, args: Arguments, kwargs: Keywords) -> object:
     return result
 
 
-class _Share(Patch):
-    """The gradient of one of a segment's outputs. Together they make a dict, by output."""
+class _OutputGradient(Patch):
+    """The gradient of one output of a segment. These add up to a dict: position -> gradient."""
 
     def __init__(self, position: int, gradient: Array):
         self.position, self.gradient = position, gradient
@@ -76,13 +77,18 @@ class _Share(Patch):
         return (total or {}) | {self.position: self.gradient}
 
 
+# A node has one result, so each output of a segment gets a node of this op, below the segment's.
 _output = Primitive(lambda segment, position, value: value)
 _output.name, _output.needs_values = "checkpoint_output", False
-_output.vjp(lambda g, out, segment, position, value: _Share(position, g))
+_output.vjp(lambda g, out, segment, position, value: _OutputGradient(position, g))
 
 
-def _as_it_is(value: object) -> object:
-    """A stand-in for an argument. A write into either leaves the other alone, if it is tracked."""
+def _snapshot(value: object) -> object:
+    """Return an argument as it is now, to be used again when the function is repeated.
+
+    A raw array is copied. A tensor gets a twin with the same node, and a tracked write into either
+    leaves the other alone. A tracked leaf is returned itself.
+    """
     if not isinstance(value, Tensor):
         return memory.frozen(value)
     if value.requires_grad and value.is_leaf:
@@ -93,18 +99,18 @@ def _as_it_is(value: object) -> object:
 
 
 class _Segment(Primitive):
-    """One call of a checkpointed function, and all that is needed to repeat it."""
+    """The op for one call of a checkpointed function, with all that it takes to repeat it."""
 
     def __init__(self, f: Function, arguments: tuple[Arguments, Keywords]):
         super().__init__(lambda *inputs: devices.module_of(inputs[0]).zeros(()))
         self.name = f"checkpoint({getattr(f, '__name__', type(f).__name__)})"
-        self.f, self.arguments = f, map_leaves(_as_it_is, arguments)
+        self.f, self.arguments = f, map_leaves(_snapshot, arguments)
         self.context, self.replay, self.writes = contextvars.copy_context(), Replay(), _Writes()
 
     def _call(self) -> tuple[object, dict[int, Tensor]]:
-        """The function's result, and the arguments that it wrote into, by position."""
+        """Call the function. Return its result, and the arguments it wrote into, by position."""
         args, kwargs = map_leaves(
-            lambda x: _as_it_is(x) if isinstance(x, Tensor) else x, self.arguments
+            lambda x: _snapshot(x) if isinstance(x, Tensor) else x, self.arguments
         )
         given = leaves((args, kwargs))
         with self.replay:
@@ -112,6 +118,7 @@ class _Segment(Primitive):
         return result, {i: x for i, x in enumerate(given) if is_tracked(x) and x._version}
 
     def record(self) -> Any:
+        """Make the first call, and replace its graph by one node. Return what `_call` does."""
         began = next(clock)
         with self.writes.watched():
             result = self._call()
@@ -143,11 +150,12 @@ class _Segment(Primitive):
     def unfolded(
         self, wanted: Collection[int], args: Arguments, kwargs: Keywords
     ) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
-        """The function's graph, made again: its outputs, and its input at each wanted position."""
-        # One input may have been computed from another. Stand-ins between the inputs and the new
-        # graph keep the gradient from flowing on through the first and reaching the second twice.
+        """Call the function again, and yield its outputs and its input at each wanted position."""
+        # One input may have been computed from another. Each gets a fresh identity node, at which
+        # the inner backward pass stops. Otherwise the gradient would flow on through the first
+        # input and reach the second twice.
         with recording(True):
-            stand_ins = [
+            proxies = [
                 argument(arg if isinstance(arg, Tensor) else Tensor(arg, node))
                 for arg, node in zip(args, self.inputs, strict=False)
             ]
@@ -157,12 +165,13 @@ class _Segment(Primitive):
                 outputs = leaves(self.context.copy().run(self._call))
                 edges = crossings(recorded_since(began, outputs))
             self._check_same({node.parents[at] for node, at in edges}, outputs)
-            stand_in_for = dict(zip(self.inputs, stand_ins, strict=True))
+            proxy_for = dict(zip(self.inputs, proxies, strict=True))
             for node, at in edges:
-                node.parents[at] = cast(Node, stand_in_for[node.parents[at]].node)
-            yield outputs, [stand_ins[at] for at in wanted]
+                node.parents[at] = cast(Node, proxy_for[node.parents[at]].node)
+            yield outputs, [proxies[at] for at in wanted]
 
     def _check_same(self, inputs: set[Node], outputs: list[Any]) -> None:
+        """Raise unless the second call read the same inputs and gave the same outputs."""
         same = inputs == set(self.inputs) and all(
             i < len(outputs) and _close(value, raw(outputs[i])) for i, value in self.values.items()
         )
@@ -175,7 +184,7 @@ class _Segment(Primitive):
 
 
 def _close(before: Array, after: Any) -> bool:
-    """Equal up to rounding. A GPU is not asked, since that would stall it."""
+    """Whether two arrays are equal up to rounding. Only NumPy arrays have their values read."""
     if before.shape != np.shape(after):
         return False
     if type(before) is not np.ndarray or devices.surely_equal(before, after):
@@ -197,10 +206,12 @@ class _Writes:
             self.arrays[id(array)], self.before[id(array)] = array, array.copy()
 
     def forget_temporaries(self) -> None:
+        """Drop the saved values of the arrays that no longer exist."""
         self.before = {key: old for key, old in self.before.items() if key in self.arrays}
 
     @contextmanager
     def watched(self) -> Iterator[None]:
+        """Inside the block, save each array's values before the first write into it."""
         token = memory.write_watchers.set((*memory.write_watchers.get(), self._note))
         try:
             yield
@@ -209,6 +220,7 @@ class _Writes:
 
     @contextmanager
     def rewound(self) -> Iterator[None]:
+        """Inside the block, the arrays have their saved values. Afterwards they are restored."""
         states = [(array, self.before[key], array.copy()) for key, array in self.arrays.items()]
         for array, old, _ in states:
             array[...] = old

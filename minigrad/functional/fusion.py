@@ -12,13 +12,14 @@
             return g @ weight if 0 in wanted else None, g.T @ x, g.sum(axis=0)
         return out, backward
 
-The definition is the test oracle of the fast pass, as `affine.plain`. It also supplies the higher
-derivatives, so the fast pass is free to work in place. It must not write into its arguments, `g`
-or its result, and `backward` may be called more than once.
+The definition stays available as `affine.plain`, and tests compare the fast pass with it. It also
+supplies the higher derivatives, so the fast pass is free to work in place on its own arrays. But
+it must not write into its arguments, `g` or its result, and `backward` may be called repeatedly.
 
-If only some entries of the result are used, the NaN guard goes through the definition. A fast pass
-can spare it that by returning a third function, `masked_backward(g, wanted, used)`. Given the mask
-of those entries, it returns the gradients, and for each argument the mask of its used entries.
+If only some entries of the result are used, the NaN guard (guards/ignored.py) differentiates the
+slower definition. To avoid that, a fast pass can return a third value, a function
+`masked_backward(g, wanted, used)`. Given the boolean mask of the used entries, it returns the
+gradients, and for each argument the mask of its used entries.
 """
 
 import functools
@@ -33,7 +34,7 @@ from minigrad.functional.transforms import gradients
 
 
 class Fused:
-    """An op with a plain definition, `plain`, and perhaps a fast one."""
+    """An op with a plain definition, `plain`, and optionally a `fast_pass` that runs instead."""
 
     def __init__(self, plain: Rule):
         self.plain = plain
@@ -85,6 +86,7 @@ class _FusedCall(Primitive):
     def pullback(
         self, g: Array, out: Array, wanted: Collection[int], args: Arguments, kwargs: Keywords
     ) -> Gradients:
+        """Use the fast `backward`, or differentiate the definition if the pass is recorded."""
         if not isinstance(g, Tensor):
             return self.saved[0](g, wanted)
         with self.unfolded(wanted, args, kwargs) as ([result], inputs):
@@ -94,7 +96,7 @@ class _FusedCall(Primitive):
     def unfolded(
         self, wanted: Collection[int], args: Arguments, kwargs: Keywords
     ) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
-        """The graph of the definition: its result, and its input for each `wanted` position."""
+        """Run the definition, and yield its result and its input for each `wanted` position."""
         args = list(args)
         with recording(True):
             for at in wanted:

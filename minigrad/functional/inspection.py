@@ -1,4 +1,4 @@
-"""`gradcheck`: hold the derivatives of a function to finite differences."""
+"""Inspecting derivatives: `gradcheck` compares with finite differences, `to_dot` draws a graph."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -35,9 +35,10 @@ def gradcheck(
     uᵀ(f(x + step·v) − f(x − step·v)) / (2·step). The next order checks the backward pass itself in
     the same way, which covers forward mode too. Noise from `minigrad.random` is held fixed.
 
-    `atol` excuses only noise: a difference that other steps confirm counts, however small.
+    `atol` allows only for numerical noise. An error of over 1% fails even if it is below `atol`,
+    when larger steps give the same finite difference.
 
-    Choose a point away from kinks.
+    Choose a point at which `f` is smooth, away from kinks such as that of relu at 0.
     """
     if order < 1:
         raise ValueError(f"order must be at least 1, got {order}")
@@ -96,7 +97,7 @@ def gradcheck(
 def _slope(
     function: Flat, xs: list[Array], us: list[Array], i: int, v: Array, step: float
 ) -> float:
-    """The central difference of uᵀf, along `v` in argument `i`."""
+    """Return the central difference of uᵀf along the direction `v` in argument `i`."""
     above, below = (
         vjp(function, [*xs[:i], xs[i] + shift * v, *xs[i + 1 :]])[0] for shift in (step, -step)
     )
@@ -104,7 +105,7 @@ def _slope(
 
 
 def _backward_pass(function: Flat, n_inputs: int) -> Flat:
-    """(x, u) ↦ uᵀJ(x), as a function of one list."""
+    """Return the function (x, u) ↦ uᵀJ(x), which takes the arrays of x and u as one list."""
     return lambda both: vjp(function, both[:n_inputs])[1](both[n_inputs:])
 
 
@@ -120,11 +121,11 @@ def _float64(value: Any) -> Array:
 
 
 def _inner(first: list[Array], second: list[Array]) -> float:
+    """Return the inner product of two lists of arrays, summed over all their entries."""
     return sum(float((a * b).sum()) for a, b in zip(first, second, strict=True))
 
 
 # ------------------------------------------------------------------------------------------ drawing
-# `to_dot`: the graph behind a tensor, in the DOT language of Graphviz.
 
 
 _MOST_LINES_DRAWN = 2000  # laying out more would hold up a notebook for minutes
@@ -147,7 +148,7 @@ class Dot(str):
 
 
 def to_dot(output: Tensor, names: Mapping[str, Tensor] | Iterable[tuple[str, Tensor]] = ()) -> Dot:
-    """The tracked computation that led to `output`: an ellipse for each leaf, a box for each op.
+    """Draw the graph behind `output` in Graphviz's DOT language, with a box for each op.
 
     `names` labels tensors, as in `{"x": x}` or `net.named_parameters()`. Call this before
     `backward`, which frees the graph.
@@ -179,5 +180,5 @@ def _outline(value: Array) -> str:
 
 
 def _escaped(text: str) -> str:
-    """Inside quotes Graphviz still reads backslashes and HTML entities."""
+    """Escape a label. Even inside quotes, Graphviz interprets backslashes and HTML entities."""
     return text.replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;").replace("\n", "\\n")

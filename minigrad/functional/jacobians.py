@@ -1,4 +1,9 @@
-"""Whole Jacobians and Hessians: one backward pass for a batch of rows, or of columns."""
+"""Jacobians and Hessians, whole or as products with a vector.
+
+For y = f(x), the Jacobian is J = ∂y/∂x. Reverse mode gives uᵀJ, for a *cotangent* u shaped like y.
+Forward mode gives Jv, for a *tangent* v shaped like x. A whole Jacobian is a batch of such
+products, computed together as under `vmap`.
+"""
 
 import itertools
 from contextlib import suppress
@@ -26,14 +31,17 @@ from minigrad.guards.arguments import check_real_variable
 from minigrad.ops.creation import tensor
 from minigrad.ops.indexing import gather
 
-_CHUNK = 2**24  # entries: what the gradients of all a graph's values may hold, for all rows
-_NODE = 20_000  # entries: arithmetic on so many costs as much as differentiating one node's rule
+# The most numbers that the gradients of one batched backward pass may hold, over all its nodes.
+_CHUNK = 2**24
+# Forward mode's overhead for one node takes as long as arithmetic on this many numbers.
+_NODE = 20_000
 
 
 def vjp(f: Function, x: Tree, has_aux: bool = False) -> Tree:
-    """Reverse mode: `(f(x), pullback)`, where `pullback(u)` is uᵀJ, in the form of `x`.
+    """Reverse mode: return `(f(x), pullback)`, where `pullback(u)` is uᵀJ, for J = ∂f/∂x.
 
-    `u` has the form of `f(x)`. The pullback may be called many times. `has_aux` appends `aux`.
+    `u` has the tree structure and shapes of `f(x)`, and uᵀJ has those of `x`. The pullback may be
+    called many times. With `has_aux`, `f` returns `(result, aux)`, and `aux` is returned third.
     """
     trace = Trace(f, x, has_aux)
 
@@ -46,12 +54,14 @@ def vjp(f: Function, x: Tree, has_aux: bool = False) -> Tree:
 
 
 def jvp(f: Function, x: Tree, v: Tree, has_aux: bool = False) -> Tree:
-    """Forward mode: `(f(x), Jv)`, where `v` has the form of `x`. `has_aux` appends `aux`.
+    """Forward mode: return `(f(x), Jv)`, for J = ∂f/∂x.
+
+    `v` has the tree structure and shapes of `x`, and Jv has those of `f(x)`. With `has_aux`, `f`
+    returns `(result, aux)`, and `aux` is returned third.
 
     The pullback u ↦ Jᵀu is linear, so its own pullback, at any u, is v ↦ Jv. Two reverse passes
-    therefore give forward mode with no second table of rules.
-
-    So, like reverse mode, it keeps the whole graph in memory.
+    therefore give forward mode with no second table of rules. The price is that, like reverse mode,
+    it keeps the whole graph in memory.
     """
     trace = Trace(f, x, has_aux)
     tangents = leaves(map_leaves(_direction, trace.x, v))
@@ -67,7 +77,7 @@ def hvp(f: Function, x: Tree, v: Tree) -> Tree:
 
 
 def _direction(like: Tensor, value: object) -> Tensor:
-    """A tangent or cotangent, as a tensor that matches `like`."""
+    """Convert a tangent or cotangent to a tensor, and check that it has the shape of `like`."""
     check_real_variable(value)
     if not (isinstance(value, Tensor) and is_tracked(value)):
         value = tensor(raw(value), like.dtype, like.device)
@@ -77,20 +87,21 @@ def _direction(like: Tensor, value: object) -> Tensor:
 
 
 def jacobian(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
-    """All first derivatives, of shape `f(x).shape + x.shape`. It calls `f` once.
+    """Return a function that gives all first derivatives, in shape `f(x).shape + x.shape`.
 
-    For trees, each leaf of the result of `f` is replaced by a tree in the form of `x`.
+    It calls `f` once. For trees, each leaf of the result of `f` is replaced by a tree with the
+    structure of `x`.
 
-    The backward pass is batched over the entries of the result, or forward mode over those of `x`
-    if they are far fewer. Either goes in chunks, whose gradients hold at most 2²⁴ numbers, or one
-    row's. An infinite slope stays in its own entry. For a small function that is called often,
-    `jit(jacobian(f))` saves building the graph.
+    The backward pass is batched over the entries of the result. If `x` has far fewer entries,
+    forward mode is batched over those instead. Either works in chunks, whose gradients hold at most
+    2²⁴ numbers, or else one row of the Jacobian. An infinite slope does not spread NaN to other
+    entries. For a small function that is called often, `jit(jacobian(f))` saves building the graph.
     """
     return Transformed(_jacobian, f, argnums, has_aux)
 
 
 def hessian(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
-    """All second derivatives, of shape `f(x).shape + x.shape + x.shape`."""
+    """Like `jacobian`, for all second derivatives, in shape `f(x).shape + x.shape + x.shape`."""
     return jacobian(jacobian(f, argnums, has_aux), argnums, has_aux)
 
 
@@ -110,7 +121,10 @@ def _jacobian(
 
 
 def _strips(trace: Trace) -> list[Array]:
-    """For each input, the derivatives of all the outputs' entries, which lie along axis 0."""
+    """Return, for each input x, the Jacobian of all outputs: (total output size, *x.shape).
+
+    In forward mode, x's axes come flattened. The mode is chosen by an estimate of its cost.
+    """
     xs, y, create_graph = trace.inputs, _joined(trace.outputs), trace.needs_graph()
     values = [raw(y), *map(raw, xs), *[node.out for node in trace.nodes if node.parents]]
     n_entries = max(sum(kinds.concrete(value).size for value in values), 1)
@@ -126,7 +140,11 @@ def _strips(trace: Trace) -> list[Array]:
 
 
 def _rows(y: Tensor, xs: list[Tensor], create_graph: bool, n_entries: int) -> list[Array]:
-    """Reverse mode: the gradient of y[i], with i batched over as many entries as memory allows."""
+    """Return the Jacobian of the vector `y` for each of `xs`, in shape (y.size, *x.shape).
+
+    Row i is the gradient of y[i], and i is batched over as many entries as `_CHUNK` allows.
+    `n_entries` is the number of gradient entries that one row's backward pass computes.
+    """
 
     def gradients_at(i: Array | int) -> list[Array]:
         with recording(True):
@@ -150,11 +168,12 @@ def _rows(y: Tensor, xs: list[Tensor], create_graph: bool, n_entries: int) -> li
 
 @recording(True)
 def _joined(parts: list[Tensor]) -> Tensor:
+    """Flatten the tensors and concatenate them into one vector."""
     flat = [part.ravel() for part in parts]
     return cast(Tensor, np.concatenate(flat)) if len(flat) > 1 else flat[0]
 
 
 def _places(parts: list[Tensor]) -> list[slice]:
-    """Where each part lies in what `_joined` makes of them."""
+    """Return the slice that each part occupies in `_joined(parts)`."""
     edges = itertools.accumulate([part.size for part in parts], initial=0)
     return list(itertools.starmap(slice, itertools.pairwise(edges)))

@@ -1,8 +1,10 @@
-"""Functions that turn a function into its derivative: `grad`, `vjp`, `jvp` and the rest.
+"""`grad` and `value_and_grad`, which turn a function into its gradient, and their machinery.
 
 Arguments and results may be trees: lists, tuples, dicts and dataclasses. Arrays in give arrays out,
-and tensors in give tensors out. All of them nest, since a derivative gets a graph of its own
-whenever something outside could ask for its derivative in turn.
+and tensors in give tensors out. Transforms nest, as in `grad(grad(f))`, because a derivative gets a
+graph of its own whenever enclosing code could ask for its derivative in turn.
+
+A *cotangent* is the vector u of a vector-Jacobian product uᵀJ, and has the shape of an output.
 """
 
 import functools
@@ -39,13 +41,13 @@ from minigrad.guards.leaks import Severed
 from minigrad.ops.creation import tensor
 
 # ----------------------------------------------------------------------------------------- wrapping
-# The functions that transforms return.
 
 
 class Transformed:
-    """`run(f, *options, args, kwargs)`, as a function with the name and docstring of `f`.
+    """The function that a transform returns. It has the name and docstring of `f`.
 
-    Unlike a closure it can be pickled, so it travels to worker processes.
+    Calling it computes `run(f, *options, args, kwargs)`. Unlike a closure it can be pickled, so it
+    can be sent to worker processes.
     """
 
     def __init__(self, run: Function, f: Function, *options: object):
@@ -56,7 +58,7 @@ class Transformed:
         return self.run(self.f, *self.options, args, kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Function:
-        """As a decorator in a class, it is a method."""
+        """Bind to an instance, so that a transform can decorate a method."""
         return self if instance is None else types.MethodType(self, instance)
 
     def __reduce__(self) -> str | tuple[object, ...]:
@@ -64,7 +66,11 @@ class Transformed:
 
 
 def reduced(wrapper: object, arguments: tuple[object, ...]) -> str | tuple[object, ...]:
-    """How to pickle a wrapper: by name if it has taken its function's name, and else by parts."""
+    """Return `__reduce__`'s result for a function wrapper that was built from `arguments`.
+
+    A wrapper that was used as a decorator has taken its function's name in the module, and is
+    pickled by that name. Any other is pickled as its class and arguments.
+    """
     name = getattr(wrapper, "__qualname__", "")
     if getattr(sys.modules.get(wrapper.__module__), name, None) is wrapper:
         return name
@@ -72,7 +78,6 @@ def reduced(wrapper: object, arguments: tuple[object, ...]) -> str | tuple[objec
 
 
 # ---------------------------------------------------------------------------------------- gradients
-# The derivatives of a tensor for chosen inputs, returned and not added to `.grad`.
 
 
 def gradients(
@@ -82,7 +87,7 @@ def gradients(
     retain_graph: bool | None = None,
     create_graph: bool = False,
 ) -> list[Tensor]:
-    """The derivative of `output` for each of `inputs`, leaving every `.grad` alone.
+    """Return the derivative of `output` with respect to each of `inputs`, changing no `.grad`.
 
     An input that the output does not depend on gets zeros. See `Tensor.backward` for the rest.
     """
@@ -98,7 +103,7 @@ def gradients_of_any(
     retain_graph: bool | None,
     create_graph: bool,
 ) -> list[Tensor]:
-    """`gradients`, for complex inputs too: a part of a backward pass may end at any value."""
+    """`gradients`, allowing complex inputs, which occur inside a larger backward pass."""
     if any(x.node is None for x in inputs):
         raise RuntimeError("every input of gradients() needs requires_grad=True")
     targets, found = {x.node for x in inputs if x.node}, {}
@@ -109,6 +114,7 @@ def gradients_of_any(
 
 
 def found_or_zeros(found: dict[Node, Tensor], x: Tensor) -> Tensor:
+    """Return the gradient that a backward pass found for `x`, or zeros if it did not reach x."""
     return found[x.node] if x.node in found else Tensor(np.zeros_like(x._array))
 
 
@@ -119,7 +125,10 @@ Argnums = int | Sequence[int]
 
 
 def _as_floats(value: object, role: str) -> Tensor:
-    """A copy of an array or number as an untracked tensor. Integers become float64."""
+    """Copy an array or number into an untracked tensor. Integers become float64.
+
+    `role` describes the value in an error message.
+    """
     value = raw(value)
     if type(value) is np.ndarray and value.dtype.kind == "f":
         return Tensor(value.copy())
@@ -133,7 +142,11 @@ def _as_floats(value: object, role: str) -> Tensor:
 
 
 def variable(value: object) -> Tensor:
-    """`value` under a node of its own, which no closure and no enclosing transform has seen."""
+    """Copy `value` into a tracked tensor with a new node, to differentiate with respect to it.
+
+    No closure and no enclosing transform has seen that node, so nested derivatives cannot be
+    confused. A tracked value's copy stays connected to its graph.
+    """
     check_real_variable(value)
     if isinstance(value, Tensor) and is_tracked(value):
         return value.copy()
@@ -144,7 +157,7 @@ def variable(value: object) -> Tensor:
 
 @primitive(elementwise=True)
 def argument(a: Array) -> Array:
-    """A variable as the function sees it. It is no leaf, so the function may write into it."""
+    """The identity op. It makes a variable a non-leaf, so that the function may write into it."""
     return a[()]
 
 
@@ -153,6 +166,7 @@ argument.vjp(lambda g, out, a: g)
 
 
 def _output(value: object, began: int) -> Tensor:
+    """Check one result of a function that was called at the time `began`, and make it a tensor."""
     check_real_result(value)
     for batch in batches_of(raw(value)):
         if not batch.open:
@@ -168,7 +182,10 @@ def _output(value: object, began: int) -> Tensor:
 
 
 def _root(cotangents: Sequence[Array], outputs: Sequence[Array]) -> Tensor:
-    """A node above several outputs that hands each its cotangent, so that one pass serves all."""
+    """Return a dummy scalar whose rule sends each of the `outputs` its cotangent.
+
+    One backward pass from it then serves all the outputs.
+    """
     op = Primitive(lambda *outputs: devices.module_of(outputs[0]).zeros(()))
     op.name = "the backward pass"
     op.vjps(lambda g, out, wanted, *outputs: {at: cotangents[at].copy() for at in wanted})
@@ -182,12 +199,12 @@ def pull_back(
     inputs: Sequence[Tensor],
     create_graph: bool,
 ) -> list[Tensor]:
-    """Σᵢ cotangentᵢ · ∂outputᵢ/∂input, for each input. The graph is kept."""
+    """Return Σᵢ cotangentᵢ · ∂outputᵢ/∂input for each input. The graph is not freed."""
     return gradients_of_any(_root(cotangents, outputs), inputs, None, True, create_graph)
 
 
 def recorded_since(time: int, results: Sequence[Array]) -> dict[Node, None]:
-    """The calls made since `time` that `results` depend on, as an ordered set."""
+    """Return the nodes of the ops since `time` that `results` depend on, as an ordered set."""
     root = _root([], [result for result in results if is_tracked(result)]).node
     nodes = ancestors(root, since=time)[:-1] if root else []
     calls = (node for node in nodes if not isinstance(node, Leaf | Severed))
@@ -195,9 +212,10 @@ def recorded_since(time: int, results: Sequence[Array]) -> dict[Node, None]:
 
 
 def crossings(nodes: dict[Node, None]) -> list[tuple[Node, int]]:
-    """Where those calls read a tracked value from outside: each as a node and an argument position.
+    """Return the edges that enter `nodes` from outside, each as (node, argument position).
 
-    A leaf whose tensor is gone, such as the variable of a finished `grad`, counts as a constant.
+    Edges from constants are left out. A leaf whose tensor is gone, such as the variable of a
+    finished `grad`, counts as a constant, and so does a value cut from its graph.
     """
     return [
         (node, at)
@@ -216,7 +234,15 @@ def _has_tensor(tree: Tree) -> bool:
 
 
 class Trace:
-    """One recorded call of `f(x)`, and the form in which results go back to the caller."""
+    """One recorded call y = f(x), from which derivatives are taken.
+
+    x, y:             the argument and the result, as trees of tensors
+    inputs, outputs:  the leaves of those trees
+    aux:              with `has_aux`, the second result of f, which is not differentiated
+    targets:          the nodes of the inputs
+    linked:           whether a result also depends on a value that is tracked outside this call.
+                      Its derivatives then need a graph, since they may be differentiated in turn
+    """
 
     def __init__(self, f: Function, x: Tree, has_aux: bool = False):
         self.began = next(clock)
@@ -242,9 +268,10 @@ class Trace:
         self.linked = not self.closed_graph and is_recording.get() and self._reaches_outside()
 
     def _closed_graph(self) -> Graph | None:
-        """The graph from the inputs to the only result, if no other tracked value leads into it.
+        """Return the graph of a single result that depends on no tracked value but the inputs.
 
-        That is the usual case, and this one walk then serves the backward pass too.
+        That is the usual case, in which this one walk also serves the backward pass. Otherwise
+        return None.
         """
         if self.has_aux or not isinstance(self.y, Tensor) or self.y.node is None:
             return None
@@ -256,7 +283,7 @@ class Trace:
 
     @functools.cached_property
     def nodes(self) -> dict[Node, None]:
-        """The calls that the function made, and that its results depend on."""
+        """The nodes of the ops that the function called, and that its results depend on."""
         with recording(True):
             return recorded_since(self.began, self.outputs + leaves(self.aux))
 
@@ -268,7 +295,7 @@ class Trace:
         return bool(outside - self.targets)
 
     def gradient(self) -> Tree:
-        """The gradient of a scalar result, ready for the caller."""
+        """Return the gradient of a scalar result, in the tree structure of x."""
         if not isinstance(self.y, Tensor):
             raise TypeError(
                 f"grad needs a scalar, but the function returned a {type(self.y).__name__}: "
@@ -287,11 +314,16 @@ class Trace:
         return self.export(with_leaves(self.x, found))
 
     def needs_graph(self, vector: Tree = None) -> bool:
+        """Whether derivatives must be recorded. `vector` is the tangent or cotangent, if any."""
         tracked = self.linked or (vector is not None and any(map(is_tracked, leaves(vector))))
         return tracked and is_recording.get()
 
     def export(self, tree: Tree, vector: Tree = None) -> Tree:
-        """Results as tracked tensors, plain tensors or arrays: the least that loses nothing."""
+        """Convert a tree of results for the caller.
+
+        They stay tracked if `needs_graph`. Otherwise they become untracked tensors if x or `vector`
+        held a tensor, and raw arrays or NumPy scalars if not.
+        """
         if self.needs_graph(vector):
             return tree
         as_tensors = self.gives_tensors or (vector is not None and _has_tensor(vector))
@@ -307,6 +339,7 @@ class Trace:
         return map_leaves(plain, tree)
 
     def with_aux(self, *results: Tree) -> Tree:
+        """Return `results`, and `aux` after them if there is one. One value gets no tuple."""
         if self.has_aux:
             return *results, self.export(self.aux)
         return results if len(results) > 1 else results[0]

@@ -1,4 +1,8 @@
-"""Trees: lists, tuples, dicts and dataclasses, nested to any depth, with arrays at the leaves."""
+"""Trees (JAX's pytrees): lists, tuples, dicts and dataclasses, nested to any depth.
+
+Anything else is a *leaf*, usually an array. None is a tree with no leaves. The containers, without
+their leaves, are the tree's *structure*.
+"""
 
 import copy
 import dataclasses
@@ -17,7 +21,10 @@ _ARRAYS = (np.ndarray, Tensor)  # the usual leaves, which are looked for first
 
 
 def map_leaves(function: Callable[..., object], tree: Tree, *others: Tree) -> Tree:
-    """A tree of the same form, holding `function` of each leaf and its counterparts in `others`."""
+    """Return a tree of the same structure, with each leaf replaced by `function(leaf, ...)`.
+
+    The further arguments are the matching parts of `others`, which must have that structure too.
+    """
     if isinstance(tree, _ARRAYS):
         return function(tree, *others)
     if tree is None:
@@ -44,11 +51,15 @@ def is_record(value: object) -> bool:
 
 
 def fields(record: Tree) -> dict[str, Tree]:
+    """Return the fields of a dataclass that its constructor takes, by name."""
     return {f.name: getattr(record, f.name) for f in dataclasses.fields(record) if f.init}
 
 
 def _replaced(record: Tree, values: dict[str, Tree]) -> Tree:
-    """A copy with other values. The constructor is not run: its checks are not for gradients."""
+    """Copy a dataclass with new field values, or return it as it is if no leaf has changed.
+
+    The constructor is not run, since its checks are meant for values and not for their gradients.
+    """
     if list(map(id, leaves(values))) == list(map(id, leaves(record))):
         return record
     computed = [f.name for f in dataclasses.fields(record)] + list(getattr(record, "__dict__", ()))
@@ -64,28 +75,30 @@ def _replaced(record: Tree, values: dict[str, Tree]) -> Tree:
 
 
 def branches(tree: Tree) -> dict[Any, Tree] | None:
-    """What a container holds, by key or position. A leaf gives None."""
+    """Return the children of a container, by key or position. Return None for a leaf."""
     if isinstance(tree, list | tuple):
         return dict(enumerate(tree))
     return tree if isinstance(tree, dict) else fields(tree) if is_record(tree) else None
 
 
 def leaves(tree: Tree) -> list[Any]:
+    """Return the leaves of a tree as a list, depth first."""
     if isinstance(tree, _ARRAYS) or (parts := branches(tree)) is None:
         return [] if tree is None else [tree]
     return [leaf for part in parts.values() for leaf in leaves(part)]
 
 
 def with_leaves(tree: Tree, values: Iterable[object]) -> Tree:
-    """A tree of the same form that holds `values`, in the order of `leaves`."""
+    """Return a tree of the same structure whose leaves are `values`, in the order of `leaves`."""
     remaining = iter(values)
     return map_leaves(lambda leaf: next(remaining), tree)
 
 
 def flatten(tree: Tree) -> tuple[Array, Callable[[Array], Tree]]:
-    """All the numbers of a tree as one vector, and the function that makes a tree of such a vector.
+    """Return all the numbers of a tree as one vector, and a function that undoes this.
 
-    Both ways can be differentiated. A leaf gets its float type back; integers count as float64.
+    Both directions can be differentiated. `unflatten(vector)` restores the tree structure, and each
+    leaf's shape and float dtype. Integers become float64.
 
         >>> vector, unflatten = flatten({"w": np.eye(2), "b": 3.0})
         >>> unflatten(2 * vector)["w"].tolist()
@@ -96,16 +109,16 @@ def flatten(tree: Tree) -> tuple[Array, Callable[[Array], Tree]]:
     parts = [x if devices.is_array(raw(x)) else devices.asarray(x, device) for x in given]
     if wrong := [x for x, part in zip(given, parts, strict=True) if part.dtype.kind not in "biuf"]:
         raise TypeError(f"flatten takes a tree of real numbers and arrays, not {wrong[0]!r}")
-    forms = [(x.shape, x.dtype if x.dtype.kind == "f" else np.dtype(float)) for x in parts]
-    edges = [0, *itertools.accumulate(math.prod(shape) for shape, _ in forms)]
+    specs = [(x.shape, x.dtype if x.dtype.kind == "f" else np.dtype(float)) for x in parts]
+    edges = [0, *itertools.accumulate(math.prod(shape) for shape, _ in specs)]
 
     def unflatten(vector: Array) -> Tree:
         if np.shape(vector) != (edges[-1],):
             raise ValueError(f"expected a vector of {edges[-1]} numbers, got {np.shape(vector)}")
-        pieces = zip(itertools.pairwise(edges), forms, strict=True)
+        pieces = zip(itertools.pairwise(edges), specs, strict=True)
         return with_leaves(
             tree, [vector[a:b].reshape(shape).astype(dtype) for (a, b), (shape, dtype) in pieces]
         )
 
-    flat = [x.ravel().astype(form[1], copy=False) for x, form in zip(parts, forms, strict=True)]
+    flat = [x.ravel().astype(spec[1], copy=False) for x, spec in zip(parts, specs, strict=True)]
     return np.concatenate(flat or [np.zeros(0)]), unflatten

@@ -1,17 +1,15 @@
-"""The checks that stand around the core, so that no gradient is wrong in silence.
+"""The guards: checks around the core that keep a gradient from being silently wrong.
 
-arguments.py    what an op or a backward pass may be given, and what an op must return
-unsupported.py  a NumPy function that we lack is named, with the way out
-memory.py       a graph never sees its saved values change
-views.py        a view follows the tensor that it looks into
-writes.py       assignments, `+=` and `out=`, with NumPy's meaning
-leaks.py        a tracked value becomes a constant only on purpose
-custom.py       a user's op or rule cannot change its arguments
-ignored.py      the NaN of an entry that was not used stays out of the gradient
-complex_values.py  only the ops that are right for complex values take them
-anomaly.py      `detect_anomaly`
+arguments.py  checks the arguments and results of ops and backward passes, complex ones included
+memory.py     the arrays that a graph has saved must not change before the backward pass
+views.py      a view of a tensor sees the writes into its base
+writes.py     assignments, `+=` and `out=` have NumPy's meaning, and can be differentiated
+leaks.py      a tracked value becomes a constant only on purpose
+custom.py     a user's op cannot change its arguments, and an unsupported function is explained
+ignored.py    the NaN slope of an entry that was not used stays out of the gradient
+anomaly.py    `detect_anomaly` finds the op that made the first NaN
 
-This file attaches them to the points that `core/hooks.py` names.
+This file attaches them to the hooks that `core/hooks.py` declares and describes.
 """
 
 from collections.abc import Collection
@@ -20,7 +18,7 @@ import numpy as np
 
 from minigrad.arrays.types import Arguments, Array, Function, Keywords
 from minigrad.core import IMPLEMENTATIONS, Node, Primitive, Tensor, hooks, is_recording
-from minigrad.core.graph import Graph, Pass, Step
+from minigrad.core.graph import ChainRule, Graph, Pass
 from minigrad.guards import (
     anomaly,
     arguments,
@@ -37,14 +35,14 @@ def _before_op(
 ) -> None:
     arguments.prepare(op, args, values, parents, kwargs)
     if parents and is_recording.get():
-        leaks.mark_severed_arguments(args, parents)
+        leaks.mark_cut_arguments(args, parents)
         memory.keep_copies(op, args, values, kwargs)
 
 
 def _after_op(op: Primitive, args: Arguments, result: Tensor) -> Tensor:
     result = arguments.checked_result(op, result)
     if result.node is None:
-        leaks.pass_on_severance(args, result)
+        leaks.pass_on_cut(args, result)
     if hooks.alerts:
         anomaly.check_result(op, args, result)
     return result
@@ -64,14 +62,14 @@ def _on_unknown(tensor: Tensor, function: Function, args: Arguments, kwargs: Key
 
 
 def _around_backward(
-    run: Pass, graph: Graph, seed: Array, targets: Collection[Node], retain: bool, step: Step
+    run: Pass, graph: Graph, seed: Array, targets: Collection[Node], retain: bool, step: ChainRule
 ) -> dict[Node, Array]:
     leaks.check_whole(graph)
     memory.check_unchanged(graph)
     arguments.check_complex_graph(graph)
     with np.errstate(over="ignore"):  # slopes such as 1 / cosh² a are rightly 0 after an overflow
         found = ignored.run_guarded(run, graph, seed, targets, retain, step)
-    return {**leaks.severed(memory.unshared(found), isinstance(seed, Tensor))}
+    return {**leaks.marked_as_cut(memory.unshared(found), isinstance(seed, Tensor))}
 
 
 _ON_ACCESS = {"write": memory.note_write, "expose": memory.expose, "share": memory.disown}

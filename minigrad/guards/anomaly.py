@@ -11,10 +11,12 @@ import numpy as np
 from minigrad.arrays import Array, devices, kinds
 from minigrad.arrays.types import Arguments
 from minigrad.core import Node, Primitive, Tensor, hooks, raw
-from minigrad.core.graph import Gradients, Parents, Step
+from minigrad.core.graph import ChainRule, Gradients, Parents
 
-# None outside `detect_anomaly`, "" inside it, and within a rule the line that called the rule's op.
+# None outside `detect_anomaly`, and "" inside it. While a derivative rule runs, it is the user's
+# line that called the rule's op in the forward pass.
 _blamed: ContextVar[str | None] = ContextVar("blamed", default=None)
+# The user's line that made each node, for the nodes that were made inside `detect_anomaly`.
 _lines: weakref.WeakKeyDictionary[Node, str] = weakref.WeakKeyDictionary()
 _LIBRARIES = ("minigrad.", "numpy.", "contextlib")
 
@@ -24,7 +26,7 @@ def detect_anomaly() -> Iterator[None]:
     """Raise FloatingPointError at the first NaN that an op, or its derivative, gives.
 
     Run the forward pass inside the `with` block; the backward pass may come later. Every result is
-    inspected, so this is slow, and it makes a GPU wait.
+    inspected, so this is slow, and on a GPU the host waits for each op.
 
     The error names the op and your line that called it. Infinities pass. A NaN is reported even if
     a later `where` would have dropped it.
@@ -34,15 +36,17 @@ def detect_anomaly() -> Iterator[None]:
 
 
 def is_watching() -> bool:
+    """Whether the running code is inside `detect_anomaly`."""
     return _blamed.get() is not None
 
 
 @contextmanager
 def _watching(line: str) -> Iterator[None]:
+    """Inside the block, send every op to `check_result`. `line` is the new value of `_blamed`."""
     token = _blamed.set(line)
     hooks.alerts[key := object()] = None
     try:
-        with np.errstate(invalid="ignore"):  # the error says it better
+        with np.errstate(invalid="ignore"):  # our error replaces NumPy's warning
             yield
     finally:
         del hooks.alerts[key]
@@ -56,9 +60,11 @@ def _has_nan(value: object) -> bool:
 
 
 def check_result(op: Primitive, args: Arguments, result: Tensor) -> None:
+    """Inside `detect_anomaly`, raise if an op's result has a NaN, and note the op's line."""
     if (line := _blamed.get()) is None:
         return
-    # A rule may make a NaN and drop it again, so its own ops only inherit a line.
+    # A rule may make a NaN and drop it again. So the ops inside a rule are not checked, and are
+    # attributed to the line of the rule's op.
     if not line and _has_nan(result):
         what = "was given a NaN" if any(map(_has_nan, args)) else "made a NaN"
         raise FloatingPointError(f"{op.name} {what} in the forward pass, at\n  {users_line()}")
@@ -66,8 +72,8 @@ def check_result(op: Primitive, args: Arguments, result: Tensor) -> None:
         _lines[result.node] = line or users_line()
 
 
-def watched(chain_rule: Step) -> Step:
-    """`chain_rule`, checking the gradients of the ops that were called while watching."""
+def watched(chain_rule: ChainRule) -> ChainRule:
+    """Wrap `chain_rule` to check the gradients of the ops called inside `detect_anomaly`."""
 
     def checked(node: Node, g: Array, wanted: Parents) -> Gradients:
         if node not in _lines:
@@ -86,7 +92,7 @@ def watched(chain_rule: Step) -> Step:
 
 
 def users_line() -> str:
-    """The innermost call that is not inside minigrad or NumPy, as a traceback would show it."""
+    """Return the innermost call outside minigrad and NumPy, formatted as in a traceback."""
     import linecache
 
     frame = sys._getframe()

@@ -1,4 +1,4 @@
-"""What an op or a backward pass may be given, and what an op must return."""
+"""Checks of the arguments and results of ops, and of the start of a backward pass."""
 
 import functools
 import weakref
@@ -14,13 +14,15 @@ from minigrad.core.graph import Graph
 from minigrad.guards.custom import is_ours, name_of
 from minigrad.guards.views import array_if_0d
 
-# ---------------------------------------------------------------------------------------- arguments
-
 
 def prepare(
     op: Primitive, args: Arguments, values: list[Any], parents: dict[int, Node], kwargs: Keywords
 ) -> None:
-    """Make arrays of a ufunc's lists, unwrap the keywords, and refuse what has no meaning."""
+    """Convert an op's unusual arguments, by changing `values`, `parents` and `kwargs` in place.
+
+    A list given to a ufunc becomes an array, and a tensor given by keyword becomes its raw array.
+    Masked arrays, matrices, keywords of a ufunc and tracked keyword arguments are refused.
+    """
     for position, value in enumerate(values):
         if type(value) is np.ndarray:
             continue
@@ -41,7 +43,7 @@ def prepare(
 
 
 def checked_result(op: Primitive, result: Tensor) -> Tensor:
-    """An op's result, once it is known to be one array."""
+    """Check that an op has returned one array, and return it as a tensor: a `Scalar` if 0-d."""
     out, node = result._array, result.node
     if type(out) is np.ndarray and out.dtype.kind == "f":
         return result if out.ndim else Scalar(out, node)
@@ -58,12 +60,12 @@ def checked_result(op: Primitive, result: Tensor) -> Tensor:
     if node is not None:
         if out.dtype.kind not in "fc":
             raise TypeError(f"{op.name} gave {out.dtype}, but a gradient needs floats")
-        node.out, node.time = out, next(clock)  # a node must be newer than its arrays
+        node.out, node.time = out, next(clock)  # restamp: `out` may be new (see memory.py)
     return result if out.ndim else Scalar(out, node)
 
 
 def checked_seed(output: Tensor, weights: ArrayLike | None) -> Tensor:
-    """The gradient that a backward pass starts from, with the shape and dtype of `output`."""
+    """Return the gradient that a backward pass starts from, in the shape and dtype of `output`."""
     if output.node is None:
         raise RuntimeError(
             "this tensor has no graph: none of its inputs has requires_grad=True, it was computed "
@@ -95,14 +97,15 @@ def check_one_device(name: str, values: Arguments) -> None:
 
 
 # ----------------------------------------------------------------------------------- complex values
-# Complex values pass only through the ops that are known to be right for them.
+# Complex values may pass only through the ops that are known to be correct for them.
 #
 # A formula for real numbers, such as Σx² for a squared norm, often runs on complex ones and gives a
 # wrong answer. So every op refuses them, unless `ops/complex_numbers.py` lists it.
 
 
-ADMITTED: set[Function] = set()  # NumPy's functions, and the forward functions of primitives
-_complex_nodes: weakref.WeakSet[Node] = weakref.WeakSet()
+# What may take complex values: NumPy's functions, and the forward functions of primitives.
+ADMITTED: set[Function] = set()
+_complex_nodes: weakref.WeakSet[Node] = weakref.WeakSet()  # the nodes whose result is complex
 
 
 def is_complex(value: object) -> bool:
@@ -114,7 +117,7 @@ def is_complex(value: object) -> bool:
 
 
 def real_only(function: Function, ours: Function) -> Function:
-    """`ours`, the library's version of a NumPy function, refusing complex arguments."""
+    """Wrap `ours`, the library's version of a NumPy `function`, to refuse complex arguments."""
 
     @functools.wraps(ours, updated=())
     def checked(*args: object, **kwargs: object) -> object:
@@ -126,14 +129,17 @@ def real_only(function: Function, ours: Function) -> Function:
 
 
 def _check_complex_result(op: Primitive, result: Tensor) -> None:
-    """`op` has given a complex result."""
+    """Check that `op` may give a complex result, and note its node for `check_complex_graph`."""
     _check_admitted(op)
     if result.node is not None:
         _complex_nodes.add(result.node)
 
 
 def check_complex_graph(graph: Graph) -> None:
-    """An op may also turn complex arguments into a real result, which the forward pass misses."""
+    """Before a backward pass, check every op that has a tracked complex argument.
+
+    The forward pass looks only at results, so it misses an op that takes complex values to real.
+    """
     if _complex_nodes:
         for node, wanted in graph.items():
             if any(parent in _complex_nodes for parent in wanted.values()):
@@ -157,9 +163,12 @@ def check_real_variable(value: object) -> None:
 
 
 def _check_admitted(op: Primitive) -> None:
-    """An op that only moves entries needs no listing, and a user's op is the user's to check."""
+    """Raise unless `op` may take complex values.
+
+    An op that only moves entries needs no listing in `ADMITTED`, and a user's op is trusted.
+    """
     built_in = is_ours(op.forward) or isinstance(op.forward, np.ufunc)
-    # `checkpoint` and its kin stand for other ops, which are checked themselves.
+    # The ops of `functional/`, such as `checkpoint`, wrap other ops, which are checked themselves.
     composite = getattr(op.forward, "__module__", "").startswith("minigrad.functional")
     if built_in and op.needs_values and not composite and op.forward not in ADMITTED:
         raise _complex_refusal(op.name)

@@ -1,4 +1,4 @@
-"""A user's op or rule cannot change its arguments, which the graph and other rules still need."""
+"""Protecting the graph from users' own ops, and reporting the NumPy functions that we lack."""
 
 import functools
 import inspect
@@ -12,17 +12,21 @@ from minigrad.arrays.batched import as_for_one_row
 from minigrad.arrays.types import Arguments, Function, Keywords
 from minigrad.core import Tensor
 
-# ------------------------------------------------------------------------------------------- custom
+# --------------------------------------------------------------------------------------- users' ops
 
 
 def is_ours(value: object) -> bool:
-    """Whether a function or an object is the library's own."""
+    """Whether a function or an object is defined in minigrad."""
     inner = value.func if isinstance(value, functools.partial) else value
     return (getattr(inner, "__module__", None) or "").startswith("minigrad.")
 
 
 def shielded(function: Function) -> Function:
-    """`function`, given arguments that it cannot change. The library's own are trusted."""
+    """Wrap a user's op or rule so that it cannot change arrays that the graph still needs.
+
+    It gets read-only arguments, and its results are copied. The wrapper also lets `jit` and `vmap`
+    handle the call. The library's own functions are trusted, and returned unchanged.
+    """
     if is_ours(function):
         return function
     name = getattr(function, "__qualname__", "a custom op")
@@ -54,12 +58,12 @@ def _read_only(value: Any) -> object:
         view = value.view()
         view.flags.writeable = False
         return view
-    # Only NumPy has such a flag.
+    # Only NumPy arrays have a read-only flag, so other arrays and tensors are copied.
     return value.copy() if isinstance(value, Tensor) or devices.is_array(value) else value
 
 
 def _unshared(result: Any) -> object:
-    """A result may be an argument, or a buffer that the function will use again."""
+    """Copy the arrays in a result: one may be an argument, or a buffer that will be used again."""
     if type(result) in (list, tuple):
         return type(result)(map(_unshared, result))
     if type(result) is dict:
@@ -68,14 +72,16 @@ def _unshared(result: Any) -> object:
 
 
 # -------------------------------------------------------------------------------------- unsupported
-# What happens when a NumPy function, or one of its arguments, is not in the table.
+# What happens when a NumPy function, or one of its arguments, is not in `IMPLEMENTATIONS`.
 
 
-# For families too large to list: each is shown a function that the table lacks, and the tensor.
+# For families of functions that are too large to register one by one, such as SciPy's ufuncs. Each
+# entry is called as find(function, tensor), and returns our version of the function or None.
 FALLBACKS: list[Callable[[Function, Tensor], Function | None]] = []
 
 
 def call_fallback(tensor: Tensor, function: Function, args: Arguments, kwargs: Keywords) -> object:
+    """Call the version of `function` that one of `FALLBACKS` finds, or raise a TypeError."""
     for find in FALLBACKS:
         if ours := find(function, tensor):
             try:
@@ -87,6 +93,7 @@ def call_fallback(tensor: Tensor, function: Function, args: Arguments, kwargs: K
 
 
 def check_arguments(function: Function, ours: Function, args: Arguments, kwargs: Keywords) -> None:
+    """Raise a helpful TypeError if `ours`, our version of `function`, lacks a given parameter."""
     try:
         inspect.signature(ours).bind(*args, **kwargs)
     except TypeError as mismatch:
@@ -97,7 +104,7 @@ def check_arguments(function: Function, ours: Function, args: Arguments, kwargs:
 
 
 def unsupported(name: str, variant: str = "") -> TypeError:
-    """The error for a function that we lack, or for one `variant` of it."""
+    """Return the error for a function that we lack, or for one `variant` of it."""
     what = f"{name} with {variant}" if variant else name
     return TypeError(
         f"minigrad cannot differentiate {what}. If no gradient is needed, pass x.numpy(). "
@@ -107,7 +114,10 @@ def unsupported(name: str, variant: str = "") -> TypeError:
 
 
 def name_of(function: Function) -> str:
-    """A function's name as users write it. Other libraries' ufuncs do not know their module."""
+    """Return a function's name as users write it, such as "np.add.at".
+
+    Other libraries' ufuncs do not know their module, so they get a bare name.
+    """
     name = function.__name__
     if isinstance(ufunc := getattr(function, "__self__", None), np.ufunc):
         return f"{name_of(ufunc)}.{name}"

@@ -1,12 +1,17 @@
 """The NaN guard: an entry that the result does not use gets gradient 0, whatever its slope.
 
-In `where(x > 0, sqrt(x), 0)` a negative entry brings g = 0 to a slope of NaN, and 0·NaN is NaN. But
-a 0 in g does not show that an entry was ignored: cos √x has g = 0 and an infinite slope at 0, and
-its derivative is −½. So the guard works out which entries are *used*. Beside each gradient it
-sends a marker back through the same rules: NaN for a used entry, and 0 for an ignored one.
+In `where(x > 0, sqrt(x), 0)`, the rule of sqrt multiplies a negative entry's incoming gradient g =
+0 by a slope of NaN, and 0·NaN is NaN. But a 0 in g does not show that an entry was ignored: cos √x
+has g = 0 and an infinite slope at 0, and its derivative is −½.
 
-That takes three times as long, and is seldom needed. So the CPU first tries the plain pass, and is
-done if the result is finite. A GPU cannot look without waiting, so it always takes the long way.
+So the guard works out which entries are *used*. Beside each gradient it sends a *marker* back
+through the same rules: an array of the same shape, with NaN for a used entry and 0 for an ignored
+one. Rules are linear in g, so a NaN reaches exactly the entries that a used one depends on. Where
+an entry is ignored and its gradient is not finite, that gradient is set to 0.
+
+That takes three times as long, and is seldom needed. So on the CPU the plain backward pass is tried
+first, and is kept if its result is finite. On a GPU that test would make the host wait, so the
+markers are always sent.
 """
 
 from collections.abc import Collection, Sequence
@@ -19,59 +24,61 @@ from minigrad.arrays import Array, devices
 from minigrad.arrays.types import Arguments, Function, Keywords
 from minigrad.core import Node, Patch, Primitive, Tensor, is_recording, raw, recording
 from minigrad.core.backward import backward_pass, between
-from minigrad.core.graph import Gradients, Graph, Parents, Pass, Step
+from minigrad.core.graph import ChainRule, Gradients, Graph, Parents, Pass
 from minigrad.core.sums import GradientSums
 from minigrad.core.tensor import as_tensors
 from minigrad.guards.anomaly import watched
 
-# An op that mixes entries can have `rule(g, used, out, wanted, *args)`, where `used` is a mask.
+# An op that mixes entries, as a matrix product does, can spread an ignored NaN to used entries.
+# Such an op can register `rule(g, used, out, wanted, *args)` here, under its forward function.
+# `used` is a boolean mask of the result's shape.
 MASKED_RULES: dict[Function, Function] = {}  # by the op's forward function
 
 
 @runtime_checkable
 class Composite(Protocol):
-    """An op that stands for a graph of other ops, through which the guard can go."""
+    """An op that wraps a graph of other ops, as `checkpoint` does. The guard enters that graph."""
 
     def unfolded(
         self, wanted: Collection[int], args: Arguments, kwargs: Keywords
     ) -> AbstractContextManager[tuple[Sequence[Tensor], Sequence[Tensor]]]:
-        """That graph's outputs, and its input for each `wanted` position."""
+        """Build that graph, and yield its outputs and its input for each `wanted` position."""
 
 
 def run_guarded(
-    run: Pass, graph: Graph, seed: Array, targets: Collection[Node], retain: bool, step: Step
+    run: Pass, graph: Graph, seed: Array, targets: Collection[Node], retain: bool, step: ChainRule
 ) -> dict[Node, Array]:
-    """The gradients that `run`, a backward pass, finds, without the NaNs of ignored entries."""
-    if not (choices := _choices(graph)):
+    """Call `run`, a backward pass, and keep the NaNs of ignored entries out of its gradients."""
+    if not (selecting := _selecting_ops(graph)):
         return run(graph, seed, targets, retain, watched(step))
-    # The graph of a gradient must leave out a branch that `where` did not take even if its slope
-    # is finite, since its curvature may not be.
-    exact = isinstance(seed, Tensor) and any(op.needs_values for op in choices)
+    # With `create_graph`, a branch that `where` did not take must be masked out even if its slope
+    # is finite, since its second derivative may not be.
+    mask_zeros = isinstance(seed, Tensor) and any(op.needs_values for op in selecting)
     with np.errstate(invalid="ignore", divide="ignore"):
-        if devices.device_of(seed) == "cpu" and not exact:
+        if devices.device_of(seed) == "cpu" and not mask_zeros:
             with suppress(FloatingPointError):  # from `detect_anomaly`
                 found = run(graph, seed, targets, True, watched(step))
                 if all(devices.surely_finite(raw(g)) for g in found.values()):
                     if not retain:
                         _free(graph)
                     return found
-        guard = _Guard(graph, seed, step, exact)
+        guard = _Guard(graph, seed, step, mask_zeros)
         return run(graph, seed, targets, retain, watched(guard.chain_rule))
 
 
-def _choices(graph: Graph) -> list[Primitive]:
-    """The ops that may ignore a computed entry.
+def _selecting_ops(graph: Graph) -> list[Primitive]:
+    """Return the ops of the graph that may ignore a computed entry, such as `where` or indexing.
 
-    Indexing an input, as in `x[0]`, does not count: no slope lies behind the entries left out.
+    Indexing an input, as in `x[0]`, does not count: no rule has yet to multiply by a slope there.
     """
-    choices = []
-    inputs: set[Node] = set()  # with the nodes that only move the inputs' entries
+    selecting = []
+    inputs: set[Node] = set()  # the inputs, and the nodes that only rearrange their entries
     for node, wanted in graph.items():
         if not wanted or (not node.op.needs_values and inputs.issuperset(wanted.values())):
             inputs.add(node)
         elif node.op.selects:
-            choices.append(node.op)
-    return choices
+            selecting.append(node.op)
+    return selecting
 
 
 def _free(graph: Graph) -> None:
@@ -81,24 +88,30 @@ def _free(graph: Graph) -> None:
 
 
 class _Guard:
-    """The markers of one backward pass."""
+    """The markers of one backward pass, and the chain rule that uses them.
 
-    def __init__(self, graph: Graph, seed: Array, unguarded: Step, exact: bool):
-        self.exact, self.unguarded = exact, unguarded
+    `unguarded` is the plain chain rule. With `mask_zeros`, an ignored entry's gradient is masked
+    out even where it is 0, which keeps that entry out of the gradient's own graph.
+    """
+
+    def __init__(self, graph: Graph, seed: Array, unguarded: ChainRule, mask_zeros: bool):
+        self.mask_zeros, self.unguarded = mask_zeros, unguarded
         self.markers = GradientSums(graph, raw(seed))
         # The nodes whose entries are all used, at first the output. They need no marker.
-        self.whole = set(self.markers.totals)
+        self.all_used = set(self.markers.totals)
 
     def marker_of(self, node: Node) -> Any:
+        """Remove and return a node's accumulated marker. None means that all entries are used."""
         marker = self.markers.totals.pop(node, None)
         if node.parents and node.op.overwrites_gradient:
             marker = self.markers.writable(node, marker)
-        return None if node in self.whole else marker
+        return None if node in self.all_used else marker
 
     def chain_rule(self, node: Node, g: Array, wanted: Parents) -> Gradients:
+        """Send both the gradient and the marker back through one node, and return the gradients."""
         op, marker = node.op, self.marker_of(node)
         if marker is None and not op.selects:
-            self.whole.update(wanted.values())
+            self.all_used.update(wanted.values())
             return self.unguarded(node, g, wanted)
         if (masked := getattr(op, "masked_backward", None)) and not is_recording.get():
             gradients, used = masked(g, wanted, np.broadcast_to(np.isnan(marker), g.shape))
@@ -111,31 +124,36 @@ class _Guard:
             marker = np.full_like(node.out, np.nan) if marker is None else marker
             markers = _markers_of_arguments(node, marker, wanted)
             gradients = self._masked_rule(node, g, marker, wanted)
-        self.whole.update(parent for at, parent in wanted.items() if markers[at] is None)
+        self.all_used.update(parent for at, parent in wanted.items() if markers[at] is None)
         self.markers.add(node, wanted, markers)
         if not op.needs_values:  # it only moves entries, and so makes no NaN
             return gradients
         return {at: self._cleaned(gradients[at], markers[at]) for at in wanted}
 
     def _masked_rule(self, node: Node, g: Array, marker: Array, wanted: Parents) -> Gradients:
+        """Apply the op's rule from `MASKED_RULES` if it has one, and else its ordinary rules."""
         if (rule := MASKED_RULES.get(node.op.forward)) is None:
             return self.unguarded(node, g, wanted)
         out, args = as_tensors(node) if is_recording.get() else (node.out, node.args)
         return rule(g, np.isnan(marker), out, wanted, *args)
 
     def _cleaned(self, grad: Any, marker: Any) -> object:
+        """Return `grad` with 0 at the ignored entries whose gradient is not finite."""
         if grad is None or marker is None or isinstance(grad, Patch):
             return grad
         used = np.isnan(marker)
         harmless = np.isfinite(raw(grad))
-        if self.exact:
+        if self.mask_zeros:
             harmless = harmless & (raw(grad) != 0)
         return np.where(used | harmless, grad, 0)
 
     def _through(
         self, op: Composite, node: Node, g: Any, marker: Any, wanted: Collection[int]
     ) -> tuple[Gradients, Gradients]:
-        """Go on through a composite's own graph. With several outputs, `g` is a dict by output."""
+        """Run a guarded pass through a composite's own graph. Return gradients and markers.
+
+        If the composite has several outputs, `g` and `marker` are dicts by the output's position.
+        """
         shares, marks = (g, marker) if isinstance(g, dict) else ({0: g}, {0: marker})
         higher_order = is_recording.get()
         args = as_tensors(node)[1] if higher_order else node.args
@@ -148,7 +166,7 @@ class _Guard:
             nodes = [x.node for x in inputs if x.node is not None]
             graph, ones = between(nodes, total.node), np.ones_like(raw(total))
             seed = Tensor(ones) if higher_order else ones
-            guard = _Guard(graph, seed, self.unguarded, self.exact)
+            guard = _Guard(graph, seed, self.unguarded, self.mask_zeros)
             found = backward_pass(graph, seed, nodes, True, guard.chain_rule)
         gradients = {at: found.get(x) for at, x in zip(wanted, nodes, strict=True)}
         return gradients, {at: guard.marker_of(x) for at, x in zip(wanted, nodes, strict=True)}
@@ -159,7 +177,7 @@ def _used_part(output: Tensor, marker: Array | None) -> Any:
 
 
 def _markers_of_arguments(node: Node, marker: Array, wanted: Collection[int]) -> Gradients:
-    """Which entries of each argument the used entries of the result depend on. None means all."""
+    """Mark each argument's entries that the result's used entries depend on. None means all."""
     op, values = node.op, [node.out, *node.args]
     if marker.dtype.kind == "c":  # NaN in both parts, since a real argument keeps only one
         marker = marker * (1 + 1j)
@@ -179,7 +197,7 @@ def _is_floats(value: Any) -> bool:
 def _matrix_product(
     g: Array, used: Array, out: Array, wanted: Collection[int], a: Array, b: Array
 ) -> Gradients:
-    """A row of a, or a column of b, whose results were all ignored must not spread its NaN."""
+    """The masked rule of a @ b: a row of a or a column of b is zeroed if no result uses it."""
     if a.ndim == 1 or b.ndim == 1:  # a vector counts as one row, or as one column
         left, right = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
         shape = len(left), right.shape[1]

@@ -1,5 +1,8 @@
-"""A tracked value becomes a constant only on purpose: by `.item()`, `.tolist()`, `.numpy()`,
-`.detach()` or `no_grad`. Every other way out of a live graph is an error.
+"""Keeping a tracked value from becoming a constant by accident, which loses its gradient.
+
+`.item()`, `.tolist()`, `.numpy()`, `.detach()` and `no_grad` do it on purpose. An implicit
+conversion, as in `math.exp(x)` or `np.asarray(x)`, is an error while a backward pass could still
+flow through x. So is differentiating through a gradient that has no graph.
 """
 
 import ast
@@ -20,7 +23,7 @@ from minigrad.arrays.types import Arguments
 from minigrad.core import Leaf, Node, Scalar, Tensor, clock, implements, is_recording, raw
 from minigrad.guards.views import View
 
-# -------------------------------------------------------------------------------------------- leaks
+# -------------------------------------------------------------------------------------- conversions
 
 
 def is_live(x: Tensor) -> bool:
@@ -29,6 +32,7 @@ def is_live(x: Tensor) -> bool:
 
 
 def reaches_a_leaf(start: Node) -> bool:
+    """Whether a leaf is among the ancestors of `start`. Behind a freed node there are none."""
     stack, seen = [start], {start}
     while stack:
         node = stack.pop()
@@ -48,7 +52,8 @@ def _lost_gradient(call: str, way_out: str) -> TypeError:
 
 @implements(float)
 def as_float(x: Tensor) -> float:
-    if is_live(x):  # `math.exp(x)` and `array[0] = x` call this too, and look just the same
+    """`float(x)`, which is refused if it would lose a gradient."""
+    if is_live(x):  # `math.exp(x)` and `array[0] = x` arrive here too, indistinguishably
         if call := library_call():
             raise _lost_gradient(*call)
         raise TypeError(
@@ -60,8 +65,11 @@ def as_float(x: Tensor) -> float:
 
 
 def _asked_by_a_sparse_product() -> bool:
-    """SciPy hands `sparse @ x` over to x only if x converts to a 0-d array of objects. It asks just
-    as `np.asarray(x)` does, so nothing but the caller tells the two apart."""
+    """Whether SciPy's `sparse @ x` is converting x to an array.
+
+    SciPy leaves that product to x only if x converts to a 0-d array of objects. It asks just as
+    `np.asarray(x)` does, so only the call stack tells the two apart.
+    """
     callers = itertools.islice(traceback.walk_stack(inspect.currentframe()), 8)
     return any(
         frame.f_code.co_name == "__matmul__"
@@ -72,6 +80,7 @@ def _asked_by_a_sparse_product() -> bool:
 
 @implements(np.ndarray.__array__)
 def as_array(x: Tensor, dtype: DTypeLike | None, copy: bool | None) -> HostArray:
+    """`np.asarray(x)`, which is refused if it would lose a gradient or read from the GPU."""
     if is_live(x):
         if _asked_by_a_sparse_product():
             return np.empty((), object)
@@ -79,7 +88,7 @@ def as_array(x: Tensor, dtype: DTypeLike | None, copy: bool | None) -> HostArray
     if x.device == "gpu":
         raise TypeError("this tensor is on the gpu: use .numpy() to copy it to the host")
     array = np.asarray(raw(x), dtype=dtype, copy=copy)
-    if array is raw(x):  # a write through it would not be seen
+    if array is raw(x):  # read-only, since memory.py would not see a write through it
         array = array.view()
         array.flags.writeable = False
     return array
@@ -87,7 +96,10 @@ def as_array(x: Tensor, dtype: DTypeLike | None, copy: bool | None) -> HostArray
 
 @implements(copy.copy)
 def duplicate(x: Tensor) -> Tensor:
-    """The copy of a result stays in the graph. That of a leaf is a leaf, as in a cloned module."""
+    """`copy.copy(x)`. A computed tensor's copy stays in the graph, and a leaf's is a new leaf.
+
+    So a copied module has parameters of its own.
+    """
     if not x.is_leaf:
         return x.copy()
     twin = Tensor.__new__(Scalar if x._is_scalar else _public_class(x))
@@ -98,6 +110,7 @@ def duplicate(x: Tensor) -> Tensor:
 
 @implements(object.__reduce__)
 def recipe(x: Tensor) -> tuple[Any, ...]:
+    """Tell pickle how to rebuild a leaf or a constant. A computed tensor is refused."""
     if not x.is_leaf:
         raise RuntimeError("a graph cannot be pickled: use .detach() first")
     return _public_class(x), (raw(x),), (None, {"requires_grad": x.requires_grad})
@@ -107,12 +120,14 @@ def _public_class(x: Tensor) -> type[Tensor]:
     return Tensor if isinstance(x, View | Scalar) else type(x)
 
 
+# -------------------------------------------------------------------- values cut from their graph
 # A gradient that was taken without `create_graph` depends on the leaves, but has no graph to say
-# how. It is *severed*, and so is whatever is computed from it. `_severed_at` says since when.
+# how. It is *cut from its graph*, and so is whatever is computed from it. Treating it as a constant
+# would give a wrong second derivative. `Tensor._severed_at` is the time of the cut, or 0.
 
 
 class Severed(Node):
-    """The node of a severed value that has met a tracked one. No backward pass may reach it."""
+    """The parent that a cut value gets in a recorded op. A backward pass that reaches it raises."""
 
     __slots__ = ()
 
@@ -120,27 +135,30 @@ class Severed(Node):
         self.parents, self.time = {}, time
 
 
-def severed(gradients: dict[Node, Tensor], create_graph: bool) -> dict[Node, Tensor]:
+def marked_as_cut(gradients: dict[Node, Tensor], create_graph: bool) -> dict[Node, Tensor]:
+    """Mark the results of a backward pass as cut from their graph, unless `create_graph`."""
     if not create_graph and is_recording.get():  # under `no_grad`, the cut is deliberate
         for gradient in gradients.values():
             gradient._severed_at = next(clock)
     return gradients
 
 
-def pass_on_severance(args: Iterable[object], result: Tensor) -> None:
+def pass_on_cut(args: Iterable[object], result: Tensor) -> None:
+    """Mark a float or complex `result` as cut from its graph if one of `args` is."""
     for arg in args:
         if isinstance(arg, Tensor) and arg._severed_at > result._severed_at and is_recording.get():
             result._severed_at = arg._severed_at if result.dtype.kind in "fc" else 0
 
 
-def mark_severed_arguments(args: Arguments, parents: dict[int, Node]) -> None:
+def mark_cut_arguments(args: Arguments, parents: dict[int, Node]) -> None:
+    """Add a `Severed` node to `parents` for each untracked argument that is cut from its graph."""
     for position, arg in enumerate(args):
         if isinstance(arg, Tensor) and arg._severed_at and position not in parents:
             parents[position] = Severed(arg._severed_at)
 
 
 def check_whole(nodes: Iterable[Node]) -> None:
-    """Raise if part of the graph behind a backward pass is missing."""
+    """Raise if a backward pass would reach a freed node, or a value cut from its graph."""
     for node in nodes:
         if not node.parents and type(node) is not Leaf:
             if type(node) is Severed:
@@ -155,7 +173,7 @@ def check_whole(nodes: Iterable[Node]) -> None:
 
 
 # ------------------------------------------------------------------------------------------ callers
-# Which call asked for a tracked tensor's bare values, and what to write in its place.
+# For error messages: which call tried to convert a tracked tensor, and what to write instead.
 #
 # NumPy tells a tensor only that it is being converted, so the call is read from Python's stack.
 
@@ -171,7 +189,7 @@ _COLLECT = (
 )
 _OURS = "Import it from minigrad.scipy, which has the common functions with their gradients"
 
-# The first prefix that fits a function's name gives its way out.
+# The advice for a function is that of the first prefix that matches its full name.
 WAYS_OUT = {
     "scipy.spatial": "Write distances in NumPy, as np.linalg.norm(a[:, None] - b, axis=-1)",
     "scipy.integrate": f"{_CALLBACK}. For a gradient through it, write its steps in NumPy",
@@ -199,7 +217,7 @@ def _callers() -> list[FrameType]:
 
 
 def library_call() -> tuple[str, str] | None:
-    """The public function of a library that the user called, if any, and its way out."""
+    """Return the name of the function in `LIBRARIES` that the user called, and advice. Or None."""
     inside = itertools.takewhile(lambda frame: _module(frame)[0] in LIBRARIES, _callers())
     for frame in reversed(list(inside)):
         function = frame.f_code.co_qualname.removesuffix(".__init__").removesuffix(".__call__")
@@ -212,7 +230,10 @@ def library_call() -> tuple[str, str] | None:
 
 
 def compiled_call() -> tuple[str, str]:
-    """Likewise for compiled code, such as `X.dot(w)`. It has no frame, so quote its caller."""
+    """Like `library_call`, for compiled code such as `X.dot(w)`.
+
+    Compiled code has no frame on the stack, so this quotes the source of the calling expression.
+    """
     source = _running_expression(_callers()[0])
     match _function_called(source):
         case "dot":
@@ -225,7 +246,7 @@ def compiled_call() -> tuple[str, str]:
 
 
 def _function_called(source: str) -> str | None:
-    """The last part of its name, if `source` is one whole call."""
+    """Return "dot" for the source `X.dot(w)`, and so on. Return None if it is not one call."""
     with contextlib.suppress(SyntaxError):
         match ast.parse(source, mode="eval").body:
             case ast.Call(func=ast.Attribute(attr=name) | ast.Name(id=name)):
@@ -234,7 +255,7 @@ def _function_called(source: str) -> str | None:
 
 
 def _running_expression(frame: FrameType) -> str:
-    """Its source text, or the line on which it starts if it spans several."""
+    """Return the source of the expression that `frame` is evaluating, or else its first line."""
     info = inspect.getframeinfo(frame)
     line, span = "".join(info.code_context or []), info.positions
     if span is not None and span.lineno == span.end_lineno:

@@ -1,9 +1,12 @@
-"""A graph holds the arrays of the forward pass until the backward pass. They must not change.
+"""Protecting the arrays that a graph saves in the forward pass and reads in the backward pass.
 
-- A write through a tensor is noted with its time. A backward pass refuses an older node.
-- A write into a plain array cannot be seen, so the graph keeps a copy of it.
-- Some tensors' memory is *unsteady*: it was lent out by `.data`, or is being filled entry by entry.
-  The graph keeps copies of that too.
+- A write through a tensor is logged with its time. A backward pass raises an error if one of its
+  nodes saved that memory before the write.
+- A write into a raw array cannot be detected, so the graph saves a copy of such an argument.
+- A tensor's memory is *volatile* if it may change with no log entry: `.data` has exposed a writable
+  alias, or tracked writes are filling it in place. The graph saves a copy of that too.
+
+Times come from `clock`, which also stamps the nodes.
 """
 
 import weakref
@@ -21,33 +24,36 @@ from minigrad.core import Node, Primitive, Tensor, clock, hooks, recording
 # id of a block of memory -> time of the last write into it. Python reuses the ids of dead arrays,
 # which keeps this small, and an old entry is harmless: it is older than any node of the new array.
 _written: dict[int, int] = {}
-_last_event = 0  # the time of the last write or loan
+_last_event = 0  # the time of the last write or exposure
+# The copies that `frozen` has made and graphs still hold, so that it can reuse them.
 _copies: weakref.WeakValueDictionary[object, Array] = weakref.WeakValueDictionary()
-_WORTH_SHARING = 512  # entries
+_WORTH_SHARING = 512  # entries. A smaller array is simply copied again
 
-# Each is shown an array before a write. `checkpoint` uses this to run a function again harmlessly.
+# Functions that are called with an array before each write into it. With these, `checkpoint` can
+# undo the writes of a function that it runs again.
 write_watchers: ContextVar[tuple[Callable[[Array], None], ...]] = ContextVar("writes", default=())
 
 
-class Unsteady:
-    """The alert for a block of memory that may change at any time. It ends with the memory."""
+class Volatile:
+    """The record of a block of volatile memory, kept in `hooks.alerts` until that is freed."""
 
     def __init__(self, memory: Array):
         key, alerts = id(memory), hooks.alerts
         self._ending = weakref.ref(memory, lambda _: alerts.pop(key, None))
         self.owner: weakref.ref[Tensor] | None = None  # the tensor that may write there in place
-        self.positions: Array | None = None  # see `writes.py`
-        self.lent_at = 0
-        self.as_lent: Array | None = None
+        self.positions: Array | None = None  # the owner's flat positions, cached by writes.py
+        self.exposed_at = 0  # when `.data` first exposed it, or 0
+        self.snapshot: Array | None = None  # its values at that time
         alerts[key] = self
 
 
-def unsteady(array: Array) -> Unsteady | None:
+def volatile(array: Array) -> Volatile | None:
+    """Return the record of the array's memory if that is volatile, and else None."""
     return hooks.alerts.get(id(memory_of(array)))
 
 
 def note_write(array: Array) -> None:
-    """Call this before writing into `array`."""
+    """Log a write. Call this before writing into `array`."""
     global _last_event
     for watch in write_watchers.get():
         watch(array)
@@ -55,33 +61,34 @@ def note_write(array: Array) -> None:
 
 
 def expose(array: Array) -> None:
-    """Call this before handing `array` to a user, who may write into it then or later."""
+    """Mark `array` as volatile. Call this before handing it to a user, who may write into it."""
     global _last_event
     memory = memory_of(array)
-    alert = unsteady(memory) or Unsteady(memory)
+    alert = volatile(memory) or Volatile(memory)
     alert.owner = None
-    if not alert.lent_at:  # older nodes hold the memory itself, so they will need a comparison
-        alert.as_lent = memory.copy()
-        alert.lent_at = _last_event = next(clock)
+    if not alert.exposed_at:  # older nodes saved no copy, so a change must be detectable
+        alert.snapshot = memory.copy()
+        alert.exposed_at = _last_event = next(clock)
 
 
-def own(tensor: Tensor) -> Unsteady:
-    """Declare that `tensor` has new memory, which no graph holds and which it will write into."""
-    alert = Unsteady(memory_of(tensor._array))
+def own(tensor: Tensor) -> Volatile:
+    """Declare that `tensor` has new memory, which no graph holds, and may write there in place."""
+    alert = Volatile(memory_of(tensor._array))
     alert.owner = weakref.ref(tensor)
     return alert
 
 
 def disown(array: Array) -> None:
-    """Call this when another tensor begins to share `array`, and is to keep its present values."""
-    if hooks.alerts and (alert := unsteady(array)):
+    """End in-place writes into `array`: a second tensor now shares it and needs its values."""
+    if hooks.alerts and (alert := volatile(array)):
         alert.owner = None
 
 
 def frozen(value: Any) -> Any:
-    """A copy of a plain array that its owner cannot change. Other values pass through.
+    """Copy a raw array, or those in a list or tuple, so that later writes cannot reach the copy.
 
-    A matrix that is used at every step of a loop is copied once, not once per step.
+    Other values pass through. A large NumPy array that is used unchanged at every step of a loop is
+    copied once, not once per step.
     """
     if not devices.is_array(value):
         return type(value)(map(frozen, value)) if type(value) in (list, tuple) else value
@@ -95,10 +102,10 @@ def frozen(value: Any) -> Any:
 
 
 def keep_copies(op: Primitive, args: Arguments, values: list[Any], kwargs: Keywords) -> None:
-    """Replace each value that could change unseen by a copy."""
+    """Replace by a copy each entry of `values` and `kwargs` that could change undetected."""
     if op.needs_values:
         for position, arg in enumerate(args):
-            if not isinstance(arg, Tensor) or (hooks.alerts and unsteady(values[position])):
+            if not isinstance(arg, Tensor) or (hooks.alerts and volatile(values[position])):
                 values[position] = frozen(values[position])
         for key, value in kwargs.items():
             kwargs[key] = frozen(value)
@@ -106,7 +113,7 @@ def keep_copies(op: Primitive, args: Arguments, values: list[Any], kwargs: Keywo
 
 def check_unchanged(nodes: Iterable[Node]) -> None:
     """Raise unless each of `nodes`, oldest first, still holds the values of its forward pass."""
-    compared: set[Unsteady] = set()
+    compared: set[Volatile] = set()
     for node in nodes:
         if node.time > _last_event:
             break
@@ -115,10 +122,12 @@ def check_unchanged(nodes: Iterable[Node]) -> None:
             if _written.get(id(memory), 0) > node.time:
                 cause = "by an optimiser step or an assignment"
             elif (
-                (alert := unsteady(memory)) and alert.lent_at > node.time and alert not in compared
+                (alert := volatile(memory))
+                and alert.exposed_at > node.time
+                and alert not in compared
             ):
                 compared.add(alert)
-                if not _same(memory, alert.as_lent):
+                if not _same(memory, alert.snapshot):
                     cause = "through .data, where x[...] = value would have been followed"
             if cause:
                 raise RuntimeError(
@@ -129,7 +138,7 @@ def check_unchanged(nodes: Iterable[Node]) -> None:
 
 
 def unshared(found: dict[Node, Array]) -> dict[Node, Tensor]:
-    """Gradients for the caller, who may write into them. So each has memory of its own."""
+    """Wrap gradients as tensors that each have their own memory, since the user may write there."""
     results, seen = {}, set()
     for node, g in found.items():
         if isinstance(g, Tensor):

@@ -1,7 +1,7 @@
-"""A view, such as `h[0]` or `h.T`, shares memory with its base, and must see what is written there.
+"""Views of tensors. A view such as `h[0]` or `h.T` must see what is written into its base, h.
 
-A write gives the base a new node, and perhaps new memory. So a view remembers the steps that led
-from the base to it, and takes them again when the base has changed.
+A tracked write gives the base a new node, and perhaps new memory. So a view remembers the ops that
+led from the base to it, and applies them again when the base has changed.
 """
 
 import functools
@@ -17,7 +17,7 @@ Result = TypeVar("Result", bound=Array)
 
 
 def scalar_if_0d(result: Result) -> Result:
-    """For an op whose last step gives a 0-d array where NumPy gives a scalar, as in `a @ b`."""
+    """Turn a 0-d result into a scalar, for an op where NumPy gives one, such as vector @ vector."""
     if result.ndim:
         return result
     scalar: Any = _recast(result, Scalar) if isinstance(result, Tensor) else result[()]
@@ -25,11 +25,12 @@ def scalar_if_0d(result: Result) -> Result:
 
 
 def array_if_0d(result: Result) -> Result:
-    """For an op such as `np.copy`, whose result is never a scalar."""
+    """Turn a `Scalar` into a 0-d tensor, for an op that never gives a scalar, such as `np.copy`."""
     return _recast(result, Tensor) if type(result) is Scalar else result
 
 
 def _recast(x: Any, kind: type[Tensor]) -> Any:
+    """Return a tensor of the class `kind` with the same array and node as `x`."""
     twin = kind(x._array, x.node)
     twin._severed_at = x._severed_at
     return twin
@@ -37,13 +38,17 @@ def _recast(x: Any, kind: type[Tensor]) -> Any:
 
 @dataclass(slots=True)
 class Step:
-    """`op(a, *options)`, where `a` is the result of the `earlier` step, or else the base."""
+    """One link in the chain of ops from a base to its view.
+
+    It computes `op(a, *options)`, where `a` is the result of the `earlier` step, or else the base.
+    """
 
     earlier: "Step | None"
     op: Primitive
     options: Arguments
 
     def taken_from(self, base: Array) -> Any:
+        """Apply the whole chain, up to and including this step, to `base`."""
         steps: list[Step] = [self]
         while steps[-1].earlier:
             steps.append(steps[-1].earlier)
@@ -53,7 +58,11 @@ class Step:
 
 
 class View(Tensor):
-    """A tensor that looks into `base`. One that was made under `no_grad` is not `followed`."""
+    """A tensor that shares the memory of `base`, and whose array and node follow writes into it.
+
+    `step` is the last of the ops that lead from the base to the view. `followed` says whether the
+    graph records them, and is false for a view that was made under `no_grad`.
+    """
 
     __slots__ = ("_base_version", "_value", "base", "followed", "step")
 
@@ -67,13 +76,15 @@ class View(Tensor):
         self._base_version = self.base._version
 
     def _current(self) -> Tensor:
+        """Return the view's value, computed again if the base has changed since the last time."""
         if self.base is not None and self.base._version != self._base_version:
             with recording(self.followed):
                 self._value = self.step.taken_from(self.base)
             self._base_version = self.base._version
         return self._value
 
-    # Giving a view an array or a node of its own, as `requires_grad = True` does, ends the link.
+    # Giving a view an array or a node of its own, as `requires_grad = True` does, detaches it
+    # from its base.
 
     @property
     def _array(self) -> Array:
@@ -93,20 +104,24 @@ class View(Tensor):
 
 
 class ViewOp(Primitive):
-    """An op whose result may share memory with its first argument. Its rule reads no value."""
+    """An op that may return a view of its first argument, as `reshape` does.
+
+    Its rule only rearranges the gradient, and reads no saved value.
+    """
 
     needs_values = False
     immutable = Primitive.immutable | {tuple}  # a shape, or an index whose arrays are copies
 
     @classmethod
     def of(cls, forward: Function, selects: bool = False) -> Primitive:
+        """Decorator, also named `view_op`: like `primitive`, for an op that may return a view."""
         op = cls(forward, selects=selects)
         functools.update_wrapper(op, forward, updated=())
         return op
 
     def __call__(self, *args: Any, **kwargs: object) -> Any:
         source = args[0]
-        if type(source) is Scalar:  # NumPy first makes a new array of it
+        if type(source) is Scalar:  # a scalar has no views: NumPy copies it into an array first
             source = _recast(source, Tensor)
             source._array = source._array.copy()
             args = source, *args[1:]

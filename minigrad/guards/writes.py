@@ -1,9 +1,11 @@
-"""Writing into tensors, with NumPy's meaning.
+"""Writing into tensors, with NumPy's meaning and correct gradients.
 
-A write with a gradient at stake is an op. It changes the memory in place, and gives the tensor a
-new node whose parents are the old node and that of the value. Before its first such write, the
-tensor moves to a copy of its memory, so that the nodes recorded so far keep the values that they
-saw. Its rule works in place too, so filling n entries one by one costs O(n) in both passes.
+A write is *tracked* if the target or the value is. It is then an op: it changes the memory in
+place, and gives the tensor a new node, whose parents are its old node and that of the value.
+
+Before its first tracked write the tensor moves to a copy of its memory, so that the nodes recorded
+so far keep the values that they saw. Later writes reuse that copy, and the derivative rule works in
+place too. So filling n entries one by one costs O(n) in both passes.
 """
 
 import functools
@@ -23,8 +25,8 @@ from minigrad.guards.arguments import is_complex
 from minigrad.guards.views import View
 
 
-class _Buffer(Patch):
-    """A whole gradient that nothing else holds, so that the next rule may write into it too."""
+class _OwnedGradient(Patch):
+    """A dense gradient that nothing else refers to, so the next rule may overwrite it too."""
 
     def __init__(self, values: Array):
         self.values = values
@@ -34,7 +36,7 @@ class _Buffer(Patch):
 
 
 class _Write(Primitive):
-    """`base[where] = value`, or `+=` if it `adds`."""
+    """The op `base[where] = value`, or `base[where] += value` if `adds`."""
 
     needs_values, overwrites_gradient = False, True
 
@@ -52,25 +54,27 @@ class _Write(Primitive):
         return base
 
     def _rule(self, g: Array, out: Array, wanted: Collection[int], *args: Any) -> object:
+        """The value's gradient is g[where]. The old base's is g, less any overwritten entries."""
         where = args[2]
         if not isinstance(g, Tensor) and not indices.is_basic(where):
             g = kinds.able_to_hold(g, where)
         for_value = g[where].copy() if 1 in wanted else None
         if not self.adds:
             g[where] = 0  # what was overwritten has no effect
-        return _Buffer(g), for_value
+        return _OwnedGradient(g), for_value
 
 
 assignment, accumulation = _Write("assignment", adds=False), _Write("add.at", adds=True)
 
 
 def _checked_write(op: _Write, x: Array, index: Index, value: Any) -> None:
+    """Normalise the index and check its bounds, then `write`."""
     indices.check(x, where := indices.plain(index, memory.frozen))
     write(op, x, where, value)
 
 
 def write(op: _Write, x: Array, where: indices.Plain, value: Any) -> None:
-    """`x[where] = value`, or `+=`, for an index that is known to be in bounds."""
+    """Do `x[where] = value`, or `+=`, for a normalised index that is known to be in bounds."""
     value = devices.operand(value, x)
     if not isinstance(x, Tensor):
         op.forward(x, _for_plain_array(value), where)
@@ -82,14 +86,14 @@ def write(op: _Write, x: Array, where: indices.Plain, value: Any) -> None:
         )
     base = _base_of(x)
     if is_tracked(x) or is_tracked(value):
-        _check_followable(x, base)
+        _check_trackable(x, base)
         _tracked_write(op, x, base, where, value)
         return
     _make_room(base, raw(value), where, x._array)
     op.forward(array := x.edit(), raw(value), where)
-    if not isinstance(array, kinds.StandIn):  # a tracer passes its own writes on
+    if not isinstance(array, kinds.StandIn):  # a tracer has already propagated the write
         aliasing.after_write(array)
-    leaks.pass_on_severance([value], base)
+    leaks.pass_on_cut([value], base)
 
 
 implements(operator.setitem)(functools.partial(_checked_write, assignment))
@@ -97,7 +101,7 @@ implements(np.add.at)(functools.partial(_checked_write, accumulation))
 
 
 def _base_of(x: Tensor) -> Tensor:
-    """The tensor that `x` is a view of, or else `x`."""
+    """Return the tensor that `x` is a view of, or else `x`."""
     if not isinstance(x, View) or x.base is None:
         return x
     rebound = kinds.memory_of(x._array) is not kinds.memory_of(x.base._array)  # by `.data = ...`
@@ -105,6 +109,7 @@ def _base_of(x: Tensor) -> Tensor:
 
 
 def _for_plain_array(value: object) -> Any:
+    """Unwrap a value that is to be written into a raw array. A tracked one is refused."""
     if is_tracked(value):
         raise TypeError(
             "a tracked value cannot be written into a plain array, which would lose its gradient: "
@@ -114,7 +119,8 @@ def _for_plain_array(value: object) -> Any:
     return raw(value)
 
 
-def _check_followable(x: Tensor, base: Tensor) -> None:
+def _check_trackable(x: Tensor, base: Tensor) -> None:
+    """Raise if the graph cannot record a write into `x`, which is `base` or a view of it."""
     if base.requires_grad and base.is_leaf:
         raise RuntimeError(
             "a leaf that requires a gradient, or a view of one, cannot change in place: "
@@ -132,12 +138,13 @@ def _check_followable(x: Tensor, base: Tensor) -> None:
 
 
 def _move(base: Tensor, array: Array) -> None:
+    """Give `base` new memory. The new version number makes its views follow."""
     base._array = array
     base._version += 1
 
 
 def _make_room(base: Tensor, *incoming: object) -> None:
-    """Under `jit` or `vmap`, a constant must become a stand-in before one is written into it."""
+    """Under `jit` or `vmap`, turn a constant's array into a tracer before one is written there."""
     array = kinds.able_to_hold(base._array, *incoming)
     if array is not base._array:
         _move(base, array)
@@ -145,8 +152,9 @@ def _make_room(base: Tensor, *incoming: object) -> None:
 
 
 def _tracked_write(op: _Write, x: Tensor, base: Tensor, where: indices.Plain, value: Any) -> None:
+    """Write into `x`, which is `base` or a view of it, and record that as an op on `base`."""
     _make_room(base, raw(value), where, x._array)
-    alert = memory.unsteady(base._array)
+    alert = memory.volatile(base._array)
     if alert is None or alert.owner is None or alert.owner() is not base:
         _move(base, np.copy(base._array))
         alert = memory.own(base)
@@ -159,13 +167,15 @@ def _tracked_write(op: _Write, x: Tensor, base: Tensor, where: indices.Plain, va
 
 
 def _fitted(value: Any, x: Tensor, where: indices.Plain, keep_repeats: bool) -> Any:
-    """`value` in a form whose gradient is simply that of `x[where]`."""
+    """Rewrite `value` so that its gradient is simply g[where], where g is the gradient of x."""
     shape = indices.pick(raw(x), where).shape
     if value.ndim > len(shape):  # an assignment allows extra leading axes of length 1
         value = value.reshape(value.shape[value.ndim - len(shape) :])
     if keep_repeats or not indices.may_repeat(where):
         return value
-    # Where an index is repeated one value stays, and only that one may get a gradient.
+    # If an index repeats, only one of its values ends up in x, and only that one may get a
+    # gradient. Writing the values' serial numbers shows which one. The others become constant
+    # copies of it.
     order = devices.module_of(x).arange(math.prod(shape)).reshape(shape)
     scratch = kinds.able_to_hold(np.empty_like(raw(x), order.dtype), where)
     scratch[where] = order
@@ -174,14 +184,14 @@ def _fitted(value: Any, x: Tensor, where: indices.Plain, keep_repeats: bool) -> 
     return np.where(staying == order, value, indices.pick(raw(value).ravel(), (staying,)))
 
 
-def _in_base(x: View, base: Tensor, where: indices.Plain, alert: memory.Unsteady) -> indices.Plain:
-    """The index into `base` of the entries `x[where]`."""
+def _in_base(x: View, base: Tensor, where: indices.Plain, alert: memory.Volatile) -> indices.Plain:
+    """Translate the index `where` into the view `x` into an index into its `base`."""
     if x.step.earlier is None and x.step.op.selects and len(where) == 1 and where[0] is ...:
         plain: indices.Plain = x.step.options[0]  # the usual case, `base[index] += value`
         return plain
     if alert.positions is None:
         alert.positions = devices.module_of(base).arange(base.size).reshape(base.shape)
-    # Taking the view's steps on the entries' positions shows where each of its entries lies.
+    # Applying the view's ops to an array of flat positions shows where each of its entries lies.
     positions = indices.pick(x.step.taken_from(alert.positions), where)
     if not base.ndim:
         return (None,) * positions.ndim
@@ -190,7 +200,7 @@ def _in_base(x: View, base: Tensor, where: indices.Plain, alert: memory.Unsteady
 
 
 def call_with_out(function: Function, args: Arguments, kwargs: Keywords) -> Any:
-    """`function(*args, out=out)`, which is also what `out += x` calls."""
+    """Compute `function(*args, out=out)` as a call and then a write. `out += x` comes here too."""
     options = dict(kwargs)
     out = options.pop("out")
     result = function(*args, **options)
@@ -207,7 +217,7 @@ def call_with_out(function: Function, args: Arguments, kwargs: Keywords) -> Any:
     if not np.can_cast(result.dtype, out.dtype, "same_kind"):
         raise TypeError(f"a result of {result.dtype} does not fit in an array of {out.dtype}")
     if isinstance(function, np.ufunc) and _can_replace(out, result):
-        _check_followable(out, out)
+        _check_trackable(out, out)
         _move(out, result._array)  # so `h += x` costs no more than `h = h + x`
         out.node = result.node
     else:
@@ -216,7 +226,10 @@ def call_with_out(function: Function, args: Arguments, kwargs: Keywords) -> Any:
 
 
 def _can_replace(out: object, result: Tensor) -> bool:
-    """Whether a tracked `result` is laid out just as `out` is, which is no view."""
+    """Whether `out` can simply take over the array of a tracked `result`, with no copy.
+
+    It can if it is no view, and the two have the same shape, dtype and strides.
+    """
     if not (is_tracked(result) and isinstance(out, Tensor) and _base_of(out) is out):
         return False
     old, new = kinds.concrete(out._array), kinds.concrete(result._array)
