@@ -1,12 +1,28 @@
-"""Stochastic units, estimators of their gradients, and an audit of what each really computes.
+"""Stochastic units, estimators of their gradients, and an audit of their bias and variance.
 
-Read `units.py` and `objective.py` first. The estimators are in `rules.py`, `scores.py` and
-`antithetic.py`, each in a few lines beside its formula.
+Read `estimators.py` first: it has every estimator, each in a few lines beside its formula.
+`objective.py` runs the network for them, `functional.py` has the functions that users call, and
+`auditing.py` has the audit.
 """
 
-from minigrad.stochastic.antithetic import ARM, DisARM
 from minigrad.stochastic.auditing import Audit, audit, network_audit
-from minigrad.stochastic.estimator import Estimator, Exact
+from minigrad.stochastic.estimators import (
+    ARM,
+    DARN,
+    RLOO,
+    VIMCO,
+    BackwardRule,
+    DisARM,
+    Exact,
+    Gumbel,
+    Identity,
+    ImportanceWeighted,
+    MuProp,
+    Reinforce,
+    ReinMax,
+    ScoreFunction,
+    StraightThrough,
+)
 from minigrad.stochastic.functional import (
     ESTIMATORS,
     Bernoulli,
@@ -16,15 +32,7 @@ from minigrad.stochastic.functional import (
     get_estimator,
     network_expectation,
 )
-from minigrad.stochastic.rules import DARN, BackwardRule, Gumbel, Identity, ReinMax, StraightThrough
-from minigrad.stochastic.scores import (
-    RLOO,
-    VIMCO,
-    ImportanceWeighted,
-    MuProp,
-    Reinforce,
-    ScoreFunction,
-)
+from minigrad.stochastic.objective import Estimator
 
 __all__ = [
     "ARM",

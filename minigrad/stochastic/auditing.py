@@ -1,4 +1,9 @@
-"""What an estimator really computes: its bias, variance and angle against the true gradient."""
+"""Measure an estimator's bias and variance, and the angle between its mean and the true gradient.
+
+Where it can, the audit enumerates every outcome of the estimator's random draws, and so is exact.
+The estimator needs no changes for that. It is run once per outcome, under a generator that takes
+its choices from a script and multiplies together their probabilities.
+"""
 
 import copy
 import itertools
@@ -13,12 +18,20 @@ from numpy.typing import ArrayLike
 
 from minigrad import random
 from minigrad.arrays import Array, devices
-from minigrad.core import Tensor, recording
+from minigrad.core import Tensor, raw, recording
 from minigrad.functional.transforms import gradients
-from minigrad.stochastic.estimator import Estimator, Exact
+from minigrad.stochastic.estimators import Exact
 from minigrad.stochastic.functional import get_estimator, objective_for
-from minigrad.stochastic.objective import MAX_ENTRIES, MAX_STATES, Network, Objective, as_logits
-from minigrad.stochastic.outcomes import all_outcomes
+from minigrad.stochastic.objective import (
+    MAX_ENTRIES,
+    MAX_STATES,
+    Estimator,
+    Network,
+    Objective,
+    as_logits,
+)
+
+_REPEATS = 10  # reruns of the first outcome, to detect randomness that bypasses the generator
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,8 +43,8 @@ class Audit:
     stated `confidence`, by the central limit theorem. So do `variance ± variance_margin`.
     """
 
-    gradient: Array  # the truth
-    mean: Array
+    gradient: Array  # the true gradient
+    mean: Array  # of the estimate, as is the variance
     variance: Array
     bias_margin: Array
     variance_margin: Array
@@ -41,6 +54,7 @@ class Audit:
 
     @property
     def bias(self) -> Array:
+        """The estimator's mean minus the true gradient."""
         return self.mean - self.gradient
 
     @property
@@ -50,12 +64,12 @@ class Audit:
         if not min(lengths) > 1e-12 * max(lengths):
             return math.nan
         u, v = self.mean / lengths[0], self.gradient / lengths[1]
-        # Unlike arccos(u·v), this keeps its digits near 0.
+        # Unlike arccos(u·v), this formula stays accurate for small angles.
         return math.degrees(2 * math.atan2(np.linalg.norm(u - v), np.linalg.norm(u + v)))
 
     @property
     def angle_margin(self) -> float:
-        """The most that the angle can be off, if the bias is within its margins."""
+        """The largest possible error of `angle`, in degrees, if the bias is within its margins."""
         radius, length = np.linalg.norm(self.bias_margin), np.linalg.norm(self.mean)
         return math.degrees(math.asin(radius / length)) if radius < length else 180.0 * bool(radius)
 
@@ -120,17 +134,19 @@ def network_audit(
 ) -> Audit:
     """Audit the gradient of `network_expectation(network, estimator).sum()` for `parameters`.
 
-    The true gradient comes from a sum over all states, and too many of those are refused. The
-    estimator is run once for each outcome of its `bernoulli` and `categorical` draws, which is
-    exact. If there are more than `runs`, or it draws other noise, it is sampled `runs` times.
+    The true gradient is a sum over all states of the units, so a large network is refused. The
+    estimator is run once for each outcome of its `bernoulli` and `categorical` draws, which gives
+    its exact mean and variance. If there are more than `runs` outcomes, or if it draws other noise,
+    it is sampled `runs` times instead, from `seed`, and the margins have the given `confidence`.
     Every run gets a copy of the estimator, so a learned baseline stays as it is.
 
-    against: with `log`, what counts as the truth: the gradient of the "expectation",
-             log E exp f, or of the mean M-sample "criterion", E log (1/M) Σ exp f.
+    against: with `log`, which gradient counts as the true one: that of the "expectation",
+             log E exp f, or that of the mean M-sample "criterion", E log (1/M) Σ exp f.
 
     A sampled audit misses an outcome that is too rare to occur in `runs` draws, as at a saturated
-    unit. A generator of your own cannot be scripted, and is noticed only if repeated runs differ.
-    Make the parameters float64 to see a bias of 10⁻¹⁵ and not 10⁻⁷.
+    unit. Draws from a generator of your own cannot be enumerated, and are noticed only if repeated
+    runs differ. Rounding alone shows as a bias of about 10⁻⁷ with float32 parameters, and 10⁻¹⁵
+    with float64 ones.
     """
     parameters, chosen = list(parameters), get_estimator(estimator)
     objective = objective_for(chosen, network, n_samples, log, categorical)
@@ -171,25 +187,98 @@ def network_audit(
     with random.Generator(seed):
         results = np.array([run() for _ in range(runs)])
     mean, variance = results.mean(axis=0), results.var(axis=0, ddof=1)
-    # The chance of a miss is shared out among the entries (Bonferroni).
-    reach = -NormalDist().inv_cdf((1 - confidence) / (2 * size)) / math.sqrt(runs)
-    margins = reach * np.sqrt(variance), reach * np.std((results - mean) ** 2, axis=0)
+    # Bonferroni correction: each of the `size` intervals gets an equal share of 1 − confidence.
+    half_width = -NormalDist().inv_cdf((1 - confidence) / (2 * size)) / math.sqrt(runs)
+    margins = half_width * np.sqrt(variance), half_width * np.std((results - mean) ** 2, axis=0)
     return Audit(truth, mean, variance, *margins, False, runs, confidence)
 
 
 def _mean_criterion(objective: Objective) -> Tensor:
-    """E log (1/M) Σ exp f, by a sum over every multiset of M states."""
+    """Return the exact E log (1/M) Σ exp f for each row, by summing over multisets of M states."""
     log_probs, values = objective.enumerate()
     n_states, m = len(values), objective.n_samples
     count = math.comb(n_states + m - 1, m)
     if count * m > 4 * MAX_STATES or count * m * values[0].size > MAX_ENTRIES:
         raise ValueError(f"too large to enumerate: all sets of {m} samples from {n_states} states")
     sets = list(itertools.combinations_with_replacement(range(n_states), m))
-    log_orders = [
+    log_orders = [  # the log multinomial coefficient: in how many orders each set can be drawn
         math.lgamma(m + 1) - sum(math.lgamma(n + 1) for n in Counter(states).values())
         for states in sets
     ]
     index = devices.asarray(np.array(sets).T, values.device)  # (M, sets)
     orders = devices.asarray(log_orders, values.device).reshape(-1, *[1] * (values.ndim - 1))
-    chances = np.exp(log_probs[index].sum(axis=0) + orders)
-    return (objective.terms(values[index])[0] * chances).sum(axis=0)
+    set_probs = np.exp(log_probs[index].sum(axis=0) + orders)
+    return (objective.terms(values[index])[0] * set_probs).sum(axis=0)
+
+
+# ------------------------------------------------------------------------- enumerating the outcomes
+
+
+class Scripted(random.Generator):
+    """A generator whose k-th discrete draw takes option `script[k]`, or 0 past the script's end.
+
+    Each unit is one draw, and options of probability 0 are skipped. `probability` is that of the
+    choices so far. At a continuous draw, or when there are more than `limit` outcomes, it sets
+    `gave_up` and draws at random from then on.
+    """
+
+    def __init__(self, script: list[int], limit: int):
+        super().__init__(0)
+        self.script, self.limit = list(script), limit
+        self.n_options: list[int] = []  # how many options each draw so far had
+        self.probability, self.gave_up = 1.0, False
+
+    def bernoulli(self, p: Array) -> Array:
+        return self.categorical(np.stack([1 - raw(p), raw(p)], axis=-1))[..., 1]
+
+    def categorical(self, p: Array) -> Array:
+        table = devices.asarray(raw(p), "cpu").reshape(-1, p.shape[-1])
+        one_hot = np.zeros_like(table)
+        for row, probs in zip(one_hot, table, strict=True):
+            options = np.flatnonzero(probs)
+            if len(options) > 1:
+                self.n_options.append(len(options))
+                if self.gave_up or math.prod(self.n_options) > self.limit:
+                    return super().categorical(p)
+                self.script += [0] * (len(self.n_options) - len(self.script))
+                options = options[self.script[len(self.n_options) - 1] :]
+            row[options[0]] = 1
+            self.probability *= float(probs[options[0]] / probs.sum())
+        return devices.asarray(one_hot.reshape(p.shape), devices.device_of(raw(p)))
+
+    def _source(self) -> "np.random.Generator":
+        """Every unscripted draw gets its random numbers here, so enumeration has failed."""
+        self.gave_up = True
+        return super()._source()
+
+    def next_script(self) -> list[int] | None:
+        """The script of the next outcome, or None after the last.
+
+        It counts like an odometer, advancing the last draw that has an option left.
+        """
+        for k in reversed(range(len(self.n_options))):
+            if self.script[k] + 1 < self.n_options[k]:
+                return [*self.script[:k], self.script[k] + 1]
+        return None
+
+
+def all_outcomes(compute: Callable[[], Array], limit: int) -> tuple[Array, Array] | None:
+    """Return every result that `compute` can give, stacked, and the probability of each.
+
+    Return None if there are more than `limit`, or if `compute` is random in any other way than by
+    the current generator's `bernoulli` and `categorical`.
+    """
+    results, probabilities = [], []
+    script: list[int] | None = []
+    while script is not None:
+        with Scripted(script, limit) as generator:
+            results.append(compute())
+        if generator.gave_up or len(results) > limit:
+            return None
+        probabilities.append(generator.probability)
+        script = generator.next_script()
+    for _ in range(_REPEATS):
+        with Scripted([], limit):
+            if not np.allclose(compute(), results[0], rtol=1e-6, atol=0, equal_nan=True):
+                return None
+    return np.array(results), np.array(probabilities)

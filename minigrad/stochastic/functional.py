@@ -1,4 +1,4 @@
-"""Stochastic units and expectations, with an estimator chosen by name or given as an object."""
+"""The functions that users call: stochastic units and expectations, with a choice of estimator."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,35 +7,39 @@ from numpy.typing import ArrayLike
 
 from minigrad.core import Tensor
 from minigrad.nn.module import Module
-from minigrad.stochastic import antithetic, rules, scores
-from minigrad.stochastic.estimator import Estimator, Exact
-from minigrad.stochastic.objective import Network, Objective, as_logits
-from minigrad.stochastic.rules import BackwardRule
-from minigrad.stochastic.units import OneHotUnits, Units
+from minigrad.stochastic import estimators
+from minigrad.stochastic.objective import (
+    Estimator,
+    Network,
+    Objective,
+    OneHotUnits,
+    StochasticUnits,
+    as_logits,
+)
 
 ESTIMATORS: dict[str, Callable[[], Estimator]] = {
-    "identity": rules.Identity,
-    "straight_through": rules.StraightThrough,
-    "darn": rules.DARN,
-    "reinmax": rules.ReinMax,
-    "gumbel": rules.Gumbel,
-    "gumbel_hard": partial(rules.Gumbel, hard=True),
-    "reinforce": scores.Reinforce,
-    "reinforce_average": partial(scores.Reinforce, "average"),
-    "reinforce_per_unit": partial(scores.Reinforce, "per_unit"),
-    "importance_weighted": scores.ImportanceWeighted,
-    "centred": partial(scores.ImportanceWeighted, centre=1.0),
-    "rloo": scores.RLOO,
-    "vimco": scores.VIMCO,
-    "muprop": scores.MuProp,
-    "arm": antithetic.ARM,
-    "disarm": antithetic.DisARM,
-    "exact": Exact,
+    "identity": estimators.Identity,
+    "straight_through": estimators.StraightThrough,
+    "darn": estimators.DARN,
+    "reinmax": estimators.ReinMax,
+    "gumbel": estimators.Gumbel,
+    "gumbel_hard": partial(estimators.Gumbel, hard=True),
+    "reinforce": estimators.Reinforce,
+    "reinforce_average": partial(estimators.Reinforce, "average"),
+    "reinforce_per_unit": partial(estimators.Reinforce, "per_unit"),
+    "importance_weighted": estimators.ImportanceWeighted,
+    "centred": partial(estimators.ImportanceWeighted, centre=1.0),
+    "rloo": estimators.RLOO,
+    "vimco": estimators.VIMCO,
+    "muprop": estimators.MuProp,
+    "arm": estimators.ARM,
+    "disarm": estimators.DisARM,
+    "exact": estimators.Exact,
 }
 
 
 def get_estimator(estimator: str | Estimator) -> Estimator:
-    """A new estimator of that name in `ESTIMATORS`. An estimator is returned as it is."""
+    """Make the estimator of that name in `ESTIMATORS`. An `Estimator` is returned as it is."""
     if isinstance(estimator, Estimator):
         return estimator
     if not isinstance(estimator, str):
@@ -46,12 +50,13 @@ def get_estimator(estimator: str | Estimator) -> Estimator:
 
 
 def bernoulli(logits: ArrayLike, estimator: str | Estimator = "straight_through") -> Tensor:
-    """Binary units that are 1 with probability σ(logits), and pass gradients back by a rule.
+    """Draw binary units that are 1 with probability σ(logits), as a tensor of the same shape.
 
-    The rules are "identity", "straight_through", "darn", "reinmax", "gumbel" (whose units lie
-    between 0 and 1) and "gumbel_hard". All are biased; `expectation` also has unbiased estimators.
+    Gradients pass back through them by the rule `estimator`: "identity", "straight_through",
+    "darn", "reinmax", "gumbel" (whose units lie between 0 and 1) or "gumbel_hard". All these are
+    biased. For an unbiased estimator, use `expectation`.
     """
-    return _backward_rule(estimator).sample(Units(as_logits(logits)))
+    return _backward_rule(estimator).sample(StochasticUnits(as_logits(logits)))
 
 
 def categorical(logits: ArrayLike, estimator: str | Estimator = "straight_through") -> Tensor:
@@ -59,9 +64,12 @@ def categorical(logits: ArrayLike, estimator: str | Estimator = "straight_throug
     return _backward_rule(estimator, categorical=True).sample(OneHotUnits(as_logits(logits)))
 
 
-def _backward_rule(estimator: str | Estimator, categorical: bool = False) -> BackwardRule:
+def _backward_rule(
+    estimator: str | Estimator, categorical: bool = False
+) -> estimators.BackwardRule:
+    """`get_estimator`, but refusing any estimator that cannot work inside a single unit."""
     rule = get_estimator(estimator)
-    if not isinstance(rule, BackwardRule):
+    if not isinstance(rule, estimators.BackwardRule):
         raise ValueError(
             f"{type(rule).__name__} needs the value of the objective, which a unit never sees: "
             'use expectation(f, logits, estimator), or a backward rule such as "straight_through"'
@@ -77,7 +85,7 @@ class Bernoulli(Module):
         self.estimator = _backward_rule(estimator)
 
     def forward(self, logits: ArrayLike) -> Tensor:
-        relaxed = isinstance(self.estimator, rules.Gumbel) and not self.training
+        relaxed = isinstance(self.estimator, estimators.Gumbel) and not self.training
         return bernoulli(self.as_input(logits), "straight_through" if relaxed else self.estimator)
 
 
@@ -123,14 +131,15 @@ def network_expectation(
 
     `network(draw)` calls `draw(logits)` to get each layer's states, and returns f. For two layers,
     that is `lambda draw: f(draw(second(draw(first(x)))))`. The first draw adds the axis of the M
-    samples, so all that comes before it is computed once. An estimator may call `network` again.
+    samples, so whatever precedes it is computed once for all of them. Some estimators call
+    `network` more than once.
 
-    The layers are all binary or all categorical: to mix them, nest two calls. Only "exact" has true
-    higher derivatives. A backward rule's are those of the rule at a fixed sample, and the others
-    raise an error.
+    The layers are all binary or all categorical: to mix them, nest two calls. Only "exact" gives
+    true higher derivatives. A backward rule, such as "straight_through", gives the derivatives of
+    its own formula at a fixed sample. The other estimators raise an error if asked for them.
     """
     chosen = get_estimator(estimator)
-    if isinstance(estimator, str) and isinstance(chosen, scores.Reinforce) and chosen.baseline:
+    if isinstance(estimator, str) and isinstance(chosen, estimators.Reinforce) and chosen.baseline:
         raise ValueError(
             f"{estimator} learns its baseline over many calls: make "
             f'Reinforce("{chosen.baseline}") once, and pass that object to each'
@@ -141,7 +150,7 @@ def network_expectation(
 def objective_for(
     estimator: Estimator, network: Network, n_samples: int | None, log: bool, categorical: bool
 ) -> Objective:
-    """The objective to hand to `estimator`, once it is known to work there."""
+    """Check that `estimator` can work with these options, and build its `Objective`."""
     n_samples = estimator.min_samples if n_samples is None else n_samples
     estimator.check(n_samples, categorical)
     return Objective(network, n_samples, log, categorical)

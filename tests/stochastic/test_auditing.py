@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import minigrad as mg
 from minigrad import stochastic
-from minigrad.stochastic.outcomes import all_outcomes
+from minigrad.stochastic.auditing import all_outcomes
 
 P = 1 / (1 + np.exp(-0.3))
 

@@ -11,9 +11,9 @@ from scipy.special import logsumexp
 
 import minigrad as mg
 from minigrad import stochastic
-from minigrad.stochastic.antithetic import Antithetic
+from minigrad.stochastic.auditing import all_outcomes
+from minigrad.stochastic.estimators import Antithetic
 from minigrad.stochastic.objective import Objective
-from minigrad.stochastic.outcomes import all_outcomes
 from tests.stochastic.problems import THETA, Problem, finite_differences, numbers, problems
 
 UNBIASED = ["reinforce", "reinforce_average", "reinforce_per_unit", "rloo", "vimco", "muprop"]
