@@ -4,8 +4,8 @@
     Gaussian(log_std)   x is real, with mean a
     Categorical(sizes)  x is one-hot, with probabilities softmax(a)
 
-The last axis holds one row's units. Means and log-probabilities take arrays or tensors, and can be
-differentiated. Samples are raw arrays, drawn by the current generator.
+`a` and x have shape (..., units). Means and log-probabilities take arrays or tensors, and can be
+differentiated. Samples are plain arrays, drawn by the current generator, and carry no gradient.
 """
 
 import itertools
@@ -27,14 +27,14 @@ _SMOOTHING = 1e-3  # keeps the logit of a value that was never seen finite
 
 
 class Distribution(Saveable):
-    """Base class: p(x | a), in which the units, or groups of them, are independent."""
+    """Base class: p(x | a), where the units, or groups of them, are independent given `a`."""
 
     def mean(self, a: Array) -> Array:
         """E[x | a]."""
         raise NotImplementedError
 
     def input_for(self, mean: Array) -> Array:
-        """The input that gives about that mean. It stays finite at the ends of the range."""
+        """The `a` whose mean is about `mean`. It is smoothed to be finite at a mean of 0 or 1."""
         raise NotImplementedError
 
     def sample(self, a: Array) -> Array:
@@ -46,7 +46,10 @@ class Distribution(Saveable):
         raise NotImplementedError
 
     def log_prob(self, x: Array, a: Array, known: Array | None = None) -> Array:
-        """log p(x | a) for each row. Where the mask `known` is false, x may be anything."""
+        """log p(x | a), summed over the last axis: one value for each row.
+
+        Units where the mask `known` is false are left out of the sum, and their x may be NaN.
+        """
         if known is None:
             return self.log_terms(x, a).sum(axis=-1)
         terms: Array = np.where(known, self.log_terms(np.where(known, x, 0), a), 0)
@@ -55,9 +58,12 @@ class Distribution(Saveable):
 
 @primitive(elementwise=True)
 def _bernoulli_terms(x: Array, a: Array) -> Array:
-    """x·a − softplus(a), arranged so that large terms cancel first and 0·∞ counts as 0."""
+    """x·a − softplus(a), computed as (x − 1[a > 0])·a − log(1 + exp(−|a|)).
+
+    That form neither overflows nor subtracts two large numbers. In it, 0·∞ counts as 0.
+    """
     is_finite = devices.surely_finite(a)
-    surprise = x - (a > 0)
+    surprise = x - (a > 0)  # 0 where x is the more likely value
     finite = a if is_finite else np.where(surprise == 0, 0, a)
     return surprise * finite - np.log1p(np.exp(-np.abs(a)))
 
@@ -69,7 +75,8 @@ _bernoulli_terms.vjp(1)(lambda g, out, x, a: g * (x - sigmoid(a)))
 class Bernoulli(Distribution):
     """Units that are 1 with probability σ(a), and otherwise 0 (Berglund 2017, Eq. 2.10).
 
-    A logit may be infinite. An x between 0 and 1 has the log-probability expected of its draws.
+    A logit may be infinite. An x between 0 and 1 is read as a probability: its log-probability is
+    the mean over binary draws from it, which is minus the cross-entropy.
     """
 
     def mean(self, a: Array) -> Array:
@@ -113,7 +120,8 @@ class Gaussian(Distribution):
 class Categorical(Distribution):
     """One-hot units with probabilities softmax(a). A logit of −∞ rules its class out.
 
-    With `sizes`, the last axis holds several such groups, of those widths, side by side.
+    With `sizes`, the last axis holds several one-hot groups side by side, one for each categorical
+    variable. `sizes` lists their numbers of classes.
     """
 
     def __init__(self, sizes: Sequence[int] | None = None):
@@ -122,13 +130,13 @@ class Categorical(Distribution):
         self.sizes = None if sizes is None else [int(size) for size in sizes]
 
     def by_group(self, f: Callable[[Array], Array], a: Array) -> Array:
-        """`f`, which works along the last axis, of each group. The results stand side by side."""
+        """Apply `f`, a function along the last axis, to each group of `a`. Join the results."""
         if self.sizes is None:
             return f(a)
         if sum(self.sizes) != a.shape[-1]:
             raise ValueError(f"groups of sizes {self.sizes} do not make up {a.shape[-1]} units")
         parts, start, rows = [], 0, a.shape[:-1]
-        for size, run in itertools.groupby(self.sizes):  # one call for a run of equal groups
+        for size, run in itertools.groupby(self.sizes):  # one call for adjacent groups of one size
             count = len(list(run))
             out = f(a[..., start : start + count * size].reshape(*rows, count, size))
             parts.append(out.reshape(*rows, count * out.shape[-1]))

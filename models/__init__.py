@@ -1,4 +1,4 @@
-"""The models of the two texts. `Model` lists the verbs that they share."""
+"""The models of the two texts. `Model` describes the methods that they share."""
 
 from minigrad.models.denoising import (
     DAE,
@@ -25,7 +25,7 @@ from minigrad.models.sequence import (
     OneWayRNN,
     propagation_penalty,
 )
-from minigrad.models.sfnn import SFNN
+from minigrad.models.sfnn_fitting import SFNN
 from minigrad.models.transformed import TransformedMLP
 
 __all__ = [

@@ -1,4 +1,4 @@
-"""What every model shares: one `fit`, its own random numbers, and checked input."""
+"""The base class of the models: a shared `fit`, a random generator for each, and input checks."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -23,7 +23,7 @@ from minigrad.saving import migrations
 
 
 class StackOptions(optim.TrainOptions, total=False):
-    """`FitOptions` without `epochs`, which a stack of models takes for each of them."""
+    """`FitOptions` without `epochs`, for a stack of models that takes a number for each layer."""
 
     batch_size: int
     lr: float | None
@@ -35,11 +35,13 @@ class StackOptions(optim.TrainOptions, total=False):
 
 
 class FitOptions(StackOptions, total=False):
-    """What every model's `fit` takes. Most are arguments of `optim.train`, and mean the same.
+    """The options of every model's `fit`. Most are arguments of `optim.train`, and mean the same.
 
-    epochs, batch_size, lr, schedule: by default the model's own. `schedule=None` is constant.
-    optimizer: in place of the model's own and `lr`: one over its parameters, or a function that
-               makes one from them, such as `optim.RMSprop`.
+    epochs, batch_size, lr, schedule: each model has its own defaults for these. `schedule=None`
+               keeps the learning rate constant.
+    optimizer: replaces the model's own optimiser, and cannot be combined with `lr`. Give an
+               optimiser over the model's parameters, or a function that makes one from them, such
+               as `optim.RMSprop`.
     """
 
     epochs: int | None
@@ -47,44 +49,51 @@ class FitOptions(StackOptions, total=False):
 
 @dataclass(frozen=True)
 class Recipe:
-    """How a model trains. The caller's options replace the defaults, and follow the hooks."""
+    """A model's training defaults and hooks, which its `fit` passes to `Model.fit_with`.
+
+    The caller's `FitOptions` override the defaults, which are the first group of fields. The
+    caller's hooks do not replace the recipe's, but run after them.
+    """
 
     lr: float = 1e-3
     batch_size: int = 100
-    epochs: int = 20  # and more, if these make fewer steps than `updates`
-    updates: int = 0
+    epochs: int = 20  # raised if needed to reach `updates`
+    updates: int = 0  # the fewest optimiser steps that the default number of epochs must make
     schedule: Schedule | None = optim.linear_decay()  # noqa: RUF009 (it has no state)
-    optimizer: Callable[[float], optim.Optimizer] | None = None  # given lr; None is Adam
+    optimizer: Callable[[float], optim.Optimizer] | None = None  # makes it from lr; None: Adam
 
-    loss: Callable[..., Array] | None = None  # None is the model's `loss`
-    batches: Callable[[int], Any] | None = None  # given batch_size: the `data` of `optim.train`
+    loss: Callable[..., Array] | None = None  # takes a batch; None means the model's `loss`
+    # Given the batch size, this returns the `data` of `optim.train`. None means the rows as given.
+    batches: Callable[[int], Any] | None = None
     before_step: Hook | None = None
     after_step: Hook | None = None
-    on_progress: Callable[[float], object] | None = None  # before each step, given the share done
-    before_use: Hook | None = None  # before each `evaluate`, and at the end
-    settings: Mapping[str, object] = field(default_factory=dict)  # a resumed run must keep them
-    on_start: Hook | None = None  # before each run, and after `initialize` if the model is new
-    every_loss: bool = True  # False if the loss's value says little: see `optim.train`
+    on_progress: Callable[[float], object] | None = None  # per step, given the fraction done
+    before_use: Hook | None = None  # called before each `evaluate`, and when training ends
+    settings: Mapping[str, object] = field(default_factory=dict)  # must match when resuming
+    on_start: Hook | None = None  # called as a run starts, after `initialize` if that is called
+    every_loss: bool = True  # False to record the loss only now and then: see `optim.train`
 
 
 class Model(nn.Module):
     """Base class of the models. A subclass writes `loss`, and perhaps `initialize`.
 
-    `fit(data, ...)` takes the `FitOptions`, trains and returns the model, and `history` then has a
-    dict for each epoch of that call. `loss(batch)` is the differentiable objective, for a loop of
-    your own. It checks the values of an array but not of a tensor, since that would make a GPU
-    wait. `log_likelihood`, `transform`, `sample` and `predict` return NumPy arrays.
+    `fit(data, ...)` takes the `FitOptions`, trains the model and returns it. `history` then has a
+    dict for each epoch of that call. `loss(batch)` is the differentiable objective, for a training
+    loop of your own. It checks the values of an array but not of a tensor, since reading those
+    would make the program wait for the GPU. `log_likelihood`, `transform`, `sample` and `predict`,
+    where a model has them, return NumPy arrays.
 
     A model that was fitted on a data frame refuses a frame with other columns, or another order.
     """
 
-    # Those of the last `fit`: a checkpoint keeps its run's own history, and compares its data.
+    # These attributes are left out of checkpoints, which keep their own history and check the data.
     _settings = ("history", "column_names")
-    column_names: Mapping[str, list[str]] = MappingProxyType({})  # of each frame that `fit` took
+    # The column names of each data frame that `fit` was given, by argument: "data", "targets", …
+    column_names: Mapping[str, list[str]] = MappingProxyType({})
 
     def __init__(self, seed: int | None = None):
         self.rng = mg.random.Generator(seed)
-        self.training_state: HostArray | None = None  # of `rng`, where the next `fit` takes it up
+        self.training_state: HostArray | None = None  # the state of `rng` for the next `fit`
         self.initialized = Tensor(np.array(False))
         self.history: optim.History = []
 
@@ -102,7 +111,11 @@ class Model(nn.Module):
         return self.fit_with(Recipe(), *data, **options)
 
     def fit_with(self, recipe: Recipe, *data: Any, **options: Unpack[FitOptions]) -> Self:
-        """The body of every `fit`: train on checked `data`, as `recipe` and `options` say."""
+        """Run `optim.train` on `data`, with the defaults in `recipe` and the caller's `options`.
+
+        Every model's `fit` checks its data and then calls this. An untrained model is first
+        initialised from the data, unless a checkpoint is resumed.
+        """
         if unknown := sorted(set(options) - set(FitOptions.__annotations__)):
             raise TypeError(f"fit() got an unexpected keyword argument {unknown[0]!r}")
         batch_size = options.get("batch_size", recipe.batch_size)
@@ -149,13 +162,14 @@ class Model(nn.Module):
         return self
 
     def _optimizer(self, recipe: Recipe, options: FitOptions) -> optim.Optimizer:
+        """Return the optimiser in `options`, checked, or else make the recipe's."""
         given, lr, own = options.get("optimizer"), options.get("lr"), list(self.parameters())
         if given is None:
             make = recipe.optimizer or partial(optim.Adam, own)
-            usual = make(recipe.lr if lr is None else lr)
+            default = make(recipe.lr if lr is None else lr)
             if lr is None:
-                migrations.optimizers_with_a_default_rate.add(usual)
-            return usual
+                migrations.optimizers_with_a_default_rate.add(default)
+            return default
         if lr is not None:
             raise ValueError("lr is for the model's own optimiser: set it in the one that you give")
         optimizer = given(own) if callable(given) else given
@@ -166,6 +180,7 @@ class Model(nn.Module):
         return optimizer
 
     def _initialize_unfrozen(self, data: Sequence[Any]) -> None:
+        """Call `initialize`, then restore the values of any parameters that the user has frozen."""
         frozen = [(p, mg.raw(p).copy()) for p in self.parameters() if not p.requires_grad]
         with mg.no_grad():
             self.initialize(*data)
@@ -174,12 +189,12 @@ class Model(nn.Module):
 
     @property
     def trained(self) -> bool:
-        """Whether `fit` will go on from the present values, and not call `initialize`.
+        """Whether `fit` will continue from the present parameters, without calling `initialize`.
 
-        `fit` records it. A built-in model also notices that a loop of your own has trained it.
+        `fit` sets it. A built-in model also notices when a loop of your own has trained it.
         """
-        witness = self._zero_until_trained()
-        return bool(self.initialized.item() or (witness is not None and witness.numpy().any()))
+        marker = self._zero_until_trained()
+        return bool(self.initialized.item() or (marker is not None and marker.numpy().any()))
 
     @trained.setter
     def trained(self, value: bool) -> None:
@@ -193,7 +208,10 @@ class Model(nn.Module):
 
     @contextmanager
     def _training(self) -> Iterator[None]:
-        """Draw from `rng` where training last left it, whatever has been drawn from it since."""
+        """Make `rng` the current generator, in the state in which training last left it.
+
+        So samples that are drawn between two calls of `fit` do not change the second.
+        """
         self.rng.state = self._mark_rng().tolist()
         try:
             with self.rng:
@@ -203,13 +221,14 @@ class Model(nn.Module):
 
     @contextmanager
     def _inference(self) -> Iterator[None]:
-        """Draw from `rng` with no graph, and with no effect on the next `fit`."""
+        """Make `rng` the current generator and record no graph. The next `fit` is unaffected."""
         self._mark_rng()
         with self.rng, mg.no_grad():
             yield
 
     def _mark_rng(self) -> HostArray:
-        if self.training_state is None:  # not sooner, since a subclass's constructor draws too
+        """Return `training_state`, which the first call takes from the present state of `rng`."""
+        if self.training_state is None:  # set late, since a subclass's constructor draws too
             self.training_state = np.array(self.rng.state, np.uint64)
         return self.training_state
 
@@ -232,13 +251,17 @@ class Model(nn.Module):
         missing: bool = False,
         fitting: bool = False,
     ) -> Array:
-        """A user's rows, checked, as a raw array of the model's dtype on its device.
+        """Check a user's table, and return it as an array of the model's dtype, on its device.
 
-        With `missing`, NaN may mark what is not known. With `fitting`, a frame's column names are
-        remembered, and a memory-mapped array stays in its file, as `MappedRows`.
+        width:         the number of columns that it must have, or None for any.
+        unit_interval: require every value to lie in [0, 1].
+        name:          what error messages call the table, and its key in `column_names`.
+        missing:       allow NaN, which marks a missing value.
+        fitting:       this is training data. A data frame's column names are remembered, and on the
+                       CPU a memory-mapped array stays in its file, wrapped as `MappedRows`.
         """
         self._match_columns(values, name, fitting)
-        if isinstance(values, MappedRows):  # checked already, by the `fit` that calls this one
+        if isinstance(values, MappedRows):  # already checked by an outer `fit`, such as a stack's
             return cast(Array, values) if fitting else values[:]
         rows = as_numbers(mg.raw(values), name, missing)
         check_table(rows, width, unit_interval, missing, name)
@@ -254,7 +277,10 @@ class Model(nn.Module):
         return devices.asarray(rows, self.device, self.dtype)
 
     def _match_columns(self, values: object, name: str = "data", fitting: bool = False) -> None:
-        """Refuse a frame whose columns are not those of the frame that `fit` took as `name`."""
+        """Refuse a data frame whose columns differ from those that `fit` was given as `name`.
+
+        If there are none to compare with, `fitting` records this frame's. Arrays always pass.
+        """
         if (names := column_names(values)) is None:
             return
         if name in self.column_names and self.trained:
@@ -263,9 +289,12 @@ class Model(nn.Module):
             self.column_names = {**self.column_names, name: names}
 
     def _report(self, compute: Callable[..., Array], *arrays: Array, rows: int = 1000) -> HostArray:
-        """`compute` on so many rows at a time, with no graph, as one NumPy array."""
+        """Apply `compute` to the `arrays` in chunks of `rows` rows, without recording a graph.
+
+        The results are joined along the first axis, into one NumPy array on the CPU.
+        """
         with self._inference():
-            # Copied, since BLAS may round differently for another layout of the same numbers.
+            # Copy each chunk, since BLAS may round differently for another memory layout.
             parts = [
                 compute(*[array[start : start + rows].copy() for array in arrays])
                 for start in range(0, len(arrays[0]), rows)
@@ -274,13 +303,16 @@ class Model(nn.Module):
 
 
 def with_known_cells(data: ArrayLike, filled: HostArray) -> HostArray:
-    """`data` with its holes taken from `filled`, in a type that holds the known cells exactly."""
+    """Return `data` with each NaN replaced by the same cell of `filled`.
+
+    The result's dtype holds the known cells exactly, even if the model's is narrower.
+    """
     given = as_numbers(mg.raw(data), "data", missing=True)
     return np.where(np.isnan(given), filled, given)
 
 
 def _both(first: Hook | None, second: Callable[[], Any] | None) -> Callable[[], Any] | None:
-    """A hook that calls both, and returns what the second does."""
+    """Combine two optional hooks into one that calls both, and returns the second's result."""
     if first is None or second is None:
         return first or second
 

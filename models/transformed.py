@@ -17,7 +17,10 @@ from minigrad.models.scalers import InputScaler
 
 
 class TransformedTanh(nn.Module):
-    """γ·(tanh a + α·a + β) (Berglund 2017, Eq. 3.43). α, β and γ get no gradient."""
+    """γ·(tanh a + α·a + β), which for γ = 1 is Eq. 3.43 of Berglund (2017).
+
+    Each unit has its own α, β and γ. `TransformedMLP.reparametrize` sets them, not a gradient.
+    """
 
     def __init__(self, units: int, device: str | None = None, dtype: DTypeLike = np.float32):
         self.alpha, self.beta = mg.zeros(units, dtype, device), mg.zeros(units, dtype, device)
@@ -32,18 +35,20 @@ class TransformedMLP(Model):
     """A tanh network with shortcuts from every layer to every later one (Berglund 2017, §3.3.1).
 
     `sizes` runs from the inputs to the classes. Layer m computes aₘ = bₘ + Σₖ Wₘₖ yₖ over all
-    k < m, and yₘ = γ(tanh aₘ + α·aₘ + β). `reparametrize` gives each unit zero mean output and
-    zero mean slope, which removes most of the correlation between the weights' gradients. The
-    shortcuts and biases take over what the units lose, so the outputs stay the same.
+    k < m, and yₘ = γ(tanh aₘ + α·aₘ + β). `reparametrize` sets α and β so that each unit's
+    mean output and mean slope are 0, which removes most of the correlation between the weights'
+    gradients. It changes the shortcuts and biases to compensate, so the outputs stay the same.
 
     `rescale` also sets γ, to bring outputs and slopes toward unit size. `transformed=False` is the
     plain MLP, with no shortcuts; from the same seed it starts as the same function.
 
-    The first `fit` standardises the columns of a raw table. `input_noise` is in the data's units,
-    so with it the columns keep their proportions: stretching a quiet one would blow up its noise.
+    The first `fit` standardises the columns of a raw table. `input_noise` is the standard deviation
+    of Gaussian noise on the training inputs, in the data's units. With it, all columns share one
+    scale, since magnifying a column of small variance would magnify its noise too.
 
-    The gain comes from the larger learning rate that it bears, twice the plain network's or more.
-    It is greatest with large batches and input noise, and slight when memorising a small set.
+    The transformed network trains faster because it tolerates a larger learning rate, twice the
+    plain network's or more. The gain is greatest with large batches and input noise, and slight
+    when memorising a small data set.
     """
 
     def __init__(
@@ -68,7 +73,7 @@ class TransformedMLP(Model):
         self.scaler = InputScaler(sizes[0], device, dtype)
         self.input_mean = mg.zeros(sizes[0], dtype, device)
         self.units = nn.ModuleList([TransformedTanh(size, device, dtype) for size in sizes[1:-1]])
-        self.layers = nn.ModuleList()  # layers[m − 1][n] enters layer m and skips n layers
+        self.layers = nn.ModuleList()  # layers[m − 1][n] is the map into m that skips n layers
         with self.rng:
             for n_in, n_out in itertools.pairwise(sizes):
                 adjacent = nn.Linear(n_in, n_out, device=device, dtype=dtype)
@@ -79,6 +84,7 @@ class TransformedMLP(Model):
                 for n_in in reversed(sizes[:m]):
                     maps.append(nn.Linear(n_in, sizes[m + 1], False, device, dtype))
                     nn.init.zeros_(maps[-1].weight)
+        # `initialize` compares with this, to tell whether the network has been trained.
         self._first_bias = self.layers[-1][0].bias.numpy().astype(np.float64)
 
     def _weight(self, m: int, k: int) -> Array:
@@ -87,19 +93,22 @@ class TransformedMLP(Model):
         return weight.edit()
 
     def _bias(self, m: int) -> Array:
+        """bₘ, the bias of layer m, as an array to change in place."""
         bias: Tensor = self.layers[m - 1][0].bias
         return bias.edit()
 
     def _preactivations(self, x: Array) -> list[Array]:
-        """a₁, a₂ and so on. The last are the logits."""
+        """Return [a₁, a₂, …], each (rows, units), for the inputs x. The last holds the logits."""
         x = self.scaler(x)
-        outputs, sums = [x - self.input_mean if self.transformed else x], []
+        outputs, preactivations = [x - self.input_mean if self.transformed else x], []
         for maps, unit in itertools.zip_longest(self.layers, self.units):
             first, *rest = (linear(y) for linear, y in zip(maps, outputs[::-1], strict=False))
-            sums.append(sum(rest, first))
+            preactivations.append(sum(rest, first))
             if unit is not None:
-                outputs.append(unit(sums[-1]) if self.transformed else np.tanh(sums[-1]))
-        return sums
+                outputs.append(
+                    unit(preactivations[-1]) if self.transformed else np.tanh(preactivations[-1])
+                )
+        return preactivations
 
     def forward(self, x: ArrayLike) -> Array:
         """Logits, of shape (rows, classes), with no noise."""
@@ -116,54 +125,57 @@ class TransformedMLP(Model):
         return nn.cross_entropy(self(batch), labels)
 
     def initialize(self, data: ArrayLike, labels: ArrayLike | None = None) -> None:
-        """Measure the columns, unless the weights have already learned from them as they are."""
+        """Fit the input scaler to `data`, unless the weights were already trained without it."""
         if np.allclose(self.layers[-1][0].bias.numpy(), self._first_bias, rtol=0, atol=1e-7):
             rows = self._rows(data, self.sizes[0], fitting=True)
             self.scaler.adapt(rows, stretch=not self.input_noise)
 
     def reparametrize(self, data: ArrayLike) -> None:
-        """Set the input's mean, α, β and perhaps γ from these rows. The outputs do not change.
+        """Set the input's mean, α, β and, with `rescale`, γ from `data`. The logits do not change.
 
-        A layer with a frozen parameter cannot compensate, so those below it stay as they are.
+        A layer with a frozen parameter cannot compensate, so the units below it stay as they are.
         """
         if not self.transformed:
             raise ValueError("a plain MLP has no shortcuts to compensate with")
         self._reparametrize(self._rows(data, self.sizes[0]))
 
     def _reparametrize(self, x: Array) -> None:
+        """`reparametrize`, for a raw array x that has already been checked."""
         with mg.no_grad():
-            sums = [mg.raw(a) for a in self._preactivations(Tensor(x))]
-        top, mean = len(self.sizes), self.scaler(x).mean(axis=0)
-        free = [all(p.requires_grad for p in maps.parameters()) for maps in self.layers]
-        if all(free):
-            for m in range(1, top):
+            preactivations = [mg.raw(a) for a in self._preactivations(Tensor(x))]
+        n_layers, mean = len(self.sizes), self.scaler(x).mean(axis=0)
+        trainable = [all(p.requires_grad for p in maps.parameters()) for maps in self.layers]
+        if all(trainable):  # centre the input, and let every layer's bias absorb the shift
+            for m in range(1, n_layers):
                 self._bias(m)[...] += self._weight(m, 0) @ (mean - mg.raw(self.input_mean))
             self.input_mean.edit()[...] = mean
 
-        # No compensation changes any a, so one forward pass serves all the layers.
-        for layer, (unit, a) in enumerate(zip(self.units, sums, strict=False), start=1):
-            if not all(free[layer:]):
+        # The compensation keeps every preactivation a as it is, so one forward pass is enough.
+        for layer, (unit, a) in enumerate(zip(self.units, preactivations, strict=False), start=1):
+            if not all(trainable[layer:]):
                 continue
             tanh = np.tanh(a)
             slope = 1 - tanh * tanh
-            alpha = -slope.mean(axis=0)
+            alpha = -slope.mean(axis=0)  # makes the mean slope 0
             curve = tanh + alpha * a
-            beta, gamma = -curve.mean(axis=0), mg.raw(unit.gamma)
-            if self.rescale:
+            beta = -curve.mean(axis=0)  # makes the mean output 0
+            gamma = mg.raw(unit.gamma)
+            if self.rescale:  # make std(output)·std(slope) about 1
                 gamma = (curve.var(axis=0) * slope.var(axis=0) + 1e-4) ** -0.25
 
-            # The unit's output loses γ(Δα·a + Δβ). That is linear in the layers below, through a,
-            # so each later layer gets it back through its shortcuts to those and its bias.
+            # The unit's output falls by γ(Δα·a + Δβ), where Δ is the old value minus the new. Since
+            # a is affine in the outputs of the layers below, each later layer can add that back
+            # through its bias and its shortcuts from those layers.
             lost_slope = mg.raw(unit.gamma) * (mg.raw(unit.alpha) - alpha)
             lost_offset = mg.raw(unit.gamma) * (mg.raw(unit.beta) - beta)
             lost_offset += lost_slope * self._bias(layer)
-            for m in range(layer + 1, top):
+            for m in range(layer + 1, n_layers):
                 outgoing = self._weight(m, layer)
                 for k in range(layer):
                     through = (outgoing * lost_slope) @ self._weight(layer, k)
                     self._weight(m, k)[...] += through
                 self._bias(m)[...] += outgoing @ lost_offset
-                outgoing *= mg.raw(unit.gamma) / gamma
+                outgoing *= mg.raw(unit.gamma) / gamma  # undo the change in γ
             unit.alpha.edit()[...], unit.beta.edit()[...] = alpha, beta
             unit.gamma.edit()[...] = gamma
 
@@ -178,9 +190,9 @@ class TransformedMLP(Model):
     ) -> Self:
         """Train by SGD, with `momentum` 0.9. A shortcut that skips n layers learns at lr / 2ⁿ.
 
-        By default `lr` is 0.2, or 0.02 with `rescale`, whose γ can magnify a unit tenfold, for 20
-        epochs or as many as make 500 updates. The network is reparametrized, on up to 1,000 evenly
-        spaced rows, before the first step and then once in `refresh` steps.
+        By default `lr` is 0.2, or 0.02 with `rescale`, whose γ can magnify a unit tenfold. Training
+        runs for 20 epochs, or more if needed to make 500 updates. The network is reparametrized on
+        up to 1,000 evenly spaced rows, before the first step and then every `refresh` steps.
         """
         check_counts(refresh=refresh)
         if momentum is not None and options.get("optimizer") is not None:
@@ -197,7 +209,7 @@ class TransformedMLP(Model):
             ]
             return optim.SGD(groups, lr=lr, momentum=0.9 if momentum is None else momentum)
 
-        def now_and_then(done: float) -> None:
+        def reparametrize_when_due(done: float) -> None:
             if self.transformed and self.steps % refresh == 0:
                 self._reparametrize(sample)
             self.steps += 1
@@ -207,7 +219,7 @@ class TransformedMLP(Model):
             updates=500,
             schedule=None,
             optimizer=sgd,
-            on_progress=now_and_then,
+            on_progress=reparametrize_when_due,
             settings={"refresh": refresh},
         )
         return self.fit_with(recipe, x, y, **options)
