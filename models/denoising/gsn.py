@@ -7,7 +7,8 @@ Both define a Markov chain that corrupts and denoises in turn (Bengio's GSN talk
 C is a fixed corruption process. P is learned, by maximising log P(x₀ | x̃ₜ) for a data row x₀. If P
 matches the true denoising distribution and the chain is ergodic, its stationary distribution is
 the data's (Theorem 1 and Corollary 2). As stated, that covers a DAE trained on one step. The talk
-also trains on later steps ("walkback"), and its GSN's chain carries hidden layers along with x.
+also trains its GSN on later steps, and that chain carries hidden layers along with x. Training on
+later steps is called walkback (Bengio, Yao, Alain and Vincent 2013), and a DAE can use it too.
 
 A network maps x̃ to an output a, and P(x | x̃) is factorial: Bernoulli with mean σ(a), or Gaussian
 with mean a. x, x̃ and a are (rows, n_visible), and each row has its own chain. gsn_fitting.py has
@@ -36,7 +37,7 @@ Hidden = list[Array | None]
 class ChainStep(NamedTuple):
     """The result of one step of the chain. Each array is (rows, n_visible)."""
 
-    a: Array  # the network's output
+    a: Array  # the network's output, restored to the data's units
     mean: Array  # the mean of P(x | x̃)
     sample: Array  # a draw from P(x | x̃), which the next step corrupts
 
@@ -47,31 +48,32 @@ class DenoisingChain(nn.Module):
     corruption: Corruption  # corruption(x, rng) draws x̃ from C(x̃ | x)
     walkback: int  # the number of steps that the loss covers
     visible_bias: Tensor  # b₀, of shape (n_visible,)
-    log_std: Tensor | None  # a Gaussian P's learned log deviation per column; None if Bernoulli
+    log_std: Tensor | None  # a Gaussian P's log deviations, in scaled units; None if Bernoulli
     rng: mg.random.Generator
     # Not in the talk: the network sees scaler(x) = (x − mean) / scale, with constants measured on
     # the data, and `scaler.restore` inverts that. For a Bernoulli P both are the identity.
     scaler: Standardizer
     relative_noise: bool  # whether to corrupt after that scaling, and not before it
 
-    def _walkback_loss(self, x: Array, known: Array | None = None) -> Array:
+    def _walkback_loss(self, x: Array, scored: Array | None = None) -> Array:
         """The mean of −log P(x | x̃ₜ) over the rows and over t = 1, ..., `walkback`.
 
         The chain starts at the data x, and x is the target at every step. One step is the ordinary
         denoising loss. Later steps teach the model to "walk back" from wherever its chain drifts.
-        With a boolean mask `known` of x's shape, only the entries where it is true are scored.
-        The caller has filled in the others with guesses, and this chain clamps nothing.
+        With a boolean mask `scored` of x's shape, only the entries where it is true count. That is
+        for data with missing entries, which the caller has filled in by sampling from the model.
         """
         p = self._distribution()
         steps = islice(self._walk(mg.raw(x)), self.walkback)  # mg.raw: the array, without a graph
-        log_p: Array = np.stack([p.log_prob(x, step.a, known) for step in steps])  # (steps, rows)
+        log_p: Array = np.stack([p.log_prob(x, step.a, scored) for step in steps])  # (steps, rows)
         return -log_p.mean()
 
     def _walk(self, x: Array, known: Array | None = None) -> Iterator[ChainStep]:
         """Yield the steps of the chain that starts at x, without end.
 
         Entries where the boolean mask `known` is true are clamped to their starting values, so the
-        chain samples the others conditionally on them (Proposition 1).
+        chain samples the others conditionally on them (Proposition 1, which is for a chain without
+        hidden state). P is factorial, so overwriting a draw is the same as conditioning it.
 
         Gradients flow from step to step through the hidden layers, but not through the samples.
         """
@@ -140,7 +142,8 @@ class GSNNetwork(DenoisingChain):
         h = [corrupted, *(hidden or [None] * depth)]  # h[l] is hₗ
         for level in order:
             layer = self.layers[level - 1]
-            if h[level - 1] is None:  # only bₗ is left: repeat it, so each row gets its own noise
+            if h[level - 1] is None:  # on the first step, both neighbours of h₃, h₅, ... are 0
+                # Only bₗ is left. It is repeated, so that each row gets its own noise.
                 total = layer.bias + mg.zeros((len(corrupted), 1), b0.dtype, b0.device)
             else:
                 total = layer(h[level - 1])

@@ -5,7 +5,10 @@ layer zₗ from the noisy layers z̃ₗ, which needs no labels. Layer 0 is the i
 
     encoder   z̃ₗ = N(Wₗ h̃ₗ₋₁) + noise,   h̃ₗ = φ(γₗ·(z̃ₗ + βₗ))             (Eqs. 2.27, 2.28)
     decoder   uₗ = N(Vₗ ẑₗ₊₁),   ẑₗ = (z̃ₗ − μ(uₗ))·υ(uₗ) + μ(uₗ)           (Eq. 2.25)
-    cost      cross-entropy(h̃_L, labels) + Σₗ λₗ·mean (ẑₗ − zₗ)²   (see `normalized_error`)
+    cost      cross-entropy(h̃_L, labels) + Σₗ λₗ·mean (ẑₗ − zₗ)²
+
+That is the cost of §2.4. Above the input, the code follows Rasmus et al. and first normalises ẑₗ
+with the statistics of the clean layer: see `normalized_error`.
 
 N is batch normalisation, and φ is a rectifier, or a softmax at the top. A layer is (rows, units),
 or (rows, channels, height, width), where a channel counts as one unit. A subclass in
@@ -59,7 +62,11 @@ class EncoderDecoder(nn.Module):
     ) -> Array:
         """The cost of one training step, on a `labelled` batch and a batch x that needs no labels.
 
-        `weights` is λ₀, ..., λ_L. The encoder runs three times, and gradients flow through all.
+        `weights` is λ₀, ..., λ_L, not all 0: `Ladder` computes a purely supervised cost itself.
+
+        Two things follow the authors' code, and not §2.4. The labelled batch has a pass of its own,
+        so the encoder runs three times, and gradients flow through all. And a layer's error is a
+        mean over its units, not a sum.
         """
         supervised = nn.cross_entropy(self.encode(labelled, labelled_noise).logits, labels)
         noisy, clean = self.encode(x, noise), self.encode(x)
@@ -120,9 +127,9 @@ class EncoderDecoder(nn.Module):
     def _target(self, clean: EncoderPass, layer: int) -> Array:
         """The clean layer that ẑₗ is compared with, before N: see `normalized_error`."""
         if layer and isinstance(self.encoder[layer - 1].up, ChannelMean):
-            # A mean over the image is far smaller than z̃, from which ẑ must reach it. The authors'
-            # code scales it up by an empirical √3 × the image's width. The encoder can leave that
-            # factor out, since its N would cancel it.
+            # A mean over the image is far smaller than z̃, so υ would have to be tiny. The authors'
+            # code scales the target, and not ẑ, by an empirical √3 × the image's width. The encoder
+            # can leave that factor out, since its N would cancel it.
             return clean.unnormalized[layer] * (math.sqrt(3) * self.shapes[layer - 1][-1])
         return clean.unnormalized[layer]
 
@@ -143,7 +150,7 @@ class Combinator(nn.Module):
         dtype: DTypeLike = np.float32,
     ):
         self.bounded = bounded
-        # The coefficients of `expressive` for μ and for υ. Only a₁ starts at 1, so ẑ starts at 0.
+        # The coefficients of `expressive` for μ and for υ. Only a₁ starts at 1, so both give 0.
         self.mean = nn.Parameter(mg.zeros((5, *per_unit(shape)), dtype, device))
         self.weight = nn.Parameter(mg.zeros((5, *per_unit(shape)), dtype, device))
         self.mean.edit()[1] = self.weight.edit()[1] = 1  # edit() gives the array, for writing
@@ -166,7 +173,7 @@ def normalized_error(denoised: Array, clean: Array) -> Array:
     The target is z = (clean − m)/s, with each unit's mean m and standard deviation s in the batch.
     §2.4 compares z with ẑ itself. As in Rasmus et al., it is compared here with (ẑ − m)/s, so m
     cancels and the cost is the mean of (ẑ − clean)²/s². Thus ẑ estimates the layer before N, and
-    μ and υ learn its mean and scale too. (Some ports divide ẑ by s², in error.)
+    μ and υ learn its mean and scale too.
     """
     variance = clean.var(axis=batch_axes(clean), keepdims=True)
     return ((denoised - clean) ** 2 / (variance + EPS)).mean()

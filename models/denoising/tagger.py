@@ -47,7 +47,7 @@ class TaggerNetwork(nn.Module):
     z_bias: Tensor
     mask_gain: Tensor
     data_mean: Tensor  # a constant scalar: where every group's mean starts
-    mask_noise: Tensor  # a constant scalar: the deviation of each element's first mask logit
+    mask_noise: Tensor  # a constant scalar: the deviation of the first masks' per-element noise
     head_start: Tensor  # a constant scalar: the deviation of each group's offset to those logits
     foreground: bool  # whether to add each z to its mask's logit; by default, for binary data
     n_groups: int  # G in training
@@ -78,10 +78,12 @@ class TaggerNetwork(nn.Module):
         `noisy` is x̃, of shape (rows, elements), and the first `masks` are (groups, rows, elements).
         `noisy` and the means are in the model's own units: those of a `Tagger`'s `scaler(data)`.
         """
-        # `normalize` gives mean 0 and variance 1: per row by default, per unit in the paper.
+        # `normalize` gives mean 0 and variance 1. The paper's is per unit (norm="batch"). The
+        # default is per row (norm="layer"), so that a row's result does not depend on its batch.
         shape, normalize = masks.shape, self.network.normalize
         means: Array = np.broadcast_to(self.data_mean, shape)
-        uniform = 1 / self.n_groups  # the average m in training; a constant, whatever G is now
+        # The average m in training. Inference may use another G, but `read` has learned this shift.
+        uniform = 1 / self.n_groups
         for _ in range(n_iterations):
             delta_z, likelihood = self.mixture.hints(noisy, means, masks)
             # Not in the paper: the inputs are centred. `read` would turn their means into an offset
@@ -89,13 +91,15 @@ class TaggerNetwork(nn.Module):
             # empirical, and a binary z goes in as the probability σ(z).
             parts = [means - self.data_mean, delta_z, masks - uniform, (likelihood - uniform) * 2]
             inputs = np.concatenate(parts, axis=2)
-            # To the network, groups are just more rows. They meet only in the masks and hints.
+            # To the network, groups are just more rows. They meet in the masks and the hints, and
+            # with norm="batch" also in the statistics.
             inputs = inputs.reshape(shape[0] * shape[1], -1)
             up = self.network.encode(mg.relu(normalize(self.read(inputs)) + self.read_bias))
             down = self.network.decode(up)[0]  # the decoder's bottom layer
             z = (normalize(self.write_z(down)) * self.z_gain + self.z_bias).reshape(shape)
             scores = normalize(self.write_mask(down)).reshape(shape) * self.mask_gain
             # Not in the paper: with `foreground`, a group claims the elements it expects to be 1.
+            # In binary images the objects are the 1s, and otherwise the masks stay rough regions.
             masks = mg.softmax(scores + z if self.foreground else scores, axis=0)
             means = self.mixture.expected(z)
             yield Beliefs(means, masks, up.logits.reshape(*shape[:2], -1))
