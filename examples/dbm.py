@@ -17,8 +17,8 @@ from harness.binary import binarize
 from harness.boltzmann import add_stack_flags, load_rbm, score_stack
 from harness.figures import save_curves, save_tiles
 from minigrad import models
-from minigrad.models.energy.base import EnergyOptions
-from minigrad.models.energy.stacking import train_stack
+from minigrad.models.energy.dbn import train_stack
+from minigrad.models.energy.fitting import EnergyOptions
 
 
 def main(args: Flags, out: Folder) -> Metrics:

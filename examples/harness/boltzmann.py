@@ -13,7 +13,8 @@ from harness.flags import Flags, fill_in, positive
 from harness.folder import has_progress_bars
 from minigrad import models
 from minigrad.arrays import HostArray
-from minigrad.models.energy.partition import CHEAP_UNITS, PUBLISHED_STEPS, Estimate
+from minigrad.models.energy.inference import CHEAP_UNITS
+from minigrad.models.energy.partition import PUBLISHED_STEPS, Estimate
 
 Machine = models.RBM | models.DBM | models.DBN
 

@@ -1,8 +1,11 @@
-"""Boltzmann machines, and the unit types, samplers and estimators that they are made of."""
+"""Boltzmann machines, and the unit types, samplers and estimators that they are made of.
 
-from minigrad.models.energy.dbm import DBM
+The methods are in rbm.py, dbm.py, samplers.py and partition.py. Read those first.
+"""
+
+from minigrad.models.energy.dbm_estimator import DBM
 from minigrad.models.energy.dbn import DBN
-from minigrad.models.energy.machine import BoltzmannMachine
-from minigrad.models.energy.rbm import RBM
+from minigrad.models.energy.rbm_estimator import RBM
+from minigrad.models.energy.variational import BoltzmannMachine
 
 __all__ = ["DBM", "DBN", "RBM", "BoltzmannMachine"]

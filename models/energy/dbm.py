@@ -1,56 +1,62 @@
-"""The deep Boltzmann machine (Berglund 2017, §2.1.3; Salakhutdinov and Hinton 2009)."""
+"""The deep Boltzmann machine (Berglund 2017, §2.1.3; Salakhutdinov and Hinton 2009).
 
-import math
-from collections.abc import Mapping, Sequence
+Layers of binary units x₀ = v, x₁, …, x_L, each joined only to the layers next to it, have
+
+    E(x) = −Σ_l x_lᵀ W_l x_{l+1} − Σ_l b_lᵀx_l        P(x) = exp(−E(x)) / Z        (Eq. 2.5)
+    P(x_l = 1 | the other layers) = σ(b_l + x_{l−1} W_{l−1} + x_{l+1} W_lᵀ)
+
+In the text's notation v is x, x_l is h⁽ˡ⁾, W_0 is W, W_l is U⁽ˡ⁾, b_0 is b and b_l is c⁽ˡ⁾.
+
+The log-likelihood's gradient has the two phases of Eq. 3.64, and neither is tractable here. The
+text stops at the energy. As in Salakhutdinov and Hinton, mean field approximates the positive
+phase, and persistent Gibbs chains the negative phase. One training step computes `loss` on a batch,
+differentiates it, and moves every W_l and b_l against the gradient by SGD. Not in either source: by
+default the sampler is `Hopping` (samplers.py), and the gradient is centred (gradients.py). The
+constructor, pre-training and `fit` are in dbm_estimator.py.
+
+Arrays have one row per example or chain. `mg.raw(x)` is x's plain array, which gets no gradient.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate, pairwise
-from typing import Self, Unpack
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
 
 import minigrad as mg
-from minigrad import Tensor, nn
+from minigrad import Tensor, nn, optim
 from minigrad.arrays import Array, Operand
-from minigrad.data import check_counts
-from minigrad.models.energy.base import EnergyOptions
 from minigrad.models.energy.gibbs import Block, BlockGibbs
-from minigrad.models.energy.rbm import RBM
-from minigrad.models.energy.samplers import DEEP_STEPS, SMALL_MACHINE
-from minigrad.models.energy.stacking import check_sizes, is_first_rank, train_stack
+from minigrad.models.energy.gradients import Offsets
 from minigrad.models.energy.units import Binary
-from minigrad.models.energy.variational import MeanFieldModel
-from minigrad.optim.loop.checkpoints import check_path
+
+# No two even layers are joined, nor two odd ones, so either set can be sampled at once given the
+# other. A Gibbs chain therefore stores only the even layers, side by side: [x₀, x₂, …].
+EVEN, ODD = 0, 1
 
 
-class DBM(MeanFieldModel):
-    """Binary layers x₀ = v, x₁, …, with E = −Σ_l x_lᵀ W_l x_{l+1} − Σ_l b_lᵀx_l.
+class DBMEquations(nn.Module):
+    """The equations of a DBM. `DBM` inherits them and creates the attributes below."""
 
-    `sizes` runs from the visible layer up, and so do `weights` and `biases`. In `loss`,
-    `inference_steps` sweeps of mean field give the positive phase, and `sampler` the negative one.
-    """
+    sizes: list[int]  # the number of units in each layer, from v up; `level` below is the index l
+    weights: nn.ParameterList  # W_l, (sizes[l], sizes[l + 1])
+    biases: nn.ParameterList  # b_l, (sizes[l],)
+    inference_steps: int  # the number of mean-field sweeps in training
+    sampler: Callable[[BlockGibbs, Array], Array]  # CD, PCD or another of samplers.py
+    offsets: Offsets  # each layer's mean on the data
 
-    _fine_tunes = False  # whether joint training starts from `pretrain`'s stack
+    def _energy(self, layers: Sequence[Array]) -> Tensor:
+        """E for each row, where `layers[l]` is x_l, (rows, sizes[l]).
 
-    def __init__(
-        self,
-        sizes: Sequence[int],
-        *,
-        inference_steps: int = 5,
-        seed: int | None = None,
-        device: str | None = None,
-        dtype: DTypeLike = np.float32,
-    ):
-        self.sizes, self.inference_steps = check_sizes(sizes), inference_steps
-        check_counts(inference_steps=inference_steps)
-        super().__init__(self.sizes, [Binary() for _ in self.sizes], seed, device, dtype)
-        shapes = pairwise(self.sizes)
-        self.weights = nn.ParameterList([self._initial_weight(s, device, dtype) for s in shapes])
-        self.biases = nn.ParameterList([nn.Parameter(mg.zeros(n, dtype, device)) for n in sizes])
-        if sum(self.sizes) > SMALL_MACHINE:
-            self.sampler.k = DEEP_STEPS
+        E is linear in each unit, so for independent units its expectation is E at their means.
+        """
+        total: Tensor = self.biases[0] @ layers[0].T
+        for level, (below, above) in enumerate(pairwise(layers)):
+            a = below @ self.weights[level] + self.biases[level + 1]
+            total = total + (a * above).sum(axis=1)
+        return -total
 
     def _input(self, level: int, layers: Mapping[int, Array]) -> Operand:
-        """What a layer gets from those of its two neighbours that are in `layers`."""
+        """x_{l−1} W_{l−1} + x_{l+1} W_lᵀ. A neighbour that is not in `layers` is left out."""
         terms = []
         if level - 1 in layers:
             terms.append(layers[level - 1] @ mg.raw(self.weights[level - 1]))
@@ -59,188 +65,85 @@ class DBM(MeanFieldModel):
         return sum(terms[1:], terms[0]) if terms else 0.0
 
     def _mean_field(self, v: Array, steps: int) -> list[Array]:
+        """Approximate P(hidden layers | v) by independent units, and return [v, μ₁, …, μ_L].
+
+        Each of `steps` sweeps goes up the layers and sets μ_l = σ(b_l + the input from the means
+        of its neighbours). Every such update raises the variational lower bound on log P(v).
+        """
         hidden = range(1, len(self.sizes))
+        # Not in the sources: the means start at their running averages.
         means = {level: mg.raw(self.offsets[level]) for level in hidden}
+        # The part of each layer's input that no sweep changes: its bias, and for x₁ also vW₀.
         fixed = {level: mg.raw(self.biases[level]) for level in hidden}
-        fixed[1] = fixed[1] + self._input(1, {0: v})  # v is clamped, so one product is enough
+        fixed[1] = fixed[1] + self._input(1, {0: v})
         for _ in range(max(steps, 1)):
             for level in hidden:
                 means[level] = mg.sigmoid(fixed[level] + self._input(level, means))
         return [v, *means.values()]
 
-    def _energy(self, layers: Sequence[Array]) -> Tensor:
-        total: Tensor = self.biases[0] @ layers[0].T
-        for level, (below, above) in enumerate(pairwise(layers)):
-            a = below @ self.weights[level] + self.biases[level + 1]
-            total = total + (a * above).sum(axis=1)
-        return -total
+    def _gibbs_step(self, x_even: Array, beta: Operand, even: Block, odd: Block) -> Array:
+        """Draw the odd layers given the even ones, then return new even layers given those.
 
-    def loss(self, batch: ArrayLike) -> Tensor:
-        """The mean energy under mean field, minus that of the negative particles."""
-        data = self._mean_field(mg.raw(self._batch(batch)), self.inference_steps)
-        with self.rng:
-            model = self._split(self.sampler(self.path(), self._even_states(data)), 0)
-        for level in range(1, len(self.sizes), 2):  # means are less noisy than samples
-            model[level] = mg.sigmoid(mg.raw(self.biases[level]) + self._input(level, model))
-        return self._contrast(data, [model[level] for level in sorted(model)])
+        `even` and `odd` come from `_block`, and `units.sample(a)` draws 1 with probability σ(a).
+        β is the inverse temperature. CD, PCD and hopping use β = 1, where `tempered(a, β)` is just
+        a. Only parallel tempering and AIS lower it: see `path`.
+        """
+        x_odd = odd.units.sample(odd.tempered(self._coupling(ODD, x_even) + odd.bias, beta))
+        return even.units.sample(even.tempered(self._coupling(EVEN, x_odd) + even.bias, beta))
 
-    def path(self) -> BlockGibbs:
-        """No two even layers touch, nor two odd ones, so a DBM is an RBM between the two sets."""
+    def loss(self, batch: Array) -> Tensor:
+        """mean E(mean-field means) − mean E(negative particles), for a `batch` of v.
 
-        def block(parity: int) -> Block:
-            levels = range(parity, len(self.sizes), 2)
+        The negative particles are approximate samples of the model. `sampler` makes them by k
+        calls of `_gibbs_step`, starting from the batch (CD) or from its previous particles (PCD).
+        Means and particles are constants, so the gradient is the positive phase minus the negative
+        phase (Eq. 3.70). The value is not the negative log-likelihood.
+        """
+        means = self._mean_field(mg.raw(batch), self.inference_steps)
+        particles = self._split(self.sampler(self.path(), self._sample_even(means)), EVEN)
+        # Not in the sources: the odd layers get their conditional means, less noisy than samples.
+        for level in range(ODD, len(self.sizes), 2):
+            bias = mg.raw(self.biases[level])
+            particles[level] = mg.sigmoid(bias + self._input(level, particles))
+        if self.training:  # not in the sources: keep running averages of the means, for centring
+            self.offsets.update_hidden(means[1:])
+        return optim.sum_parts(  # adds its arguments, and logs each in the training history
+            positive_phase=self._energy(means).mean(),
+            negative_phase=-self._energy([particles[level] for level in sorted(particles)]).mean(),
+        )
 
-            def coupling(other: Array) -> Array:
-                layers = self._split(other, 1 - parity)
-                return np.hstack([self._input(level, layers) for level in levels])
+    # --------------------------------------------------- the even and the odd layers as two blocks
 
-            bias = np.concatenate([mg.raw(self.biases[level]) for level in levels])
-            return Block(Binary(), bias, np.concatenate([*map(self._base_bias, levels)]), coupling)
-
-        return BlockGibbs(block(0), block(1))
+    def _sample_even(self, means: list[Array]) -> Array:
+        """A chain's state from mean-field means: v, then a binary draw of x₂, x₄ and so on."""
+        return np.hstack([means[0], *map(mg.random.current().bernoulli, means[2::2])])
 
     def _split(self, x: Array, parity: int) -> dict[int, Array]:
-        """A state of the even or of the odd layers, by layer."""
+        """Cut the EVEN or the ODD layers, side by side in `x`, into a dict from l to x_l."""
         parts = np.split(x, list(accumulate(self.sizes[parity::2]))[:-1], axis=1)
         return {parity + 2 * i: part for i, part in enumerate(parts)}
 
-    def _even_states(self, means: list[Array]) -> Array:
-        return np.hstack([means[0], *map(self.rng.bernoulli, means[2::2])])
+    def _coupling(self, parity: int, other: Array) -> Array:
+        """`_input` for all EVEN or all ODD layers, side by side, given the `other` set's states."""
+        layers, levels = self._split(other, 1 - parity), range(parity, len(self.sizes), 2)
+        return np.hstack([self._input(level, layers) for level in levels])
 
-    def _chain_states(self, v: Array) -> Array:
-        return self._even_states(self._mean_field(v, self.inference_steps))
+    def _block(self, parity: int) -> Block:
+        """Describe the EVEN or the ODD layers as one wide layer, by a `Block` (gibbs.py).
 
-    def _layers(self) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
-        return list(self.weights), list(self.biases)
-
-    def _default_lr(self) -> float:
-        """Long steps outrun a large machine's chains, and in a pre-trained one they can grow modes
-        that neither the data nor the chains visit.
+        Its `tempered(a, β)` is β·a + (1 − β)·base_bias, where `base_bias` is the logit of each
+        unit's mean on the data.
         """
-        lr = super()._default_lr() / 3
-        if sum(self.sizes) > SMALL_MACHINE:
-            return min(lr, 0.01)
-        return min(lr, 0.05) if self._fine_tunes else lr
+        units, levels = Binary(), range(parity, len(self.sizes), 2)
+        bias = np.concatenate([mg.raw(self.biases[level]) for level in levels])
+        base_bias = np.concatenate([units.input_for(mg.raw(self.offsets[at])) for at in levels])
+        return Block(units, bias, base_bias, coupling=lambda other: self._coupling(parity, other))
 
-    def fit(
-        self,
-        data: ArrayLike,
-        *,
-        pretrain: bool = True,
-        epochs: int | None = None,
-        **options: Unpack[EnergyOptions],
-    ) -> Self:
-        """Train all layers together, as `RBM.fit` does.
+    def path(self) -> BlockGibbs:
+        """The tempered distributions p_β, through which samplers and AIS use the machine.
 
-        An untrained machine is first given to `pretrain`, with the same `epochs` and `batch_size`.
-        With `pretrain=False` it starts from small random weights, and its upper layers often fade.
+        p_1 is the DBM, and p_0, the base distribution, has independent units. A state holds the
+        even layers, and the result's `transition(state, β)` is `_gibbs_step`.
         """
-        path, batch_size = options.get("checkpoint"), options.get("batch_size", 100)
-        wanted = pretrain and epochs != 0 and len(self.sizes) > 2 and not self.trained
-        if wanted:
-            check_counts(epochs=1 if epochs is None else epochs, batch_size=batch_size)
-            first = is_first_rank(options)
-            if not first or (path is not None and check_path(path, options.get("resume", False))):
-                self._fine_tunes = True  # the first rank or the checkpoint supplies the stack
-            else:
-                progress, jit = options.get("progress", False), options.get("jit")
-                self.pretrain(
-                    data, epochs=epochs, batch_size=batch_size, progress=progress, jit=jit
-                )
-        return super().fit(data, epochs=epochs, **options)
-
-    def pretrain(
-        self,
-        data: ArrayLike,
-        *,
-        epochs: int | Sequence[int] | None = None,
-        doubled: bool | None = None,
-        **options: Unpack[EnergyOptions],
-    ) -> Self:
-        """Set all parameters from a stack of RBMs. `options` go to the `fit` of each.
-
-        `doubled` is the published way. In the DBM a middle layer hears from two sides, so each
-        RBM's weights are halved. The bottom and top layers hear from one, so their RBMs hold two
-        tied copies of them. That leaves the machine far from the RBMs' likelihood, and without
-        tempering it takes hundreds of epochs to get back. So by default a machine of over 512
-        units trains ordinary RBMs, and is put together by `grow_from`.
-        """
-        rows, last = self._visible(data, missing=True, fitting=True), len(self.sizes) - 1
-        if last == 1:
-            raise ValueError("pre-training needs two hidden layers or more: call fit")
-        doubled = sum(self.sizes) <= SMALL_MACHINE if doubled is None else doubled
-        kinds = [Doubled() if doubled and n in (0, last) else Binary() for n in range(last + 1)]
-        with self._training():
-            rbms = [
-                RBM(*sizes, visible=below, hidden=above, device=self.device, dtype=self.dtype)
-                for sizes, (below, above) in zip(pairwise(self.sizes), pairwise(kinds), strict=True)
-            ]
-        self.history = train_stack(rbms, rows, epochs, options)
-        self._fine_tunes = True
-        if not doubled:
-            return self.grow_from(*rbms)
-        state: dict[str, Array] = {}
-        for level, rbm in enumerate(rbms):  # half of the sum of their energies
-            own = rbm.state_dict()
-            state[f"weights.{level}"] = own["weight"] / 2
-            for at, bias in enumerate(("visible_bias", "hidden_bias"), start=level):
-                state[f"biases.{at}"] = state.get(f"biases.{at}", 0) + own[bias] / 2
-                state[f"offsets.{at}"] = own[f"offsets.{at - level}"]
-        self.clusters.load_state_dict(rbms[0].clusters.state_dict())
-        return self._load_unfrozen(state)
-
-    def grow_from(self, rbm: RBM, *above: RBM) -> Self:
-        """Take a trained RBM as the two lowest layers, and any RBMs that were stacked `above` it.
-
-        The first keeps its whole weights, and with them its likelihood. The others' are halved,
-        since they model a layer that has a prior already. A layer's bias then cancels its mean
-        input from above. A layer with no RBM of its own starts idle, and tends to stay so.
-        """
-        stack = [rbm, *above]
-        shapes = [rbm.weight.shape for rbm in stack]
-        binary = all(kind.binary for rbm in stack for kind in rbm.units)
-        if shapes != list(pairwise(self.sizes))[: len(stack)] or not binary:
-            raise ValueError(
-                f"need a binary RBM of sizes {self.sizes[:2]}, and so on up: got {shapes}"
-            )
-        self.clusters.load_state_dict(rbm.clusters.state_dict())
-        state, first = self.state_dict(), rbm.state_dict()
-        state |= {"biases.0": first["visible_bias"], "offsets.0": first["offsets.0"]}
-        for level, own in enumerate(rbm.state_dict() for rbm in stack):
-            share = 0.5 if level else 1.0
-            state[f"weights.{level}"] = share * own["weight"]
-            state[f"biases.{level + 1}"] = share * own["hidden_bias"]
-            # Half the input leaves a unit nearer to a coin toss than it was in its RBM.
-            on = own["offsets.1"]
-            state[f"offsets.{level + 1}"] = on**share / (on**share + (1 - on) ** share)
-        for level in range(1, min(len(stack) + 1, len(self.sizes) - 1)):
-            state[f"biases.{level}"] -= state[f"weights.{level}"] @ state[f"offsets.{level + 1}"]
-        return self._load_unfrozen(state)
-
-    def _load_unfrozen(self, state: Mapping[str, ArrayLike]) -> Self:
-        frozen = {name for name, p in self.named_parameters() if not p.requires_grad}
-        wanted = {key: state[key] for key in state.keys() - frozen - {"initialized"}}
-        self.load_state_dict(wanted, strict=False)
-        return self
-
-
-class Doubled(Binary):
-    """The mean of two binary units with tied weights, so 0, ½ or 1. Each gets half the input."""
-
-    binary = False
-
-    def mean(self, a: Array) -> Array:
-        return super().mean(a / 2)
-
-    def input_for(self, mean: Array) -> Array:
-        return 2 * super().input_for(mean)
-
-    def sample(self, a: Array) -> Array:
-        on, rng = self.mean(a), mg.random.current()
-        return (rng.bernoulli(on) + rng.bernoulli(on)) / 2
-
-    def log_normalizer(self, a: Array) -> Array:
-        return 2 * super().log_normalizer(a / 2)
-
-    def log_measure(self, x: Array) -> Array:
-        return (4 * math.log(2) * x * (1 - x)).sum(axis=-1)  # ½ comes about in two ways
+        even, odd = self._block(EVEN), self._block(ODD)
+        return BlockGibbs(even, odd, step=lambda x, beta: self._gibbs_step(x, beta, even, odd))

@@ -1,4 +1,8 @@
-"""What every Boltzmann machine can be asked: log Z, samples, and the missing values of a row."""
+"""What every Boltzmann machine can compute: log Z, samples, and the missing values of a row.
+
+A *row* is a row of data, in the data's units. A *state* is what a Gibbs chain holds: the visible
+units first, standardised if they are Gaussian, and in a DBM or a general machine some hidden ones.
+"""
 
 from collections.abc import Callable, Sequence, Sized
 from typing import TypeAlias
@@ -8,36 +12,34 @@ from numpy.typing import ArrayLike, DTypeLike
 
 import minigrad as mg
 from minigrad import Tensor
-from minigrad.arrays import Array, HostArray, Operand, devices
+from minigrad.arrays import Array, HostArray, devices
 from minigrad.data import check_counts
 from minigrad.models.clusters import Clusters
 from minigrad.models.energy import modes, partition
-from minigrad.models.energy.centring import Offsets
-from minigrad.models.energy.gibbs import Clamped, Gibbs
-from minigrad.models.energy.partition import Estimate, Schedule, block_rows, replayed
-from minigrad.models.energy.samplers import (
-    CD,
-    PCD,
-    SMALL_MACHINE,
-    Hopping,
-    ParallelTempering,
-    hop,
-    repeated,
-)
+from minigrad.models.energy.gibbs import Clamped, Gibbs, block_rows, replayed
+from minigrad.models.energy.gradients import Offsets
+from minigrad.models.energy.partition import Estimate, Schedule
+from minigrad.models.energy.samplers import CD, PCD, Hopping, ParallelTempering, hop, repeated
 from minigrad.models.energy.units import Gaussian, Units
 from minigrad.models.model import Model, with_known_cells
 from minigrad.models.scalers import LearnedScale
 
-Chain: TypeAlias = Callable[[Array, int, bool], Array]  # rows with NaN, steps, means -> states
+SMALL_MACHINE = 512  # up to this many units, chains mix fairly well and tempering is cheap
+CHEAP_UNITS = 20  # up to this many binary units, an exact log Z takes seconds and is the default
+CHEAP_UNITS_PER_ROW = 10  # the same limit for a sum over hidden states, which each data row needs
+
+# Imputes by clamped sampling: chain(rows with NaN, steps, means) returns a state for each row.
+Chain: TypeAlias = Callable[[Array, int, bool], Array]
 
 
 class EnergyInference(Model):
     """A distribution P(x) = exp(−E(x)) / Z (Berglund 2017, Eq. 2.2). `EnergyModel` trains it.
 
-    `sampler` gives the negative phase. `offsets` holds each layer's running mean on the data,
-    which centres the gradient and is the base distribution of tempering. Neither is a parameter.
-    `scaler` turns the data into the states of Gaussian visible units, and is None for others.
-    `clusters` summarises the training data, so that chains can start in each of its modes.
+    sampler:  draws the negative particles in training.
+    offsets:  each layer's mean on the data. They centre the gradient, and they define the base
+              distribution of tempering. They are not parameters.
+    scaler:   standardises the data for Gaussian visible units, and is None for other types.
+    clusters: a summary of the training data, so that chains can start in each of its modes.
     """
 
     def __init__(
@@ -62,11 +64,14 @@ class EnergyInference(Model):
     # ------------------------------------------------------------------- what a machine defines
 
     def path(self) -> Gibbs:
-        """The machine as samplers see it, until its parameters change. States begin with v."""
+        """The tempered distributions p_β, valid until the parameters change (see gibbs.py).
+
+        A state's first columns are the visible units.
+        """
         raise NotImplementedError
 
     def _chain_states(self, v: Array) -> Array:
-        """States for chains that start at the rows `v`."""
+        """Extend the visible states `v` to full chain states. An RBM's chains hold nothing more."""
         return v
 
     # ------------------------------------------------------------------------------- likelihood
@@ -112,48 +117,56 @@ class EnergyInference(Model):
             )
         check_counts(n_chains=n_chains)
 
-        # Weights vary without bound unless annealing starts from the wider distribution. So the
-        # forward run's mixture takes in the scouts, for a mode that no hop has reached, and the
-        # reverse run's does not. Each has a search of its own, to find what the other may lack.
-        n_fitted = 2 * modes.N_SCOUTS
+        # Importance weights vary wildly unless annealing starts from the broader of its two
+        # distributions. So the forward run's mixture also covers the scouts, in case they found a
+        # mode that no hop reached, and the reverse run's does not. Each run makes its own search
+        # for modes, so that one may find what the other missed.
+        n_fitted = 2 * modes.N_SCOUTS  # the number of samples to which a mixture is fitted
 
         def forwards(steps: Schedule, n: int, earlier: Estimate | None) -> Estimate:
             if base == "independent":
                 return partition.ais(path, n, steps, progress)
-            scouts, spread = self._explore(n_fitted, steps, None)
-            weighed = spread if earlier is None else self._explore(n_fitted, steps, earlier)[1]
-            mixture = modes.MixturePath(path, np.concatenate([scouts, *[spread, weighed] * 4]))
+            scouts, settled = self._explore(n_fitted, steps, None)
+            resampled = settled if earlier is None else self._explore(n_fitted, steps, earlier)[1]
+            mixture = modes.MixturePath(path, np.concatenate([scouts, *[settled, resampled] * 4]))
             return partition.ais(mixture, n, steps, progress)
 
         def backwards(steps: Schedule, n: int, earlier: Estimate | None) -> Estimate:
             samples = self._explore(n_fitted + n, steps, earlier)[1]
-            x = samples[n_fitted:] if start is None else self._chain_states(self._start(start)[:n])
+            x = (
+                samples[n_fitted:]
+                if start is None
+                else self._chain_states(self._checked_states(start)[:n])
+            )
             if base == "independent":
                 return partition.reverse_ais(path, x, steps, progress)
             mixture = modes.MixturePath(path, samples[:n_fitted])
             return partition.reverse_ais(mixture, mixture.with_components(x), steps, progress)
 
         with self._inference():
-            if method == "exact" or (method == "auto" and n_units <= partition.CHEAP_UNITS):
+            if method == "exact" or (method == "auto" and n_units <= CHEAP_UNITS):
                 return Estimate(float(self._log_sum(log_density, int(n_units))))
             if method == "auto":
-                rising = [(length, n_chains * more) for length, more in partition.RISING_EFFORTS]
+                rising = [(length, n_chains * more) for length, more in modes.RISING_EFFORTS]
                 efforts = rising if steps is None else [(steps, n_chains)]
-                return partition.confirmed(forwards, backwards, efforts)
+                return modes.confirmed(forwards, backwards, efforts)
             run = forwards if method == "ais" else backwards
             return run(partition.PUBLISHED_STEPS if steps is None else steps, n_chains, None)
 
     def _log_sum(self, log_density: Callable[[Array], Array], n_units: int) -> Array:
-        """The terms have the model's precision, as a row's energy has, and the sum has float64."""
+        """The exact log Z. Terms are computed in the model's dtype, and summed in float64."""
         dtype = self.dtype
 
         def terms(x: Array) -> Array:
             return log_density(x.astype(dtype)).astype(np.float64)
 
-        width = self._width() * dtype.itemsize // 8  # in float64's
+        width = (
+            self._total_units() * dtype.itemsize // 8
+        )  # the memory per state, counted in float64s
         return partition.log_sum_over_states(terms, n_units, self.device, max(width, 1))
 
     def _log_z(self, given: float | None) -> float:
+        """The log Z that the caller has `given`, or else a new one from `log_partition`."""
         return float(self.log_partition() if given is None else given)
 
     # --------------------------------------------------------------------------------- sampling
@@ -161,12 +174,12 @@ class EnergyInference(Model):
     def sample(
         self, n: int, *, steps: int = 1000, start: ArrayLike | None = None, means: bool = False
     ) -> HostArray:
-        """`n` rows, each the end of its own chain of `steps` Gibbs steps.
+        """Draw `n` rows, (n, n_visible), each the end of its own chain of `steps` Gibbs steps.
 
-        The chains begin in the data's clusters and hop among the machine's modes (modes.py), so
-        each mode gets the share that the machine gives it. From the rows of `start`, taken in
-        turn, they take plain Gibbs steps. With `means`, the last step gives the visible units'
-        means and not a draw.
+        By default the chains begin in the data's clusters and hop among the machine's modes
+        (modes.py), so each mode is sampled with the probability that the machine gives it. With
+        `start`, they begin at its rows, repeated as needed, and take plain Gibbs steps. With
+        `means`, the last step returns the visible units' means in place of a draw.
         """
         check_counts(n=n, steps=steps)
         path = self.path()
@@ -178,48 +191,63 @@ class EnergyInference(Model):
             return last_step(self._run_chains(self._chain_states(v), steps - 1))
 
         if start is not None:
-            return self._report(from_start, repeated(self._start(start), n), rows=self._block())
+            return self._report(
+                from_start, repeated(self._checked_states(start), n), rows=self._rows_per_block()
+            )
         with self._inference():
-            scouts, first = self._scouts(min(steps, 200)), self._spread_states(n, min(steps, 200))
+            scouts, first = self._scouts(min(steps, 200)), self._starting_states(n, min(steps, 200))
         return self._report(
-            lambda x: last_step(modes.settle(path, x, scouts, steps - 1)), first, rows=self._block()
+            lambda x: last_step(modes.settle(path, x, scouts, steps - 1)),
+            first,
+            rows=self._rows_per_block(),
         )
 
-    def _spread_states(self, n: int, steps: int) -> Array:
-        """States for n chains, in the data's clusters. With none, annealed for so many steps."""
+    def _starting_states(self, n: int, steps: int) -> Array:
+        """Starting states for `n` chains, drawn from the data's clusters.
+
+        If no clusters have been measured, they are annealed from the base distribution in `steps`
+        steps.
+        """
         if not self.clusters.measured:
             return self._run_chains(self.path().sample_base(n), steps, anneal=True)
         unknown = mg.full((n, self.n_visible), np.nan, self.dtype, self.device)
-        return self._guess(mg.raw(unknown), steps=min(steps, 10))[0]
+        return self._initial_imputation(mg.raw(unknown), steps=min(steps, 10))[0]
 
     def _scouts(self, steps: int) -> Array:
-        """States in all the modes that can be found. The sampler's chains have found some."""
-        starts = self._spread_states(modes.N_SCOUTS, steps)
+        """States in all the modes that `modes.scout` finds in `steps` Gibbs steps.
+
+        The search starts from the data's clusters, from noise, and from the persistent chains of
+        training.
+        """
+        starts = self._starting_states(modes.N_SCOUTS, steps)
         if isinstance(self.sampler, PCD) and self.sampler.chains is not None:
-            kept = mg.raw(self.sampler.chains)[-modes.N_SCOUTS // 2 :]  # tempering's coldest
+            kept = mg.raw(self.sampler.chains)[-modes.N_SCOUTS // 2 :]  # in tempering, highest β
             starts = np.concatenate([starts, devices.asarray(kept, self.device, self.dtype)])
         return modes.scout(self.path(), starts, steps)
 
     def _explore(self, n: int, schedule: Schedule, earlier: Estimate | None) -> tuple[Array, Array]:
-        """New scouts, and the states of n chains that have hopped among them.
+        """Search for modes anew. Return the scouts, and `n` chains that have hopped among them.
 
-        The chains start in the data's clusters, or else at the ends of an `earlier` AIS run, drawn
-        by their weights. Those have the machine's shares even where no hop is taken.
+        The chains start in the data's clusters, or else at the final states of an `earlier` AIS
+        run, resampled by their importance weights. Those are already divided among the modes in the
+        machine's proportions, even if no hop is accepted. The length of the search grows with the
+        annealing `schedule`.
         """
         length = len(schedule) if isinstance(schedule, Sized) else schedule
         steps, path = min(max(length // 10, 20), 1000), self.path()
         if earlier is None or earlier.states is None or earlier.chains is None:
-            x = self._spread_states(n, steps)
+            x = self._starting_states(n, steps)
         else:
-            odds = devices.asarray(mg.softmax(earlier.chains), self.device, self.dtype)
+            weights = devices.asarray(mg.softmax(earlier.chains), self.device, self.dtype)
             ends = devices.asarray(earlier.states[:, : path.n_units], self.device)
-            x = self.rng.categorical(np.tile(odds, (n, 1))) @ ends
+            x = self.rng.categorical(np.tile(weights, (n, 1))) @ ends
         scouts = self._scouts(steps)
         return scouts, modes.settle(path, x, scouts, steps)
 
     def _run_chains(
         self, x: Array, steps: int, anneal: bool = False, clamped: Array | None = None
     ) -> Array:
+        """Take `steps` Gibbs steps from the states `x`. With `anneal`, β rises evenly to 1."""
         move = replayed(self.path().transition, steps)
         for step in range(steps):
             x = move(x, (step + 1) / steps if anneal else 1.0, clamped)
@@ -228,28 +256,30 @@ class EnergyInference(Model):
     def impute(self, data: ArrayLike, *, steps: int = 200, means: bool = False) -> HostArray:
         """`data` with each NaN replaced by a draw from P(missing | known), by clamped sampling.
 
-        With `means`, by E[missing | known]: an average over the steps of 2 to 32 chains, the more
-        the smaller the job. As in `sample` the chains hop among the modes, and in a machine of up
-        to 512 units they are also tempered.
+        With `means`, each NaN becomes E[missing | known], averaged over the steps of 2 to 32 chains
+        for each row. Small machines and few rows get more chains. As in `sample`, the chains hop
+        among the modes. In a machine of up to 512 units they also use parallel tempering.
         """
         return self._impute(self._clamped_chain(steps), data, steps, means)
 
     def _impute(self, chain: Chain, data: ArrayLike, steps: int, means: bool) -> HostArray:
+        """Check `data`, run `chain` on blocks of its rows, and fill in only the NaN entries."""
         check_counts(steps=steps)
-        given = self._visible(data, missing=True)
-        n_chains = min(32, max(2, 2**16 // (len(given) * self._width()))) if means else 1
+        given = self._checked_rows(data, missing=True)
+        n_chains = min(32, max(2, 2**16 // (len(given) * self._total_units()))) if means else 1
 
         def fill(rows: Array) -> Array:
             ends = self._as_rows(chain(np.repeat(rows, n_chains, axis=0), steps, means))
             return np.where(np.isnan(rows), ends.reshape(len(rows), n_chains, -1).mean(1), rows)
 
-        filled = self._report(fill, given, rows=self._block() // max(n_chains, 8))
+        filled = self._report(fill, given, rows=self._rows_per_block() // max(n_chains, 8))
         return with_known_cells(data, filled)
 
-    def _guess(self, rows: Array, steps: int) -> tuple[Array, Array]:
-        """States after so many Gibbs steps with the known values of `rows` clamped, and that mask.
+    def _initial_imputation(self, rows: Array, steps: int) -> tuple[Array, Array]:
+        """A quick imputation of `rows`. Returns the chains' states, and the mask of known entries.
 
-        The unknown values start as a draw from a cluster that fits the known ones.
+        The missing values start as a draw from a cluster that fits the known ones. Then the chains
+        take `steps` Gibbs steps with the known values clamped.
         """
         units, known = self.units[0], ~np.isnan(rows)
         if units.unit_interval:
@@ -264,16 +294,17 @@ class EnergyInference(Model):
         return self._run_chains(x, steps, clamped=clamped), clamped
 
     def _clamped_chain(self, search_steps: int) -> Chain:
-        """A function that gives a chain's last state for each row, or its mean after burn-in."""
+        """Search for modes for up to `search_steps`, and return a `Chain` that hops among them."""
         check_counts(steps=search_steps)
-        path, width = self.path(), self._width()
+        path, width = self.path(), self._total_units()
         with self._inference():
             inputs = path.next_input(self._scouts(min(search_steps, 200)))
 
         def chain(rows: Array, steps: int, means: bool) -> Array:
-            x, clamped = self._guess(rows, steps // 4)
-            # Known values can make modes that the free machine lacks, which only tempering finds.
-            # The energy's spread grows as the root of the size, and so must the number of β's.
+            """Each row's last state, or with `means` its mean over the second half of the steps."""
+            x, clamped = self._initial_imputation(rows, steps // 4)
+            # Clamping can create modes that the free machine lacks, and only tempering finds those.
+            # The energy's standard deviation grows as √units, and so must the number of β's.
             levels = max(6, round(0.7 * width**0.5))
             tempered = width <= SMALL_MACHINE
             sampler = ParallelTempering(1, len(x), levels) if tempered else PCD(1, len(x))
@@ -282,6 +313,7 @@ class EnergyInference(Model):
                 x = sampler(Clamped(path, clamped), x)
                 assert sampler.chains is not None
                 x = hop(path, x, inputs, clamped)
+                # Store the result of the hop as the sampler's chains at β = 1, its last rows.
                 sampler.chains = Tensor(np.concatenate([mg.raw(sampler.chains)[: -len(x)], x]))
                 return x
 
@@ -296,32 +328,32 @@ class EnergyInference(Model):
 
     # ---------------------------------------------------------------------------------- helpers
 
-    def _visible(self, values: ArrayLike, missing: bool = False, fitting: bool = False) -> Array:
+    def _checked_rows(
+        self, values: ArrayLike, missing: bool = False, fitting: bool = False
+    ) -> Array:
+        """Check a user's data for the visible units' type, and return it as a plain array."""
         bounded = self.units[0].unit_interval
         rows = self._rows(values, self.n_visible, bounded, missing=missing, fitting=fitting)
         self.units[0].check(rows)
         return rows
 
     def _states(self, rows: Array) -> Array:
-        """The visible units' states: the rows themselves, unless the units are Gaussian."""
+        """Convert rows to visible states. They are the same, unless the units are Gaussian."""
         return rows if self.scaler is None else self.scaler(rows)
 
     def _as_rows(self, x: Array) -> Array:
-        """The visible part of chains' states, in the data's units."""
+        """Convert chain states to rows: their visible columns, in the data's units."""
         v = x[:, : self.n_visible]
         return v if self.scaler is None else self.scaler.restore(v)
 
-    def _log_volume(self) -> Operand:
-        """What a state's free energy gains as that of a row of data."""
-        return 0.0 if self.scaler is None else self.scaler.log_volume()
-
-    def _start(self, data: ArrayLike) -> Array:
-        return mg.raw(self._states(self._visible(data)))
+    def _checked_states(self, data: ArrayLike) -> Array:
+        """Check a user's data, which may not hold NaN, and return its visible states."""
+        return mg.raw(self._states(self._checked_rows(data)))
 
     def _batch(self, batch: ArrayLike) -> Array:
-        """A batch's visible states. The values of a tensor are not checked, only its shape."""
+        """A batch's visible states, as a tensor. Only the shape of a given tensor is checked."""
         if not isinstance(batch, Tensor):
-            batch = Tensor(self._visible(batch).copy())
+            batch = Tensor(self._checked_rows(batch).copy())
         if batch.shape[1:] != (self.n_visible,):
             raise ValueError(f"expected rows of {self.n_visible} values, got shape {batch.shape}")
         return self._states(batch.astype(self.dtype, copy=False))
@@ -329,16 +361,19 @@ class EnergyInference(Model):
     def _per_row(
         self, compute: Callable[[Array], Array], data: ArrayLike, rows: int | None = None
     ) -> HostArray:
-        """`compute` of the visible states, as one NumPy array."""
-        return self._report(compute, self._start(data), rows=rows or self._block())
+        """Apply `compute` to the visible states of `data`, `rows` at a time, into one array."""
+        return self._report(
+            compute, self._checked_states(data), rows=rows or self._rows_per_block()
+        )
 
-    def _width(self) -> int:
+    def _total_units(self) -> int:
+        """The number of units in all layers together."""
         return sum(offset.size for offset in self.offsets)
 
-    def _block(self) -> int:
-        """The rows to take at once. Matrix products want many, even on a CPU."""
-        return max(1000, block_rows(self._width(), self.device))
+    def _rows_per_block(self) -> int:
+        """How many rows to process at once. Matrix products are faster on many, even on a CPU."""
+        return max(1000, block_rows(self._total_units(), self.device))
 
     def _base_bias(self, layer: int) -> Array:
-        """A layer's input at β = 0: what gives its units their means on the data."""
+        """A layer's input at β = 0: the input that gives its units their means on the data."""
         return self.units[layer].input_for(mg.raw(self.offsets[layer]))

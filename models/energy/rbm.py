@@ -1,169 +1,126 @@
 """The restricted Boltzmann machine (Berglund 2017, §2.1.2 and §3.6.2).
 
-    E(v, h) = −vᵀWh − bᵀv − cᵀh        P(v, h) = exp(−E(v, h)) / Z        (Eq. 2.7)
+Visible units v (the text's x) and hidden units h have the energy and the distribution
 
-No two units of one layer are joined, so each layer's units are independent given the other layer.
-A step of `fit` takes a batch, computes `loss`, differentiates it, and lets SGD move W, b and c
-against the gradient. That is first centred: taken as if v and h had their running means subtracted
-(centring.py). `fit(data, method="cd", k=1)` is CD-1.
+    E(v, h) = −vᵀWh − bᵀv − cᵀh        P(v, h) = exp(−E(v, h)) / Z        (Eqs. 2.7 and 2.5)
+
+No two units of one layer are joined, so a layer's units are independent given the other layer. That
+lets h be summed out in closed form, and the code works with the resulting free energy F(v).
+
+One training step computes `loss` on a batch, differentiates it, and moves W, b and c against the
+gradient by SGD. `RBM.fit(data, method="cd", k=1, gradient="plain")` is the text's CD-1. Not in the
+text: by default `fit` uses the `Hopping` sampler (samplers.py), and it centres the gradient and may
+add a prior to it (gradients.py). The constructor and input checks are in rbm_estimator.py.
+
+Arrays have one row per example or chain. `mg.raw(x)` is x's plain array, which gets no gradient.
 """
 
-import math
+from collections.abc import Callable
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
 
 import minigrad as mg
 from minigrad import Tensor, nn, optim
-from minigrad.arrays import Array, HostArray, Operand
-from minigrad.data import check_counts
-from minigrad.models.energy.base import EnergyModel
+from minigrad.arrays import Array, Operand
 from minigrad.models.energy.gibbs import Block, BlockGibbs
-from minigrad.models.energy.partition import block_rows
-from minigrad.models.energy.units import Kind, as_units, binary_entropy
+from minigrad.models.energy.gradients import Offsets
+from minigrad.models.energy.units import Units
+from minigrad.models.scalers import LearnedScale
 
 
-class RBM(EnergyModel):
-    """A visible layer v and a hidden layer h, with E(v, h) = −vᵀWh − bᵀv − cᵀh.
+class RBMEquations(nn.Module):
+    """The equations of an RBM. `RBM` inherits them and creates the attributes below.
 
-    W is `weight`, of shape (n_visible, n_hidden), b is `visible_bias` and c is `hidden_bias`.
-    `visible` is "binary", `Categorical(sizes)` for one-hot groups, a unit type of your own, or
-    "gaussian". That adds ½‖v‖² to the energy, where v is a row in units of its learned deviations.
-    `EnergyModel` has the rest: `fit`, `log_partition`, `sample` and `impute`.
+    The text has only binary units. So that other types fit the same equations, each layer has a
+    `Units` object (units.py), whose methods take the layer's total input a. For binary units:
+
+        mean(a) = σ(a)                         log_normalizer(a) = Σ_j softplus(a_j)
+        sample(a) ~ Bernoulli(σ(a))            log_measure(x) = 0
+        input_for(p) = logit(p), the inverse of `mean`
     """
 
-    _learns_sparsely = True
-
-    def __init__(
-        self,
-        n_visible: int,
-        n_hidden: int,
-        *,
-        visible: Kind = "binary",
-        hidden: Kind = "binary",
-        seed: int | None = None,
-        device: str | None = None,
-        dtype: DTypeLike = np.float32,
-    ):
-        check_counts(n_visible=n_visible, n_hidden=n_hidden)
-        units = as_units(visible), as_units(hidden)
-        super().__init__((n_visible, n_hidden), units, seed, device, dtype)
-        self.n_hidden = n_hidden
-        self.weight = self._initial_weight((n_visible, n_hidden), device, dtype)
-        self.visible_bias = nn.Parameter(mg.zeros(n_visible, dtype, device))
-        self.hidden_bias = nn.Parameter(mg.zeros(n_hidden, dtype, device))
-
-    # -------------------------------------------------------------------------------- equations
+    weight: nn.Parameter  # W, (n_visible, n_hidden)
+    visible_bias: nn.Parameter  # b, (n_visible,)
+    hidden_bias: nn.Parameter  # c, (n_hidden,)
+    units: list[Units]  # the visible layer's type, then the hidden layer's
+    sampler: Callable[[BlockGibbs, Array], Array]  # CD, PCD or another of samplers.py
+    offsets: Offsets  # each layer's mean on the data, which centring and tempering use
+    scaler: LearnedScale | None  # for Gaussian visible units, v = (data − mean) / std; else None
 
     def _hidden_input(self, v: Array) -> Array:
-        """vW + c. For binary units, P(h_j = 1 | v) is its sigmoid (Eq. 2.11)."""
+        """vW + c, (rows, n_hidden). For binary units, its sigmoid is P(h = 1 | v) (Eq. 2.11)."""
         return v @ self.weight + self.hidden_bias
 
     def _visible_input(self, h: Array) -> Array:
-        """hWᵀ + b. For binary units, P(v_i = 1 | h) is its sigmoid (Eq. 2.10)."""
+        """hWᵀ + b, (rows, n_visible). For binary units, its sigmoid is P(v = 1 | h) (Eq. 2.10)."""
         return h @ self.weight.T + self.visible_bias
 
     def _free_energy(self, v: Array) -> Tensor:
-        """The energy with h summed out, F(v) = −log Σ_h exp(−E(v, h)), so P(v) = exp(−F(v)) / Z.
+        """F(v) = −log Σ_h exp(−E(v, h)) for each row, so that P(v) = exp(−F(v)) / Z (Eq. 3.61).
 
-        For binary units `log_measure` is 0, and F(v) = −bᵀv − Σ_j softplus(vW + c)_j.
+        For binary units the sum factorises over the h_j, and F(v) = −bᵀv − Σ_j softplus(vW + c)_j.
         """
         visible, hidden = self.units
-        own = self.visible_bias @ v.T + visible.log_measure(v)
-        return -(own + hidden.log_normalizer(self._hidden_input(v)))
+        visible_term = self.visible_bias @ v.T + visible.log_measure(v)
+        return -(visible_term + hidden.log_normalizer(self._hidden_input(v)))
 
     def _gibbs_step(self, v: Array, beta: Operand = 1.0) -> Array:
-        """Draw h from P(h | v), and then a new v from P(v | h) (Eqs. 3.71 and 3.72).
+        """Draw h from P(h | v), then return a new v drawn from P(v | h) (Eqs. 3.71 and 3.72).
 
-        At β = 1, as in CD and PCD, `tempered` changes nothing. Tempering and AIS lower β, which
-        flattens the distribution.
+        β is the inverse temperature. CD, PCD and hopping use β = 1, where `tempered(a, β)` is just
+        a. Only parallel tempering and AIS lower it: see `path`.
         """
         visible, hidden = self._blocks()
         h = hidden.units.sample(hidden.tempered(mg.raw(self._hidden_input(v)), beta))
         return visible.units.sample(visible.tempered(mg.raw(self._visible_input(h)), beta))
 
-    def loss(self, batch: ArrayLike) -> Tensor:
-        """The mean free energy of the batch, minus that of the model's own samples, the particles.
+    def loss(self, batch: Array) -> Tensor:
+        """mean F(data) − mean F(negative particles), for a `batch` of v, (rows, n_visible).
 
-        `sampler` gets the particles by k Gibbs steps: from the batch (CD), or from where the last
-        call left them (PCD, hopping, tempering). They are constants, so the gradient lowers the
-        energy of the data and raises that of the particles: the two phases of Eq. 3.70. The value
-        itself does not measure the fit, and each call moves the chains and the running means.
+        The negative particles are approximate samples of the model. `sampler` makes them by k
+        calls of `_gibbs_step`, starting from the batch (CD) or from its previous particles (PCD).
+
+        The gradient of F(v) is the expectation of E's gradient under P(h | v) (Eq. 3.69), and the
+        particles are constants. So this loss has the gradient of Eq. 3.70, the positive phase minus
+        the negative phase. Its value is not the negative log-likelihood.
         """
-        v = self._batch(batch)
-        with self.rng, mg.no_grad():
-            particles = self.sampler(self.path(), mg.raw(v))
-            self._move_offsets([self.units[1].mean(self._hidden_input(v))])  # for centring
-        return optim.sum_parts(
-            positive_phase=self._free_energy(v).mean() + self._log_volume(),  # 0 unless Gaussian
+        with mg.no_grad():
+            particles = self.sampler(self.path(), mg.raw(batch))
+            if self.training:  # not in the text: keep a running mean of P(h | v), for centring
+                self.offsets.update_hidden([self.units[1].mean(self._hidden_input(batch))])
+        return optim.sum_parts(  # adds its arguments, and logs each in the training history
+            positive_phase=self._free_energy(batch).mean() + self._log_jacobian(),
             negative_phase=-self._free_energy(Tensor(particles)).mean(),
         )
 
+    def _log_jacobian(self) -> Operand:
+        """0 for binary units. Gaussian ones rescale the data, which adds Σ log std to −log P."""
+        return 0.0 if self.scaler is None else self.scaler.log_volume()
+
+    # ------------------------------------------ the machine at other temperatures (not in the text)
+
     def path(self) -> BlockGibbs:
-        """The distributions from β = 0 to the model at β = 1. Its `transition` is `_gibbs_step`."""
-        return BlockGibbs(*self._blocks(), self._gibbs_step)
+        """The tempered distributions p_β, through which samplers and AIS use the machine.
+
+        p_1 is the RBM, and p_0, the base distribution, has independent units. The result's
+        `transition(v, β)` is `_gibbs_step`, and its `log_density(v, 1)` is −F(v).
+        """
+        return BlockGibbs(*self._blocks(), step=self._gibbs_step)
 
     def _blocks(self) -> tuple[Block, Block]:
-        """Each layer as tempering and AIS see it: units, bias, bias at β = 0, and coupling."""
+        """Describe the visible and the hidden layer, each by a `Block` (gibbs.py).
+
+        A block's `tempered(a, β)` is β·a + (1 − β)·base bias. The base bias is the input that gives
+        each unit its mean on the data, and the coupling is the input from the other layer.
+        """
         w, b, c = map(mg.raw, (self.weight, self.visible_bias, self.hidden_bias))
-        gaussian = self.scaler is not None  # then h is uniform at β = 0, which favours no cluster
-        base = np.zeros_like(c) if gaussian else self._base_bias(1)
+        visible, hidden = self.units
+        base_b = visible.input_for(mg.raw(self.offsets[0]))
+        # With Gaussian v, h is instead uniform at β = 0, which favours no cluster of the data, and
+        # `squared` weights c by β² in place of β. `Block.tempered` says why.
+        gaussian = self.scaler is not None
+        base_c = np.zeros_like(c) if gaussian else hidden.input_for(mg.raw(self.offsets[1]))
         return (
-            Block(self.units[0], b, self._base_bias(0), lambda h: h @ w.T),
-            Block(self.units[1], c, base, lambda v: v @ w, squared=gaussian),
+            Block(visible, b, base_b, coupling=lambda h: h @ w.T),
+            Block(hidden, c, base_c, coupling=lambda v: v @ w, squared=gaussian),
         )
-
-    def _layers(self) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
-        return [self.weight], [self.visible_bias, self.hidden_bias]
-
-    # ---------------------------------------------------------------------- what it says of data
-
-    def transform(self, data: ArrayLike) -> HostArray:
-        """The hidden units' means, P(h = 1 | v) = σ(vW + c)."""
-        return self._per_row(lambda v: self.units[1].mean(self._hidden_input(v)), data)
-
-    def free_energy(self, data: ArrayLike) -> Array:
-        """F(v) = −log Σ_h exp(−E(v, h)) = −bᵀv − Σ_j softplus(vW + c)_j, for each row.
-
-        An array gives a NumPy array, and a tensor gives a tensor that can be differentiated.
-        """
-        if isinstance(data, Tensor):
-            return self._free_energy(self._batch(data)) + self._log_volume()
-        return self._per_row(lambda v: self._free_energy(v) + self._log_volume(), data)
-
-    def log_likelihood(self, data: ArrayLike, log_z: float | None = None) -> HostArray:
-        """log P(v) = −F(v) − log Z for each row, in nats. Binary units need rows of 0 and 1.
-
-        It is exact if a binary layer has at most 20 units. Otherwise each call runs AIS, unless it
-        is given `log_z` from `log_partition`.
-        """
-        energies: HostArray = np.asarray(self.free_energy(mg.raw(data)))
-        return -energies - self._log_z(log_z)
-
-    def pseudo_log_likelihood(self, data: ArrayLike) -> HostArray:
-        """Σ_i log P(v_i | all other visible units) for each row, exactly. It needs no Z."""
-        if not self.units[0].binary:
-            raise ValueError("the pseudo-likelihood needs binary visible units")
-        hidden = self.units[1]
-
-        def score(v: Array) -> Array:
-            a, flip = self._hidden_input(v), 1 - 2 * v
-            flipped = hidden.log_normalizer(a[:, None] + flip[..., None] * self.weight)
-            gain = flip * self.visible_bias + flipped - hidden.log_normalizer(a)[:, None]
-            return -mg.softplus(gain).sum(axis=1)  # gain = F(v) − F(v with unit i flipped)
-
-        return self._per_row(score, data, block_rows(self.weight.size, self.device))
-
-    def mutual_information(self, data: ArrayLike) -> HostArray:
-        """The bits, 0 to 1, that each hidden unit carries about a row of `data` (Eq. 3.73).
-
-        It is H(h_j) − H(h_j | v). A unit near 0 is useless: always on, always off, or a coin toss.
-
-        It bounds a unit's use from above: identical units all score well.
-        """
-        if not self.units[1].binary:
-            raise ValueError("the mutual information needs binary hidden units")
-        on = self.transform(data)
-        bits = binary_entropy(on.mean(axis=0, dtype=np.float64))
-        bits -= binary_entropy(on).mean(axis=0, dtype=np.float64)
-        return np.clip(bits / math.log(2), 0, 1)

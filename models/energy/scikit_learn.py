@@ -9,17 +9,17 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from minigrad.arrays import HostArray
-from minigrad.models.energy.rbm import RBM
+from minigrad.models.energy.rbm_estimator import RBM
 
 
 class BernoulliRBM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # type: ignore[misc]
-    """scikit-learn's arguments, methods and fitted attributes, on top of `models.RBM`.
+    """An RBM with scikit-learn's arguments, methods and fitted attributes, built on `models.RBM`.
 
-    `method`, `k` and `gradient` are those of `RBM.fit`. The fitted RBM is `rbm_`, and has the
-    likelihood and the samples. Sparse input is made dense. Values outside [0, 1], which a scaler
-    can give on new data, are clipped with a warning.
+    `method`, `k` and `gradient` are those of `RBM.fit`. The fitted `models.RBM` is `rbm_`, which
+    also gives the likelihood and samples. Sparse input is made dense. Values outside [0, 1], which
+    a scaler can give on new data, are clipped with a warning.
 
-    There is no `h_samples_`.
+    scikit-learn's attribute `h_samples_` is not provided.
     """
 
     def __init__(
@@ -44,13 +44,14 @@ class BernoulliRBM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         return self._fit(X, reset=True, epochs=self.n_iter, progress=bool(self.verbose))
 
     def partial_fit(self, X: Any, y: Any = None) -> Self:
-        """One more pass, over `X` alone, at a constant learning rate."""
+        """Train for one more epoch, on `X` alone, at a constant learning rate."""
         return self._fit(X, reset=not hasattr(self, "rbm_"), epochs=1, schedule=None)
 
     def _fit(self, X: Any, reset: bool, **options: Any) -> Self:
+        """Train a new RBM if `reset`, or else the present one, and set the fitted attributes."""
         X = self._rows(X, reset)
         if reset:
-            # Asked for None, scikit-learn would draw from NumPy's global generator.
+            # None stays None: `check_random_state` would draw from NumPy's global generator.
             state = self.random_state
             seed = None if state is None else int(check_random_state(state).randint(2**31 - 1))
             rbm = RBM(X.shape[1], self.n_components, seed=seed, dtype=X.dtype)
@@ -70,6 +71,7 @@ class BernoulliRBM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         return self
 
     def _rows(self, X: Any, reset: bool = False) -> HostArray:
+        """Validate `X` as scikit-learn does, and return it as a dense array clipped to [0, 1]."""
         if not reset:
             check_is_fitted(self, "rbm_")
         X = validate_data(self, X, reset=reset, accept_sparse="csr", dtype=(np.float64, np.float32))
@@ -81,7 +83,7 @@ class BernoulliRBM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         return rows
 
     def transform(self, X: Any) -> HostArray:
-        """P(h = 1 | v) for each row."""
+        """P(h = 1 | v) for each row, of shape (rows, n_components)."""
         X = self._rows(X)
         return self.rbm_.transform(X)
 
@@ -91,7 +93,7 @@ class BernoulliRBM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         return self.rbm_.pseudo_log_likelihood(X)
 
     def gibbs(self, v: Any) -> HostArray:
-        """One Gibbs step from a row, or from each of several."""
+        """Take one Gibbs step from a row or from each of several. Returns booleans in v's shape."""
         rows = self._rows(v if np.ndim(v) == 2 else np.reshape(v, (1, -1)))
         return self.rbm_.sample(len(rows), steps=1, start=rows).reshape(np.shape(v)) > 0
 

@@ -1,8 +1,11 @@
-"""Unit types: the distributions of `minigrad.distributions`, with what an energy needs of them.
+"""The types of unit that a layer can have: binary, Gaussian and one-hot.
 
-Every type is an exponential family, p(x | a) = exp(a·x + log_measure(x) − log_normalizer(a)), where
-`a` is the input that a unit's bias and neighbours give it. That is all that the models, samplers
-and estimators know about it. Arrays are (rows, units).
+Each is a distribution of `minigrad.distributions`, written as an exponential family:
+
+    p(x | a) = exp(a·x + log_measure(x) − log_normalizer(a))
+
+`a` is the units' input: their bias plus the weighted sum of their neighbours. Models, samplers and
+estimators know a type only through this form. `x` and `a` are (rows, units).
 """
 
 import math
@@ -17,29 +20,33 @@ from minigrad.data.rows import blocks
 
 
 class Units(distributions.Distribution):
-    """Base class. A type writes `mean`, `input_for`, `sample` and the two terms below."""
+    """Base class of the unit types.
+
+    A subclass writes `mean(a)`, its inverse `input_for(mean)`, `sample(a)`, `log_normalizer` and,
+    unless that term is 0, `log_measure`.
+    """
 
     binary = False  # whether the states are 0 and 1, so that they can be enumerated
     unit_interval = False  # whether data must lie in [0, 1], and are read as probabilities
 
     def log_normalizer(self, a: Array) -> Array:
-        """What is left when the units are summed out: one differentiable value per row."""
+        """log Σ_x exp(a·x + log_measure(x)), which sums the units out. Differentiable, (rows,)."""
         raise NotImplementedError
 
     def log_measure(self, x: Array) -> Operand:
-        """The part of log p(x | a) that depends on x alone, per row."""
+        """The term of log p(x | a) that does not depend on `a`, for each row."""
         return 0.0
 
     def unit_normalizers(self, a: Array) -> Array:
-        """Each unit's part of `log_normalizer`, in the shape of `a`."""
+        """Each unit's term of `log_normalizer`, in the shape of `a`."""
         return self.log_normalizer(a[..., None])
 
     def draw(self, p: Array) -> Array:
-        """States from data that are read as probabilities."""
+        """Sample states from data `p` in [0, 1], which are read as the units' probabilities."""
         return mg.random.current().bernoulli(p)
 
     def check(self, rows: Array) -> None:
-        """Raise a ValueError if the rows cannot be data for these units. NaN is no fault."""
+        """Raise a ValueError if `rows` cannot be data for these units. NaN is allowed."""
 
     def log_prob(self, x: Array, a: Array, known: Array | None = None) -> Array:
         if known is not None:
@@ -57,7 +64,10 @@ class Binary(distributions.Bernoulli, Units):
 
 
 class Gaussian(distributions.Gaussian, Units):
-    """Real units with mean a and variance 1. As visible units, they learn a scale: scale.py."""
+    """Real units with mean a and variance 1.
+
+    A machine with these as its visible units also learns a scale for each column of the data.
+    """
 
     def __init__(self) -> None:
         super().__init__(log_std=0.0)
@@ -70,7 +80,7 @@ class Gaussian(distributions.Gaussian, Units):
 
 
 class OneHot(distributions.Categorical, Units):
-    """Groups of units, in each of which one unit is on. A group stands for a categorical value."""
+    """Groups of units, each with exactly one unit on. A group encodes one categorical variable."""
 
     unit_interval = True
 
@@ -78,7 +88,7 @@ class OneHot(distributions.Categorical, Units):
         return self.by_group(lambda group: mg.logsumexp(group, -1, keepdims=True), a).sum(axis=-1)
 
     def unit_normalizers(self, a: Array) -> Array:
-        """A group's is spread evenly over its units."""
+        """Each group's term of `log_normalizer`, divided evenly among the group's units."""
 
         def spread(group: Array) -> Array:
             return mg.logsumexp(group, -1, keepdims=True) / group.shape[-1] + np.zeros_like(group)
@@ -90,6 +100,7 @@ class OneHot(distributions.Categorical, Units):
 
     def check(self, rows: Array) -> None:
         def faulty(group: Array) -> Array:
+            """Whether a row's group is partly NaN, or is known and does not sum to 1."""
             unknown: Array = np.isnan(group).mean(axis=-1, keepdims=True)
             off: Array = abs(group.sum(axis=-1, keepdims=True) - 1)
             return np.where(unknown > 0, unknown < 1, off > 1e-3)
@@ -108,7 +119,7 @@ Kind: TypeAlias = str | Units | distributions.Categorical
 
 
 def as_units(kind: Kind) -> Units:
-    """The unit type of that name or distribution. An instance of `Units` is returned as it is."""
+    """The `Units` for a name or a categorical distribution. A `Units` is returned as it is."""
     if isinstance(kind, Units):
         return kind
     if isinstance(kind, distributions.Categorical):

@@ -12,7 +12,7 @@ from scipy.special import logsumexp, softmax
 import minigrad as mg
 from minigrad import models
 from minigrad.distributions import Categorical
-from minigrad.models.energy import modes, partition
+from minigrad.models.energy import modes
 from minigrad.models.energy.partition import Estimate
 from minigrad.models.energy.samplers import hop
 from tests.models.energy import oracle
@@ -241,7 +241,7 @@ def estimates(forward, reverse, spread=0.0):
 def confirmed(both_ways, efforts):
     """`both_ways(steps)` gives the pair of estimates."""
     runs = [lambda *args, way=way: both_ways(*args)[way] for way in (0, 1)]
-    return partition.confirmed(*runs, efforts)
+    return modes.confirmed(*runs, efforts)
 
 
 def test_the_first_schedule_at_which_both_ways_agree_is_taken():

@@ -9,7 +9,7 @@ from scipy import stats
 import minigrad as mg
 from minigrad import Tensor, models
 from minigrad.models.energy import partition, samplers
-from minigrad.models.energy.dbm import Doubled
+from minigrad.models.energy.dbm_estimator import Doubled
 from minigrad.models.energy.samplers import CD, PCD, Hopping, ParallelTempering
 from minigrad.models.energy.units import Binary, Gaussian
 from tests.models.energy import oracle
@@ -50,6 +50,16 @@ def test_a_dbm_sampler_with_no_top_down_input_is_rejected(monkeypatch):
     assert not follows(model.path().transition(draw(p, N)), p)
 
 
+@pytest.mark.parametrize("method", ["cd", "pcd", "hopping", "tempering"])
+def test_the_gibbs_step_that_runs_is_the_one_in_the_dbm_s_file(method):
+    class Stuck(models.DBM):
+        def _gibbs_step(self, x_even, beta, even, odd):
+            raise NotImplementedError("this step ran")
+
+    with pytest.raises(NotImplementedError, match="this step ran"):
+        Stuck([3, 2, 2], seed=0).fit(oracle.states(3), method=method, pretrain=False, epochs=1)
+
+
 def tempering_is_invariant(model, levels):
     exact = [chain_distribution(model, beta) for beta in np.linspace(0, 1, levels)]
     sampler = ParallelTempering(k=2, n_chains=N // 2, n_temperatures=levels)
@@ -66,8 +76,8 @@ def test_tempering_leaves_every_temperature_invariant(model, levels):
 
 
 def test_a_flipped_swap_sign_is_rejected(monkeypatch):
-    real = samplers._gain
-    monkeypatch.setattr(samplers, "_gain", lambda *args: -real(*args))
+    real = samplers._log_ratio
+    monkeypatch.setattr(samplers, "_log_ratio", lambda *args: -real(*args))
     assert not tempering_is_invariant(tiny("rbm", [3, 2]), 3)
 
 

@@ -5,7 +5,7 @@ import pytest
 
 import minigrad as mg
 from minigrad import models, nn
-from minigrad.models.energy import prior
+from minigrad.models.energy import fitting, gradients
 from tests.models.mixtures import Mixture, nearest
 
 slow = pytest.mark.slow
@@ -79,10 +79,10 @@ def test_a_dbm_that_is_only_pretrained_knows_the_clusters(doubled):
 
 def test_the_sparse_prior_adds_its_stated_gradient():
     weight = nn.Parameter(mg.tensor(np.array([[1.0, -9.0], [-3.0, 4.0], [0.0, 0.0]])))
-    prior.add_sparsity_gradient(weight, 0.5)
+    gradients.add_sparsity_gradient(weight, 0.5)
     assert weight.grad is None  # as a frozen weight's is
     weight.sum().backward()
-    prior.add_sparsity_gradient(weight, 0.5)
+    gradients.add_sparsity_gradient(weight, 0.5)
     expected = [[0.4 / 2, -1 / 10], [-0.4 / 4, 1 / 5], [0, 0]]
     np.testing.assert_allclose(weight.grad.numpy(), 1 + 0.5 * np.array(expected))
 
@@ -102,7 +102,7 @@ def test_only_a_default_fit_of_few_rows_has_the_prior(
     visible, n_rows, options, expected, monkeypatch
 ):
     strengths = set()
-    monkeypatch.setattr(prior, "add_sparsity_gradient", lambda w, strength: strengths.add(strength))
+    monkeypatch.setattr(fitting, "add_sparsity_gradient", lambda w, size: strengths.add(size))
     rows = np.eye(2)[np.arange(n_rows) % 2]
     models.RBM(2, 2, visible=visible).fit(rows, epochs=1, batch_size=1000, **options)
     assert strengths == expected
@@ -119,7 +119,7 @@ def test_the_prior_helps_where_few_rows_show_few_true_correlations(monkeypatch):
         return models.RBM(40, 20, seed=0).fit(rows[:300]).log_likelihood(rows[300:]).mean()
 
     with_prior = score()
-    monkeypatch.setattr(prior, "default_strength", lambda n_rows: 0.0)
+    monkeypatch.setattr(fitting, "default_sparsity", lambda n_rows: 0.0)
     assert with_prior > score() + 0.2
 
 
@@ -128,3 +128,20 @@ def test_a_refused_fit_leaves_the_sampler_as_it_was():
     with pytest.raises(ValueError, match="momentum"):
         rbm.fit(np.eye(2), k=7, momentum=2)
     assert rbm.sampler.k == 1
+
+
+def test_each_fit_takes_the_column_means_once_and_centres_on_them(monkeypatch):
+    calls, real = [], fitting._column_means
+    monkeypatch.setattr(fitting, "_column_means", lambda rows: calls.append(1) or real(rows))
+
+    class OwnStart(models.RBM):
+        def initialize(self, data):
+            pass
+
+    rows = np.tril(np.ones((4, 4)))
+    for rbm in models.RBM(4, 2, seed=0), OwnStart(4, 2, seed=0):
+        for data in rows, 1 - rows:  # a new machine, and then a trained one
+            calls.clear()
+            rbm.fit(data, epochs=1)
+            assert len(calls) == 1
+            np.testing.assert_allclose(rbm.offsets[0].numpy(), data.mean(axis=0))

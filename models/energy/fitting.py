@@ -1,6 +1,5 @@
-"""Training a Boltzmann machine: the options of `fit`, its defaults, and the centred gradient."""
+"""Training a Boltzmann machine: `fit`, with its options, checks and defaults."""
 
-from collections.abc import Sequence
 from typing import Self, Unpack
 
 import numpy as np
@@ -11,20 +10,17 @@ from minigrad import Tensor, nn, optim
 from minigrad.arrays import Array, devices
 from minigrad.data import check_counts
 from minigrad.data.rows import blocks, column_statistics
-from minigrad.models.energy import prior
-from minigrad.models.energy.centring import centre_gradients
-from minigrad.models.energy.inference import EnergyInference
-from minigrad.models.energy.samplers import (
-    CD,
-    SMALL_MACHINE,
-    Hopping,
-    choose_sampler,
-)
+from minigrad.models.energy.gradients import add_sparsity_gradient, centre_gradients
+from minigrad.models.energy.inference import SMALL_MACHINE, EnergyInference
+from minigrad.models.energy.samplers import CD, PCD, Hopping, ParallelTempering
 from minigrad.models.model import FitOptions, Recipe, StackOptions
 from minigrad.optim.loop.checkpoints import checkpoint_to_resume
 from minigrad.saving import migrations
 
-_FEW_ROWS = 10_000  # up to which the weights get a prior by default
+_FEW_ROWS = 10_000  # up to this many rows, the weights get a prior by default
+# k in a deep model larger than SMALL_MACHINE. With less, it grows modes that no chain visits.
+DEEP_STEPS = 5
+_PERSISTENT = {"pcd": PCD, "hopping": Hopping, "tempering": ParallelTempering}
 
 
 class EnergyOptions(StackOptions, total=False):
@@ -41,17 +37,22 @@ class EnergyOptions(StackOptions, total=False):
 class EnergyModel(EnergyInference):
     """Base class of the Boltzmann machines. A subclass writes `path`, `loss` and `_layers`."""
 
-    _learns_sparsely = False  # whether the default fit of few rows has the prior of prior.py
+    _learns_sparsely = False  # whether a default fit on few rows adds `add_sparsity_gradient`
 
     def _layers(self) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
-        """The weights and the biases, from the visible layer up."""
+        """The weight matrices and the bias vectors, each listed from the visible layer up."""
         raise NotImplementedError
 
     def _default_lr(self) -> float:
-        """A step changes a hidden unit's input by a sum over v, so it shrinks as v widens."""
+        """The learning rate for centred SGD on batches of 100 rows.
+
+        An update changes a hidden unit's input by a sum over all visible units, so the rate falls
+        as their number grows.
+        """
         return min(1.5, 100 / self.n_visible) * (1 if self.units[0].unit_interval else 0.1)
 
     def _centre_gradients(self, offsets: list[Array]) -> None:
+        """Centre each `.grad` on `offsets`, which has one vector for each layer."""
         centre_gradients(*self._layers(), offsets)
 
     # --------------------------------------------------------------------------------- training
@@ -68,10 +69,10 @@ class EnergyModel(EnergyInference):
         weight_decay: float | None = None,
         **options: Unpack[FitOptions],
     ) -> Self:
-        """Raise the likelihood of `data` by SGD. A second call carries on from the first.
+        """Maximise the likelihood of `data` by SGD. A second call carries on from the first.
 
-        data:     rows, with NaN for what is missing. For binary and categorical units, values
-                  between 0 and 1 are probabilities, which are sampled anew in each batch.
+        data:     (rows, n_visible), with NaN where missing. For binary and categorical units,
+                  values between 0 and 1 are probabilities, sampled anew in each batch.
         method:   "hopping", "cd", "pcd", "tempering" or a sampler, to replace `sampler`.
         k:        Gibbs steps for each update. A pair, such as (1, 25), rises during training.
         n_chains: the number of persistent chains. With a `method`, by default `batch_size`.
@@ -86,68 +87,79 @@ class EnergyModel(EnergyInference):
         in a deep model of over 512 units. A missing value is drawn anew in each batch, by 10
         clamped Gibbs steps.
 
-        Where the default decay applies to a binary or categorical RBM that hops, it is 0.5 / rows,
-        at most 0.001, and a sparse prior is added (prior.py). Up to 512 units, such a fit makes
-        6,000 updates.
+        For a binary or categorical RBM that is trained with `Hopping`, the default decay is instead
+        0.5 / rows, at most 0.001, and comes with a sparsity prior (gradients.py). Such a fit makes
+        6,000 updates if the RBM has up to 512 units.
         """
-        rows = self._visible(data, missing=True, fitting=True)
+        rows = self._checked_rows(data, missing=True, fitting=True)
         batch_size = options.get("batch_size", 100)
         missing = any(np.isnan(block.max()) for block in blocks(rows))
         fractions = (((block > 0) & (block < 1)).any() for block in blocks(rows))
-        grey = self.units[0].unit_interval and any(fractions)
+        fractional = self.units[0].unit_interval and any(fractions)
         if missing:
-            _column_means(rows)  # which refuses a column of nothing but NaN
+            _column_means(rows)  # raises a ValueError if a column is all NaN
         first_k, last_k = k if isinstance(k, tuple | list) and len(k) == 2 else (k, k)
         check_counts(batch_size=batch_size, k=1 if k is None else last_k)
         gradient = self._choose_gradient(gradient, options.get("optimizer"))
         resumed = checkpoint_to_resume(options.get("checkpoint"), options.get("resume", False))
-        own = migrations.sampler_to_resume(self.sampler, resumed if method is None else None)
-        sampler = choose_sampler(own, method, None, None, batch_size)  # its counts are set below
+        current = migrations.sampler_to_resume(self.sampler, resumed if method is None else None)
+        sampler = choose_sampler(current, method, None, None, batch_size)  # k and n_chains: below
 
-        chosen = (weight_decay, options.get("lr"), options.get("optimizer"))
-        has_prior = len(rows) <= _FEW_ROWS and all(value is None for value in chosen)
+        given = (weight_decay, options.get("lr"), options.get("optimizer"))
+        has_prior = len(rows) <= _FEW_ROWS and all(value is None for value in given)
         sparse = self._learns_sparsely and self.units[0].unit_interval
         sparse = sparse and has_prior and isinstance(sampler, Hopping)
-        if has_prior:  # a Gaussian one, against overfitting
+        if has_prior:  # a Gaussian prior on the weights, against overfitting
             weight_decay = min(0.5 / len(rows), 0.001) if sparse else 0.1 / len(rows)
-        # As published, SGD decays the weights after centring. That leaves the units' means off by
-        # about decay·W·offset, which in wide rows is much of a cluster's share. So a machine that
-        # hops adds its priors first, and centring then changes only the way to the optimum.
+        # As published, SGD decays the weights after centring. That biases the units' means by about
+        # decay·W·offset, which with many columns can be much of a cluster's probability. So with
+        # `Hopping` the priors are added first, and centring changes the route but not the optimum.
         decays_first = isinstance(sampler, Hopping) and options.get("optimizer") is None
         sgd = self._sgd(gradient, momentum, 0.0 if decays_first else weight_decay, options)
         self.sampler = choose_sampler(sampler, None, first_k, n_chains, batch_size)
 
-        def shape_gradient() -> None:
+        def batch_loss(batch: Array) -> Array:
+            return self.loss(Tensor(self._sampled_rows(mg.raw(batch), fractional, missing)))
+
+        def adjust_gradient() -> None:
+            """Before each update, add the priors' gradients to `.grad` and centre it."""
             for weight in self._layers()[0]:
                 if decays_first and weight_decay and weight.grad is not None:
                     weight.grad.edit()[...] += weight_decay * mg.raw(weight)
                 if sparse:
-                    prior.add_sparsity_gradient(weight, prior.default_strength(len(rows)))
+                    add_sparsity_gradient(weight, default_sparsity(len(rows)))
             self._centre(gradient)
 
         def raise_k(done: float) -> None:
+            """Move k linearly from its first to its last value, as `done` goes from 0 to 1."""
             assert first_k is not None and last_k is not None
             self.sampler.k = round(first_k + done * (last_k - first_k))
 
-        def take_up() -> None:
-            self._centre_on(_column_means(rows))
+        # Our own `initialize`, which runs for a new machine, sets the visible offsets already.
+        is_new = not self.trained and not options.get("resume")
+        centred_by_initialize = is_new and type(self).initialize is EnergyModel.initialize
+
+        def measure_data() -> None:
+            if not centred_by_initialize:
+                self._centre_on(_column_means(rows))
             self._measure_clusters(rows)
 
-        # A caller's optimiser moves the scale itself, so that only its floor is left.
-        share = 0.1 if options.get("optimizer") is None else 0.0
+        # Gaussian units' log σ learns at a tenth of the rate. A caller's optimiser updates it like
+        # any parameter, so then `descend` gets a rate of 0 and only enforces the lower limit.
+        scale_lr_factor = 0.1 if options.get("optimizer") is None else 0.0
 
         def learn_scale() -> None:
             if self.scaler is not None:
-                self.scaler.descend(share * sgd.param_groups[0]["lr"] * sgd.lr_scale)
+                self.scaler.descend(scale_lr_factor * sgd.param_groups[0]["lr"] * sgd.lr_scale)
 
         recipe = Recipe(
-            updates=6000 if sparse and self._width() <= SMALL_MACHINE else 2000,
+            updates=6000 if sparse and self._total_units() <= SMALL_MACHINE else 2000,
             optimizer=lambda lr: sgd,
-            loss=lambda batch: self.loss(Tensor(self._drawn(mg.raw(batch), grey, missing))),
-            before_step=shape_gradient,
+            loss=batch_loss,
+            before_step=adjust_gradient,
             after_step=learn_scale,
             on_progress=raise_k if first_k and last_k and first_k != last_k else None,
-            on_start=take_up,
+            on_start=measure_data,
             every_loss=False,
             settings={"gradient": gradient, "k": (first_k, last_k)},
         )
@@ -157,7 +169,7 @@ class EnergyModel(EnergyInference):
         return self._layers()[1][0]  # the visible biases
 
     def initialize(self, data: Array) -> None:
-        """Start as the best model with independent visible units."""
+        """Set the visible biases to match the data's means: the best fit by independent units."""
         if self.scaler is not None:
             self.scaler.measure(data)
         self._centre_on(_column_means(data))
@@ -169,6 +181,7 @@ class EnergyModel(EnergyInference):
     def _sgd(
         self, gradient: str, momentum: float, decay: float | None, options: FitOptions
     ) -> optim.SGD:
+        """The default optimiser. It applies `decay` to the weights, and not to the biases."""
         if not 0 <= momentum < 1:
             raise ValueError(f"momentum must lie in [0, 1), got {momentum}")
         if options.get("optimizer") is not None and (momentum or decay):
@@ -181,24 +194,26 @@ class EnergyModel(EnergyInference):
         groups = [{"params": weights, "weight_decay": decay or 0.0}, {"params": biases}]
         return optim.SGD(groups, lr, momentum)
 
-    def _drawn(self, rows: Array, grey: bool, missing: bool) -> Array:
-        """Rows as training sees them: with draws for their probabilities, and for their NaN."""
-        drawn = self.units[0].draw(rows) if grey else rows
+    def _sampled_rows(self, rows: Array, fractional: bool, missing: bool) -> Array:
+        """A batch as training sees it, with random draws in place of probabilities and of NaN.
+
+        `fractional` says whether the data hold probabilities, and `missing` whether they hold NaN.
+        """
+        drawn = self.units[0].draw(rows) if fractional else rows
         if not missing:
             return drawn
-        guess = self._guess(np.where(np.isnan(rows), rows, drawn), steps=10)[0]
+        guess = self._initial_imputation(np.where(np.isnan(rows), rows, drawn), steps=10)[0]
         return np.where(np.isnan(rows), self._as_rows(guess), drawn)
 
     def _centre_on(self, mean: Array) -> None:
+        """Set the visible layer's offsets from the data's column means, (n_visible,)."""
         self.offsets[0].edit()[...] = mg.raw(self._states(mean))
 
-    def _move_offsets(self, hidden: Sequence[Array]) -> None:
-        """In training mode, move the hidden layers' offsets towards their means on a batch."""
-        for offset, layer in zip(self.offsets[1:], hidden, strict=True):
-            if self.training:
-                offset.edit()[...] += 0.01 * mg.raw(layer.mean(axis=0) - offset)
-
     def _choose_gradient(self, gradient: str | None, optimizer: object) -> str:
+        """Check `fit`'s `gradient`, or choose its default.
+
+        Centring mixes the gradients of weights and biases, so it needs all of them to be learned.
+        """
         held = optimizer.parameters() if isinstance(optimizer, optim.Optimizer) else None
         learned = {id(p) for p in held or self.parameters() if p.requires_grad}
         if not learned:
@@ -211,9 +226,10 @@ class EnergyModel(EnergyInference):
         return gradient or ("plain" if frozen else "centred")
 
     def _centre(self, gradient: str) -> None:
-        """Turn `.grad` into that kind of gradient."""
+        """Turn each `.grad` into the "centred" or "enhanced" gradient, or leave it "plain"."""
         offsets = list(map(mg.raw, self.offsets))
-        if gradient == "enhanced":  # a bias's gradient is the model's mean minus the data's
+        if gradient == "enhanced":
+            # Halfway to the model's means: a bias's gradient is the model's mean minus the data's.
             biases = self._layers()[1]
             offsets = [m + mg.raw(b.grad) / 2 for m, b in zip(offsets, biases, strict=True)]
         if gradient != "plain":
@@ -226,7 +242,7 @@ class EnergyModel(EnergyInference):
 
 
 def _column_means(rows: Array) -> Array:
-    """In float64, and over the known values."""
+    """Each column's mean in float64, ignoring NaN. It reads the rows a block at a time."""
     sums = np.stack([block.sum(axis=0, dtype=np.float64) for block in blocks(rows)])
     mean: Array = sums.sum(axis=0) / len(rows)
     if np.isnan(mean).any():
@@ -236,3 +252,34 @@ def _column_means(rows: Array) -> Array:
             raise ValueError(f"column {empty} of data is all NaN: nothing to learn")
         mean = devices.asarray(columns.mean, devices.device_of(mean))
     return mean
+
+
+def choose_sampler(
+    current: CD, method: str | CD | None, k: int | None, n_chains: int | None, batch_size: int
+) -> CD:
+    """The sampler for a `fit`: `method`, or a new one of that name, or if it is None, `current`.
+
+    `k` and `n_chains` are set on it if they are given. A new persistent sampler has `batch_size`
+    chains by default, and takes over the chains of `current` if that is of the same class.
+    """
+    given = {name: n for name, n in {"k": k, "n_chains": n_chains}.items() if n is not None}
+    check_counts(**given)
+    if method is None or isinstance(method, CD):
+        sampler = method or current
+    elif method == "cd":
+        sampler = CD()
+    elif method in _PERSISTENT:
+        sampler = _PERSISTENT[method](n_chains=batch_size)
+        if isinstance(current, PCD) and type(current) is type(sampler):
+            sampler.chains = current.chains
+    else:
+        raise ValueError(
+            f'unknown method {method!r}: use "hopping", "cd", "pcd", "tempering" or a sampler'
+        )
+    vars(sampler).update({name: n for name, n in given.items() if hasattr(sampler, name)})
+    return sampler
+
+
+def default_sparsity(n_rows: int) -> float:
+    """The default strength of the sparsity prior. The loss is a mean, so it falls as 1 / rows."""
+    return min(3 / n_rows, 0.002)
