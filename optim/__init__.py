@@ -1,4 +1,13 @@
-"""Optimisers, schedules and the training loop."""
+"""Training, in three parts: the optimisers, the loop around them, and hyperparameter tuning.
+
+- **The optimisers** turn gradients into updates. `step.py` is one training step, `first_order.py`
+  has SGD, Adam and RMSprop, and `second_order.py` Newton's method and natural gradient.
+  `hypergradients.py` differentiates by hyperparameters. `optimizer.py` is their base class, and
+  `constraints.py` has clipping and penalties.
+- **The loop**, in `loop/`, is `train`. It repeats the step over batches and epochs, with schedules,
+  early stopping, checkpoints and MPI.
+- **Tuning**, in `tuning/`, is `search`. It chooses settings by running whole trainings as trials.
+"""
 
 from minigrad.optim.constraints import (
     clip_grad_norm_,

@@ -1,7 +1,7 @@
 """Limits on gradients and on weights, and penalties on weights (Berglund 2017, §3.4).
 
-Each function takes one tensor or several. None reads a value back from the device. The penalty
-of float16 weights is float32, as a loss is.
+Each function takes one tensor or several, and one whose name ends in `_` works in place. None reads
+a value back from the device. The penalty of float16 weights is float32, as a loss is.
 """
 
 import math
@@ -20,6 +20,7 @@ Tensors = Tensor | Iterable[Tensor]
 
 
 def _listed(tensors: Tensors) -> list[Tensor]:
+    """One tensor or an iterable of them, as a list that is not empty."""
     listed = [tensors] if isinstance(tensors, Tensor) else list(tensors)
     if not listed:
         raise ValueError("got no parameters: a generator such as parameters() is empty once used")
@@ -27,21 +28,22 @@ def _listed(tensors: Tensors) -> list[Tensor]:
 
 
 def _gradients(parameters: Tensors) -> list[Tensor]:
+    """The `.grad` of each parameter that has one and is not empty."""
     return [gradient_of(p) for p in _listed(parameters) if p.grad is not None and p.size]
 
 
-def _limit(name: str, value: float) -> float:
+def _checked_limit(name: str, value: float) -> float:
     if not value >= 0:
         raise ValueError(f"{name} must not be negative, got {value}")
     return float(value)
 
 
 def clip_grad_norm_(parameters: Tensors, max_norm: float, norm_type: float = 2.0) -> Tensor:
-    """Shrink the gradients, as one vector, to a norm of at most `max_norm` (Pascanu et al. 2013).
+    """Scale the gradients, as one vector, to a norm of at most `max_norm` (Pascanu et al. 2013).
 
-    Returns the norm that they had. It is summed in float64, where an exploded gradient still fits.
+    Returns their norm before clipping. It is summed in float64, where an exploded gradient fits.
     """
-    max_norm, order = _limit("max_norm", max_norm), float(norm_type)
+    max_norm, order = _checked_limit("max_norm", max_norm), float(norm_type)
     grads = _gradients(parameters)
     if not grads:
         return Tensor(np.zeros(()))
@@ -57,7 +59,7 @@ def clip_grad_norm_(parameters: Tensors, max_norm: float, norm_type: float = 2.0
 
 def clip_grad_value_(parameters: Tensors, clip_value: float) -> None:
     """Limit each entry of the gradients to ±`clip_value`."""
-    limit = _limit("clip_value", clip_value)
+    limit = _checked_limit("clip_value", clip_value)
     for grad in _gradients(parameters):
         grad.edit()[...] = np.clip(mg.raw(grad), -limit, limit)
 

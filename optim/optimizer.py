@@ -1,7 +1,10 @@
-"""What all first-order optimisers share: parameter groups, per-parameter state, and the step."""
+"""The base class of all optimisers: parameter groups, per-parameter state, and state dicts.
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, ClassVar
+The update rules themselves are in first_order.py and second_order.py.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, TypeVar, cast
 
 import numpy as np
 
@@ -11,7 +14,9 @@ from minigrad.arrays import Array, devices
 from minigrad.arrays.numerics import flushed
 from minigrad.core.sums import widened
 
-_IMPLEMENTATIONS = ("foreach", "fused", "capturable", "differentiable")  # they change no result
+# PyTorch's switches that choose an implementation. They change no result, so loading ignores them.
+_IMPLEMENTATIONS = ("foreach", "fused", "capturable", "differentiable")
+Kind = TypeVar("Kind", bound=Array)
 
 
 class Optimizer(mg.Saveable):
@@ -28,7 +33,8 @@ class Optimizer(mg.Saveable):
     (Micikevicius et al. 2018).
     """
 
-    fixed: ClassVar[dict[str, bool]] = {"maximize": False}  # PyTorch's switches that we lack
+    # PyTorch's switches that this class lacks, each with the value that matches its behaviour.
+    fixed: ClassVar[dict[str, bool]] = {"maximize": False}
 
     def __init__(self, params: Iterable[Any], **defaults: Any):
         if isinstance(params, Tensor):
@@ -44,7 +50,7 @@ class Optimizer(mg.Saveable):
             raise ValueError("the optimiser got no parameters")
 
     def add_param_group(self, group: dict[str, Any]) -> None:
-        """Take on more parameters, `group["params"]`, with any settings of their own."""
+        """Add the parameters `group["params"]`. The group's other keys override the defaults."""
         group = self._complete(group)
         everything = [*self.parameters(), *group["params"]]
         if len(set(map(id, everything))) < len(everything):
@@ -53,7 +59,7 @@ class Optimizer(mg.Saveable):
         self.state += [{} for _ in group["params"]]
 
     def _complete(self, group: dict[str, Any]) -> dict[str, Any]:
-        """A parameter group with every setting filled in and checked."""
+        """Return a copy of a parameter group, with defaults filled in and settings checked."""
         params = [group["params"]] if isinstance(group["params"], Tensor) else list(group["params"])
         if not all(isinstance(p, Tensor) and p.is_leaf for p in params):
             raise TypeError("an optimiser updates leaf tensors, such as a module's parameters()")
@@ -68,23 +74,31 @@ class Optimizer(mg.Saveable):
         return group
 
     def _refuse_switches(self, group: Mapping[str, Any], names: Iterable[str]) -> None:
+        """Raise if `group` sets one of PyTorch's switches `names` to a behaviour that we lack."""
         for name in names:
             ours = self.fixed.get(name, False)
             if name not in self.defaults and group.get(name, ours) != ours:
                 raise ValueError(f"{type(self).__name__} cannot run with {name}={group[name]}")
 
     def parameters(self) -> Iterator[Tensor]:
+        """Yield the parameters of every group, in order."""
         for group in self.param_groups:
             yield from group["params"]
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Drop the gradients. With `set_to_none=False` they become zeros, which `step` follows."""
+        """Set each `.grad` to None, so that `step` skips its parameter until it gets a new one.
+
+        With `set_to_none=False` an existing gradient becomes zeros, and `step` still updates.
+        """
         for parameter in self.parameters():
             dropped = set_to_none or parameter.grad is None
             parameter.grad = None if dropped else Tensor(np.zeros_like(mg.raw(parameter)))
 
     def backward(self, loss: Callable[[], Array]) -> Tensor:
-        """Call `loss`, fill in `.grad`, and return the value. Newton and T1-T2 do more here."""
+        """Call `loss`, backpropagate its value into each `.grad`, and return the value.
+
+        `Newton` and `T1T2` override this, because they need the loss's graph too.
+        """
         value = loss()
         if not isinstance(value, Tensor):
             raise TypeError(f"the loss must be computed from the parameters, but is {value!r:.40}")
@@ -108,7 +122,7 @@ class Optimizer(mg.Saveable):
     def _update_float16(
         self, p: Array, g: Array, state: dict[str, Any], settings: dict[str, Any]
     ) -> None:
-        """`update` the float32 master copy of `p`, and round the result into `p`."""
+        """Apply `update` to the float32 master copy of `p`, and round the result into `p`."""
         current = widened(p)
         master = self.buffer(state, "master_copy", current)
         # An entry that was set since the last step, by a constraint say, starts from its new value.
@@ -117,21 +131,25 @@ class Optimizer(mg.Saveable):
         p[...] = master
 
     def update(self, p: Array, g: Array, state: dict[str, Any], settings: dict[str, Any]) -> None:
-        """Change the raw array `p` in place, given its gradient `g`, which must stay as it is.
+        """Change the parameter's raw array `p` in place. Its gradient `g` must not be changed.
 
-        `state` is this parameter's own. Its "step" counts the updates, from 1.
+        `state` is this parameter's own dict, whose "step" counts the updates from 1. `settings` are
+        those of its group, with "lr" already multiplied by `lr_scale`.
         """
         raise NotImplementedError
 
     @staticmethod
     def buffer(state: dict[str, Any], name: str, like: Array) -> Array:
-        """The running average of that name for one parameter, as a raw array. It starts at 0."""
+        """Return the running average `state[name]` as a raw array, to be updated in place.
+
+        It starts as zeros, and has the shape, dtype and device of `like`.
+        """
         if name not in state:
             state[name] = Tensor(np.zeros_like(like))
         values = devices.asarray(mg.raw(state[name]), devices.device_of(like), like.dtype)
         state[name].data = Tensor(values)  # it follows a parameter that has moved
         if state.get("step", 0) % 64 == 63:
-            values[...] = flushed(values)  # a dead unit's averages decay for ever
+            values[...] = flushed(values)  # or a dead unit's averages decay into subnormals
         return values
 
     def state_dict(self) -> dict[str, Any]:
@@ -171,7 +189,7 @@ class Optimizer(mg.Saveable):
 
 
 def gradient_of(parameter: Tensor) -> Tensor:
-    """`parameter.grad` as a tensor. A user may have set it to an array, say one from `mg.grad`."""
+    """Return `parameter.grad` as a tensor, even if a user has set it to a plain array."""
     grad = parameter.grad
     if not isinstance(grad, Tensor):
         grad = parameter.grad = mg.tensor(mg.raw(grad), parameter.dtype, parameter.device)
@@ -181,7 +199,7 @@ def gradient_of(parameter: Tensor) -> Tensor:
 
 
 def _loaded(saved: Mapping[str, Any], parameter: Tensor) -> dict[str, Any]:
-    """One parameter's state, copied to where the parameter is."""
+    """Copy one parameter's saved state to the parameter's device, in float32 or wider."""
     state: dict[str, Any] = {}
     dtype = np.promote_types(parameter.dtype, np.float32)
     for name, value in saved.items():
@@ -192,3 +210,25 @@ def _loaded(saved: Mapping[str, Any], parameter: Tensor) -> dict[str, Any]:
             if state[name].shape not in (parameter.shape, ()):
                 raise ValueError(f"{name} has shape {state[name].shape}, not {parameter.shape}")
     return state
+
+
+def needs_the_graph(optimizer: Optimizer) -> RuntimeError:
+    """The error for a `step` that was not preceded by the optimiser's own `backward`."""
+    return RuntimeError(
+        f"{type(optimizer).__name__} needs the loss's graph: before step(), call "
+        "optimizer.backward(lambda: loss(...)) in place of loss(...).backward()"
+    )
+
+
+def flatten(arrays: Iterable[Kind]) -> Kind:
+    """Join the entries of several arrays or tensors into one vector."""
+    return cast(Kind, devices.concatenate([array.reshape(-1) for array in arrays]))
+
+
+def unflatten(vector: Array, like: Sequence[Array]) -> list[Array]:
+    """The inverse of `flatten`: views of `vector` with the shapes of `like`."""
+    parts, start = [], 0
+    for array in like:
+        parts.append(vector[start : start + array.size].reshape(array.shape))
+        start += array.size
+    return parts

@@ -19,7 +19,6 @@ from minigrad.nn.activations import (
     silu,
 )
 from minigrad.nn.attention import MultiheadAttention, scaled_dot_product_attention
-from minigrad.nn.cells import GRUCell, LSTMCell, RNNCell
 from minigrad.nn.containers import (
     Flatten,
     Identity,
@@ -38,8 +37,8 @@ from minigrad.nn.convolution import (
     conv2d,
     conv_transpose2d,
 )
-from minigrad.nn.labels import one_hot
-from minigrad.nn.linear import Embedding, Linear
+from minigrad.nn.labels import Embedding, one_hot
+from minigrad.nn.linear import Linear
 from minigrad.nn.losses import (
     BCELoss,
     BCEWithLogitsLoss,
@@ -69,7 +68,7 @@ from minigrad.nn.normalization import (
     standardize,
 )
 from minigrad.nn.pooling import AvgPool2d, MaxPool2d, avg_pool2d, max_pool2d
-from minigrad.nn.recurrent import GRU, LSTM, RNN
+from minigrad.nn.recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
 
 __all__ = [
     "ELU",

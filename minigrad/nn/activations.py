@@ -18,7 +18,7 @@ from minigrad.functional.fusion import fused
 from minigrad.nn.module import Module, keeps_tensors
 from minigrad.ops.special import log_softmax, relu, sigmoid, softmax, softplus
 
-_PIECE = 32768  # entries: a handful of such float32 arrays fit in a core's cache
+_CHUNK_SIZE = 32768  # entries: a handful of such float32 arrays fit in a core's cache
 
 
 @primitive(elementwise=True)
@@ -29,13 +29,13 @@ def leaky_relu(x: Array, negative_slope: float = 0.01) -> Array:
     return np.where(x > 0, x, float(negative_slope) * x)
 
 
-def _leaked(g: Array, x: Array, share: float) -> Array:
-    """g where x > 0, and share·g elsewhere."""
+def _scale_negative_side(g: Array, x: Array, factor: float) -> Array:
+    """g where x > 0, and factor·g elsewhere."""
     positive: Array = (x > 0).astype(x.dtype)
-    return g * (positive + float(share) * (1 - positive))
+    return g * (positive + float(factor) * (1 - positive))
 
 
-leaky_relu.vjp(lambda g, out, x, negative_slope=0.01: _leaked(g, x, negative_slope))
+leaky_relu.vjp(lambda g, out, x, negative_slope=0.01: _scale_negative_side(g, x, negative_slope))
 
 
 @primitive(elementwise=True)
@@ -46,7 +46,7 @@ def _elu(x: Array, alpha: float) -> Array:
 @_elu.vjp
 def _(g: Array, out: Array, x: Array, alpha: float) -> Array:
     slope = np.exp(np.clip(x, None, 0))
-    return g * slope if alpha == 1 else _leaked(g * slope, x, alpha)
+    return g * slope if alpha == 1 else _scale_negative_side(g * slope, x, alpha)
 
 
 @keeps_tensors
@@ -62,15 +62,18 @@ def silu(x: Array) -> Array:
 
 
 @functools.cache
-def _tail_polynomial(degree: int, reach: float) -> list[float]:
-    """NumPy has no erf. But Φ(−z) / φ(z) is smooth, so a short polynomial in t = 4 / (z + 4)
-    matches it from z = 0 to `reach`. These are its coefficients in t − ½, the highest first."""
+def _tail_polynomial(degree: int, z_max: float) -> list[float]:
+    """Coefficients of a polynomial for the normal tail ratio Φ(−z) / φ(z), for z in [0, z_max].
+
+    NumPy has no erf. But this ratio (Mills's) is smooth in t = 4 / (z + 4), so a short polynomial
+    matches it. The coefficients are those of powers of t − ½, the highest first.
+    """
 
     def scaled_tail(centred: float) -> float:
         z = 4 / (centred + 0.5) - 4
         return math.exp(z * z / 2) * math.erfc(z / math.sqrt(2)) * math.sqrt(math.pi / 2)
 
-    domain = 4 / (reach + 4) - 0.5, 0.5
+    domain = 4 / (z_max + 4) - 0.5, 0.5
     series = np.polynomial.Chebyshev.interpolate(np.vectorize(scaled_tail), degree, domain)
     return list(map(float, series.convert(kind=np.polynomial.Polynomial).coef[::-1]))
 
@@ -81,10 +84,11 @@ def _density(x: Array) -> Array:
 
 
 def _cdf_from_density(x: Array, density: Array) -> Array:
+    """Φ(x), given `density` = φ(x), from the tail Φ(−|x|) = φ(x)·polynomial."""
     centred = 4 / (abs(x) + 4) - 0.5
-    # Past its reach, a tail is too small for the dtype, or nearly so.
-    degree, reach = (22, 37) if x.dtype == np.float64 else (8, 14)
-    first, second, *rest = _tail_polynomial(degree, reach)
+    # Beyond z_max, the tail is too small for the dtype, or nearly so.
+    degree, z_max = (22, 37) if x.dtype == np.float64 else (8, 14)
+    first, second, *rest = _tail_polynomial(degree, z_max)
     tail = first * centred + second
     for coefficient in rest:  # Horner's rule, in place
         tail *= centred
@@ -103,14 +107,16 @@ def _normal_cdf(x: Array) -> Array:
 _normal_cdf.vjp(lambda g, out, x: g * _density(x))
 
 
-def _by_pieces(f: Callable[[Array], tuple[Array, Array]], x: HostArray) -> tuple[Array, Array]:
-    """Both results of an elementwise `f`, a piece at a time, so that its passes stay in cache."""
+def _in_chunks(f: Callable[[Array], tuple[Array, Array]], x: HostArray) -> tuple[Array, Array]:
+    """Apply an elementwise `f` with two results to x in chunks, to keep its passes in cache."""
     first, second = np.empty_like(x), np.empty_like(x)
     access: Any = [["readonly"], ["writeonly"], ["writeonly"]]
-    pieces = np.nditer([x, first, second], ["external_loop", "buffered"], access, buffersize=_PIECE)
-    with pieces:
-        for piece, of_first, of_second in pieces:
-            of_first[...], of_second[...] = f(piece)
+    chunks = np.nditer(
+        [x, first, second], ["external_loop", "buffered"], access, buffersize=_CHUNK_SIZE
+    )
+    with chunks:
+        for chunk, of_first, of_second in chunks:
+            of_first[...], of_second[...] = f(chunk)
     return first, second
 
 
@@ -122,15 +128,15 @@ def _exact_gelu(x: Array) -> Array:
 @_exact_gelu.fast
 @np.errstate(over="ignore", invalid="ignore")
 def _(x: Array) -> tuple[Array, Rule]:
-    """Finds the slope, Φ + xφ, along with the value, since they share the costly part."""
+    """The fast pass. It finds the derivative Φ + xφ with the value, since both need Φ and φ."""
 
     def value_and_slope(x: Array) -> tuple[Array, Array]:
         density = _density(x)
         cdf = _cdf_from_density(x, density)
         return x * cdf, cdf + x * density
 
-    if type(x) is np.ndarray and x.size > _PIECE:
-        out, slope = _by_pieces(value_and_slope, x)
+    if type(x) is np.ndarray and x.size > _CHUNK_SIZE:
+        out, slope = _in_chunks(value_and_slope, x)
     else:
         out, slope = value_and_slope(x)
     return out, lambda g, wanted: (g * slope,)
@@ -149,6 +155,9 @@ def gelu(x: Array, approximate: str = "none") -> Array:
     dtype = np.result_type(x.dtype, 1.0)
     wide = np.promote_types(dtype, np.float32)
     return _exact_gelu(x) if x.dtype == wide else _exact_gelu(x.astype(wide)).astype(dtype)
+
+
+# ------------------------------------------------------------------------------------------ modules
 
 
 class ReLU(Module):
@@ -230,7 +239,7 @@ class Softplus(Module):
 
 
 class Softmax(Module):
-    """eˣ / Σ eˣ along the axis `dim`. Without one, PyTorch's rule: 0 for 1 or 3 axes, else 1."""
+    """eˣ / Σ eˣ along the axis `dim`. As in PyTorch, None means 0 for 1 or 3 axes, and else 1."""
 
     _log = False
 

@@ -1,4 +1,8 @@
-"""Attention: each query takes a weighted mean of the values (Vaswani et al. 2017)."""
+"""Attention: each query takes a weighted mean of the values (Vaswani et al. 2017).
+
+In shapes, N counts sequences, L queries, S keys and values, and E the features of a query or key.
+Every mask becomes a *bias*: a term that is added to the scores, and is −∞ where a key is hidden.
+"""
 
 from typing import cast
 
@@ -15,7 +19,10 @@ from minigrad.ops.special import softmax
 
 
 def _as_bias(mask: ArrayLike, like: Array, blocked: bool) -> Array:
-    """A mask as a term of the scores. One of booleans gives −∞ where it equals `blocked`."""
+    """Turn a mask into a bias with the dtype of `like`.
+
+    A mask of floats is one already. One of booleans gives −∞ where it equals `blocked`, and else 0.
+    """
     if not isinstance(mask, Tensor):
         mask = devices.asarray(mask, devices.device_of(raw(like)))
     if mask.dtype.kind not in "bf":
@@ -25,12 +32,13 @@ def _as_bias(mask: ArrayLike, like: Array, blocked: bool) -> Array:
 
 
 def _causal_bias(query: Array, key: Array) -> Array:
-    """Query i sees the keys up to i."""
+    """The bias (L, S) that lets query i see only the keys 0 to i."""
     arange = devices.array_module(devices.device_of(raw(query))).arange
     return _as_bias(arange(query.shape[-2])[:, None] < arange(key.shape[-2]), query, blocked=True)
 
 
 def _weights(query: Array, key: Array, biases: list[Array], scale: float | None = None) -> Array:
+    """The attention weights softmax(scale·Q Kᵀ + Σ biases), of shape (..., L, S)."""
     scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.mT
     for bias in biases:
         if np.broadcast_shapes(bias.shape, scores.shape) != scores.shape:
@@ -70,7 +78,8 @@ def scaled_dot_product_attention(
 class MultiheadAttention(Module):
     """Attention in `num_heads` learned subspaces: `output, weights = layer(query, key, value)`.
 
-    `add_bias_kv` appends a learned key and value to each sequence, and `add_zero_attn` zeros.
+    `add_bias_kv` appends a learned key and value to each sequence, and `add_zero_attn` a pair of
+    zeros.
     """
 
     def __init__(
@@ -120,28 +129,30 @@ class MultiheadAttention(Module):
         average_attn_weights: bool = True,
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
-        """The output, shaped like `query`, and the weights: (N, L, S), or (N, heads, L, S).
+        """Return the output, shaped like `query`, and the attention weights.
+
+        The weights are (N, L, S), or (N, heads, L, S) if not `average_attn_weights`.
 
         query:             (L, N, embed_dim), or (N, L, embed_dim) if `batch_first`. N is optional.
         key, value:        the same, with S steps of `kdim` and `vdim` features.
         key_padding_mask:  (N, S). True marks a key to *ignore*, and floats are added to the scores.
-        attn_mask:         the same for each query: (L, S), or (N · heads, L, S).
+        attn_mask:         likewise, but with a row for each query: (L, S), or (N · heads, L, S).
         """
         inputs = [self.as_input(x) for x in (query, key, value)]
         single = inputs[0].ndim == 2
-        q, k, v = self._heads(inputs)
+        q, k, v = self._projected_heads(inputs)
         n, n_queries, n_keys = len(q), q.shape[2], k.shape[2]
 
         biases = [_causal_bias(q, k)] if is_causal else []
         if key_padding_mask is not None:
-            bias = _mask(key_padding_mask, q, [(n_keys,) if single else (n, n_keys)])
+            bias = _checked_bias(key_padding_mask, q, [(n_keys,) if single else (n, n_keys)])
             biases.append(bias.reshape(n, 1, 1, n_keys))
         if attn_mask is not None:
             pairs = n_queries, n_keys
-            bias = _mask(attn_mask, q, [pairs, (n * self.num_heads, *pairs)])
+            bias = _checked_bias(attn_mask, q, [pairs, (n * self.num_heads, *pairs)])
             biases.append(bias if bias.ndim == 2 else bias.reshape(n, self.num_heads, *pairs))
-        k, v = self._extended(k, self.bias_k), self._extended(v, self.bias_v)
-        if extra := k.shape[2] - n_keys:  # no mask hides those
+        k, v = self._with_extra_steps(k, self.bias_k), self._with_extra_steps(v, self.bias_v)
+        if extra := k.shape[2] - n_keys:  # no mask hides the appended keys
             biases = [np.pad(bias, [(0, 0)] * (bias.ndim - 1) + [(0, extra)]) for bias in biases]
 
         weights = noise.dropout(cast(Tensor, _weights(q, k, biases)), self.dropout, self.training)
@@ -152,8 +163,8 @@ class MultiheadAttention(Module):
         weights = weights.mean(axis=1) if average_attn_weights else weights
         return out, weights[0] if single else weights
 
-    def _heads(self, inputs: list[Tensor]) -> list[Tensor]:
-        """The projected queries, keys and values, each as (N, heads, steps, features of a head)."""
+    def _projected_heads(self, inputs: list[Tensor]) -> list[Tensor]:
+        """Project the queries, keys and values. Each becomes (N, heads, steps, head's features)."""
         shapes, sizes = [x.shape for x in inputs], [self.embed_dim, self.kdim, self.vdim]
         if {x.ndim for x in inputs} not in ({2}, {3}) or [s[-1] for s in shapes] != sizes:
             raise ValueError(f"expected 2 or 3 axes and {sizes} features, but got shapes {shapes}")
@@ -167,22 +178,24 @@ class MultiheadAttention(Module):
         else:
             weights = [self.q_proj_weight, self.k_proj_weight, self.v_proj_weight]
         biases = [None] * 3 if self.in_proj_bias is None else self.in_proj_bias.reshape(3, -1)
-        return [self._split(x) for x in map(affine, (q, k, v), weights, biases)]
+        return [self._split_heads(x) for x in map(affine, (q, k, v), weights, biases)]
 
-    def _split(self, x: Tensor) -> Tensor:
+    def _split_heads(self, x: Tensor) -> Tensor:
+        """Reshape (N, steps, embed_dim) to (N, heads, steps, embed_dim / heads)."""
         size = self.embed_dim // self.num_heads
         return x.reshape(*x.shape[:2], self.num_heads, size).swapaxes(1, 2)
 
-    def _extended(self, x: Tensor, learned: Tensor | None) -> Tensor:
-        """Keys or values, with the steps that `add_bias_kv` and `add_zero_attn` append."""
+    def _with_extra_steps(self, x: Tensor, learned: Tensor | None) -> Tensor:
+        """Append to keys or values the steps that `add_bias_kv` and `add_zero_attn` ask for."""
         shape = (*x.shape[:2], 1, x.shape[3])
-        steps = [] if learned is None else [np.broadcast_to(self._split(learned), shape)]
+        steps = [] if learned is None else [np.broadcast_to(self._split_heads(learned), shape)]
         if self.add_zero_attn:
             steps.append(np.zeros_like(x, shape=shape))
         return cast(Tensor, np.concatenate([x, *steps], axis=2)) if steps else x
 
 
-def _mask(mask: ArrayLike, like: Tensor, shapes: list[tuple[int, ...]]) -> Array:
+def _checked_bias(mask: ArrayLike, like: Tensor, shapes: list[tuple[int, ...]]) -> Array:
+    """The bias of a mask in which True hides a key. It must have one of `shapes`."""
     if np.shape(mask) not in shapes:
         allowed = " or ".join(map(str, shapes))
         raise ValueError(f"a mask has shape {np.shape(mask)}, but must have shape {allowed}")

@@ -1,4 +1,8 @@
-"""Modules that hold other modules or parameters. Members are attributes, named as in PyTorch."""
+"""Putting modules together: containers, reshaping layers for them, and `functional_call`.
+
+A container's members are its attributes, named "0", "1", ... or by key, so that state dicts have
+PyTorch's keys.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -17,10 +21,10 @@ from minigrad.ops.creation import tensor
 from minigrad.random import Generator
 from minigrad.saving.saveable import Saveable, attributes
 
-# --------------------------------------------------------------------------------------- containers
-
 
 class _Container(Module):
+    """A module whose members are those of its attributes that have the type `_holds`."""
+
     _holds: type = Module
 
     def _add(self, key: str, member: object) -> None:
@@ -31,6 +35,7 @@ class _Container(Module):
         setattr(self, key, member)
 
     def _add_named(self, key: str, member: object) -> None:
+        """Add a member under a user's key, which must be usable in a dotted path."""
         if not key or key.startswith("_") or "." in key or hasattr(type(self), key):
             raise ValueError(f"{key!r} cannot name a module: it is empty, dotted or reserved")
         self._add(key, member)
@@ -43,7 +48,7 @@ class _Container(Module):
 
 
 class ModuleList(_Container):
-    """A list of modules."""
+    """A list of modules, whose parameters are trained and saved with the module that holds it."""
 
     def __init__(self, modules: Iterable[object] = ()):
         self.extend(modules)
@@ -71,7 +76,7 @@ class ModuleList(_Container):
 
 
 class ParameterList(ModuleList):
-    """A list of parameters."""
+    """A list of parameters, which are trained and saved with the module that holds it."""
 
     _holds = Parameter
 
@@ -105,7 +110,7 @@ class Sequential(ModuleList):
 
 
 class ModuleDict(_Container):
-    """Modules by name."""
+    """A dict of modules, whose parameters are trained and saved with the module that holds it."""
 
     def __init__(self, modules: Mapping[str, Module] | None = None):
         for key, module in (modules or {}).items():
@@ -130,8 +135,7 @@ class ModuleDict(_Container):
         return self._members().items()
 
 
-# ---------------------------------------------------------------------------------------- reshaping
-# Layers that leave the values as they are, for use in a `Sequential`.
+# ------------------------------------------------------------------------- layers that only reshape
 
 
 Anything = TypeVar("Anything")
@@ -146,7 +150,7 @@ def _as_tensor(layer: Module, x: ArrayLike) -> Tensor:
 
 
 class Identity(Module):
-    """Returns its input. It takes any arguments, so it can stand in for any layer."""
+    """Returns its input. Its constructor ignores all arguments, so it can replace any layer."""
 
     def __init__(self, *args: object, **kwargs: object):
         pass
@@ -181,8 +185,7 @@ class Unflatten(Module):
         return x.reshape(*x.shape[:axis], *self.unflattened_size, *x.shape[axis + 1 :])
 
 
-# ------------------------------------------------------------------------------------- substitution
-# Running a module on other parameters than its own, as a pure function of them.
+# ------------------------------------------------------------- running a module on other parameters
 
 
 Result = TypeVar("Result")
@@ -195,11 +198,12 @@ def functional_call(
     *args: object,
     **kwargs: object,
 ) -> Result:
-    """`module(*args, **kwargs)` with `tensors` for the parameters and buffers of those names.
+    """Call `module(*args, **kwargs)` with `tensors` in place of its tensors of those names.
 
-    The result is differentiable in `tensors`, and in the module's other parameters. A tied weight
-    is given under any one of its names. The call runs on a copy of the module, so that the module
-    stays as it is, running statistics included. As in PyTorch, `args` may come as one tuple.
+    They replace parameters or buffers. The result is differentiable in `tensors`, and in the
+    module's other parameters. A tied weight is given under any one of its names. The call runs on a
+    copy of the module, so that the module stays as it is, running statistics included. As in
+    PyTorch, `args` may come as one tuple.
 
         >>> from minigrad import nn
         >>> functional_call(nn.Linear(2, 1, bias=False), {"weight": [[1, 2]]}, [3, 4]).item()
@@ -215,17 +219,18 @@ def functional_call(
             raise ValueError(f"the module has no parameter or buffer {name!r}, only {list(own)}")
         if tensors[other := given.setdefault(id(own[name]), name)] is not value:
             raise ValueError(f"{other} and {name} are tied: give a value for only one of them")
-        copies[id(own[name])] = _stand_in(own[name], value, name)
+        copies[id(own[name])] = _replacement(own[name], value, name)
     for buffer in module.buffers():  # `forward` may write into one
         if id(buffer) not in copies and not buffer.requires_grad:
             copies[id(buffer)] = buffer.copy()
     if len(args) == 1 and type(args[0]) is tuple:
         args = args[0]
-    twin: Callable[..., Result] = _copied(module, copies)
-    return twin(*args, **kwargs)
+    clone: Callable[..., Result] = _copied(module, copies)
+    return clone(*args, **kwargs)
 
 
-def _stand_in(old: Tensor, value: ArrayLike, name: str) -> Tensor:
+def _replacement(old: Tensor, value: ArrayLike, name: str) -> Tensor:
+    """Return `value` as a tensor that can take the place of `old`, with its graph intact."""
     if not isinstance(value, Tensor):
         keeps_type = isinstance(value, np.ndarray) and value.dtype.kind == "f"
         value = tensor(value, None if keeps_type else old.dtype, old.device)
@@ -238,14 +243,19 @@ def _stand_in(old: Tensor, value: ArrayLike, name: str) -> Tensor:
 
 
 def _copied(value: Any, copies: dict[int, Any]) -> Any:
-    """`value` with `copies` in place of the objects of those ids, wherever it refers to them."""
+    """Copy `value`, replacing each object whose id is a key of `copies` by that key's entry.
+
+    Modules, containers, methods and closures are copied, and `copies` gains the modules and
+    closures. Other tensors and random generators are shared with the original.
+    """
     if id(value) in copies:
         return copies[id(value)]
-    if isinstance(value, Saveable) and not isinstance(value, Generator):  # noise must move on
-        twin = copies[id(value)] = object.__new__(type(value))
+    # Or its noise would repeat.
+    if isinstance(value, Saveable) and not isinstance(value, Generator):
+        clone = copies[id(value)] = object.__new__(type(value))
         for name, item in attributes(value).items():
-            object.__setattr__(twin, name, _copied(item, copies))
-        return twin
+            object.__setattr__(clone, name, _copied(item, copies))
+        return clone
     if type(value) in (list, tuple):
         return type(value)(_copied(item, copies) for item in value)
     if type(value) is dict:
@@ -261,14 +271,17 @@ def _copied(value: Any, copies: dict[int, Any]) -> Any:
 
 
 def _copied_closure(function: FunctionType, copies: dict[int, Any]) -> FunctionType:
-    """Such as `lambda x: self.layer(x)`, which would otherwise use the module's own weights."""
+    """Copy a function with its captured variables passed through `_copied`.
+
+    Otherwise a function such as `lambda x: self.layer(x)` would use the original module's weights.
+    """
     cells = [CellType() for _ in function.__closure__ or ()]
-    twin = FunctionType(function.__code__, function.__globals__, closure=tuple(cells))
-    copies[id(function)] = twin
+    clone = FunctionType(function.__code__, function.__globals__, closure=tuple(cells))
+    copies[id(function)] = clone
     for new, cell in zip(cells, function.__closure__ or (), strict=True):
         if cell != new:  # the variable has been assigned
             new.cell_contents = _copied(cell.cell_contents, copies)
-    twin.__defaults__ = _copied(function.__defaults__, copies)
-    twin.__kwdefaults__ = _copied(function.__kwdefaults__, copies)
-    vars(twin).update(vars(function))
-    return twin
+    clone.__defaults__ = _copied(function.__defaults__, copies)
+    clone.__kwdefaults__ = _copied(function.__kwdefaults__, copies)
+    vars(clone).update(vars(function))
+    return clone

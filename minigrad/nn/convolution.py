@@ -1,8 +1,12 @@
-"""Convolution and its transpose, as functions (Berglund 2017, Eq. 2.21).
+"""Convolution and its transpose, as functions and as layers (Berglund 2017, Eq. 2.21).
 
-With the windows of x as the columns of a matrix X, a convolution is the product Y = W X. Its two
-gradients are Wᵀ Y and Y Xᵀ, so each of the three ops here has the other two as its derivatives.
-They take a band of rows at a time and keep no columns, which would be many times the image's size.
+Copy each window of the images x into one column of a matrix X ("im2col"). A convolution is then the
+product Y = W X, and its two gradients are products of the forms Wᵀ Y and Y Xᵀ. So there are three
+primitives, and each has the other two as its derivatives. X would be many times the size of the
+images, so they build it for one *band* of output rows at a time, and do not keep it.
+
+In shapes, N counts images, C input channels, O filters and G groups. A kernel is KH × KW, and
+`depth` = C/G·KH·KW is the length of a column. windows.py explains how images lie in memory.
 """
 
 import math
@@ -18,13 +22,11 @@ from minigrad.nn.linear import fan_in_uniform
 from minigrad.nn.module import Module, keeps_tensors
 from minigrad.nn.windows import PerAxis, Windows, as_batch, batch_last, new_images, per_axis
 
-# -------------------------------------------------------------------------------------- convolution
-
 
 def _bands(y: Raw, depth: int, groups: int) -> Iterator[tuple[range, Raw]]:
-    """Rows of y, so few that their columns of `depth` entries stay in cache, and their part of Y.
+    """Cut the output y into bands of rows, each so small that its part of X stays in cache.
 
-    That part is a view of shape (G, O/G, rows·columns·N), for G groups and O filters.
+    Yields a band's row numbers and its part of Y, a view of shape (G, O/G, rows·columns·N).
     """
     n, filters, height, width = y.shape
     entries = 2**17 if devices.device_of(y) == "cpu" else 2**26  # a GPU prefers few, large kernels
@@ -36,14 +38,14 @@ def _bands(y: Raw, depth: int, groups: int) -> Iterator[tuple[range, Raw]]:
 
 
 def _columns(view: Array, rows: range, depth: int, groups: int) -> Array:
-    """X for some rows of windows, as a copy of shape (G, C/G·KH·KW, rows·columns·N)."""
+    """Copy X for the output `rows` out of `Windows.view`, as (G, depth, rows·columns·N)."""
     band = view[..., rows.start : rows.stop, :].transpose(1, 2, 3, 4, 5, 0)
     return band.reshape(groups, depth, math.prod(band.shape[3:]))
 
 
 @primitive
-def _gather(x: Array, weight: Array, bias: Array | None, windows: Windows, groups: int) -> Array:
-    """y[n, o, i, j] = bias[o] + Σ weight[o, c, a, b]·x[n, c, i + a, j + b], at stride 1."""
+def _convolve(x: Array, weight: Array, bias: Array | None, windows: Windows, groups: int) -> Array:
+    """Y = W X: y[n, o, i, j] = bias[o] + Σ weight[o, c, a, b]·x[n, c, i + a, j + b] at stride 1."""
     view, depth = windows.view(windows.pad(x)), math.prod(weight.shape[1:])
     sources = (x, weight) if bias is None else (x, weight, bias)
     y = new_images((len(x), len(weight), *windows.count), *sources)
@@ -55,8 +57,8 @@ def _gather(x: Array, weight: Array, bias: Array | None, windows: Windows, group
 
 
 @primitive
-def _spread(y: Array, weight: Array, windows: Windows, groups: int) -> Array:
-    """Each pixel of y adds its multiple of the kernel to the window that it would come from."""
+def _convolve_back(y: Array, weight: Array, windows: Windows, groups: int) -> Array:
+    """Wᵀ Y, the transpose: each pixel of y adds its multiple of the kernel to its window of x."""
     n, channels, depth = len(y), groups * weight.shape[1], math.prod(weight.shape[1:])
     x = new_images((n, channels, *windows.padded), y, weight)
     x[...] = 0
@@ -70,8 +72,8 @@ def _spread(y: Array, weight: Array, windows: Windows, groups: int) -> Array:
 
 
 @primitive
-def _correlate(x: Array, y: Array, windows: Windows, groups: int) -> Array:
-    """weight[o, c, a, b] = Σ y[n, o, i, j]·x[n, c, i + a, j + b], at stride 1."""
+def _weight_gradient(x: Array, y: Array, windows: Windows, groups: int) -> Array:
+    """Y Xᵀ: weight[o, c, a, b] = Σ y[n, o, i, j]·x[n, c, i + a, j + b] at stride 1."""
     view, shape = windows.view(windows.pad(x)), (x.shape[1] // groups, *windows.kernel)
     depth = math.prod(shape)
     bands = _bands(batch_last(y), depth, groups)
@@ -79,18 +81,22 @@ def _correlate(x: Array, y: Array, windows: Windows, groups: int) -> Array:
     return np.swapaxes(total, 1, 2).reshape(y.shape[1], *shape)
 
 
-_gather.vjp(0)(lambda g, out, x, weight, bias, *layout: _spread(g, weight, *layout))
-_gather.vjp(1)(lambda g, out, x, weight, bias, *layout: _correlate(x, g, *layout))
-_gather.vjp(2)(lambda g, out, x, weight, bias, *layout: g.sum(axis=(0, 2, 3)))
-_spread.vjp(0)(lambda g, out, y, weight, *layout: _gather(g, weight, None, *layout))
-_spread.vjp(1)(lambda g, out, y, weight, *layout: _correlate(g, y, *layout))
-_correlate.vjp(0)(lambda g, out, x, y, *layout: _spread(y, g, *layout))
-_correlate.vjp(1)(lambda g, out, x, y, *layout: _gather(x, g, None, *layout))
+_convolve.vjp(0)(lambda g, out, x, weight, bias, *layout: _convolve_back(g, weight, *layout))
+_convolve.vjp(1)(lambda g, out, x, weight, bias, *layout: _weight_gradient(x, g, *layout))
+_convolve.vjp(2)(lambda g, out, x, weight, bias, *layout: g.sum(axis=(0, 2, 3)))
+_convolve_back.vjp(0)(lambda g, out, y, weight, *layout: _convolve(g, weight, None, *layout))
+_convolve_back.vjp(1)(lambda g, out, y, weight, *layout: _weight_gradient(g, y, *layout))
+_weight_gradient.vjp(0)(lambda g, out, x, y, *layout: _convolve_back(y, g, *layout))
+_weight_gradient.vjp(1)(lambda g, out, x, y, *layout: _convolve(x, g, None, *layout))
+
+
+# ---------------------------------------------------------------------------------------- functions
 
 
 def _check_filters(
     x: Array, weight: Array, bias: Array | None, groups: int, transposed: bool
 ) -> None:
+    """Raise unless the images `x`, the filters and the bias agree in their numbers of channels."""
     if weight.ndim != 4 or groups < 1 or len(weight) % groups:
         raise ValueError(f"a weight of shape {weight.shape} is not filters in {groups} group(s)")
     n_in, n_out = (groups * weight.shape[1], len(weight))[:: -1 if transposed else 1]
@@ -122,7 +128,7 @@ def conv2d(
     x = as_batch(input, 2, "conv2d")
     _check_filters(x, weight, bias, groups, transposed=False)
     windows = Windows(x.shape[2:], weight.shape[2:], stride, padding, dilation)
-    out = _gather(x, weight, bias, windows, groups)
+    out = _convolve(x, weight, bias, windows, groups)
     return out if input.ndim == 4 else out[0]
 
 
@@ -179,19 +185,20 @@ def conv_transpose2d(
         raise ValueError(f"padding {padding} leaves no output for an input of shape {input.shape}")
     windows = Windows(size.tolist(), weight.shape[2:], stride, padding, dilation)
     windows.count = list(y.shape[2:])  # output_padding may have made room for more
-    out = _spread(y, weight, windows, groups)
+    out = _convolve_back(y, weight, windows, groups)
     if bias is not None:
         out = out + bias.reshape(-1, 1, 1)
     return out if input.ndim == 4 else out[0]
 
 
-# ------------------------------------------------------------------------------------- conv modules
-# The convolutional layers, which hold the filters. `convolution.py` has the arithmetic.
+# ------------------------------------------------------------------------------------------- layers
 
 
 class _Convolution(Module):
+    """The base of the layers. It holds filters and a bias, which start uniform in ±1/√fan_in."""
+
     _axes = 2
-    _transposed = False
+    _is_transposed = False
 
     def __init__(
         self,
@@ -218,9 +225,9 @@ class _Convolution(Module):
         self.stride = per_axis(stride, "stride", axes=self._axes)
         self.dilation = per_axis(dilation, "dilation", axes=self._axes)
         self.padding = padding
-        if self._transposed or padding not in ("same", "valid"):
+        if self._is_transposed or padding not in ("same", "valid"):
             self.padding = per_axis(self.padding, "padding", 0, self._axes)
-        filters, channels = (out_channels, in_channels)[:: -1 if self._transposed else 1]
+        filters, channels = (out_channels, in_channels)[:: -1 if self._is_transposed else 1]
         shape = filters, channels // groups, *self.kernel_size
         fan_in = math.prod(shape[1:])
         self.weight = fan_in_uniform(shape, fan_in, dtype, device)
@@ -245,7 +252,7 @@ class Conv2d(_Convolution):
 class ConvTranspose2d(_Convolution):
     """`conv_transpose2d` with learned filters. It undoes the change of shape of a `Conv2d`."""
 
-    _transposed = True
+    _is_transposed = True
 
     def __init__(
         self,

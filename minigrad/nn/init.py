@@ -39,19 +39,22 @@ def _fill(tensor: AnyTensor, values: ArrayLike) -> AnyTensor:
 
 
 def constant_(tensor: AnyTensor, val: float) -> AnyTensor:
+    """Fill with `val`."""
     return _fill(tensor, val)
 
 
 def zeros_(tensor: AnyTensor) -> AnyTensor:
+    """Fill with 0."""
     return _fill(tensor, 0)
 
 
 def ones_(tensor: AnyTensor) -> AnyTensor:
+    """Fill with 1."""
     return _fill(tensor, 1)
 
 
 def eye_(tensor: AnyTensor) -> AnyTensor:
-    """The identity matrix, as far as it fits."""
+    """Fill a matrix with ones on its diagonal and zeros elsewhere. It need not be square."""
     return _fill(tensor, np.eye(*_matrix_shape(tensor)))
 
 
@@ -61,11 +64,15 @@ def uniform_(tensor: AnyTensor, a: float = 0.0, b: float = 1.0) -> AnyTensor:
 
 
 def normal_(tensor: AnyTensor, mean: float = 0.0, std: float = 1.0) -> AnyTensor:
+    """Normal with this mean and standard deviation."""
     return _fill(tensor, mean + std * random.current().normal_like(tensor))
 
 
 def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
-    """The factor that makes up for how much a nonlinearity shrinks its input."""
+    """The factor on a weight's scale that makes up for how much a nonlinearity shrinks its input.
+
+    `param` is the slope of a leaky ReLU.
+    """
     slope = 0.01 if param is None else param
     gains = dict.fromkeys(["linear", "conv1d", "conv2d", "conv_transpose2d", "sigmoid"], 1.0)
     gains |= {"tanh": 5 / 3, "relu": math.sqrt(2), "leaky_relu": math.sqrt(2 / (1 + slope**2))}
@@ -75,7 +82,7 @@ def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
 
 
 def _fans(tensor: Tensor) -> tuple[int, int]:
-    """How many inputs feed one output, and how many outputs one input feeds."""
+    """Return (fan_in, fan_out): how many inputs feed one output, and outputs one input feeds."""
     if tensor.ndim < 2:
         raise ValueError(f"this initialiser needs at least 2 axes, got shape {tensor.shape}")
     n_out, n_in, *kernel = tensor.shape
@@ -89,6 +96,7 @@ def _matrix_shape(tensor: Tensor) -> tuple[int, int]:
 
 
 def _uniform_with_std(tensor: AnyTensor, std: float) -> AnyTensor:
+    """Uniform around 0 with standard deviation `std`, which is the interval ±√3·std."""
     return uniform_(tensor, -math.sqrt(3) * std, math.sqrt(3) * std)
 
 
@@ -103,6 +111,7 @@ def xavier_normal_(tensor: AnyTensor, gain: float = 1.0) -> AnyTensor:
 
 
 def _kaiming_std(tensor: Tensor, a: float, mode: str, nonlinearity: str) -> float:
+    """gain / √fan, where `mode` chooses the fan-in or the fan-out."""
     if mode not in ("fan_in", "fan_out"):
         raise ValueError(f'mode must be "fan_in" or "fan_out", got {mode!r}')
     return calculate_gain(nonlinearity, a) / math.sqrt(_fans(tensor)[mode == "fan_out"])

@@ -1,18 +1,25 @@
-"""Class labels and other indices: checked, on the right device, and as one-hot rows."""
+"""Integers as input: checking class labels and indices, one-hot rows, and the embedding layer."""
+
+from typing import cast
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from minigrad import random
 from minigrad.arrays import Array, devices
 from minigrad.arrays.indices import check_range
 from minigrad.core import Tensor, raw
-from minigrad.nn.module import keeps_tensors
+from minigrad.nn.module import Module, Parameter, keeps_tensors
+from minigrad.ops.indexing import gather
 
 
 def as_indices(
     values: ArrayLike, count: int, device: str, name: str = "label", ignored: int | None = None
 ) -> Array:
-    """`values` as a raw int64 array on `device`. Each must be below `count`, or be `ignored`."""
+    """Return `values` as a raw int64 array on `device`.
+
+    Each must lie in [0, count) or equal `ignored`. `name` is what an error calls one of them.
+    """
     values = devices.asarray(raw(values), devices.device_of(values))
     if values.dtype.kind not in "iub" and values.size:
         raise TypeError(f"each {name} must be an integer, not {values.dtype}: use .astype(int)")
@@ -22,7 +29,7 @@ def as_indices(
 
 
 def indicators(indices: Array, count: int, dtype: DTypeLike) -> Array:
-    """Unchecked one-hot rows, raw. An index out of range gives a row of zeros."""
+    """Raw one-hot rows (..., count) for `indices` (...). An index out of range gives zeros."""
     matches: Array = indices[..., None] == devices.module_of(indices).arange(count)
     return matches.astype(dtype)
 
@@ -39,3 +46,36 @@ def one_hot(labels: ArrayLike, num_classes: int = -1, dtype: DTypeLike = np.int6
         num_classes = max(int(np.max(raw(labels))), 0) + 1
     rows = indicators(as_indices(labels, num_classes, device), num_classes, dtype)
     return Tensor(rows) if isinstance(labels, Tensor) else rows
+
+
+class Embedding(Module):
+    """A learned table of vectors: indices of shape (...) give rows of shape (..., embedding_dim).
+
+    It equals a dense layer on one-hot inputs, with no bias. Rows start standard normal. The row
+    `padding_idx` starts at 0 and gets no gradient.
+    """
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        *,
+        device: str | None = None,
+        dtype: DTypeLike = np.float32,
+    ):
+        self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
+        self.weight = Parameter(random.normal((num_embeddings, embedding_dim), dtype, device))
+        self.padding_idx = padding_idx
+        if padding_idx is not None:
+            if not -num_embeddings <= padding_idx < num_embeddings:
+                raise ValueError(f"padding_idx {padding_idx} is not among {num_embeddings} rows")
+            self.padding_idx = padding_idx % num_embeddings
+            self.weight.edit()[padding_idx] = 0
+
+    def forward(self, input: ArrayLike) -> Tensor:
+        indices = as_indices(input, len(self.weight), self.weight.device, "embedding index")
+        rows: Tensor = gather(self.weight, indices)
+        if self.padding_idx is None:
+            return rows
+        return cast(Tensor, np.where((indices == self.padding_idx)[..., None], rows.detach(), rows))

@@ -1,9 +1,4 @@
-"""Losses as functions, with PyTorch's arguments (Berglund 2017, §3.2).
-
-Each is a negative log-likelihood, up to constants. `reduction` is "mean", "sum" or "none". A plain
-array given as a target or weight takes the dtype and device of the prediction. The loss of a
-float16 prediction is float32, since a sum in float16 soon overflows.
-"""
+"""Losses, as functions and as modules, with PyTorch's arguments (Berglund 2017, §3.2)."""
 
 import math
 from typing import ClassVar, cast
@@ -22,13 +17,11 @@ from minigrad.ops.creation import tensor
 from minigrad.ops.indexing import gather, gather_along_axis
 from minigrad.ops.special import log_softmax, softmax, softplus
 
-# ------------------------------------------------------------------------------------------- losses
-
-
 Weight = ArrayLike | None
 
 
 def _floats(x: ArrayLike) -> Array:
+    """Return a prediction as an array or tensor of float32 or wider."""
     if not isinstance(x, Tensor):
         x = devices.asarray(x, devices.device_of(x))
     if x.dtype.kind == "f" and x.dtype.itemsize > 2:
@@ -38,7 +31,7 @@ def _floats(x: ArrayLike) -> Array:
 
 
 def _like(value: ArrayLike, prediction: Array, name: str) -> Array:
-    """`value`, ready to be combined with `prediction`, to whose shape it must broadcast."""
+    """Convert `value` to the dtype and device of `prediction`, to whose shape it must broadcast."""
     if not isinstance(value, Tensor):
         value = devices.asarray(value, devices.device_of(prediction), prediction.dtype)
     value = value.astype(prediction.dtype, copy=False)
@@ -49,7 +42,7 @@ def _like(value: ArrayLike, prediction: Array, name: str) -> Array:
 
 
 def _pair(input: ArrayLike, target: ArrayLike) -> tuple[Array, Array]:
-    """A prediction and its target. Shapes (N,) and (N, 1) are refused, not broadcast to (N, N)."""
+    """Convert a prediction and its target. Shapes (N,) and (N, 1) never broadcast to (N, N)."""
     input = _floats(input)
     if isinstance(target, Tensor) and not isinstance(input, Tensor):
         input = Tensor(devices.asarray(input, target.device).copy())
@@ -57,6 +50,7 @@ def _pair(input: ArrayLike, target: ArrayLike) -> tuple[Array, Array]:
 
 
 def _reduce(reduction: str, losses: Array, count: Array | None = None) -> Array:
+    """Apply `reduction` to the losses. A mean divides by `count`, or else by their number."""
     if reduction == "mean":
         return losses.sum() / (losses.size if count is None else count)
     if reduction == "sum":
@@ -66,19 +60,23 @@ def _reduce(reduction: str, losses: Array, count: Array | None = None) -> Array:
     raise ValueError(f'reduction must be "mean", "sum" or "none", got {reduction!r}')
 
 
+# ------------------------------------------------------------------------------ losses over classes
+
+
 def _log_loss(log_p: Array, targets: Array) -> Array:
-    """−Σ t log p over the last axis. A masked class that is not the target adds nothing."""
+    """−Σ t log p over the last axis, for targets t. It takes 0·log 0 as 0, for masked classes."""
     return -(targets * np.where((targets == 0) & (log_p == -np.inf), 0, log_p)).sum(axis=-1)
 
 
 @primitive
 def _softmax_log_loss(logits: Array, targets: Array) -> Array:
+    """−Σ t log softmax(logits) over the last axis. Its gradient is p·Σt − t, with p the softmax."""
     return -Categorical().log_prob(targets, logits)
 
 
 @_softmax_log_loss.vjp
 def _(g: Array, out: Array, logits: Array, targets: Array) -> Array:
-    p = flushed(softmax(logits))  # or a confident network would slow down every layer below
+    p = flushed(softmax(logits))  # subnormal probabilities would slow down every layer below
     return g[..., None] * (p * targets.sum(axis=-1, keepdims=True) - targets)
 
 
@@ -86,12 +84,13 @@ _softmax_log_loss.vjp(1)(lambda g, out, logits, targets: -g[..., None] * log_sof
 
 
 def _label_loss(log_p: Array, labels: Array) -> Array:
-    """−log p[label]: `_log_loss` for one-hot targets, which it need not make."""
+    """−log p[label]. It equals `_log_loss` with one-hot targets, but never builds them."""
     return -gather_along_axis(log_p, labels[..., None])[..., 0]
 
 
 @primitive
 def _softmax_label_loss(logits: Array, labels: Array) -> Array:
+    """−log softmax(logits)[label]. Its gradient is the softmax minus the label's one-hot row."""
     return _label_loss(log_softmax(logits), labels)
 
 
@@ -110,9 +109,11 @@ def _class_loss(
     ignored: int,
     smoothing: float = 0,
 ) -> tuple[Array, Array | None]:
-    """Turn any target into a weight for each class. Returns `log_loss`, and a mean's divisor.
+    """The body of `cross_entropy` and `nll_loss`. Returns the losses, and their mean's divisor.
 
-    Without smoothing a label gives weight to one class alone, so `label_loss` reads only that.
+    In general the target, class weights and smoothing become one weight for each class, and the
+    loss is `log_loss(scores, weights)`. Without smoothing, a label weights one class alone, so the
+    quicker `label_loss(scores, labels)` serves. A divisor of None means the number of losses.
     """
     input = _floats(input)
     if input.ndim == 0:
@@ -122,10 +123,10 @@ def _class_loss(
     classes, shape = scores.shape[-1], np.shape(target)
     if weight is not None and np.shape(weight) != (classes,):
         raise ValueError(f"weight has shape {np.shape(weight)}, but there are {classes} classes")
-    weight = weight if is_tracked(weight) else raw(weight)  # a constant makes no tensor of the loss
+    weight = weight if is_tracked(weight) else raw(weight)  # so that an array input gives an array
     weight = 1.0 if weight is None else _like(weight, scores, "weight")
 
-    if shape == input.shape:
+    if shape == input.shape:  # the target holds probabilities
         if ignored is not None and ignored >= 0:  # a negative one names no class
             raise ValueError(
                 f"ignore_index={ignored} needs labels, but the target holds probabilities: "
@@ -133,21 +134,21 @@ def _class_loss(
             )
         targets, counted, count = _like(target, input, "the target"), 1.0, None
         targets = targets.transpose(classes_last)
-    elif shape == scores.shape[:-1]:
+    elif shape == scores.shape[:-1]:  # the target holds labels
         labels = as_indices(target, classes, devices.device_of(input), ignored=ignored)
         kept = labels != ignored
         if not smoothing and isinstance(weight, float) and labels.size and devices.surely(kept):
             return label_loss(scores, labels), None
         counted = kept.astype(input.dtype)[..., None]
-        shares = (
+        row_weights = (
             counted
             if isinstance(weight, float)
             else counted * gather(weight, (labels * kept)[..., None])
         )
-        count = shares.sum()
+        count = row_weights.sum()
         count = count + (count == 0)  # a batch with no label has loss 0
         if not smoothing:
-            return _log_loss(-label_loss(scores, labels * kept)[..., None], shares), count
+            return _log_loss(-label_loss(scores, labels * kept)[..., None], row_weights), count
         targets = indicators(labels, classes, input.dtype) * counted
     else:
         raise ValueError(
@@ -200,6 +201,9 @@ def nll_loss(
     return _reduce(reduction, losses, count)
 
 
+# -------------------------------------------------------------------------- binary and real targets
+
+
 @keeps_tensors
 def binary_cross_entropy_with_logits(
     input: ArrayLike,
@@ -227,6 +231,7 @@ def binary_cross_entropy_with_logits(
 
 @primitive(elementwise=True)
 def _binary_log_loss(p: Array, t: Array) -> Array:
+    """−t log p − (1 − t) log(1 − p), with each logarithm kept at −100 or above."""
     with np.errstate(divide="ignore"):
         return -t * np.maximum(np.log(p), -100) - (1 - t) * np.maximum(np.log1p(-p), -100)
 
@@ -273,6 +278,7 @@ def l1_loss(input: ArrayLike, target: ArrayLike, *, reduction: str = "mean") -> 
 
 @primitive(elementwise=True)
 def _huber(difference: Array, delta: float) -> Array:
+    """The Huber loss of each difference. Its derivative is the difference, clipped to ±delta."""
     slope = np.clip(difference, -delta, delta)
     return cast(Array, slope * (difference - 0.5 * slope))
 
@@ -319,16 +325,16 @@ def gaussian_nll_loss(
     return _reduce(reduction, losses + 0.5 * math.log(2 * math.pi) if full else losses)
 
 
-# ------------------------------------------------------------------------------------- loss modules
-# The losses as modules, which remember their options. `losses.py` has the definitions.
+# ------------------------------------------------------------------------------------------ modules
 
 
 def _buffer(values: Weight) -> Tensor | None:
+    """Return weights as a tensor, so that the module saves them and moves them to its device."""
     return values if values is None or isinstance(values, Tensor) else tensor(values, np.float32)
 
 
 class _Loss(Module):
-    """Calls `_function` with `reduction` and the other attributes that `_options` names."""
+    """A loss as a module. It calls `_function`, with the attributes that `_options` names."""
 
     _function: ClassVar[Rule]
     _options: ClassVar[tuple[str, ...]] = ()
@@ -343,19 +349,19 @@ class _Loss(Module):
 
 
 class MSELoss(_Loss):
-    """See `mse_loss`."""
+    """`mse_loss` as a module: the squared error."""
 
     _function = mse_loss
 
 
 class L1Loss(_Loss):
-    """See `l1_loss`."""
+    """`l1_loss` as a module: the absolute error."""
 
     _function = l1_loss
 
 
 class HuberLoss(_Loss):
-    """See `huber_loss`."""
+    """`huber_loss` as a module: quadratic for small errors, and linear for large ones."""
 
     _function, _options = huber_loss, ("delta",)
 
@@ -364,7 +370,7 @@ class HuberLoss(_Loss):
 
 
 class NLLLoss(_Loss):
-    """See `nll_loss`."""
+    """`nll_loss` as a module: the cross-entropy, given log-probabilities."""
 
     _function, _options = nll_loss, ("weight", "ignore_index")
 
@@ -373,7 +379,7 @@ class NLLLoss(_Loss):
 
 
 class CrossEntropyLoss(_Loss):
-    """See `cross_entropy`."""
+    """`cross_entropy` as a module: the negative log-likelihood of classes, given logits."""
 
     _function, _options = cross_entropy, ("weight", "ignore_index", "label_smoothing")
 
@@ -390,7 +396,7 @@ class CrossEntropyLoss(_Loss):
 
 
 class BCELoss(_Loss):
-    """See `binary_cross_entropy`."""
+    """`binary_cross_entropy` as a module, for probabilities."""
 
     _function, _options = binary_cross_entropy, ("weight",)
 
@@ -399,7 +405,7 @@ class BCELoss(_Loss):
 
 
 class BCEWithLogitsLoss(_Loss):
-    """See `binary_cross_entropy_with_logits`."""
+    """`binary_cross_entropy_with_logits` as a module."""
 
     _function, _options = binary_cross_entropy_with_logits, ("weight", "pos_weight")
 
@@ -411,7 +417,7 @@ class BCEWithLogitsLoss(_Loss):
 
 
 class GaussianNLLLoss(Module):
-    """See `gaussian_nll_loss`."""
+    """`gaussian_nll_loss` as a module: `loss(mean, target, variance)`."""
 
     def __init__(self, *, full: bool = False, eps: float = 1e-6, reduction: str = "mean"):
         self.full, self.eps, self.reduction = full, eps, reduction

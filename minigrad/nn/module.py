@@ -1,4 +1,7 @@
-"""`Module`, the base of layers and models, and `Parameter`, the tensors that they learn."""
+"""`Module`, the base of layers and models, and `Parameter`, the tensors that they learn.
+
+The file ends with `keeps_tensors`, a decorator that only informs type checkers.
+"""
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
@@ -12,9 +15,6 @@ from minigrad.core import Tensor, is_recording, raw
 from minigrad.ops.creation import tensor
 from minigrad.saving import migrations
 from minigrad.saving.saveable import Saveable
-
-# ------------------------------------------------------------------------------------------- module
-
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result", covariant=True)
@@ -47,7 +47,7 @@ class Module(Saveable):
     """
 
     training: bool = True
-    _private_buffers: tuple[str, ...] = ()
+    _private_buffers: tuple[str, ...] = ()  # names with a leading _ given to `register_buffer`
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} has no forward method")
@@ -66,6 +66,7 @@ class Module(Saveable):
         super().__setattr__(name, value)
 
     def named_children(self) -> Iterator[tuple[str, "Module"]]:
+        """Yield (name, module) for each attribute that is a module."""
         for name, value in vars(self).items():
             if isinstance(value, Module):
                 yield name, value
@@ -74,7 +75,7 @@ class Module(Saveable):
         return (child for _, child in self.named_children())
 
     def named_modules(self, prefix: str = "") -> Iterator[tuple[str, "Module"]]:
-        """This module and all below it, by dotted path."""
+        """Yield (dotted path, module) for this module and all below it, parents first."""
         yield prefix, self
         for name, child in self.named_children():
             yield from child.named_modules(f"{prefix}.{name}" if prefix else name)
@@ -83,11 +84,14 @@ class Module(Saveable):
         return (module for _, module in self.named_modules())
 
     def _named_tensors(self) -> Iterator[tuple[str, Tensor]]:
-        """Parameters and buffers by dotted path. A tied one comes once under each of its names."""
+        """Yield (dotted path, tensor) for all parameters and buffers.
+
+        A tied tensor, which several attributes share, comes once under each of its names.
+        """
         for path, module in self.named_modules():
             for name, value in vars(module).items():
                 hidden = name.startswith("_") and name not in module._private_buffers
-                # Not a result that `forward` has kept.
+                # A tensor with a graph is a result that `forward` has kept, not a buffer.
                 buffer = isinstance(value, Tensor) and value.is_leaf and not hidden
                 if buffer or isinstance(value, Parameter):
                     yield f"{path}.{name}" if path else name, value
@@ -99,7 +103,7 @@ class Module(Saveable):
                     )
 
     def named_parameters(self) -> Iterator[tuple[str, Parameter]]:
-        """Each parameter once, even if it is tied, in the order in which they were set."""
+        """Yield (dotted path, parameter) in the order of assignment. A tied one comes once."""
         seen = set()
         for name, value in self._named_tensors():
             if isinstance(value, Parameter) and id(value) not in seen:
@@ -110,6 +114,7 @@ class Module(Saveable):
         return (parameter for _, parameter in self.named_parameters())
 
     def named_buffers(self) -> Iterator[tuple[str, Tensor]]:
+        """Yield (dotted path, tensor) for the state that is saved but not learned."""
         return ((name, t) for name, t in self._named_tensors() if not isinstance(t, Parameter))
 
     def buffers(self) -> Iterator[Tensor]:
@@ -123,7 +128,10 @@ class Module(Saveable):
         return self
 
     def register_buffer(self, name: str, value: ArrayLike | None) -> None:
-        """PyTorch's spelling of `self.name = tensor`. Only this makes a `_private` buffer."""
+        """PyTorch's way to write `self.name = tensor`.
+
+        It is needed only for a name that starts with `_`, which is otherwise not a buffer.
+        """
         setattr(self, name, value if value is None or isinstance(value, Tensor) else tensor(value))
         if name.startswith("_") and name not in self._private_buffers:
             self._private_buffers += (name,)
@@ -133,7 +141,10 @@ class Module(Saveable):
         return {name: value.numpy() for name, value in self._named_tensors()}
 
     def load_state_dict(self, arrays: Mapping[str, ArrayLike], strict: bool = True) -> None:
-        """Copy `arrays` into the parameters and buffers. If one does not fit, none is changed."""
+        """Copy `arrays` into the parameters and buffers. If one does not fit, none is changed.
+
+        With `strict`, a missing or unexpected key is an error.
+        """
         for name, value in arrays.items():
             if type(value) is Tensor and value.requires_grad and is_recording.get():
                 raise RuntimeError(
@@ -141,6 +152,7 @@ class Module(Saveable):
                     "use nn.functional_call(module, tensors, x); to copy values, use .detach()"
                 )
         arrays = dict(arrays)
+        # A dict from an earlier release may lack entries that modules have gained since.
         for path, module in self.named_modules():
             prefix = f"{path}." if path else ""
             if strict or any(key.startswith(prefix) for key in arrays):
@@ -163,15 +175,17 @@ class Module(Saveable):
             own[name].edit()[...] = array
 
     def train(self, mode: bool = True) -> Self:
-        """Switch noise and batch statistics on, in this module and all below it."""
+        """Set training mode, with noise and batch statistics, in this module and all below it."""
         for module in self.modules():
             module.training = mode
         return self
 
     def eval(self) -> Self:
+        """Set eval mode: no noise, and running averages in place of batch statistics."""
         return self.train(False)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Set each `.grad` to None, or an existing one to zeros if not `set_to_none`."""
         for parameter in self.parameters():
             forget = set_to_none or parameter.grad is None
             parameter.grad = None if forget else Tensor(np.zeros_like(raw(parameter)))
@@ -195,6 +209,7 @@ class Module(Saveable):
         return self
 
     def _first_float_tensor(self) -> Tensor | None:
+        """The first tensor of floats in or below this module, which sets its dtype and device."""
         for value in vars(self).values():
             if isinstance(value, Module):
                 value = value._first_float_tensor()
@@ -203,9 +218,9 @@ class Module(Saveable):
         return None
 
     def as_input(self, x: ArrayLike) -> Tensor:
-        """A plain array or list as a tensor of this module's dtype, on its device.
+        """Convert an array or list to a tensor of this module's dtype, on its device.
 
-        A tensor is left as it is, apart from one of integers or booleans, which become floats.
+        A tensor of floats is returned as it is. One of integers or booleans is converted too.
         """
         if isinstance(x, Tensor) and x.dtype.kind in "fc":
             return x
@@ -238,14 +253,15 @@ def _holds_weights(value: object) -> bool:
     return any(isinstance(item, Module | Parameter) or _holds_weights(item) for item in items)
 
 
-# --------------------------------------------------------------------------------------- signatures
-# How a type checker learns that a tensor in gives a tensor out. Nothing here runs.
+# -------------------------------------------------------------------------------- for type checkers
 
 
 Options = ParamSpec("Options")
 
 
 class KeepsTensors(Protocol[Options]):
+    """The type of a function that returns a tensor if its first argument is a tensor."""
+
     @overload
     def __call__(self, x: Tensor, /, *args: Options.args, **kwargs: Options.kwargs) -> Tensor: ...
     @overload
@@ -253,5 +269,5 @@ class KeepsTensors(Protocol[Options]):
 
 
 def keeps_tensors(function: Callable[Concatenate[Any, Options], Array]) -> KeepsTensors[Options]:
-    """Decorator for a function whose result is a tensor whenever its first argument is one."""
+    """Tell type checkers that `function` returns a tensor for a tensor. It changes nothing."""
     return cast(KeepsTensors[Options], function)

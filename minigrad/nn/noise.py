@@ -14,7 +14,10 @@ from minigrad.nn.module import Module, keeps_tensors
 
 
 def _noise_like(x: Array, draw: Callable[[Array], Array]) -> Array:
-    """`draw(x)`, laid out in memory as `x` is: arithmetic across two layouts is slow."""
+    """Return the noise `draw(x)`, with its axes in the same memory order as those of `x`.
+
+    Arithmetic between arrays of two layouts is slow, and images here have the batch last.
+    """
     values = cast(Raw, raw(x))
     order = sorted(range(values.ndim), key=lambda axis: -abs(values.strides[axis]))
     noise = draw(values.transpose(order)).transpose([order.index(i) for i in range(len(order))])
@@ -47,7 +50,7 @@ def dropout(x: Array, p: float = 0.5, training: bool = True) -> Array:
 
 @keeps_tensors
 def gaussian_noise(x: Array, std: float | Tensor, training: bool = True) -> Array:
-    """x + std·ε, with ε standard normal. A tracked `std` gets its gradient, so it can be tuned."""
+    """x + std·ε, with ε standard normal. A tensor `std` can get a gradient, and so be tuned."""
     std = _check_std(std)
     if not training or (isinstance(std, float) and std == 0):
         return x
@@ -55,7 +58,7 @@ def gaussian_noise(x: Array, std: float | Tensor, training: bool = True) -> Arra
 
 
 class Dropout(Module):
-    """`dropout` in training, and nothing in eval mode (Srivastava et al. 2014)."""
+    """Applies `dropout` in training mode, and is otherwise inactive (Srivastava et al. 2014)."""
 
     def __init__(self, p: float = 0.5, inplace: bool = False):
         self.p = _check_probability(p)
@@ -65,7 +68,7 @@ class Dropout(Module):
 
 
 class GaussianNoise(Module):
-    """`gaussian_noise` in training, and nothing in eval mode."""
+    """Applies `gaussian_noise` in training mode, and is the identity otherwise."""
 
     def __init__(self, std: float | Tensor):
         self.std = _check_std(std)

@@ -13,7 +13,7 @@ from minigrad.nn.module import Module, Parameter, keeps_tensors
 from minigrad.ops.creation import ones, zeros
 from minigrad.ops.helpers import reduced_axes
 
-Watcher = Callable[[Array, Array], None] | None
+StatisticsHook = Callable[[Array, Array], None] | None  # is given a batch's mean and variance
 
 
 def _check_eps(eps: float) -> float:
@@ -23,28 +23,29 @@ def _check_eps(eps: float) -> float:
 
 
 @fused
-def _standardize(x: Tensor, axes: tuple[int, ...], eps: float, watch: Watcher) -> Tensor:
+def _standardize(x: Tensor, axes: tuple[int, ...], eps: float, on_stats: StatisticsHook) -> Tensor:
+    """(x − mean) / √(variance + eps) over `axes`. Only the fast pass calls `on_stats`."""
     wide = x.astype(np.float64)
-    return _unit_power(wide - wide.mean(axis=axes, keepdims=True), axes, eps).astype(x.dtype)
+    return _divide_by_rms(wide - wide.mean(axis=axes, keepdims=True), axes, eps).astype(x.dtype)
 
 
-def _unit_power(x: Tensor, axes: tuple[int, ...], eps: float) -> Tensor:
-    """x / √(mean x² + eps)."""
+def _divide_by_rms(x: Tensor, axes: tuple[int, ...], eps: float) -> Tensor:
+    """x / √(mean x² + eps), with the mean over `axes`."""
     return x * _inverse_root(np.square(x).mean(axis=axes, keepdims=True) + eps)
 
 
 def _inverse_root(variance: Array) -> Array:
-    """1/√v, but NaN and not a plausible 0 if v has overflowed."""
+    """1/√variance, written so that an overflowed variance gives NaN, and not a plausible 0."""
     return np.sqrt(variance) / variance
 
 
 @_standardize.fast
-def _(x: Array, axes: tuple[int, ...], eps: float, watch: Watcher) -> tuple[Array, Rule]:
-    """Also hands the mean and variance to `watch`, which saves computing them twice."""
-    share = 1 / max(math.prod(x.shape[axis] for axis in axes), 1)
+def _(x: Array, axes: tuple[int, ...], eps: float, on_stats: StatisticsHook) -> tuple[Array, Rule]:
+    """The fast pass. It hands the mean and variance to `on_stats`, for the running averages."""
+    inverse_count = 1 / max(math.prod(x.shape[axis] for axis in axes), 1)
 
     def average(values: Array, dtype: DTypeLike) -> Array:
-        return values.sum(axis=axes, dtype=dtype, keepdims=True) * share
+        return values.sum(axis=axes, dtype=dtype, keepdims=True) * inverse_count
 
     # In float64, since a long sum of float32 drifts, and squares leave its range.
     mean = average(x, np.float64)
@@ -52,11 +53,12 @@ def _(x: Array, axes: tuple[int, ...], eps: float, watch: Watcher) -> tuple[Arra
     variance = average(np.square(out, dtype=np.float64), np.float64)
     scale = _inverse_root(variance + eps).astype(x.dtype)
     out *= scale
-    if watch is not None:
-        watch(mean, variance)
+    if on_stats is not None:
+        on_stats(mean, variance)
 
     def backward(g: Array, wanted: Collection[int]) -> tuple[Array]:
-        # Shifting or stretching x changes nothing, so those two directions are taken out of g.
+        # dx = scale·(g − mean g − out·mean(g·out)). Shifting or stretching x leaves the output as
+        # it is, so those two directions are projected out of g.
         wide = np.promote_types(g.dtype, np.float32)
         dx = out * -average(g * out, wide)
         dx += g
@@ -82,6 +84,8 @@ def _per_channel(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tenso
 
 
 class _BatchNorm(Module):
+    """The base of batch normalisation. `_layouts` lists the accepted axes, such as "NCHW"."""
+
     _layouts: tuple[str, ...]
 
     def __init__(
@@ -108,11 +112,13 @@ class _BatchNorm(Module):
             self.num_batches_tracked = zeros((), np.int64, device)
 
     def reset_running_stats(self) -> None:
+        """Set the running mean to 0 and the running variance to 1, as in a new layer."""
         if self.track_running_stats:
             self.running_mean.edit()[...] = self.num_batches_tracked.edit()[...] = 0
             self.running_var.edit()[...] = 1
 
     def _track(self, mean: Array, variance: Array, count: int) -> None:
+        """Move the running averages toward a batch's statistics, of `count` values per channel."""
         batches = self.num_batches_tracked.edit()
         rate = 1 / (batches + 1) if self.momentum is None else self.momentum
         unbiased = variance * (count / (count - 1))
@@ -136,8 +142,10 @@ class _BatchNorm(Module):
                     f"{x.shape}: use a larger batch, or .eval() to predict"
                 )
             tracks = self.track_running_stats
-            watch = (lambda mean, variance: self._track(mean, variance, count)) if tracks else None
-            x = _standardize(x, (0, *range(2, x.ndim)), self.eps, watch)
+            on_stats = (
+                (lambda mean, variance: self._track(mean, variance, count)) if tracks else None
+            )
+            x = _standardize(x, (0, *range(2, x.ndim)), self.eps, on_stats)
         else:
             scale = (self.running_var + self.eps) ** -0.5
             x = _per_channel(_per_channel(x, None, -self.running_mean), scale, None)
@@ -208,18 +216,22 @@ class RMSNorm(Module):
         x = self.as_input(x)
         eps = np.finfo(np.promote_types(x.dtype, np.float32)).eps if self.eps is None else self.eps
         axes = _last_axes(x, self.normalized_shape)
-        x = _unit_power(x.astype(np.float64), axes, float(eps)).astype(x.dtype)
+        x = _divide_by_rms(x.astype(np.float64), axes, float(eps)).astype(x.dtype)
         return x if self.weight is None else x * self.weight
 
 
 def _last_axes(x: Tensor, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The last axes of `x`, as negative numbers, after checking that they have this `shape`."""
     if x.shape[-len(shape) :] != shape:
         raise ValueError(f"the layer expects a shape that ends in {shape}, got {x.shape}")
     return tuple(range(-len(shape), 0))
 
 
 class GroupNorm(Module):
-    """Standardises each group of channels in each example of (N, C, ...) (Wu and He 2018)."""
+    """Standardises each group of channels in each example of (N, C, ...) (Wu and He 2018).
+
+    Each channel is then scaled and shifted, if `affine`.
+    """
 
     def __init__(
         self,

@@ -19,7 +19,7 @@ PerAxis = int | Sequence[int]  # one number for all axes, or one for each
 
 
 def per_axis(value: PerAxis | str, name: str, least: int = 1, axes: int = 2) -> tuple[int, ...]:
-    """`value` as one checked integer for each axis."""
+    """Return `value` as a tuple of `axes` integers, each at least `least`, or raise."""
     values = value if isinstance(value, Sequence) else (value,) * axes
     numbers = tuple(int(v) for v in values if isinstance(v, int | np.integer) and v >= least)
     if not len(numbers) == len(values) == axes:
@@ -30,10 +30,16 @@ def per_axis(value: PerAxis | str, name: str, least: int = 1, axes: int = 2) -> 
 
 
 class Windows:
-    """The places of a kernel on an image of `size`. Each attribute has an entry for each axis.
+    """The positions of a kernel that slides over an image of `size`, (H, W).
 
-    There are `count` places on an image that is `padded` large, of which `before` is added in
-    front. With `ceil_mode`, a last window that hangs over the edge counts too.
+    Each attribute has one entry for each of the two axes:
+
+    span:   the pixels that a dilated kernel covers, from its first entry to its last.
+    count:  the number of positions, which is the size of the output.
+    padded: the size of the image with its padding.
+    before: the padding at the top and at the left.
+
+    With `ceil_mode`, a last window that hangs over the edge counts too, and `padded` includes it.
     """
 
     def __init__(
@@ -70,7 +76,10 @@ class Windows:
             self.padded.append(max(n + margin, (count - 1) * step + span))
 
     def taps(self, rows: range | None = None) -> Iterator[Index]:
-        """For each entry of the kernel, the index of the padded pixels that it meets in `rows`."""
+        """For each entry (tap) of the kernel, the index of the padded pixels that it multiplies.
+
+        `x[index]` has the output's shape, or that of the output's `rows` if they are given.
+        """
         places = rows or range(self.count[0]), range(self.count[1])
         slices = [
             [slice(tap * d + at[0] * s, tap * d + at[-1] * s + 1, s) for tap in range(k)]
@@ -87,7 +96,7 @@ class Windows:
         return cast(Raw, devices.as_strided(x, shape, (*x.strides[:2], *within, *between)))
 
     def pad(self, x: Array, value: float = 0.0) -> Raw:
-        """Raw images with their margins, and with the batch last in memory."""
+        """Return the raw images padded with `value`, and with the batch last in memory."""
         if tuple(self.padded) == self.size:
             return batch_last(x)
         out = new_images((*x.shape[:2], *self.padded), x)
@@ -96,24 +105,27 @@ class Windows:
         return out
 
     def crop(self, x: Raw) -> Raw:
-        """The opposite of `pad`."""
+        """Return a view of padded images without their padding."""
         (top, left), (height, width) = self.before, self.size
         return x[..., top : top + height, left : left + width]
 
 
 def new_images(shape: Sequence[int], *sources: Array) -> Raw:
-    """An empty buffer of shape (N, C, H, W), with the batch last in memory."""
+    """An empty buffer of shape (N, C, H, W), with the batch last in memory.
+
+    `sources` are the arrays from which it will be filled. They decide its device and dtype.
+    """
     return kinds.empty((*shape[1:], shape[0]), *sources).transpose(3, 0, 1, 2)
 
 
 def batch_last(x: Array) -> Raw:
-    """`x`, with the batch last in memory. It is copied only if it is not so already."""
+    """Return images (N, C, H, W) with the batch last in memory, copying them only if needed."""
     memory = cast(Raw, x).transpose(1, 2, 3, 0)
     return memory.ravel().reshape(memory.shape).transpose(3, 0, 1, 2)
 
 
 def as_batch(x: Array, axes: int, name: str) -> Array:
-    """An input with `axes` spatial axes, and with or without a batch, as (N, C, H, W)."""
+    """Reshape an input with 1 or 2 spatial `axes`, and an optional batch axis, to (N, C, H, W)."""
     if x.ndim - axes not in (1, 2):
         layout = "C, H, W" if axes == 2 else "C, L"
         raise ValueError(f"{name} expects shape (N, {layout}) or ({layout}), got {x.shape}")

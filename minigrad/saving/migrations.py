@@ -220,6 +220,28 @@ def state_dict_defaults(module: object) -> State:
 optimizers_with_a_default_rate: WeakSet[object] = WeakSet()
 
 
+def checkpoint_from_format_1(
+    checkpoint: State, stored: State, setup: State, began_with: State, optimizer: object
+) -> State:
+    """Fill in what a checkpoint of format 1 lacks from the resuming run, so that the two agree.
+
+    Format 1 recorded the classes, shapes, batch size and number of rows, and only those are
+    compared. Of the optimiser's settings, only a learning rate that the user gave takes effect.
+    `stored` has the file's settings by dotted path, and the other arguments are the new run's.
+    """
+    if "began_with" in checkpoint:  # a later format
+        return checkpoint
+    rates = {
+        path: rate
+        for path, rate in stored.items()
+        if path.endswith(".lr") and (".param_groups." in path or ".defaults." in path)
+    }
+    changed = any(began_with.get(p, rate) != rate for p, rate in rates.items() if "defaults" in p)
+    if changed and optimizer not in optimizers_with_a_default_rate:
+        began_with = began_with | rates  # so the new run's rates count as a change
+    return checkpoint | {"setup": setup | checkpoint["setup"], "began_with": began_with}
+
+
 def sampler_to_resume(own: Stored, checkpoint: object) -> Stored:
     """A Boltzmann machine's `own` sampler, unless the run began with an earlier default."""
     match checkpoint:

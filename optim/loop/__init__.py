@@ -1,1 +1,1 @@
-"""The training loop, and what it needs: batches, schedules, checkpoints and MPI."""
+"""The training loop, `train`, and its parts: batches, schedules, checkpoints and MPI."""

@@ -1,4 +1,4 @@
-"""Shuffled batches of the rows of some arrays."""
+"""Dividing a data set's rows: into shuffled batches, and into training and validation sets."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -12,21 +12,21 @@ from minigrad import Tensor
 from minigrad.arrays import Array, HostArray, devices
 from minigrad.data.rows import MappedRows, is_mapped
 
-# ------------------------------------------------------------------------------------------ batches
-
 
 class Batches(Protocol):
-    """One epoch's batches. Each holds the arguments of a call of the loss."""
+    """One epoch's batches. Each batch is the sequence of arguments for one call of the loss."""
 
     def __len__(self) -> int: ...
     def __iter__(self) -> Iterator[Sequence[Any]]: ...
 
 
 class Shuffler:
-    """The rows of some arrays as batches, in a new order each time that it is called.
+    """Cuts arrays with equally many rows into batches. A call reshuffles it, and returns it.
 
-    The arrays move to the device of `like` once, and those of floats take its dtype. On the CPU
-    a memory-mapped array stays in its file.
+    Iterating yields, for each batch, a list with one tensor of up to `batch_size` rows per array.
+
+    The arrays move to the device of `like` once, and those of floats take its dtype. On the CPU a
+    memory-mapped array stays in its file.
     """
 
     def __init__(self, arrays: Sequence[Any], batch_size: int, like: Tensor):
@@ -52,7 +52,7 @@ class Shuffler:
             yield [Tensor(array[rows]) for array in self.arrays]
 
     def sample(self) -> list[Tensor]:
-        """One batch, drawn with replacement; or all the rows, if they fit in one."""
+        """Draw one batch with replacement, or return all the rows if they fit in one batch."""
         if len(self.order) <= self.batch_size:
             return [Tensor(array[:]) for array in self.arrays]
         rows = mg.random.current().integers(len(self.order), self.batch_size, self.device)
@@ -60,6 +60,10 @@ class Shuffler:
 
 
 def _placed(values: Any, like: Tensor) -> Array | MappedRows:
+    """Move `values` to the device of `like`, and give floats its dtype.
+
+    A memory-mapped array is wrapped, so that its rows are converted only as they are read.
+    """
     if isinstance(values, MappedRows):
         return values
     array = devices.asarray(values, like.device)
@@ -68,30 +72,15 @@ def _placed(values: Any, like: Tensor) -> Array | MappedRows:
     return MappedRows(array, like.dtype) if is_mapped(array) else array.astype(like.dtype)
 
 
-# ------------------------------------------------------------------------------------------- splits
-# Splitting rows into a training and a validation set (Berglund 2017, §3.5.1).
-
-
-def _shuffled(n_rows: int, labels: ArrayLike | None, seed: int) -> HostArray:
-    """Row numbers in random order, grouped by label: even steps through them keep the classes."""
-    order = np.random.default_rng(seed).permutation(n_rows)
-    if labels is None:
-        return order
-    if np.shape(labels) != (n_rows,):
-        raise ValueError(f"labels must have shape ({n_rows},), got {np.shape(labels)}")
-    return order[np.argsort(np.asarray(labels)[order], kind="stable")]
-
-
-def _split(n_rows: int, held_out: HostArray) -> tuple[HostArray, HostArray]:
-    return np.setdiff1d(np.arange(n_rows), held_out), np.sort(held_out)
+# ---------------------------------------------------------- validation sets (Berglund 2017, §3.5.1)
 
 
 def holdout_split(
     n_rows: int, fraction: float = 0.2, *, labels: ArrayLike | None = None, seed: int = 0
 ) -> tuple[HostArray, HostArray]:
-    """The numbers of the training rows and of the validation rows, a random `fraction` of all.
+    """Return the indices of the training rows and of the validation rows, a random `fraction`.
 
-    With `labels`, both parts have the classes in the same proportions.
+    With `labels`, of shape (n_rows,), both parts have the classes in the same proportions.
     """
     if not (0 < fraction < 1 and 0 < (count := round(fraction * n_rows)) < n_rows):
         raise ValueError(f"holding out {fraction} of {n_rows} rows leaves one of the parts empty")
@@ -102,8 +91,30 @@ def holdout_split(
 def kfold_splits(
     n_rows: int, k: int = 5, *, labels: ArrayLike | None = None, seed: int = 0
 ) -> list[tuple[HostArray, HostArray]]:
-    """`k` pairs like that of `holdout_split`. Each row is a validation row in exactly one."""
+    """Return `k` pairs of training and validation indices, for k-fold cross-validation.
+
+    Each row is a validation row in exactly one pair. `labels` is as for `holdout_split`.
+    """
     if not 2 <= k <= n_rows:
         raise ValueError(f"k must be from 2 to the number of rows, {n_rows}, got {k}")
     order = _shuffled(n_rows, labels, seed)
     return [_split(n_rows, order[fold::k]) for fold in range(k)]
+
+
+def _shuffled(n_rows: int, labels: ArrayLike | None, seed: int) -> HostArray:
+    """Row numbers in random order, sorted by label if there are labels.
+
+    Evenly spaced positions in that order are a stratified sample: it keeps the classes'
+    proportions.
+    """
+    order = np.random.default_rng(seed).permutation(n_rows)
+    if labels is None:
+        return order
+    if np.shape(labels) != (n_rows,):
+        raise ValueError(f"labels must have shape ({n_rows},), got {np.shape(labels)}")
+    return order[np.argsort(np.asarray(labels)[order], kind="stable")]
+
+
+def _split(n_rows: int, held_out: HostArray) -> tuple[HostArray, HostArray]:
+    """Return the sorted row numbers that are not `held_out`, and those that are."""
+    return np.setdiff1d(np.arange(n_rows), held_out), np.sort(held_out)

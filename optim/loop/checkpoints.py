@@ -1,8 +1,13 @@
-"""The file from which an interrupted run goes on, and the checks that it is the same run.
+"""The file from which an interrupted run resumes, and the checks that it is the same run.
 
-Arrays and tensors are state, and come from the file. Numbers, text, functions and seeds may be
-settings, so the file also keeps those that the run began with. A setting that the resuming program
-has changed takes effect if it is an optimiser's, and is refused if not.
+A checkpoint holds a *snapshot* of each object of the run: its attributes as nested dicts and lists,
+with its class's name under "__class__". An entry is known by its dotted path, as "model.sampler.k".
+
+Arrays and tensors are state, and resuming takes them from the file. A *plain* value (a number,
+text, a function's description or a seed) may be state, like a step counter, or a setting. To tell
+which, the file also keeps the plain values that the run began with. If the resuming program starts
+from another value, it has changed a setting. That takes effect if the setting is an optimiser's,
+and is refused if not. Files of format 1 are completed in saving/migrations.py.
 """
 
 import io
@@ -26,18 +31,21 @@ from minigrad.saving.names import describe_code
 from minigrad.saving.saveable import CODE, check_restorable, is_code, restore, snapshot
 from minigrad.saving.storage import sole_writer
 
-History: TypeAlias = list[dict[str, float]]
+History: TypeAlias = list[dict[str, float]]  # for each epoch, its number, losses and metrics
 Values: TypeAlias = dict[str, object]  # by dotted path, such as "model.sampler.k"
 
-RESERVED = {"model", "optimizer", "rng", "setup", "began_with", "rebound", "history"}  # its keys
+# The checkpoint's own keys, which the `keep` argument of `train` may not use.
+RESERVED = {"model", "optimizer", "rng", "setup", "began_with", "rebound", "history"}
 _GENERATOR = "minigrad.random.Generator"
 
-# A run that is resumed on the objects that it left has counters that are ahead of its file.
-_as_left: WeakKeyDictionary[mg.Saveable, dict[str, Values]] = WeakKeyDictionary()
+# For each model and checkpoint path, the plain values as the last run in this process left them. A
+# run that resumes on the same objects has counters ahead of its file, which are no changed
+# settings.
+_values_at_exit: WeakKeyDictionary[mg.Saveable, dict[str, Values]] = WeakKeyDictionary()
 
 
 def check_path(path: str | os.PathLike[str], resume: bool) -> bool:
-    """Whether there is a file at `path` to resume. Raises if a checkpoint may not be put there."""
+    """Return whether `path` holds a file to resume. Raise if no checkpoint may be written there."""
     import tempfile
 
     target = Path(path).expanduser().resolve()
@@ -63,7 +71,11 @@ def checkpoint_to_resume(path: str | os.PathLike[str] | None, resume: bool) -> o
 
 
 class Checkpoint:
-    """The state of `objects` in the file `path`. A resumed run must have the same `setup`."""
+    """Saves the named `objects` of a run in the file `path`, and restores them from it in place.
+
+    `setup` has facts about the run, such as its batch size and data, which must be the same when it
+    resumes. Arrays among them are compared by checksum.
+    """
 
     def __init__(
         self, path: str | os.PathLike[str], objects: dict[str, Any], setup: Mapping[str, object]
@@ -75,13 +87,15 @@ class Checkpoint:
         start = snapshot(objects, detach=False)
         self.seeds = _numpy_seeds(start)
         self.began_with = _values(start) | self.seeds
+        # Kept to see which attributes training *rebinds* to a new array, and does not only write
+        # into. Resuming rebinds those too, and restores all others in place.
         self.first_arrays = _values(start, _can_be_rebound)
-        # An epoch is encoded once, as a line of JSON, so that late writes are quick too.
+        # The history, as one line of JSON per epoch. Each is encoded once, so writes stay quick.
         self.lines = np.array([], "S")
 
     @contextmanager
     def open(self, resume: bool, device: str, epochs: int) -> Iterator[History]:
-        """Lock the file and restore the objects. Yields the history so far."""
+        """Lock the file against other runs, and restore the objects. Yields the history so far."""
         check_path(self.path, resume=True)
         with sole_writer(self.path):
             history = self._read(resume, device, epochs)
@@ -90,19 +104,26 @@ class Checkpoint:
             finally:
                 end = snapshot(self.objects)
                 left = _values(end) | _numpy_seeds(end)
-                _as_left[self.objects["model"]] = {os.fspath(self.path): left}
+                _values_at_exit[self.objects["model"]] = {os.fspath(self.path): left}
 
     def _read(self, resume: bool, device: str, epochs: int) -> History:
-        """The history so far, with the objects restored. Whatever would fail later fails here."""
+        """Restore the objects from the file, if there is one, and return the history so far.
+
+        With no file, the objects are saved to memory once, so that one which cannot be saved fails
+        now and not after the first epoch.
+        """
         if not check_path(self.path, resume):
             mg.save(self._content(), io.BytesIO())
             return []
         saved = mg.load(self.path, device)
         try:
+            state = self._saved_objects(saved)
+            saved = migrations.checkpoint_from_format_1(
+                saved, _values(state), self.setup, self.began_with, self.objects["optimizer"]
+            )
             history = self._checked_history(saved, epochs)
-            state = {name: saved[name] for name in self.objects}
-            self._carry_over_changes(state, saved.get("began_with"))
-            # A file that does not list them may have had any inner array assigned anew.
+            self._carry_over_changes(state, saved["began_with"])
+            # If the file does not list the rebound arrays, any inner array may have been one.
             rebound = saved.get("rebound", _values(state, _is_array).keys() - state.keys())
             for name, value in self.objects.items():
                 if restore(value, state[name], f".{name}", rebound) is not value:
@@ -113,35 +134,42 @@ class Checkpoint:
         return history
 
     def write(self, record: Mapping[str, float]) -> None:
-        """Save the state after the epoch of which `record` tells."""
+        """Add one epoch's `record` to the history, and rewrite the file with the present state."""
         self.lines = np.append(self.lines, json.dumps(record).encode())
         mg.save(self._content(), self.path)
 
     def _content(self) -> dict[str, object]:
+        """Everything that the file holds, as a dict for `mg.save`."""
         arrays = _values(snapshot(self.objects, detach=False), _can_be_rebound).items()
         rebound = [path for path, array in arrays if array is not self.first_arrays.get(path)]
         run = {"setup": self.setup, "began_with": self.began_with, "history": self.lines}
         return {**run, "rebound": rebound, **snapshot(self.objects)}
 
-    def _checked_history(self, saved: Any, epochs: int) -> History:
+    def _saved_objects(self, saved: object) -> dict[str, Any]:
+        """Return the snapshot of each of this run's objects in the loaded file, or raise."""
         if not isinstance(saved, dict) or not {"setup", "history"} <= set(saved):
             raise ValueError("it is not a checkpoint")
         if missing := [name for name in self.objects if name not in saved]:
             raise ValueError(f"it is not a checkpoint of this training: it has no {missing[0]}")
-        names = saved["setup"] | (self.setup if "began_with" in saved else {})  # format 1 has fewer
-        for name in names:
+        return {name: saved[name] for name in self.objects}
+
+    def _checked_history(self, saved: dict[str, Any], epochs: int) -> History:
+        """Return the file's history. Raise if its setup differs, or it is longer than `epochs`."""
+        for name in saved["setup"] | self.setup:
             if (old := saved["setup"].get(name)) != (new := self.setup.get(name)):
                 raise ValueError(f"it was made with {name} {old}, not {new}")
         if len(saved["history"]) > epochs:
             raise ValueError(f"it has {len(saved['history'])} epochs, over {epochs}")
         return [item if isinstance(item, dict) else json.loads(item) for item in saved["history"]]
 
-    def _carry_over_changes(self, state: dict[str, Any], began_with: Values | None) -> None:
-        """Put the optimiser's changed settings into the saved `state`, and refuse any others."""
+    def _carry_over_changes(self, state: dict[str, Any], began_with: Values) -> None:
+        """Put the optimiser's changed settings into the saved `state`, and refuse other changes.
+
+        Three versions of each plain value are compared: `first`, from the start of the original run
+        (`began_with`); `last`, from the file's `state`; and `new`, from the resuming program.
+        """
         given = self.began_with
-        if began_with is None:
-            began_with = given | self._rates_to_replace(state)
-        left = _as_left.get(self.objects["model"], {}).get(os.fspath(self.path), {})
+        left = _values_at_exit.get(self.objects["model"], {}).get(os.fspath(self.path), {})
         for path, seed in self.seeds.items():
             if path in began_with and seed not in (began_with[path], left.get(path)):
                 raise ValueError(f"it was made with {path} {began_with[path]}, not {seed}")
@@ -150,33 +178,27 @@ class Checkpoint:
             if path not in given or path not in began_with or new == last:
                 continue
             if last == CODE or (new is None and _is_seed(holder, key)):
-                continue  # the file does not name the function, or the program takes any seed
-            if new == first:
+                continue  # the file does not name the function, or the program sets no seed
+            if new == first:  # the program is unchanged, and training changed the value
                 if is_code(last):
                     lost = f"training had changed {path} to {_shown(last)}: set that again"
                     warnings.warn(f"a checkpoint holds no code, and {lost}", RuntimeWarning, 2)
-            elif _is_tunable(path):
+            elif _is_optimizer_setting(path):
                 holder[key] = began_with[path] = new
-            elif first == last and new != left.get(path, first):  # training leaves it be
+            elif first == last and new != left.get(path, first):  # a setting, not a counter
                 change = f"it was made with {path} {_shown(first)}, not {_shown(new)}"
                 if is_code(first) and isinstance(holder, dict) and "__class__" in holder:
                     change += f". If it may change, give its class `_settings = ({key!r},)`"
                 raise ValueError(change)
         self.began_with = began_with
 
-    def _rates_to_replace(self, state: dict[str, Any]) -> Values:
-        """The rates in a file of format 1, if its optimiser's defaults show that lr was changed."""
-        rates = {p: v for p, v in _values(state).items() if _is_tunable(p) and p.endswith(".lr")}
-        changed = any(self.began_with.get(p, v) != v for p, v in rates.items() if "defaults" in p)
-        chosen = self.objects["optimizer"] not in migrations.optimizers_with_a_default_rate
-        return rates if changed and chosen else {}
 
-
-def _is_tunable(path: str) -> bool:
+def _is_optimizer_setting(path: str) -> bool:
     return ".param_groups." in path or ".defaults." in path
 
 
 def _is_plain(value: object) -> bool:
+    """Whether `value` is a number, text or None, or a list or tuple of those."""
     if isinstance(value, list | tuple):  # a function in one is compared on its own
         return all(_is_plain(item) and not is_code(item) for item in value)
     plain = isinstance(value, int | float | str | np.number | np.bool_ | None)
@@ -188,11 +210,15 @@ def _is_array(value: object) -> bool:
 
 
 def _can_be_rebound(value: object) -> bool:
+    """Whether `value` is an array or a buffer, which training may replace by a new one."""
     return _is_array(value) or (isinstance(value, mg.Tensor) and not isinstance(value, Parameter))
 
 
 def _numpy_seeds(state: dict[str, Any]) -> Values:
-    """The seeds that the program gave NumPy's generators. Fresh entropy is a far larger number."""
+    """The seeds that the program gave to the NumPy generators in a snapshot, by dotted path.
+
+    An unseeded generator draws 128 bits of entropy, so only a number under 2³² counts as a seed.
+    """
     seeds: Values = {}
     for path, _, holder, key in _leaves(state, lambda item: isinstance(item, np.random.Generator)):
         entropy = getattr(holder[key].bit_generator.seed_seq, "entropy", None)
@@ -202,10 +228,12 @@ def _numpy_seeds(state: dict[str, Any]) -> Values:
 
 
 def _is_seed(holder: Any, key: object) -> bool:
+    """Whether `holder[key]` is the seed in the snapshot of one of minigrad's generators."""
     return key == "seed" and holder.get("__class__") == _GENERATOR
 
 
 def _shown(value: object) -> str:
+    """Format a plain value for an error message."""
     if isinstance(value, str):
         return value.removeprefix(f"{CODE} ") if is_code(value) else repr(value)
     return f"[{', '.join(map(_shown, value)):.60}]" if isinstance(value, list) else str(value)
@@ -214,9 +242,10 @@ def _shown(value: object) -> str:
 def _leaves(
     holder: Any, wanted: Callable[[object], bool], prefix: str = ""
 ) -> Iterator[tuple[str, object, Any, object]]:
-    """Each `wanted` entry of a snapshot: its path and value, and what holds it by what key.
+    """Yield (path, value, holder, key) for each entry of a snapshot that is `wanted`.
 
-    An object is an entry too, with its class's name for a value.
+    `holder[key]` is the entry, so a caller can replace it. An object counts as an entry too, whose
+    value is its class's name. Training modes and generators' states are skipped.
     """
     for key, value in holder.items() if isinstance(holder, dict) else enumerate(holder):
         if key in ("training", "__class__"):
@@ -233,11 +262,15 @@ def _leaves(
 
 
 def _values(state: dict[str, Any], wanted: Callable[[object], bool] = _is_plain) -> Values:
+    """The `wanted` entries of a snapshot, by dotted path."""
     return {path: value for path, value, _, _ in _leaves(state, wanted)}
 
 
 def _comparable(value: object) -> object:
-    """`value` if it is plain, and otherwise a checksum of the arrays in it."""
+    """Reduce an entry of the setup to a plain value that can be stored and compared.
+
+    A plain value stays as it is, a function becomes its description, and arrays a checksum.
+    """
     import hashlib
 
     def add(part: object) -> None:

@@ -1,7 +1,8 @@
 """Data-parallel training over MPI: what `train` does differently when it is given a `comm`.
 
-Every rank holds the whole model and the whole data set, and cuts the same batches. It takes the
-gradient of its own share of each, and the weighted sum of those is the whole batch's gradient.
+Every rank (process) holds the whole model and the whole data set, and forms the same batches. It
+takes the gradient on its own share of a batch's rows. The sum of those gradients, weighted by the
+sizes of the shares, is the whole batch's gradient.
 """
 
 from collections.abc import Iterator, Sequence
@@ -13,8 +14,8 @@ import numpy as np
 import minigrad as mg
 from minigrad import Tensor
 from minigrad.arrays import HostArray, devices
-from minigrad.optim.optimizer import Optimizer
-from minigrad.optim.second_order import Newton, flatten, unflatten
+from minigrad.optim.optimizer import Optimizer, flatten, unflatten
+from minigrad.optim.second_order import Newton
 from minigrad.optim.step import Hook
 from minigrad.saving.saveable import restore, snapshot
 
@@ -25,10 +26,13 @@ class Ranks:
     def __init__(self, comm: Any = None):
         self.comm: Any = comm if comm is not None and comm.size > 1 else None
         self.is_first = self.comm is None or comm.rank == 0
-        self.weights: list[float] = []  # of this rank's share in each batch of the epoch so far
+        self.weights: list[float] = []  # this rank's fraction of each of the epoch's batches so far
 
     def check(self, optimizer: Optimizer, setup: dict[str, Any], own_batches: bool) -> None:
-        """Refuse work that cannot be shared out, or that the ranks disagree about."""
+        """Raise if the training cannot be shared out, or if this rank's `setup` is not rank 0's.
+
+        `own_batches` says that the user's data is a function, which makes its own batches.
+        """
         if self.comm is None:
             return
         if own_batches:
@@ -39,24 +43,24 @@ class Ranks:
             raise ValueError(f"rank {self.comm.rank} is set up for {setup}, but rank 0 for {first}")
 
     def from_first(self, value: Any) -> Any:
-        """Rank 0's `value`."""
+        """Broadcast: every rank gets the `value` that rank 0 passed."""
         return value if self.comm is None else self.comm.bcast(value)
 
     def synchronise(self, objects: dict[str, Any]) -> None:
-        """Give every rank the state of rank 0, so that its checkpoint speaks for all of them."""
+        """Copy rank 0's state of `objects` to every rank, so that one checkpoint holds for all."""
         if self.comm is not None:
             state = self.from_first(snapshot(objects) if self.is_first else None)
             if not self.is_first:
                 restore(objects, state)
 
     def start_epoch(self, rng: mg.random.Generator) -> None:
-        """Branch off a stream for each rank. Rank 0 keeps the one that a lone process has."""
+        """Give each rank its own random stream. Rank 0 keeps the one that a single process has."""
         self.weights.clear()
         if not self.is_first:
             rng.state = mg.random.Generator(rng.draw_seed() + self.comm.rank).state
 
     def share(self, batch: Sequence[Any]) -> Sequence[Any]:
-        """This rank's rows of a batch."""
+        """Return this rank's rows of a batch, and note their fraction of it in `weights`."""
         if self.comm is None:
             return batch
         rank, size, rows = self.comm.rank, self.comm.size, len(batch[0])
@@ -66,7 +70,7 @@ class Ranks:
         return own
 
     def averaging(self, optimizer: Optimizer, before_step: Hook | None) -> Hook | None:
-        """`before_step`, after each `.grad` is replaced by its weighted sum over the ranks."""
+        """Return a hook that averages each `.grad` over the ranks and then calls `before_step`."""
         if self.comm is None:
             return before_step
 
@@ -74,7 +78,8 @@ class Ranks:
             from mpi4py import MPI
 
             params = [p for p in optimizer.parameters() if p.requires_grad]
-            # One message carries everything. A branch may have run on some ranks only.
+            # One message carries all the gradients, and a flag for each parameter that has one: a
+            # branch of the model may have run on some ranks only.
             has_grad = np.array([p.grad is not None for p in params], np.float32)
             own = [np.zeros(p.shape, p.dtype) if p.grad is None else p.grad.numpy() for p in params]
             message = flatten([has_grad, *own])
@@ -89,7 +94,7 @@ class Ranks:
         return average
 
     def average(self, losses: HostArray) -> HostArray:
-        """The losses of the epoch's whole batches, from those of this rank's shares."""
+        """Turn this rank's losses (steps,), each on its share, into those of the whole batches."""
         return losses if self.comm is None else self.comm.allreduce(losses * self.weights)
 
     @contextmanager

@@ -1,5 +1,6 @@
-"""Learning-rate schedules: functions from the fraction of training done, 0 to 1, to a factor.
+"""What changes over a run: learning-rate schedules, and early stopping (Berglund 2017, §3.3, §3.4).
 
+A schedule maps the fraction of training done, from 0 to 1, to a factor on the learning rate.
 `train` applies one for you. In a loop of your own, set `optimizer.lr_scale = schedule(fraction)`.
 """
 
@@ -10,9 +11,6 @@ import minigrad as mg
 from minigrad import nn
 from minigrad.arrays import HostArray
 from minigrad.optim.loop.checkpoints import History
-
-# ---------------------------------------------------------------------------------------- schedules
-
 
 Schedule = Callable[[float], float]
 
@@ -59,19 +57,15 @@ def step_decay(milestones: Sequence[float] = (0.5, 0.75), gamma: float = 0.1) ->
     return lambda done: math.pow(gamma, sum(done >= at for at in milestones))
 
 
-# ----------------------------------------------------------------------------------- early stopping
-# Stopping when a validation metric no longer improves (Berglund 2017, §3.4).
-
-
 class EarlyStopping(mg.Saveable):
-    """A `stop=` for `train` and `fit`: true after `patience` epochs in a row with no improvement.
+    """A `stop=` for `train` and `fit`: it stops after `patience` epochs with no improvement.
 
-    `metric` is a key that `evaluate` returns, and `mode` says whether it is best at its "min" or
-    its "max". To count, it must beat the best so far by more than `min_delta`. The weights of the
-    best epoch are kept, in the checkpoint too, and `restore_best` puts them back into `model`.
+    `metric` is a key that `evaluate` returns, and `mode` says whether its "min" or its "max" is
+    best. An improvement must beat the best so far by more than `min_delta`. The weights of the best
+    epoch are kept, in the checkpoint too, and `restore_best` puts them back into `model`.
     """
 
-    _settings = ("_model", "_patience")  # a resumed run may well be given more patience
+    _settings = ("_model", "_patience")  # not in a checkpoint: a resumed run may be more patient
 
     def __init__(
         self,
@@ -91,6 +85,7 @@ class EarlyStopping(mg.Saveable):
         self.best_weights: dict[str, HostArray] = {}
 
     def __call__(self, history: History) -> bool:
+        """Return whether to stop. If the last epoch is the best so far, keep its weights."""
         best, best_epoch, sign = math.inf, 0, 1 if self.mode == "min" else -1
         for epoch, record in enumerate(history, start=1):
             if self.metric not in record:

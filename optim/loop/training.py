@@ -1,4 +1,8 @@
-"""The one training loop that every model and example uses."""
+"""`train`, the one training loop that every model and example uses.
+
+It repeats `train_step` over batches and epochs. After each epoch it evaluates, writes the
+checkpoint and asks whether to stop. `Stepper`, at the end, only makes the steps quicker.
+"""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -19,16 +23,12 @@ from minigrad.optim.loop.schedules import Schedule
 from minigrad.optim.optimizer import Optimizer
 from minigrad.optim.step import Hook, replayed, train_step
 
-Losses: TypeAlias = dict[str, Tensor]
-
-# ----------------------------------------------------------------------------------------- training
-
-
+Losses: TypeAlias = dict[str, Tensor]  # one step's "loss", and any named parts of it
 Evaluate: TypeAlias = Callable[[], Mapping[str, SupportsFloat]]
 
 
 class TrainOptions(TypedDict, total=False):
-    """The arguments of `train` that watch over a run, and do not change its steps."""
+    """The arguments of `train` that monitor, save or speed up a run. A model's `fit` takes them."""
 
     evaluate: Evaluate | None
     stop: Callable[[History], bool] | None
@@ -87,11 +87,11 @@ def train(
                  arrays, such as those that the loss or a `data` function closes over.
     comm:        an mpi4py communicator, such as `MPI.COMM_WORLD`, whose ranks share out each batch
                  and average their gradients. Only rank 0 reads and writes the checkpoint.
-    jit:         whether to replay the step by `mg.jit`. By default only a step that is wholly the
-                 library's own is replayed: one with no loss, layer, override or hook of yours.
-    every_loss:  False if the loss's value says little. The history then takes every 32nd step's,
-                 counted back from an epoch's last, and a replay need not compute the others.
-                 Divergence is then found at the next of those steps.
+    jit:         whether `mg.jit` records the step and replays it, for speed. By default it does so
+                 only for the library's own code: with no loss, layer, override or hook of yours.
+    every_loss:  False if the loss's value does not measure the fit, as with an RBM. The history
+                 then averages every 32nd step's loss, counted back from the epoch's last, and a
+                 replay need not compute the others. Divergence is found at the next such step.
 
     Random numbers come from the current generator. Losses stay on the device until an epoch ends.
     If one is not finite, FloatingPointError names the step, and the checkpoint is left as it was.
@@ -104,22 +104,21 @@ def train(
     or model settings, functions among them, are refused by name. A program that sets no seed goes
     on with the file's. The seeds compared are those of the current generator and of any that the
     model or `keep` holds; NumPy's only if both runs gave it a seed under 2³². A seed that only drew
-    the first weights is not compared: the file's weights replace them. An older file is compared in
-    what it recorded: from 0.2.0 or earlier no seeds or functions, and in format 1 the classes,
-    shapes, batch size and number of rows. Of the optimiser's settings, format 1 takes only a given
-    `lr`.
+    the first weights is not compared: the file's weights replace them. A file from an earlier
+    release is compared only in what it recorded.
 
     With `comm`, every rank must load the same tuple of arrays, and the loss must be a mean over
-    rows. Each takes every n-th row and its own noise and batch statistics; a batch with under two
-    rows per rank is not shared out. All take rank 0's state at the start and after each epoch, so
-    `after_step` must do the same on every rank. If one raises, its exit aborts the job.
+    rows. Each of n ranks takes every n-th row, with its own noise and batch statistics; a batch
+    with under two rows per rank is not shared out. All ranks copy rank 0's state at the start and
+    after each epoch, so `after_step` must do the same on every rank. If one rank raises, its exit
+    aborts the job.
     """
     if not isinstance(epochs, int | np.integer) or epochs < 0:
         raise ValueError(f"epochs must be a whole number, at least 0, got {epochs!r}")
     check_counts(batch_size=batch_size)
     if resume and checkpoint is None:
         raise ValueError("resume=True needs the path of a checkpoint")
-    rng, first, ranks = mg.random.current(), next(optimizer.parameters()), Ranks(comm)
+    rng, like, ranks = mg.random.current(), next(optimizer.parameters()), Ranks(comm)
     if taken := RESERVED & set(keep or {}):
         raise ValueError(f"the checkpoint has its own {min(taken)!r}: give that in keep a new name")
     objects = {"model": model, "optimizer": optimizer, "rng": rng, **(keep or {})}
@@ -131,14 +130,14 @@ def train(
     gradients_ready = ranks.averaging(optimizer, before_step)
 
     def step(whole: bool, *batch: object) -> Losses:
-        """A replay computes and copies out only what its step leaves behind."""
+        """Take one step. Only a `whole` one leaves its gradients behind: see `Stepper`."""
         losses = train_step(loss, optimizer, batch, gradients_ready, after_step)
         if not whole:
             optimizer.zero_grad()
         return losses if whole or every_loss else {}
 
-    between = schedule, on_progress, optimizer, data if callable(data) else None
-    stepper = Stepper(step, optimizer, epochs, jit, every_loss, between)
+    between_steps = schedule, on_progress, optimizer, data if callable(data) else None
+    stepper = Stepper(step, optimizer, epochs, jit, every_loss, between_steps)
     if schedule is not None:
         stepper.expect_schedule()
     if on_progress is not None:
@@ -151,6 +150,7 @@ def train(
 
     @nn.deferred_checks()
     def run_epoch(epoch: int) -> list[Losses]:
+        """Take one step on each batch, and return the losses of each step."""
         training_mode()
         steps, losses = batches(), []
         ranks.start_epoch(rng)
@@ -171,11 +171,13 @@ def train(
         return losses
 
     def finished() -> bool:
+        """Whether `stop` or the number of epochs ends the run. Rank 0 decides for all."""
         stopped = stop is not None and bool(history) and stop(history)
         return bool(ranks.from_first(stopped or len(history) >= epochs))
 
     with ranks.failing_together(), ExitStack() as on_exit:
-        batches = data if callable(data) else Shuffler(data, batch_size, first)
+        batches = data if callable(data) else Shuffler(data, batch_size, like)
+        # What all ranks, and a run and its checkpoint, must agree on.
         setup = {
             "model": type(model).__name__,
             "optimizer": type(optimizer).__name__,
@@ -188,7 +190,7 @@ def train(
         if checkpoint is not None and ranks.is_first:
             arrays = batches.arrays if isinstance(batches, Shuffler) else None
             file = Checkpoint(checkpoint, objects, setup | {"data": arrays, **(settings or {})})
-            history = on_exit.enter_context(file.open(resume, first.device, epochs))
+            history = on_exit.enter_context(file.open(resume, like.device, epochs))
         history = list(ranks.from_first(history))
         if on_start is not None:
             on_start(bool(history))
@@ -209,10 +211,10 @@ def train(
 
 
 def _frozen_layers(model: nn.Module, optimizer: Optimizer) -> list[nn.Module]:
-    """The layers in eval mode that are to stay in it.
+    """Return the layers that are in eval mode and should stay in it during training.
 
-    Those are the ones with parameters of which none is trained, and single layers that were put
-    in eval mode apart from their parent, as a dropout or a batch norm may be.
+    They are of two kinds: layers with parameters of which none is trained, and layers with no
+    children that were put in eval mode apart from their parent, as a dropout or batch norm may be.
     """
     trained = {id(p) for p in optimizer.parameters() if p.requires_grad}
     frozen = []
@@ -228,13 +230,17 @@ def _frozen_layers(model: nn.Module, optimizer: Optimizer) -> list[nn.Module]:
 def _mean_losses(
     losses: list[Losses], optimizer: Optimizer, ranks: Ranks, epoch: int
 ) -> dict[str, float]:
-    """The mean of an epoch's `losses` that are not empty, or an error if training diverged."""
+    """Average each named loss over an epoch's steps. Raise if a loss or a weight is not finite.
+
+    `losses` has one dict per step, which is empty if the step reported nothing.
+    """
     if not losses:
         raise ValueError("the data gave no batches")
     numbers = [number for number, step in enumerate(losses, start=1) if step]
     steps = [step for step in losses if step]
 
     def column(name: str) -> HostArray:
+        """One named loss at each reporting step, (steps,), on the host. It is 0 where absent."""
         absent = np.zeros_like(mg.raw(steps[0]["loss"]))
         values = [mg.raw(step[name]) if name in step else absent for step in steps]
         joined = devices.concatenate([value.reshape(1) for value in values])
@@ -256,6 +262,7 @@ def _mean_losses(
 def _evaluate(
     evaluate: Evaluate, model: nn.Module, rng: mg.random.Generator, training_mode: Hook
 ) -> dict[str, float]:
+    """Call `evaluate` in eval mode and with no graph. Its random numbers leave `rng` as it was."""
     state = rng.state
     rng.state = mg.random.Generator().state
     model.eval()
@@ -272,7 +279,7 @@ def _evaluate(
 
 @contextmanager
 def _progress_bar(shown: bool, history: History, epochs: int) -> Iterator[Callable[[float], None]]:
-    """Yields `report(epochs done)`, which shows that and the last record of `history`."""
+    """Yield `report(epochs_done)`, which moves the bar and shows the history's last record."""
     if not shown:
         yield lambda done: None
         return
@@ -289,21 +296,24 @@ def _progress_bar(shown: bool, history: History, epochs: int) -> Iterator[Callab
         yield report
 
 
-# ------------------------------------------------------------------------------------------ stepper
-# How `train` takes each step: plainly or replayed, and leaving no more than can be seen.
-#
-# This is for speed alone. A *whole* step leaves its gradients in `.grad` and gives its loss. If no
-# code of a user's runs between the steps, then most need not be whole, and a replay need not check
-# that the state is as it was.
+# ---------------------------------------------------------------------------------- replaying steps
 
 
-_WORTH_RECORDING = 50  # steps of one kind, in all epochs
-_FEW_STEPS = 8  # in an epoch, below which a second kind of step does not repay its recording
-_LOSS_INTERVAL = 32  # steps, if not every loss is wanted
+_WORTH_RECORDING = 50  # the fewest alike steps, over all epochs, that repay a recording
+_FEW_STEPS = 8  # an epoch with fewer has only whole steps: a second recording would not pay
+_LOSS_INTERVAL = 32  # steps between reported losses, if `every_loss` is False
 
 
 class Stepper:
-    """Calls `step(whole, *batch)`. `between` has what else runs between steps, or None for each."""
+    """Calls `step(whole, *batch)`, directly or replayed by `jit`. This is for speed alone.
+
+    A *whole* step leaves its gradients in `.grad` and returns its losses. Other steps clear the
+    gradients, and return losses only if `every_loss`, so a replay has less to compute and copy out.
+
+    `between` lists what else runs between steps, with None for what is absent. If none of it is a
+    user's code, nobody can look at `.grad` there, so most steps need not be whole. Nor need a
+    replay then check that the state which it captured is unchanged.
+    """
 
     def __init__(
         self,
@@ -317,18 +327,19 @@ class Stepper:
         self.plain, self.replayed = step, replayed(step, jit)
         self.optimizer, self.epochs, self.every_loss = optimizer, epochs, every_loss
         self.unobserved = all(code is None or is_ours(code) for code in between)
-        self.steady = self.unobserved and jit is None  # so only our steps change the state
+        self.steady = self.unobserved and jit is None  # only our own steps change any state
 
     def expect_schedule(self) -> None:
-        """The optimiser's `lr_scale` will change between steps."""
+        """Declare that the optimiser's `lr_scale` changes between steps, so replays reread it."""
         if self.replayed is not None:
             self.replayed.expect_changes(self.optimizer, "lr_scale")
 
     def expect_any_change(self) -> None:
-        """Any setting may change between steps."""
+        """Declare that any setting may change between steps, so every replay checks them all."""
         self.steady = False
 
     def start_epoch(self, n_steps: int) -> None:
+        """Choose, by number, which of the epoch's steps report their losses and which are whole."""
         self.n_steps, self.last_was_replayed = n_steps, False
         self.reported = range(n_steps - 1, -1, -1 if self.every_loss else -_LOSS_INTERVAL)
         if not self.unobserved or n_steps < _FEW_STEPS:
@@ -337,10 +348,10 @@ class Stepper:
             self.whole = self.reported[:1] if self.every_loss else self.reported
 
     def take(self, number: int, batch: Sequence[object]) -> Losses:
-        """Take the epoch's step of this number. Returns its losses, if the history wants them."""
+        """Take the epoch's step of this number. Returns its losses, or {} if it reports none."""
         whole = number in self.whole
         if not whole and (number == 0 or number - 1 in self.whole):
-            self.optimizer.zero_grad()  # so that one recording serves all such steps
+            self.optimizer.zero_grad()  # all such steps start alike, so one recording serves them
         n_alike = len(self.whole) if whole else self.n_steps - len(self.whole)
         if self.replayed is not None and n_alike * self.epochs >= _WORTH_RECORDING:
             self.replayed.undisturbed = self.steady and self.last_was_replayed

@@ -1,1 +1,1 @@
-"""Search over hyperparameters: the loop of trials, its ranges, its surrogate and its log."""
+"""Hyperparameter search: `search`, its ranges, its Gaussian process and its log of trials."""

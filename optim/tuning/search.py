@@ -1,4 +1,8 @@
-"""Grid, random and Gaussian-process search over hyperparameters (Berglund 2017, §3.5.1)."""
+"""Grid, random and Gaussian-process search over hyperparameters (Berglund 2017, §3.5.1).
+
+`search` is the outer loop: it chooses settings, runs a *trial* of the objective with each, perhaps
+on other workers, and collects the results. Points and settings are explained in ranges.py.
+"""
 
 import inspect
 import math
@@ -19,13 +23,10 @@ from minigrad.optim.tuning.gaussian_process import propose
 from minigrad.optim.tuning.ranges import Range, Space
 from minigrad.optim.tuning.trial_log import Entry, TrialLog
 
-# --------------------------------------------------------------------------------------- outer loop
-
-
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
-_RANDOM_START = 10  # trials, before a Gaussian process has anything to learn from
+_RANDOM_START = 10  # the first trials of "gp" are random, to give the process data
 _MOST_TRIALS = {"grid": 1_000_000, "random": 1_000_000, "gp": 1000}
 Objective = Callable[..., SupportsFloat]
 
@@ -93,10 +94,10 @@ def search(
     A warning at the end says how many did, and why. A `DeviceError`, as from a worker with no GPU,
     is no fault of the settings: that trial stays out of the checkpoint, so resuming runs it again.
 
-    The Gaussian process counts such a trial as the worst so far, and compresses values above the
+    The Gaussian process counts a failed trial as the worst so far, and compresses values above the
     median, so that one diverged run does not flatten the rest. Its cost is cubic in the trials.
-    They depend on `at_once`, but not on the executor. If that fails, its error is raised and the
-    finished trials stay in the checkpoint.
+    Its proposals depend on `at_once`, but not on the executor. If the executor itself fails, its
+    error is raised and the finished trials stay in the checkpoint.
 
     Resuming gives the result of an unbroken search, and `trials` may be raised, except for a grid.
     Another method, seed or space is refused, as are other arrays in the objective's closure,
@@ -123,11 +124,11 @@ def search(
         raise ValueError("resume=True needs the path of a checkpoint")
 
     def seeds(number: int) -> list[int]:
-        """One to choose the trial's settings and one to run it. Neither depends on other trials."""
+        """A trial's two seeds: to choose its settings, and to run it. They depend on no other."""
         return [int(s) for s in np.random.SeedSequence([seed, number]).generate_state(2)]
 
     def suggest(numbers: range) -> dict[int, Sequence[float]]:
-        """The method's own points for those trials. Any that it leaves out are random."""
+        """The method's points for the trials `numbers`, by number. Any left out will be random."""
         if grid is not None:
             return dict(enumerate(grid.tolist()))
         earlier = [log.entries[number] for number in range(numbers.start)]
@@ -138,15 +139,17 @@ def search(
         return dict(zip(numbers, propose(cube, points, values, len(numbers), rng), strict=True))
 
     def record(number: int, entry: Entry) -> None:
+        """Keep a trial's result. One that failed for lack of a device stays out of the file."""
         if str(entry.error).startswith("DeviceError: "):
             log.entries[number] = entry
         else:
             log.add(number, cube.settings(entry.point), entry)
 
     tried: set[tuple[float, ...]] = set()
-    waits = range(_RANDOM_START, trials, at_once) if method == "gp" else []
+    # The trials run in rounds. A new round starts where "gp" waits for the results so far.
+    round_starts = range(_RANDOM_START, trials, at_once) if method == "gp" else []
     with opened:
-        for numbers in map(range, [0, *waits], [*waits, trials]):
+        for numbers in map(range, [0, *round_starts], [*round_starts, trials]):
             if len(tried) == cube.size and numbers.start not in log.entries:
                 break
             suggested, jobs = suggest(numbers), {}
@@ -183,9 +186,13 @@ def _check_signature(objective: Objective, space: Mapping[str, Any]) -> None:
         raise TypeError(f"cannot call objective({', '.join(space)}) by keyword: {error}") from None
 
 
+# --------------------------------------------------------------- running trials, here or on workers
+
+
 def _run_trial(
     objective: Objective, device: str, point: list[float], settings: dict[str, Any], seed: int
 ) -> Entry:
+    """Call the objective once, on `device` and under `seed`. A failure is returned, not raised."""
     try:
         with worker_device.set_to(device), mg.random.Generator(seed):
             result = objective(**settings)
@@ -203,7 +210,7 @@ def _run_all(
     executor: "Executor | None",
     record: Callable[[int, Entry], None],
 ) -> None:
-    """Run the numbered jobs, and record each as soon as it ends."""
+    """Run `jobs`, each a (point, settings, seed) by trial number, and record each as it ends."""
     device = mg.get_device()
     if executor is None:
         for number, job in jobs.items():
@@ -226,32 +233,29 @@ def _run_all(
                 record(number, future.result())
 
 
-# ------------------------------------------------------------------------------------------ workers
-# The device of a worker, which does not inherit the `set_device` of the process that it serves.
-
-
 class WorkerDevice:
     """Sets the default device while jobs run in this process, and restores it after the last.
 
-    The default belongs to the whole process, and a worker may run several jobs at once in threads.
-    So they are counted: one that ends must not move the others to the CPU.
+    A worker process does not inherit the `set_device` of the program that it serves. The default
+    belongs to the whole process, and a worker may run several jobs at once in threads. So the jobs
+    are counted: one that ends must not move the others to the CPU.
     """
 
     def __init__(self) -> None:
         self._lock, self._n_jobs = threading.Lock(), 0
-        self._of_jobs = self._before = "cpu"
+        self._jobs_device = self._earlier_device = "cpu"
 
     @contextmanager
     def set_to(self, device: str) -> Iterator[None]:
         """Run one job on `device`, or raise a DeviceError."""
         with self._lock:
             if not self._n_jobs:
-                self._of_jobs, self._before = device, mg.get_device()
+                self._jobs_device, self._earlier_device = device, mg.get_device()
                 _set_device(device)
-            elif device not in (self._of_jobs, mg.get_device()):
+            elif device not in (self._jobs_device, mg.get_device()):
                 raise mg.DeviceError(
                     f'a worker cannot start a trial on "{device}" while its other threads run '
-                    f'trials on "{self._of_jobs}": give each worker one thread'
+                    f'trials on "{self._jobs_device}": give each worker one thread'
                 )
             self._n_jobs += 1
         try:
@@ -260,10 +264,11 @@ class WorkerDevice:
             with self._lock:
                 self._n_jobs -= 1
                 if not self._n_jobs:
-                    mg.set_device(self._before)
+                    mg.set_device(self._earlier_device)
 
 
 def _set_device(device: str) -> None:
+    """`mg.set_device`, with an error that explains why a worker may have no GPU."""
     try:
         mg.set_device(device)
     except mg.DeviceError as error:

@@ -1,4 +1,9 @@
-"""A search's choices and inputs as JSON that is the same in every process, so as to see changes."""
+"""A search's checkpoint: a text file of JSON lines, to which each finished trial is appended.
+
+The first line, the header, describes the search: its method, seed and space, and the data that the
+objective refers to. A search resumes only if its own header agrees. So `describe` must give the
+same JSON for the same value in every process, with no addresses in it.
+"""
 
 import json
 import math
@@ -19,114 +24,30 @@ from minigrad.saving import migrations
 from minigrad.saving.saveable import attributes
 from minigrad.saving.storage import sole_writer
 
-# ------------------------------------------------------------------------------------- descriptions
-
-
-def describe(value: object, depth: int = 8) -> object:
-    """`value` by what it is made of. A name alone would not tell two lambdas or partials apart."""
-
-    def inner(part: object) -> object:
-        return describe(part, depth - 1) if depth else "..."
-
-    match value:
-        case np.number() | np.bool_():
-            return inner(value.item())
-        case None | bool() | int() | float() | str():
-            return value
-        case list() | tuple():
-            return list(map(inner, value))
-        case set() | frozenset():
-            return sorted(map(inner, value), key=repr)
-        case dict():
-            return {str(inner(key)): inner(item) for key, item in value.items()}
-        case mg.nn.Parameter() | mg.random.Generator():  # these differ from run to run
-            return [type(value).__name__, getattr(value, "shape", None)]
-        case partial():
-            return inner([value.func, value.args, value.keywords])
-        case CodeType():
-            return inner([zlib.crc32(value.co_code), value.co_consts, value.co_names])
-        case FunctionType() if "<" in value.__qualname__:  # a lambda, or what a function made
-            code = value.__code__ if value.__name__ == "<lambda>" else value.__qualname__
-            return inner([code, _variables(value)])
-    if devices.is_array(array := mg.raw(value)):
-        array = np.ascontiguousarray(devices.asarray(array, "cpu"))
-        content = repr(array.tolist()).encode() if array.dtype.hasobject else array.tobytes()
-        return f"{array.dtype} {array.shape} with checksum {zlib.crc32(content):08x}"
-    if hasattr(value, "__name__"):
-        return value.__name__
-    state = {k: v for k, v in attributes(value).items() if k != "training"}
-    plain = type(value).__module__ in ("builtins", "numpy.dtypes", "pathlib") or not state
-    if plain and " at 0x" not in repr(value):
-        return repr(value)
-    return {type(value).__name__: inner(state)}
-
-
-def inputs_of(function: object, depth: int = 3) -> dict[str, object]:
-    """The arrays that `function` refers to, and the values that a `partial` has fixed, by name."""
-    inputs: dict[str, object] = {}
-    variables: dict[str, object] = {}
-    if isinstance(function, partial):
-        variables = {f"argument {i}": arg for i, arg in enumerate(function.args)}
-        variables |= function.keywords
-        inputs = {k: describe(v) for k, v in variables.items() if isinstance(v, int | float | str)}
-        inputs |= inputs_of(function.func, depth)
-    elif isinstance(function, FunctionType) and not str(function.__module__).startswith(
-        "minigrad."
-    ):
-        known = function.__globals__
-        variables = {name: known[name] for name in _names(function.__code__) if name in known}
-        variables |= _variables(function)
-    for name, value in variables.items():
-        parts = value if isinstance(value, tuple) else (value,)
-        if arrays := [describe(part) for part in parts if isinstance(part, np.ndarray)]:
-            inputs[name] = arrays
-        elif depth and callable(value):
-            inputs = inputs_of(value, depth - 1) | inputs
-    return inputs
-
-
-def _variables(function: FunctionType) -> dict[str, object]:
-    """What a function has captured, and its default arguments."""
-    code, defaults = function.__code__, function.__defaults__ or ()
-    names = code.co_varnames[code.co_argcount - len(defaults) : code.co_argcount]
-    found = dict(zip(names, defaults, strict=True)) | (function.__kwdefaults__ or {})
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # it has not been assigned yet
-            found[name] = cell.cell_contents
-    return found
-
-
-def _names(code: CodeType) -> list[str]:
-    inner = [_names(const) for const in code.co_consts if isinstance(const, CodeType)]
-    return [name for names in (code.co_names, *inner) for name in names]
-
-
-# ---------------------------------------------------------------------------------------- trial log
-# A search's checkpoint: one line of JSON for its set-up, then one for each finished trial.
-
-
 FORMAT = 2
 
 
 class Entry(NamedTuple):
+    """One finished trial, as the log keeps it."""
+
     point: list[float]  # in the unit cube
     value: float  # NaN if the trial failed
     error: str | None
 
 
 class TrialLog:
-    """The finished trials by number, as `entries`, mirrored in a file once that is `open`."""
+    """The finished trials by number, in `entries`. After `open`, they also go to a file."""
 
     def __init__(self) -> None:
         self.entries: dict[int, Entry] = {}
         self._path: Path | None = None
-        self._length = 0  # of the file's complete lines
+        self._length = 0  # in bytes, of the file's complete lines
 
     @contextmanager
     def open(
         self, path: Path, setup: dict[str, Any], objective: object, resume: bool
     ) -> Iterator[None]:
-        """Mirror the trials in `path`, which is locked against other searches meanwhile."""
+        """Read or start the log at `path`, and lock it against other searches for the block."""
         with sole_writer(path):
             self._read(path, setup, objective, resume)
             yield
@@ -150,13 +71,17 @@ class TrialLog:
         self._append(b"\n" if whole else _line(header))
 
     def add(self, number: int, settings: dict[str, Any], entry: Entry) -> None:
-        """The settings are written for people to read. A search rebuilds them from the point."""
+        """Record a finished trial.
+
+        The settings are written only for people to read: a search rebuilds them from the point.
+        """
         self.entries[number] = entry
         if self._path is not None:
             line = {"number": number, "settings": describe(settings)} | entry._asdict()
             self._append(_line(line | {"value": None} if entry.error else line))
 
     def _append(self, line: bytes) -> None:
+        """Write `line` through to the disk, after cutting off any incomplete line at the end."""
         assert self._path is not None
         with self._path.open("ab") as file:
             file.truncate(self._length)
@@ -171,7 +96,7 @@ def _line(value: object) -> bytes:
 
 
 def _whole_lines(content: bytes) -> bytes:
-    """`content` without a last line that a kill has cut short, and without the final newline."""
+    """Drop the final newline of `content`, or a last line that a killed process left unfinished."""
     earlier, _, last = content.rpartition(b"\n")
     try:
         json.loads(last)
@@ -181,6 +106,7 @@ def _whole_lines(content: bytes) -> bytes:
 
 
 def _check_same_search(line: bytes, header: dict[str, Any], setup: dict[str, Any]) -> None:
+    """Raise unless the file's first `line` agrees with `header`, that of the resuming search."""
     try:
         stored = json.loads(line)
         version, axes, inputs = int(stored["format"]), {**stored["space"]}, stored.get("inputs", {})
@@ -210,6 +136,7 @@ def _check_same_search(line: bytes, header: dict[str, Any], setup: dict[str, Any
 
 
 def _read_entries(lines: Iterable[bytes], n_axes: int) -> dict[int, Entry]:
+    """Parse the lines after the header into entries by trial number. Raise at a damaged one."""
     entries = {}
     for at, line in enumerate(lines, start=2):
         if not line.strip():
@@ -226,3 +153,92 @@ def _read_entries(lines: Iterable[bytes], n_axes: int) -> dict[int, Entry]:
             pass
         raise ValueError(f"line {at} is damaged")
     return entries
+
+
+# --------------------------------------------------------------- describing a search for the header
+
+
+def describe(value: object, depth: int = 8) -> object:
+    """Describe `value` by its contents, as JSON data, to at most `depth` levels of nesting.
+
+    Arrays and code become checksums. A name alone would not tell two lambdas or partials apart.
+    """
+
+    def inner(part: object) -> object:
+        return describe(part, depth - 1) if depth else "..."
+
+    match value:
+        case np.number() | np.bool_():
+            return inner(value.item())
+        case None | bool() | int() | float() | str():
+            return value
+        case list() | tuple():
+            return list(map(inner, value))
+        case set() | frozenset():
+            return sorted(map(inner, value), key=repr)
+        case dict():
+            return {str(inner(key)): inner(item) for key, item in value.items()}
+        case mg.nn.Parameter() | mg.random.Generator():  # these differ from run to run
+            return [type(value).__name__, getattr(value, "shape", None)]
+        case partial():
+            return inner([value.func, value.args, value.keywords])
+        case CodeType():
+            return inner([zlib.crc32(value.co_code), value.co_consts, value.co_names])
+        case FunctionType() if "<" in value.__qualname__:  # a lambda or a nested function
+            code = value.__code__ if value.__name__ == "<lambda>" else value.__qualname__
+            return inner([code, _variables(value)])
+    if devices.is_array(array := mg.raw(value)):
+        array = np.ascontiguousarray(devices.asarray(array, "cpu"))
+        content = repr(array.tolist()).encode() if array.dtype.hasobject else array.tobytes()
+        return f"{array.dtype} {array.shape} with checksum {zlib.crc32(content):08x}"
+    if hasattr(value, "__name__"):
+        return value.__name__
+    state = {k: v for k, v in attributes(value).items() if k != "training"}
+    plain = type(value).__module__ in ("builtins", "numpy.dtypes", "pathlib") or not state
+    if plain and " at 0x" not in repr(value):
+        return repr(value)
+    return {type(value).__name__: inner(state)}
+
+
+def inputs_of(function: object, depth: int = 3) -> dict[str, object]:
+    """Describe, by name, the arrays that `function` refers to and the values a `partial` fixes.
+
+    Functions that it refers to are searched too, to `depth` levels. The library's own are not.
+    """
+    inputs: dict[str, object] = {}
+    variables: dict[str, object] = {}
+    if isinstance(function, partial):
+        variables = {f"argument {i}": arg for i, arg in enumerate(function.args)}
+        variables |= function.keywords
+        inputs = {k: describe(v) for k, v in variables.items() if isinstance(v, int | float | str)}
+        inputs |= inputs_of(function.func, depth)
+    elif isinstance(function, FunctionType) and not str(function.__module__).startswith(
+        "minigrad."
+    ):
+        known = function.__globals__
+        variables = {name: known[name] for name in _names(function.__code__) if name in known}
+        variables |= _variables(function)
+    for name, value in variables.items():
+        parts = value if isinstance(value, tuple) else (value,)
+        if arrays := [describe(part) for part in parts if isinstance(part, np.ndarray)]:
+            inputs[name] = arrays
+        elif depth and callable(value):
+            inputs = inputs_of(value, depth - 1) | inputs
+    return inputs
+
+
+def _variables(function: FunctionType) -> dict[str, object]:
+    """The values of a function's default arguments and closure variables, by name."""
+    code, defaults = function.__code__, function.__defaults__ or ()
+    names = code.co_varnames[code.co_argcount - len(defaults) : code.co_argcount]
+    found = dict(zip(names, defaults, strict=True)) | (function.__kwdefaults__ or {})
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # it has not been assigned yet
+            found[name] = cell.cell_contents
+    return found
+
+
+def _names(code: CodeType) -> list[str]:
+    """The global and attribute names that `code` uses, nested functions included."""
+    inner = [_names(const) for const in code.co_consts if isinstance(const, CodeType)]
+    return [name for names in (code.co_names, *inner) for name in names]

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import minigrad as mg
-from minigrad.nn import cells, recurrent
+from minigrad.nn import recurrent
 
 torch = pytest.importorskip("torch")
 
@@ -63,4 +63,4 @@ def test_layer(name, options, layout, x_shape, state_shape, lengths):
 @pytest.mark.parametrize(("name", "options"), KINDS)
 @pytest.mark.parametrize(("batch", "bias"), [((2,), True), ((), False)])
 def test_cell(name, options, batch, bias):
-    compare(cells, f"{name}Cell", options | {"bias": bias}, (*batch, 4), (*batch, 3))
+    compare(recurrent, f"{name}Cell", options | {"bias": bias}, (*batch, 4), (*batch, 3))

@@ -9,8 +9,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import minigrad as mg
-from minigrad.nn.cells import GRUCell, LSTMCell, RNNCell
-from minigrad.nn.recurrent import GRU, LSTM, RNN, unroll
+from minigrad.nn.recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell, unroll
 
 GATES = {"tanh": 1, "relu": 1, "gru": 3, "lstm": 4}
 LAYERS = [RNN, GRU, LSTM]

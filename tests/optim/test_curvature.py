@@ -4,7 +4,8 @@ import pytest
 import minigrad as mg
 from minigrad import nn, optim
 from minigrad.arrays import devices
-from minigrad.optim.second_order import conjugate_gradients, flatten, unflatten
+from minigrad.optim.optimizer import flatten, unflatten
+from minigrad.optim.second_order import conjugate_gradients
 
 RNG = np.random.default_rng(0)
 X, LABELS = RNG.normal(size=(6, 2)), np.array([0, 1, 2, 0, 1, 1])
