@@ -87,7 +87,11 @@ def sweep(
 
 
 def one_gram(model: StepModel, holed: Array) -> Array:
-    """The baseline: draw each missing step from the output bias alone, ignoring all other steps."""
+    """The baseline: draw each missing step from the output bias alone, ignoring all other steps.
+
+    Table 2.6's baseline is a model that has nothing but this bias, the data's log-frequencies. An
+    RNN's trained bias has drifted from those, and serves only to start a chain.
+    """
     logits = mg.raw(model.distribution.logits(model.bias))
     return sweep(model, holed, holed, missing_steps(holed), lambda x, t: logits)
 
@@ -143,7 +147,8 @@ def bayesian_mcmc(model: StepModel, holed: Array, sweeps: int) -> Array:
 
 # ------------------------------------------------------------------------------------ scoring a gap
 # A strategy's score is the log-probability that it fills the gap with the true steps. Table 2.6
-# shows minus the score. `truth` is the sequence (T, D) before the gap was cut out of it.
+# shows minus the score. `truth` is the sequence (T, D) before the gap was cut out of it. A scored
+# gap consists of whole steps.
 
 
 def sweep_score(
@@ -151,7 +156,7 @@ def sweep_score(
 ) -> Array:
     """log P(a `sweep` from x draws the true steps): the sum of their log-conditionals.
 
-    From x = `holed`, left to right, with `predict`, it is the score of `one_way`.
+    From x = `holed`, left to right, with `partial(predict, model)`, it is the score of `one_way`.
     batched.py also calls it on (T, B, D) arrays, and gets a score for each of the B sequences.
     """
     x, total = x.copy(), np.zeros_like(x[0, ..., 0])  # one number, or one for each row of a batch
@@ -176,8 +181,9 @@ def nade_score(model: StepModel, holed: Array, truth: Array) -> Array:
 def chain_score(
     model: StepModel, chains: list[Array], truth: Array, gap: list[int], rule: Conditional[int]
 ) -> Array:
-    """Estimate the score of `gsn` or `bayesian_mcmc`, whose `rule` is `predict` or `posterior`.
+    """Estimate the score of `gsn` or `bayesian_mcmc`, by the `rule` of its sweeps.
 
+    That is `partial(predict, model)` for the first, and `partial(posterior, model)` for the second.
     `chains` are independent runs of the strategy, stopped one sweep early. The probability that the
     last sweep draws the true steps at the times `gap` is averaged over them.
     """
@@ -188,7 +194,8 @@ def chain_score(
 # A training step is one Adam update of a loss below. The targets x are a batch (T, B, D) of short
 # windows cut from the data, padded with NaN beyond their `lengths` (B,). The network reads `seen`,
 # which is x itself, except that (not in the paper) a real-valued series is given extra holes.
-# Those teach every network to read the NaN that such a series has at single channels and steps.
+# Measurements often lack single channels or steps, and the extra holes teach a network to cope.
+# A model's `fit`, in recurrent.py, makes `seen` and minimises these losses.
 
 
 def step_losses(model: StepModel, x: Array, logits: Array) -> Tensor:
@@ -208,10 +215,12 @@ def draw_training_gaps(n_steps: int, batch: int, gap: int, spacing: int, device:
 
     Each such stretch hides its steps at a rate of its own, uniform on [0, 1]. That makes every
     count from 0 to `gap` equally likely, as if `nade` were stopped at a random point of its order.
+    The loss weights each hidden step alike, so it favours the early factors of Eq. 2.44.
     """
     rng, xp = mg.random.current(), devices.array_module(device)  # xp is NumPy or CuPy
-    t = xp.arange(n_steps)[:, None] + rng.integers(spacing, batch, device)  # shifted at random
-    rates = rng.uniform((n_steps // spacing + 2, batch), device=device)  # one for each stretch
+    t = xp.arange(n_steps)[:, None] + rng.integers(high=spacing, shape=batch, device=device)
+    # A rate for each stretch. The random shift of t, and a partial last stretch, can each add one.
+    rates = rng.uniform((n_steps // spacing + 2, batch), device=device)
     rates = rates[t // spacing, xp.arange(batch)]  # (T, B)
     hidden: Array = (t % spacing < gap) & (rng.uniform_like(rates) < rates)
     return hidden
