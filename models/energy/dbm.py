@@ -17,7 +17,7 @@ constructor, pre-training and `fit` are in dbm_estimator.py.
 Arrays have one row per example or chain. `mg.raw(x)` is x's plain array, which gets no gradient.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -27,6 +27,7 @@ from minigrad import Tensor, nn, optim
 from minigrad.arrays import Array, Operand
 from minigrad.models.energy.gibbs import Block, BlockGibbs
 from minigrad.models.energy.gradients import Offsets
+from minigrad.models.energy.samplers import CD
 from minigrad.models.energy.units import Binary
 
 # No two even layers are joined, nor two odd ones, so either set can be sampled at once given the
@@ -41,7 +42,7 @@ class DBMEquations(nn.Module):
     weights: nn.ParameterList  # W_l, (sizes[l], sizes[l + 1])
     biases: nn.ParameterList  # b_l, (sizes[l],)
     inference_steps: int  # the number of mean-field sweeps in training
-    sampler: Callable[[BlockGibbs, Array], Array]  # CD, PCD or another of samplers.py
+    sampler: CD  # CD or a subclass, such as PCD (samplers.py); sampler(path, batch) gives particles
     offsets: Offsets  # each layer's mean on the data
 
     def _energy(self, layers: Sequence[Array]) -> Tensor:

@@ -15,8 +15,6 @@ add a prior to it (gradients.py). The constructor and input checks are in rbm_es
 Arrays have one row per example or chain. `mg.raw(x)` is x's plain array, which gets no gradient.
 """
 
-from collections.abc import Callable
-
 import numpy as np
 
 import minigrad as mg
@@ -24,6 +22,7 @@ from minigrad import Tensor, nn, optim
 from minigrad.arrays import Array, Operand
 from minigrad.models.energy.gibbs import Block, BlockGibbs
 from minigrad.models.energy.gradients import Offsets
+from minigrad.models.energy.samplers import CD
 from minigrad.models.energy.units import Units
 from minigrad.models.scalers import LearnedScale
 
@@ -43,7 +42,7 @@ class RBMEquations(nn.Module):
     visible_bias: nn.Parameter  # b, (n_visible,)
     hidden_bias: nn.Parameter  # c, (n_hidden,)
     units: list[Units]  # the visible layer's type, then the hidden layer's
-    sampler: Callable[[BlockGibbs, Array], Array]  # CD, PCD or another of samplers.py
+    sampler: CD  # CD or a subclass, such as PCD (samplers.py); sampler(path, batch) gives particles
     offsets: Offsets  # each layer's mean on the data, which centring and tempering use
     scaler: LearnedScale | None  # for Gaussian visible units, v = (data − mean) / std; else None
 
