@@ -179,6 +179,9 @@ class T1T2(Optimizer):
     third set.
     """
 
+    steps: int  # taken so far
+    _weights: list[Tensor]  # θ
+    _hyper: list[Tensor]  # λ
     # A checkpoint leaves these out: the program that resumes supplies them again.
     _settings = ("_model", "_validation", "_weights", "_hyper")
 

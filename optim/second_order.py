@@ -63,12 +63,8 @@ class Newton(Optimizer):
             with same_noise, mg.no_grad(), np.errstate(all="ignore"):
                 return mg.raw(self._loss_in(loss())).reshape(())
 
-        self._pending = (
-            params,
-            self._curvature_product(result, params),
-            mg.raw(value).reshape(()),
-            measure_loss,
-        )
+        curvature_product = self._curvature_product(result, params)
+        self._pending = params, curvature_product, mg.raw(value).reshape(()), measure_loss
         return value
 
     def step(self) -> None:

@@ -23,12 +23,6 @@ from minigrad.nn.module import Module, Parameter
 class Linear(Module):
     """y = x Wᵀ + b (Berglund 2017, Eq. 2.14). W and b start uniform in ±1/√in_features."""
 
-    def forward(self, input: ArrayLike) -> Tensor:
-        x = self.as_input(input)  # an array or list becomes a tensor of the weights' dtype
-        if x.shape[-1:] != self.weight.shape[1:]:
-            raise ValueError(f"Linear expects {self.weight.shape[1]} features, got shape {x.shape}")
-        return affine(x, self.weight, self.bias)
-
     def __init__(
         self,
         in_features: int,
@@ -40,6 +34,12 @@ class Linear(Module):
         self.in_features, self.out_features = in_features, out_features
         self.weight = fan_in_uniform((out_features, in_features), in_features, dtype, device)
         self.bias = fan_in_uniform((out_features,), in_features, dtype, device) if bias else None
+
+    def forward(self, input: ArrayLike) -> Tensor:
+        x = self.as_input(input)  # an array or list becomes a tensor of the weights' dtype
+        if x.shape[-1:] != self.weight.shape[1:]:
+            raise ValueError(f"Linear expects {self.weight.shape[1]} features, got shape {x.shape}")
+        return affine(x, self.weight, self.bias)
 
 
 @fused
