@@ -9,6 +9,8 @@ targets. So P(y | x) = E P(y | h) is a mixture, and can have several modes. The 
 
 A training step computes `_sampled_loss` on a batch, backpropagates, and lets an optimiser update
 the weights. The class `SFNN` in sfnn_fitting.py adds the constructor, the checks and `fit`.
+
+An `Array` is a NumPy array or a `Tensor`. Given a tensor, NumPy's own functions are differentiated.
 """
 
 import math
@@ -72,7 +74,8 @@ class StochasticNetwork(nn.Module):
         """Sample the hidden layers from the bottom up (Eq. 3.76), and return the last one.
 
         In the loss, the first `draw` turns logits (rows, n) into M samples, (M, rows, n), so the
-        samples share the first layer's matrix product. The default `draw` takes one sample.
+        samples share the first layer's matrix product. Later draws take one sample for each of the
+        M. The default `draw` takes one sample throughout.
         """
         h = self.input_scaler(self.as_input(x))  # `as_input` gives x the model's dtype and device
         for depth, n_binary in enumerate(self.n_stochastic):
@@ -112,11 +115,12 @@ class Deviation(nn.Module):
 
         std = exp(s + c·tanh(gain·W(h − ½) / c)) + floor
 
-    A departure from the paper, so that one component of the mixture can be a spike and another a
-    long tail. s is the network's `log_std`. W is learned and starts at 0, and c bounds its effect.
-    The small gain makes std learn more slowly than the means. Otherwise it would shrink around
-    single training rows, the more so with many targets. `floor` is a constant for each target,
-    which keeps the likelihood finite where the data repeat one value.
+    §2.3 allows a variance output, and this form of it is ours. One component of the mixture can
+    then be a spike and another a long tail. s is the network's `log_std`. W is learned and starts
+    at 0, and c bounds its effect. The small gain, chosen on validation data, makes std learn more
+    slowly than the means. Otherwise it would shrink around single training rows, the more so with
+    many targets. `floor` keeps the likelihood finite where the data repeat one value: `fit` sets it
+    for each such target, and leaves it at 0 for the others.
     """
 
     def __init__(self, n_hidden: int, n_targets: int, device: str | None, dtype: DTypeLike):

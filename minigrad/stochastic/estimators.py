@@ -10,22 +10,28 @@ is computed from M samples of h:
 Without `log` the samples are independent terms, so a formula's F is each sample's own f, and the M
 estimates are averaged. With `log` they share one F, and their estimates are summed.
 
-The paper's G is the gradient of the loss, so it has the opposite sign. The weights above the last
-stochastic layer need no estimator: they get the gradient of F by backpropagation (Eq. 3.81).
+In Eqs. 3.77 to 3.87 the paper's G is the gradient of the loss, so it has the opposite sign. The
+weights above the last stochastic layer need no estimator: they get the gradient of F by
+backpropagation (Eq. 3.81).
 
 `estimate(objective)` returns F for each row of data, as a tensor. Backpropagating from it sends the
 estimate into each layer's logits, and on to the weights below. It uses these, from objective.py:
 
     trace = objective.run()    one forward pass, with all M samples on the first axis
+    objective.run(choose, differentiable=True)    the same, with h = choose(depth, units), and a
+                               graph that leads back through those h
     trace.values               f for each sample and row, (M, rows)
     trace.layers               (units, h) for each stochastic layer; h is (M, rows, n)
     units.logits, units.p      a as a tensor, and p as a plain array
+    units.shape, units.axes    h's shape, and its last axes, which hold one row's units. In the
+                               first layer all samples share p, which lacks their axis
     units.spread(signal)       adds an axis, so that one number per row multiplies all its units
     objective.terms(values)    the terms whose mean is F: the M values of f, or with `log` F alone
     objective.result(trace, estimates)    F, with one estimate of ∂terms/∂a attached to each layer
 
 `raw(x)` is a tensor's array, through which no gradient flows. An estimator that is not marked
 `binary_only` also works for one-hot units, with p = softmax(a).
+An `Array` is a NumPy array or a `Tensor`. Given a tensor, NumPy's own functions are differentiated.
 """
 
 import math
@@ -73,7 +79,7 @@ class Reinforce(Estimator):
 
         None         b = 0
         "average"    b = E F, which is not in the paper
-        "per_unit"   b = E[(h − p)²·F] / E[(h − p)²] (Eq. 3.83), the constant of least variance
+        "per_unit"   b = E[(h − p)²·F] / E[(h − p)²] (Eq. 3.83): the least variance for M = 1
 
     Those means are exponential moving averages over the earlier calls, with the factor `decay`.
     So keep one object for the whole of training.
@@ -130,14 +136,16 @@ class Reinforce(Estimator):
 class BackwardRule(Estimator):
     """An estimator that samples h, then backpropagates through it by a substitute derivative.
 
-    A subclass writes `backward`. All such rules are biased, and have little variance. They need a
-    differentiable f but never see its value, so they also work in a plain layer. Where a rule is
-    called unbiased for some f, that holds for one stochastic layer: with several, f is no longer
-    linear or quadratic in the lower ones.
+    A subclass writes `backward`, or like `Gumbel` replaces `sample`. All such rules are biased, and
+    have little variance. They need a differentiable f but never see its value, so `sample` also
+    works alone, as a layer of any network with no `Objective`.
+
+    Where a rule is called unbiased for a linear or quadratic f, that holds for one stochastic
+    layer, and not for `log` with M > 1. Otherwise F is no longer linear or quadratic in each unit.
     """
 
     def backward(self, g: Array, h: Array, p: Array, units: StochasticUnits) -> Array:
-        """Return the gradient for the logits, given g = ∂f/∂h at the sample `h` with mean `p`."""
+        """Return the gradient for the logits, given g = ∂F/∂h at the sample `h` with mean `p`."""
         raise NotImplementedError(f"{type(self).__name__} has no backward method")
 
     def sample(self, units: StochasticUnits) -> Tensor:
@@ -166,7 +174,7 @@ def _(
 
 
 class Identity(BackwardRule):
-    """g = ∂f/∂h itself, as if ∂h/∂a were 1 (Berglund 2017, Eq. 3.84).
+    """g = ∂F/∂h itself, as if ∂h/∂a were 1 (Berglund 2017, Eq. 3.84).
 
     It is biased even for a linear f, where it has the right sign but is 1/σ′(a) times too large.
     """
@@ -178,7 +186,7 @@ class Identity(BackwardRule):
 class StraightThrough(BackwardRule):
     """σ′(a)·g, as if h were σ(a) plus independent noise (Berglund 2017, Eqs. 3.85–3.87).
 
-    It is unbiased if f is linear in each unit. Eq. 3.87 as printed lacks the prime on σ.
+    It is unbiased if f is linear in each unit. In Eq. 3.87, read σ′ for σ.
     """
 
     def backward(self, g: Array, h: Array, p: Array, units: StochasticUnits) -> Array:
@@ -340,6 +348,9 @@ class MuProp(Estimator):
     μ comes from a mean-field pass, in which every unit outputs its mean and nothing is sampled. The
     baseline is the tangent of f at μ. It depends on h, so the last term adds back the exact
     gradient of its expectation (Gu et al. 2016). This needs the derivative of f.
+
+    With several layers, each has its own μ and f′(μ), and subtracts only its own linear term. Above
+    the first layer μ differs from p, which is computed from the sampled layer below.
     """
 
     def estimate(self, objective: Objective) -> Tensor:
@@ -368,7 +379,7 @@ class MuProp(Estimator):
             return means[-1]
 
         with recording(True):  # build a graph even under `no_grad`
-            values = objective.run(mean_field, 1, differentiable=True).values
+            values = objective.run(mean_field, n_samples=1, differentiable=True).values
             slopes = gradients(values.sum(), means)
         return raw(values), [*map(raw, means)], [*map(raw, slopes)]
 
