@@ -18,8 +18,8 @@ backpropagation (Eq. 3.81).
 estimate into each layer's logits, and on to the weights below. It uses these, from objective.py:
 
     trace = objective.run()    one forward pass, with all M samples on the first axis
-    objective.run(choose, differentiable=True)    the same, with h = choose(depth, units), and a
-                               graph that leads back through those h
+    objective.run(choose, differentiable=True)    the same, with h = choose(depth, units); it is an
+                               error if f passes no gradient back to those h
     trace.values               f for each sample and row, (M, rows)
     trace.layers               (units, h) for each stochastic layer; h is (M, rows, n)
     units.logits, units.p      a as a tensor, and p as a plain array

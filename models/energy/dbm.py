@@ -12,9 +12,11 @@ text stops at the energy. As in Salakhutdinov and Hinton, mean field approximate
 phase, and persistent Gibbs chains the negative phase. One training step computes `loss` on a batch,
 differentiates it, and moves every W_l and b_l against the gradient by SGD. Not in either source: by
 default the sampler is `Hopping` (samplers.py), and the gradient is centred (gradients.py). The
-constructor, pre-training and `fit` are in dbm_estimator.py.
+constructor, pre-training and `fit` are in dbm_fitting.py.
 
 Arrays have one row per example or chain. `mg.raw(x)` is x's plain array, which gets no gradient.
+
+An `Array` is a NumPy array or a `Tensor`. Given a tensor, NumPy's own functions are differentiated.
 """
 
 from collections.abc import Mapping, Sequence

@@ -23,7 +23,7 @@ from minigrad.models.energy.fitting import DEEP_STEPS, EnergyOptions
 from minigrad.models.energy.gibbs import block_rows
 from minigrad.models.energy.inference import CHEAP_UNITS_PER_ROW, SMALL_MACHINE
 from minigrad.models.energy.partition import Estimate, log_sum_over_states
-from minigrad.models.energy.rbm_estimator import RBM
+from minigrad.models.energy.rbm_fitting import RBM
 from minigrad.models.energy.units import Kind
 from minigrad.models.model import Model
 from minigrad.models.scalers import Standardizer

@@ -12,7 +12,7 @@ from minigrad.data import check_counts
 from minigrad.data.rows import blocks, column_statistics
 from minigrad.models.energy.gradients import add_sparsity_gradient, centre_gradients
 from minigrad.models.energy.inference import SMALL_MACHINE, EnergyInference
-from minigrad.models.energy.samplers import CD, PCD, Hopping, ParallelTempering
+from minigrad.models.energy.samplers import CD, Hopping, choose_sampler
 from minigrad.models.model import FitOptions, Recipe, StackOptions
 from minigrad.optim.loop.checkpoints import checkpoint_to_resume
 from minigrad.saving import migrations
@@ -20,7 +20,6 @@ from minigrad.saving import migrations
 _FEW_ROWS = 10_000  # up to this many rows, the weights get a prior by default
 # k in a deep model larger than SMALL_MACHINE. With less, it grows modes that no chain visits.
 DEEP_STEPS = 5
-_PERSISTENT = {"pcd": PCD, "hopping": Hopping, "tempering": ParallelTempering}
 
 
 class EnergyOptions(StackOptions, total=False):
@@ -252,32 +251,6 @@ def _column_means(rows: Array) -> Array:
             raise ValueError(f"column {empty} of data is all NaN: nothing to learn")
         mean = devices.asarray(columns.mean, devices.device_of(mean))
     return mean
-
-
-def choose_sampler(
-    current: CD, method: str | CD | None, k: int | None, n_chains: int | None, batch_size: int
-) -> CD:
-    """The sampler for a `fit`: `method`, or a new one of that name, or if it is None, `current`.
-
-    `k` and `n_chains` are set on it if they are given. A new persistent sampler has `batch_size`
-    chains by default, and takes over the chains of `current` if that is of the same class.
-    """
-    given = {name: n for name, n in {"k": k, "n_chains": n_chains}.items() if n is not None}
-    check_counts(**given)
-    if method is None or isinstance(method, CD):
-        sampler = method or current
-    elif method == "cd":
-        sampler = CD()
-    elif method in _PERSISTENT:
-        sampler = _PERSISTENT[method](n_chains=batch_size)
-        if isinstance(current, PCD) and type(current) is type(sampler):
-            sampler.chains = current.chains
-    else:
-        raise ValueError(
-            f'unknown method {method!r}: use "hopping", "cd", "pcd", "tempering" or a sampler'
-        )
-    vars(sampler).update({name: n for name, n in given.items() if hasattr(sampler, name)})
-    return sampler
 
 
 def default_sparsity(n_rows: int) -> float:

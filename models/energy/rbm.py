@@ -10,9 +10,11 @@ lets h be summed out in closed form, and the code works with the resulting free 
 One training step computes `loss` on a batch, differentiates it, and moves W, b and c against the
 gradient by SGD. `RBM.fit(data, method="cd", k=1, gradient="plain")` is the text's CD-1. Not in the
 text: by default `fit` uses the `Hopping` sampler (samplers.py), and it centres the gradient and may
-add a prior to it (gradients.py). The constructor and input checks are in rbm_estimator.py.
+add a prior to it (gradients.py). The constructor and input checks are in rbm_fitting.py.
 
 Arrays have one row per example or chain. `mg.raw(x)` is x's plain array, which gets no gradient.
+
+An `Array` is a NumPy array or a `Tensor`. Given a tensor, NumPy's own functions are differentiated.
 """
 
 import numpy as np

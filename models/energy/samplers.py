@@ -189,3 +189,34 @@ def _like(stored: Tensor, x: Array) -> Array:
     device = devices.device_of(x)
     moved = (stored.device, stored.dtype) != (device, x.dtype)
     return devices.asarray(mg.raw(stored), device, x.dtype) if moved else mg.raw(stored)
+
+
+# ------------------------------------------------------------------------------- samplers by name
+
+_PERSISTENT = {"pcd": PCD, "hopping": Hopping, "tempering": ParallelTempering}
+
+
+def choose_sampler(
+    own: CD, method: str | CD | None, k: int | None, n_chains: int | None, batch_size: int
+) -> CD:
+    """The sampler for a `fit`: `method`, or a new one of that name, or else the model's `own`.
+
+    `k` and `n_chains` are set on it if they are given. A new persistent sampler has `batch_size`
+    chains by default, and takes over the chains of `own` if that is of the same class.
+    """
+    given = {name: n for name, n in {"k": k, "n_chains": n_chains}.items() if n is not None}
+    check_counts(**given)
+    if method is None or isinstance(method, CD):
+        sampler = method or own
+    elif method == "cd":
+        sampler = CD()
+    elif method in _PERSISTENT:
+        sampler = _PERSISTENT[method](n_chains=batch_size)
+        if isinstance(own, PCD) and type(own) is type(sampler):
+            sampler.chains = own.chains
+    else:
+        raise ValueError(
+            f'unknown method {method!r}: use "hopping", "cd", "pcd", "tempering" or a sampler'
+        )
+    vars(sampler).update({name: n for name, n in given.items() if hasattr(sampler, name)})
+    return sampler

@@ -9,7 +9,7 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from minigrad.arrays import HostArray
-from minigrad.models.energy.rbm_estimator import RBM
+from minigrad.models.energy.rbm_fitting import RBM
 
 
 class BernoulliRBM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # type: ignore[misc]

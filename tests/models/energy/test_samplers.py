@@ -9,7 +9,7 @@ from scipy import stats
 import minigrad as mg
 from minigrad import Tensor, models
 from minigrad.models.energy import partition, samplers
-from minigrad.models.energy.dbm_estimator import Doubled
+from minigrad.models.energy.dbm_fitting import Doubled
 from minigrad.models.energy.samplers import CD, PCD, Hopping, ParallelTempering
 from minigrad.models.energy.units import Binary, Gaussian
 from tests.models.energy import oracle

@@ -16,7 +16,7 @@ from minigrad.models.energy.dbm import DBMEquations
 from minigrad.models.energy.dbn import check_sizes, is_first_rank, train_stack
 from minigrad.models.energy.fitting import DEEP_STEPS, EnergyOptions
 from minigrad.models.energy.inference import SMALL_MACHINE
-from minigrad.models.energy.rbm_estimator import RBM
+from minigrad.models.energy.rbm_fitting import RBM
 from minigrad.models.energy.units import Binary
 from minigrad.models.energy.variational import MeanFieldModel
 from minigrad.optim.loop.checkpoints import check_path
