@@ -11,6 +11,7 @@ A training step computes `_sampled_loss` on a batch, backpropagates, and lets an
 the weights. The class `SFNN` in sfnn_fitting.py adds the constructor, the checks and `fit`.
 
 An `Array` is a NumPy array or a `Tensor`. Given a tensor, NumPy's own functions are differentiated.
+The data may be either. Whatever has met a weight is a tensor.
 """
 
 import math
@@ -41,7 +42,7 @@ class StochasticNetwork(nn.Module):
     n_samples: int  # M
     estimator: stochastic.Estimator  # of the gradient through the binary units
     output: str  # the family of P(y | h): "bernoulli", "categorical" or "gaussian"
-    groups: list[int] | None  # if y is several categorical variables, the classes of each
+    groups: list[int] | None  # categorical y is one-hot; [3, 2] means two variables, in 5 columns
     input_scaler: InputScaler  # a fixed shift and scale for each column of x
     input_mean: Tensor  # of the scaled training inputs
     # Only for Gaussian targets, which are modelled in standardised units:
@@ -56,15 +57,15 @@ class StochasticNetwork(nn.Module):
         """
 
         def log_p(draw: Draw) -> Array:
-            """log P(y | h_m) for each sample and row: (M, rows)."""
+            """log P(y | h_m) for each sample and row: (M, rows), or (rows,) for a single sample."""
             return self._log_prob(y, self._hidden(x, draw), known)
 
         if not any(self.n_stochastic):  # an ordinary MLP: nothing is drawn, and the loss is exact
             return -log_p(stochastic.bernoulli).mean()
-        # This calls `log_p` with a `draw` of its own, and returns log (1/M) Σ exp log_p for each
-        # row. Backpropagation from there gives the output layer the gradient of Eq. 3.81, and the
-        # logits of the binary units the estimator's, such as Eq. 3.87. The estimators' formulas
-        # are in minigrad/stochastic/estimators.py.
+        # This calls `log_p` with a `draw` of its own, whose first call adds the axis of M samples.
+        # It returns log (1/M) Σ exp log_p for each row. Backpropagation from there gives the output
+        # layer the gradient of Eq. 3.81, and the logits of the binary units the estimator's, such
+        # as Eq. 3.87. The estimators' formulas are in minigrad/stochastic/estimators.py.
         log_likelihoods = stochastic.network_expectation(
             log_p, self.estimator, n_samples=self.n_samples, log=True
         )

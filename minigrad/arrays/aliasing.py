@@ -31,7 +31,7 @@ _WRITERS |= {np.put, np.putmask, np.place, np.put_along_axis}
 _copied_views = weakref.WeakValueDictionary[int, weakref.WeakValueDictionary[int, CopiedView]]()
 
 
-class Tracer(kinds.StandIn):
+class AliasingTracer(kinds.Tracer):
     """A tracer that adds NumPy's rules for views, scalars and copies to its subclass's `apply`."""
 
     __slots__ = ()
@@ -52,7 +52,7 @@ class Tracer(kinds.StandIn):
             return _picked(self, result, *args)
         if not isinstance(function, np.ufunc):
             for source in kinds.wrappers([args, *kwargs.values()]):
-                if isinstance(source, Tracer) and (source._is_scalar or source.copied_view):
+                if isinstance(source, AliasingTracer) and (source._is_scalar or source.copied_view):
                     result = _derived(result, source, function)
         return result
 
@@ -105,7 +105,7 @@ def _derived(result: Any, source: Any, function: Function) -> Any:
     if isinstance(result, list | tuple):
         parts = [_derived(part, source, function) for part in result]
         return getattr(result, "_make", type(result))(parts)
-    if not issubclass(type(result), Tracer):
+    if not issubclass(type(result), AliasingTracer):
         return result
     if not source._is_scalar:
         same_level = result.level == source.level
@@ -170,7 +170,7 @@ def after_write(array: Any) -> None:
     """Propagate a write: from a copied view to its base, or from a base to its copied views."""
     if not _copied_views:
         return
-    if isinstance(array, Tracer) and (view := array.copied_view):
+    if isinstance(array, AliasingTracer) and (view := array.copied_view):
         view.write(view.values)
     elif siblings := _copied_views.get(id(_own_memory(array))):
         for view in list(siblings.values()):
@@ -183,14 +183,14 @@ def _is_computed_view(result: object, index: Any) -> bool:
     others = tuple(part for part in where if not _is_computed_integer(part))
     if len(others) == len(where) or not indices.is_basic(others):
         return False
-    return isinstance(result, Tracer) and not result._is_scalar
+    return isinstance(result, AliasingTracer) and not result._is_scalar
 
 
 def _is_computed_integer(part: object) -> bool:
-    return isinstance(part, Tracer) and part._is_scalar and part.dtype.kind in "iu"
+    return isinstance(part, AliasingTracer) and part._is_scalar and part.dtype.kind in "iu"
 
 
-def _picked(tracer: Tracer, values: Tracer, base: Array, index: Any) -> Any:
+def _picked(tracer: AliasingTracer, values: AliasingTracer, base: Array, index: Any) -> Any:
     """Mark `values`, the result of `base[index]` with traced integers, as a view of `base`."""
     where = index if isinstance(index, tuple) else (index,)
     example = base[tuple(0 if _is_computed_integer(part) else part for part in where)]

@@ -157,7 +157,7 @@ class Batch:
         return aliasing.as_view(stacked, views[0], base, lambda: self.hide(np.stack(views)), write)
 
 
-class Batched(aliasing.Tracer):
+class Batched(aliasing.AliasingTracer):
     """A tracer that stands for each row of `_array` at once. Its shape is `_array.shape[1:]`."""
 
     __slots__ = ("__weakref__", "_array", "batch", "is_array", "level")

@@ -101,7 +101,7 @@ def module_of(array: object) -> Any:
 
 def is_array(value: object) -> TypeGuard[Array]:
     """Whether `value` is a raw array: NumPy's, CuPy's or a tracer, but not a tensor."""
-    if isinstance(value, (np.ndarray, kinds.StandIn)):
+    if isinstance(value, (np.ndarray, kinds.Tracer)):
         return True
     return not isinstance(value, ArrayMethods) and device_of(value) == "gpu"
 
@@ -118,7 +118,7 @@ def asarray(value: Any, device: str | None = None, dtype: DTypeLike | None = Non
     module = array_module(device)
     if dtype is not None:
         check_cast(value, dtype)
-    if isinstance(value, kinds.StandIn):
+    if isinstance(value, kinds.Tracer):
         value = value[...] if value._is_scalar else value
         moved = value if module is module_of(value) else move(value, device or _default_device)
         return moved if dtype is None else moved.astype(dtype, copy=False)
@@ -164,7 +164,7 @@ def surely(condition: Array) -> bool:
     Use it only to choose a faster way to the same result. On a GPU the answer is always False,
     since reading it would make the host wait. Under `jit`, each replay checks a True again.
     """
-    if isinstance(condition, kinds.StandIn):
+    if isinstance(condition, kinds.Tracer):
         return condition.surely()
     return device_of(condition) == "cpu" and bool(condition.all())
 
@@ -231,7 +231,7 @@ def in_one_pass(update: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(update)
     def run(*args: Any) -> None:
-        if device_of(args[0]) == "gpu" and not isinstance(args[0], kinds.StandIn):
+        if device_of(args[0]) == "gpu" and not isinstance(args[0], kinds.Tracer):
             kernel(array_module("gpu"))(*args)
         else:
             update(*args)

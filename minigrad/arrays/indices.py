@@ -139,7 +139,7 @@ def is_basic(where: Plain) -> bool:
     """Whether an index is basic: it has no array or tracer, and no bool, which acts as a mask."""
     for part in where:
         if type(part) not in _USUAL and (
-            not isinstance(part, _BASIC) or isinstance(part, bool | kinds.StandIn)
+            not isinstance(part, _BASIC) or isinstance(part, bool | kinds.Tracer)
         ):
             return False
     return True
@@ -172,7 +172,7 @@ def check(a: Array, where: Plain) -> None:
         if is_mask(part):
             if width and part.shape != (axes := a.shape[axis : axis + width]):
                 raise IndexError(f"boolean index did not match: shape {part.shape} for {axes}")
-        elif isinstance(part, int | np.integer) and not isinstance(part, kinds.StandIn):
+        elif isinstance(part, int | np.integer) and not isinstance(part, kinds.Tracer):
             _axis_bounds(a, axis).check(operator.index(part))
         elif _is_integer_array(part) and not (is_empty and part.ndim):
             check_along(a, part, axis)
@@ -217,7 +217,7 @@ def pick(a: Array, where: Plain) -> Array:
 
 def add_into(total: Array, where: Plain, values: Array) -> None:
     """Scatter-add: `total[where] += values`, except that a repeated index counts each time."""
-    if isinstance(total, kinds.StandIn) and total.level:  # a tracer of `vmap` has a rule for it
+    if isinstance(total, kinds.Tracer) and total.level:  # a tracer of `vmap` has a rule for it
         total._apply(add_into, (total, where, values), {})
     elif is_basic(where):
         total[where] += values

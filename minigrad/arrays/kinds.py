@@ -37,7 +37,7 @@ class CopiedView:
     siblings: object  # the weak table of all copied views of this base, which they keep alive
 
 
-class StandIn(ArrayMethods):
+class Tracer(ArrayMethods):
     """Base class of the tracers. A tracer of a higher `level` wraps those of lower levels."""
 
     __slots__ = ("copied_view",)
@@ -58,7 +58,7 @@ class StandIn(ArrayMethods):
 
     def _apply(self, function: Function, args: Arguments, kwargs: Keywords) -> Any:
         first = outermost([self, args, *kwargs.values()])
-        if isinstance(first, StandIn):
+        if isinstance(first, Tracer):
             return first.dispatch(function, args, kwargs)
         return first._apply(function, args, kwargs)  # a tensor
 
@@ -88,7 +88,7 @@ def outermost(values: Iterable[object]) -> Any:
 
 def concrete(array: Array) -> Any:
     """Unwrap all tracers, and return the NumPy or CuPy array inside."""
-    while isinstance(array, StandIn):
+    while isinstance(array, Tracer):
         array = array._array
     return array
 
@@ -100,7 +100,7 @@ def memory_of(array: Array) -> Array:
         root = owner if owner.base is None else owner.base
         if type(root) is np.ndarray and root.base is None:
             return root
-    while isinstance(owner, StandIn):
+    while isinstance(owner, Tracer):
         owner = owner.copied_view.base if owner.copied_view else owner._array
     while (base := getattr(owner, "base", None)) is not None and hasattr(base, "base"):
         owner = base
@@ -109,7 +109,7 @@ def memory_of(array: Array) -> Array:
 
 def _levels(array: object) -> set[int]:
     """Return the levels of all the tracers that are nested in `array`."""
-    return {array.level, *_levels(array._array)} if isinstance(array, StandIn) else set()
+    return {array.level, *_levels(array._array)} if isinstance(array, Tracer) else set()
 
 
 def holder(first: Array, *others: object) -> Array:

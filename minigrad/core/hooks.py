@@ -54,7 +54,7 @@ def on_access(array: Array, purpose: Literal["write", "expose", "share"]) -> Non
     """Called before a tensor's array is written, exposed to the user, or shared by `detach`."""
 
 
-def on_stand_in(node: Node, parents: Parents, gradients: Gradients) -> Gradients:
+def on_tracer(node: Node, parents: Parents, gradients: Gradients) -> Gradients:
     """Adjust the gradients from a node whose result is not a NumPy array. `vmap` uses this."""
     return gradients
 

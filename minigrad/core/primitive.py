@@ -68,7 +68,7 @@ class Primitive:
                 values[position], has_tensor = arg._array, True
                 if (node := arg.node) is not None:
                     parents[position] = node
-                elif arg._severed_at:  # a gradient that was cut from its graph: guards/leaks.py
+                elif arg._cut_at:  # a gradient that was cut from its graph: guards/leaks.py
                     skip_guards = False
             elif type(arg) not in self.immutable:
                 skip_guards = False

@@ -54,7 +54,7 @@ class GradientSums:
         """
         totals = self.totals
         if type(node.out) is not np.ndarray:
-            gradients = hooks.on_stand_in(node, parents, gradients)
+            gradients = hooks.on_tracer(node, parents, gradients)
         for position, parent in parents.items():
             grad, arg = gradients[position], node.args[position]
             if (dtype := arg.dtype).itemsize == 2:  # float16

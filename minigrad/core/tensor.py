@@ -53,7 +53,7 @@ class Tensor(Readable):
     `backward` fills in `grad` on the *leaves*, the tensors made with `requires_grad=True`.
     """
 
-    __slots__ = ("__weakref__", "_array", "_severed_at", "_version", "grad", "node")
+    __slots__ = ("__weakref__", "_array", "_cut_at", "_version", "grad", "node")
     # NumPy's protocols, the methods and the operators are inherited from arrays/methods.py, and all
     # call `_apply`. The four commonest operators skip it, for speed.
     __add__, __radd__ = _operators(np.add)
@@ -65,7 +65,7 @@ class Tensor(Readable):
         self._array, self.node = data, node
         self.grad: Tensor | None = None
         self._version = 0  # counts recorded writes, so that views can catch up (guards/views.py)
-        self._severed_at = 0  # when it was cut from its graph, or 0 (guards/leaks.py)
+        self._cut_at = 0  # when it was cut from its graph, or 0 (guards/leaks.py)
 
     def _apply(self, function: Function, args: Arguments, kwargs: Keywords) -> Any:
         """Call our version of a NumPy function. This tensor is among the arguments."""

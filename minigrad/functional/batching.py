@@ -160,7 +160,7 @@ def _summed(grad: Array | Patch, batch: Batch) -> Array | Patch:
     return whole.total() if batch.holds(whole) else stacked(whole, batch).sum(axis=0)
 
 
-hooks.on_stand_in = shared_gradients
+hooks.on_tracer = shared_gradients
 
 
 @rule(np.dot, np.inner, np.outer, np.vecdot, np.tensordot, np.einsum, np.kron, np.cross)

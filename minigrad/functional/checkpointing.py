@@ -94,7 +94,7 @@ def _snapshot(value: object) -> object:
     if value.requires_grad and value.is_leaf:
         return value
     twin = value.detach()
-    twin.node, twin._severed_at = value.node, value._severed_at
+    twin.node, twin._cut_at = value.node, value._cut_at
     return twin
 
 

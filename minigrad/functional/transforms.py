@@ -37,7 +37,7 @@ from minigrad.core.graph import Graph
 from minigrad.core.tensor import differentiate
 from minigrad.functional.trees import Tree, leaves, map_leaves, with_leaves
 from minigrad.guards.arguments import check_real_result, check_real_variable
-from minigrad.guards.leaks import Severed
+from minigrad.guards.leaks import CutFromGraph
 from minigrad.ops.creation import tensor
 
 # ----------------------------------------------------------------------------------------- wrapping
@@ -107,7 +107,7 @@ def gradients_of_any(
     if any(x.node is None for x in inputs):
         raise RuntimeError("every input of gradients() needs requires_grad=True")
     targets, found = {x.node for x in inputs if x.node}, {}
-    if output.node or output._severed_at:
+    if output.node or output._cut_at:
         graph = between(targets, output.node) if output.node else {}
         found = differentiate(output, graph, targets, gradient, retain_graph, create_graph)
     return [found_or_zeros(found, x) for x in inputs]
@@ -173,7 +173,7 @@ def _output(value: object, began: int) -> Tensor:
             raise TypeError("the result uses a value from inside vmap: return it from there")
     if isinstance(value, Tensor) and value.requires_grad:
         return value
-    if isinstance(value, Tensor) and value._severed_at > began:
+    if isinstance(value, Tensor) and value._cut_at > began:
         raise RuntimeError(
             "the function returned a gradient that was taken without create_graph=True: pass that "
             "to differentiate through it"
@@ -207,7 +207,7 @@ def recorded_since(time: int, results: Sequence[Array]) -> dict[Node, None]:
     """Return the nodes of the ops since `time` that `results` depend on, as an ordered set."""
     root = _root([], [result for result in results if is_tracked(result)]).node
     nodes = ancestors(root, since=time)[:-1] if root else []
-    calls = (node for node in nodes if not isinstance(node, Leaf | Severed))
+    calls = (node for node in nodes if not isinstance(node, Leaf | CutFromGraph))
     return dict.fromkeys(node for node in calls if node.time >= time)
 
 
@@ -226,7 +226,7 @@ def crossings(nodes: dict[Node, None]) -> list[tuple[Node, int]]:
 
 
 def _is_constant(node: Node) -> bool:
-    return isinstance(node, Severed) or (isinstance(node, Leaf) and node.tensor() is None)
+    return isinstance(node, CutFromGraph) or (isinstance(node, Leaf) and node.tensor() is None)
 
 
 def _has_tensor(tree: Tree) -> bool:

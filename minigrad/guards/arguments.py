@@ -47,7 +47,7 @@ def checked_result(op: Primitive, result: Tensor) -> Tensor:
     out, node = result._array, result.node
     if type(out) is np.ndarray and out.dtype.kind == "f":
         return result if out.ndim else Scalar(out, node)
-    if isinstance(out, kinds.StandIn) and out._is_scalar:
+    if isinstance(out, kinds.Tracer) and out._is_scalar:
         out = out[...]
     elif isinstance(out, float | int | complex):
         out = np.asarray(out)

@@ -104,7 +104,7 @@ def duplicate(x: Tensor) -> Tensor:
         return x.copy()
     twin = Tensor.__new__(Scalar if x._is_scalar else _public_class(x))
     Tensor.__init__(twin, raw(x).copy())
-    twin.requires_grad, twin._severed_at = x.requires_grad, x._severed_at
+    twin.requires_grad, twin._cut_at = x.requires_grad, x._cut_at
     return twin
 
 
@@ -123,10 +123,10 @@ def _public_class(x: Tensor) -> type[Tensor]:
 # -------------------------------------------------------------------- values cut from their graph
 # A gradient that was taken without `create_graph` depends on the leaves, but has no graph to say
 # how. It is *cut from its graph*, and so is whatever is computed from it. Treating it as a constant
-# would give a wrong second derivative. `Tensor._severed_at` is the time of the cut, or 0.
+# would give a wrong second derivative. `Tensor._cut_at` is the time of the cut, or 0.
 
 
-class Severed(Node):
+class CutFromGraph(Node):
     """The parent that a cut value gets in a recorded op. A backward pass that reaches it raises."""
 
     __slots__ = ()
@@ -139,29 +139,29 @@ def marked_as_cut(gradients: dict[Node, Tensor], create_graph: bool) -> dict[Nod
     """Mark the results of a backward pass as cut from their graph, unless `create_graph`."""
     if not create_graph and is_recording.get():  # under `no_grad`, the cut is deliberate
         for gradient in gradients.values():
-            gradient._severed_at = next(clock)
+            gradient._cut_at = next(clock)
     return gradients
 
 
 def pass_on_cut(args: Iterable[object], result: Tensor) -> None:
     """Mark a float or complex `result` as cut from its graph if one of `args` is."""
     for arg in args:
-        if isinstance(arg, Tensor) and arg._severed_at > result._severed_at and is_recording.get():
-            result._severed_at = arg._severed_at if result.dtype.kind in "fc" else 0
+        if isinstance(arg, Tensor) and arg._cut_at > result._cut_at and is_recording.get():
+            result._cut_at = arg._cut_at if result.dtype.kind in "fc" else 0
 
 
 def mark_cut_arguments(args: Arguments, parents: dict[int, Node]) -> None:
-    """Add a `Severed` node to `parents` for each untracked argument that is cut from its graph."""
+    """Add a `CutFromGraph` node to `parents` for each argument that is cut from its graph."""
     for position, arg in enumerate(args):
-        if isinstance(arg, Tensor) and arg._severed_at and position not in parents:
-            parents[position] = Severed(arg._severed_at)
+        if isinstance(arg, Tensor) and arg._cut_at and position not in parents:
+            parents[position] = CutFromGraph(arg._cut_at)
 
 
 def check_whole(nodes: Iterable[Node]) -> None:
     """Raise if a backward pass would reach a freed node, or a value cut from its graph."""
     for node in nodes:
         if not node.parents and type(node) is not Leaf:
-            if type(node) is Severed:
+            if type(node) is CutFromGraph:
                 raise RuntimeError(
                     "this depends on a gradient that was taken without create_graph=True: pass "
                     "that to differentiate through it, or .detach() it to hold it constant"

@@ -32,7 +32,7 @@ def array_if_0d(result: Result) -> Result:
 def _recast(x: Any, kind: type[Tensor]) -> Any:
     """Return a tensor of the class `kind` with the same array and node as `x`."""
     twin = kind(x._array, x.node)
-    twin._severed_at = x._severed_at
+    twin._cut_at = x._cut_at
     return twin
 
 
@@ -67,7 +67,7 @@ class View(Tensor):
     __slots__ = ("_base_version", "_value", "base", "followed", "step")
 
     def __init__(self, value: Tensor, source: Tensor, op: Primitive, options: Arguments):
-        self._value, self.grad, self._version, self._severed_at = value, None, 0, value._severed_at
+        self._value, self.grad, self._version, self._cut_at = value, None, 0, value._cut_at
         self.base: Tensor | None = source
         self.step, self.followed = Step(None, op, options), is_recording.get()
         if isinstance(source, View) and source.base is not None:

@@ -91,7 +91,7 @@ def write(op: _Write, x: Array, where: indices.Plain, value: Any) -> None:
         return
     _make_room(base, raw(value), where, x._array)
     op.forward(array := x.edit(), raw(value), where)
-    if not isinstance(array, kinds.StandIn):  # a tracer has already propagated the write
+    if not isinstance(array, kinds.Tracer):  # a tracer has already propagated the write
         aliasing.after_write(array)
     leaks.pass_on_cut([value], base)
 

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from minigrad.arrays import Array, devices
 from minigrad.arrays.devices import module_of
-from minigrad.arrays.kinds import StandIn
+from minigrad.arrays.kinds import Tracer
 from minigrad.arrays.types import Arguments, Function, Keywords
 from minigrad.core import Tensor, implements, primitive, raw, recording
 from minigrad.core.backward import between
@@ -89,7 +89,7 @@ def piecewise(x: ArrayLike, condlist: Any, funclist: Any, *args: object, **kw: o
         raise ValueError("np.piecewise needs a function for each condition, and at most one more")
     y: Array = np.zeros_like(raw(x))
     for condition, piece in zip(conditions, funclist, strict=True):
-        if isinstance(condition, StandIn):  # `jit` and `vmap` cannot gather entries by a mask
+        if isinstance(condition, Tracer):  # `jit` and `vmap` cannot gather entries by a mask
             values = _on_all_entries(piece, x, args, kw) if callable(piece) else piece
             y = np.where(condition, values, y).astype(x.dtype, copy=False)
         elif not callable(piece):

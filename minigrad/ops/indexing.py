@@ -67,7 +67,7 @@ class IndexPatch(Patch):
         if isinstance(total, Tensor):  # the backward pass is itself being recorded
             write(accumulation, total, self.where, self.values)
             return total
-        if isinstance(self.values, kinds.StandIn) or not raw_indices.is_basic(self.where):
+        if isinstance(self.values, kinds.Tracer) or not raw_indices.is_basic(self.where):
             total = kinds.able_to_hold(total, self.values, self.where)
         elif type(total) is np.ndarray:
             total[self.where] += self.values

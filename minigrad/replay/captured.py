@@ -212,8 +212,8 @@ class CapturedState:
             self._part(value.keywords, f"{route}.keywords")
         elif not code.shows_its_state(type(value)):
             raise Unreplayable(f"it uses a {type(value).__name__}, whose state is hidden")
-        if hasattr(type(value), "_reach"):  # it names its own state, as `Jitted` does
-            self._part(value._reach(), route)
+        if hasattr(type(value), "_captured_state"):  # it names its own state, as `Jitted` does
+            self._part(value._captured_state(), route)
         elif type(value) not in _CONTAINERS:
             self._enter_attributes(value, route)
 

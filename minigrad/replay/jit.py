@@ -174,7 +174,7 @@ class Jitted(Generic[Parameters, Result]):
     def __reduce__(self) -> str | tuple[object, ...]:
         return reduced(self, (self.f, self.strict, self.capture))
 
-    def _reach(self) -> object:
+    def _captured_state(self) -> object:
         """Return what an enclosing `jit` should search for captured state: only `f`."""
         return self.f
 

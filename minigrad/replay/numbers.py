@@ -83,7 +83,7 @@ def _operation(function: Function, reflected: bool = False) -> Callable[..., Any
 
     def method(self: "TracedNumber", *others: object) -> object:
         if not all(isinstance(other, int | float | np.number) for other in others) or any(
-            isinstance(other, kinds.StandIn) for other in others
+            isinstance(other, kinds.Tracer) for other in others
         ):
             return NotImplemented
         return self.computed(function, (*others, self) if reflected else (self, *others))

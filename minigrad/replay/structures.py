@@ -61,14 +61,14 @@ def structure_of(
         if node is not None and reaches_a_leaf(node):
             raise Unreplayable("a tensor with a live graph goes in or out", lasting=False)
         inner = structure_of(value._array, leaves, numbers)
-        return "tensor", inner, value._is_scalar, bool(value._severed_at)
+        return "tensor", inner, value._is_scalar, bool(value._cut_at)
     if kind is list or isinstance(value, tuple):
         return "items", kind, *[structure_of(item, leaves, numbers, kept) for item in value]
     if kind is dict:
         return "dict", tuple(value), structure_of(list(value.values()), leaves, numbers, kept)
     if dataclasses.is_dataclass(kind) and hasattr(value, "__dict__"):
         return "dataclass", kind, structure_of(dict(vars(value)), leaves, numbers, kept)
-    if isinstance(value, kinds.StandIn):
+    if isinstance(value, kinds.Tracer):
         raise Unreplayable("it is given a batched array", lasting=False)
     if devices.device_of(value) == "gpu" and devices.is_array(value):
         leaves.append(value)
@@ -83,7 +83,7 @@ def unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:
         return next(leaves)
     if tag == "tensor":
         result = (Scalar if structure[2] else Tensor)(unflatten(structure[1], leaves))
-        result._severed_at = next(clock) if structure[3] else 0
+        result._cut_at = next(clock) if structure[3] else 0
         return result
     if tag == "items":
         items = [unflatten(item, leaves) for item in structure[2:]]

@@ -33,7 +33,7 @@ def _reading(what: str, function: Function) -> Function:
     return method
 
 
-class Traced(aliasing.Tracer):
+class Traced(aliasing.AliasingTracer):
     """A tracer for `_array`, whose place in the program's memory is `strided_view`.
 
     On the CPU, `isinstance` takes it for the NumPy array or scalar that it wraps.

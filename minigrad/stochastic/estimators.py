@@ -8,7 +8,8 @@ is computed from M samples of h:
     F = log (1/M) Σ_m exp f(h_m)     if `objective.log`: minus the loss L̃_M of Eq. 3.75
 
 Without `log` the samples are independent terms, so a formula's F is each sample's own f, and the M
-estimates are averaged. With `log` they share one F, and their estimates are summed.
+estimates are averaged. With `log` they share one F, and their estimates are summed. (With `log`,
+`Exact` and `ImportanceWeighted` aim at the limit M → ∞ instead, which is log E exp f.)
 
 In Eqs. 3.77 to 3.87 the paper's G is the gradient of the loss, so it has the opposite sign. The
 weights above the last stochastic layer need no estimator: they get the gradient of F by
@@ -25,12 +26,14 @@ estimate into each layer's logits, and on to the weights below. It uses these, f
     units.logits, units.p      a as a tensor, and p as a plain array
     units.shape, units.axes    h's shape, and its last axes, which hold one row's units. In the
                                first layer all samples share p, which lacks their axis
+    units.mean(a)              σ(a), as a differentiable function
     units.spread(signal)       adds an axis, so that one number per row multiplies all its units
     objective.terms(values)    the terms whose mean is F: the M values of f, or with `log` F alone
     objective.result(trace, estimates)    F, with one estimate of ∂terms/∂a attached to each layer
 
 `raw(x)` is a tensor's array, through which no gradient flows. An estimator that is not marked
-`binary_only` also works for one-hot units, with p = softmax(a).
+`binary_only` also works for one-hot units, with p = softmax(a). The base class refuses an M under
+`min_samples`, and gives `why_several` as the reason.
 An `Array` is a NumPy array or a `Tensor`. Given a tensor, NumPy's own functions are differentiated.
 """
 
@@ -95,7 +98,7 @@ class Reinforce(Estimator):
 
     def estimate(self, objective: Objective) -> Tensor:
         # A baseline that depended on this sample would add bias. So copy the averages before the
-        # pass: f itself may call this estimator, which updates them.
+        # pass: f may hold an inner expectation that uses this estimator, and so updates them.
         earlier = dict(self.averages)
         trace = objective.run()
         terms = objective.terms(raw(trace.values))
@@ -186,7 +189,7 @@ class Identity(BackwardRule):
 class StraightThrough(BackwardRule):
     """σ′(a)·g, as if h were σ(a) plus independent noise (Berglund 2017, Eqs. 3.85–3.87).
 
-    It is unbiased if f is linear in each unit. In Eq. 3.87, read σ′ for σ.
+    It is unbiased if f is linear in each unit.
     """
 
     def backward(self, g: Array, h: Array, p: Array, units: StochasticUnits) -> Array:
@@ -350,7 +353,8 @@ class MuProp(Estimator):
     gradient of its expectation (Gu et al. 2016). This needs the derivative of f.
 
     With several layers, each has its own μ and f′(μ), and subtracts only its own linear term. Above
-    the first layer μ differs from p, which is computed from the sampled layer below.
+    the first layer μ differs from p, which is computed from the sampled layer below. With `log`
+    the M samples share one baseline, f(μ) + (1/M) Σ_m f′(μ)·(h_m − μ).
     """
 
     def estimate(self, objective: Objective) -> Tensor:
@@ -358,13 +362,13 @@ class MuProp(Estimator):
         trace = objective.run()
         residual = objective.terms(raw(trace.values)) - at_mean
         estimates = []
-        for (units, h), mean, slope in zip(trace.layers, means, slopes, strict=True):
+        for (units, h), mean, df_dmu in zip(trace.layers, means, slopes, strict=True):
             if objective.log:  # F is one term, and each of the M samples has weight 1/M in it
-                slope = slope / objective.n_samples
+                df_dmu = df_dmu / objective.n_samples
             axes = (0, *units.axes) if objective.log else units.axes
-            linear = (slope * (h - mean)).sum(axis=axes)  # f′(μ)·(h − μ), for each term
+            linear = (df_dmu * (h - mean)).sum(axis=axes)  # f′(μ)·(h − μ), for each term
             signal = units.spread(residual - linear)
-            estimates.append((h - units.p) * signal + units.slope(units.p, slope))
+            estimates.append((h - units.p) * signal + units.slope(units.p, df_dmu))
         return objective.result(trace, estimates)
 
     def _tangent(self, objective: Objective) -> tuple[Array, list[Array], list[Array]]:

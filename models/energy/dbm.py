@@ -2,7 +2,7 @@
 
 Layers of binary units x₀ = v, x₁, …, x_L, each joined only to the layers next to it, have
 
-    E(x) = −Σ_l x_lᵀ W_l x_{l+1} − Σ_l b_lᵀx_l        P(x) = exp(−E(x)) / Z        (Eq. 2.5)
+    E(x) = −Σ_l x_lᵀ W_l x_{l+1} − Σ_l b_lᵀx_l        P(x) = exp(−E(x)) / Z
     P(x_l = 1 | the other layers) = σ(b_l + x_{l−1} W_{l−1} + x_{l+1} W_lᵀ)
 
 In the text's notation v is x, x_l is h⁽ˡ⁾, W_0 is W, W_l is U⁽ˡ⁾, b_0 is b and b_l is c⁽ˡ⁾.
@@ -10,9 +10,13 @@ In the text's notation v is x, x_l is h⁽ˡ⁾, W_0 is W, W_l is U⁽ˡ⁾, b_0
 The log-likelihood's gradient has the two phases of Eq. 3.64, and neither is tractable here. The
 text stops at the energy. As in Salakhutdinov and Hinton, mean field approximates the positive
 phase, and persistent Gibbs chains the negative phase. One training step computes `loss` on a batch,
-differentiates it, and moves every W_l and b_l against the gradient by SGD. Not in either source: by
-default the sampler is `Hopping` (samplers.py), and the gradient is centred (gradients.py). The
-constructor, pre-training and `fit` are in dbm_fitting.py.
+differentiates it, and moves every W_l and b_l against the gradient by SGD. The constructor,
+pre-training and `fit` are in dbm_fitting.py.
+
+Two defaults are in neither source. The sampler is `Hopping` (samplers.py): persistent chains that
+each try a Metropolis move to near a row of data before their Gibbs steps. And before the update,
+`fit` centres the gradient (gradients.py): it rewrites it as if each unit's mean were subtracted
+from the unit.
 
 Arrays have one row per example or chain. `mg.raw(x)` is x's plain array, which gets no gradient.
 
@@ -44,8 +48,8 @@ class DBMEquations(nn.Module):
     weights: nn.ParameterList  # W_l, (sizes[l], sizes[l + 1])
     biases: nn.ParameterList  # b_l, (sizes[l],)
     inference_steps: int  # the number of mean-field sweeps in training
-    sampler: CD  # CD or a subclass, such as PCD (samplers.py); sampler(path, batch) gives particles
-    offsets: Offsets  # each layer's mean on the data
+    sampler: CD  # CD or a subclass (samplers.py); sampler(path, first states) gives particles
+    offsets: Offsets  # each layer's mean on the data: exact for v, and above it a running average
 
     def _energy(self, layers: Sequence[Array]) -> Tensor:
         """E for each row, where `layers[l]` is x_l, (rows, sizes[l]).
@@ -70,8 +74,8 @@ class DBMEquations(nn.Module):
     def _mean_field(self, v: Array, steps: int) -> list[Array]:
         """Approximate P(hidden layers | v) by independent units, and return [v, μ₁, …, μ_L].
 
-        Each of `steps` sweeps goes up the layers and sets μ_l = σ(b_l + the input from the means
-        of its neighbours). Every such update raises the variational lower bound on log P(v).
+        Each of `steps` sweeps, at least one, goes up the layers and sets μ_l = σ(b_l + the input
+        from its neighbours' means). Every such update raises the variational bound on log P(v).
         """
         hidden = range(1, len(self.sizes))
         # Not in the sources: the means start at their running averages.
@@ -98,13 +102,15 @@ class DBMEquations(nn.Module):
         """mean E(mean-field means) − mean E(negative particles), for a `batch` of v.
 
         The negative particles are approximate samples of the model. `sampler` makes them by k
-        calls of `_gibbs_step`, starting from the batch (CD) or from its previous particles (PCD).
+        calls of `_gibbs_step`, starting from a draw of the mean-field posterior (CD) or from its
+        previous particles (PCD).
+
         Means and particles are constants, so the gradient is the positive phase minus the negative
         phase (Eq. 3.70). The value is not the negative log-likelihood.
         """
         means = self._mean_field(mg.raw(batch), self.inference_steps)
         particles = self._split(self.sampler(self.path(), self._sample_even(means)), EVEN)
-        # Not in the sources: the odd layers get their conditional means, less noisy than samples.
+        # As for the RBM's hidden layer, the odd layers get their conditional means: less noise.
         for level in range(ODD, len(self.sizes), 2):
             bias = mg.raw(self.biases[level])
             particles[level] = mg.sigmoid(bias + self._input(level, particles))
@@ -145,8 +151,9 @@ class DBMEquations(nn.Module):
     def path(self) -> BlockGibbs:
         """The tempered distributions p_β, through which samplers and AIS use the machine.
 
-        p_1 is the DBM, and p_0, the base distribution, has independent units. A state holds the
-        even layers, and the result's `transition(state, β)` is `_gibbs_step`.
+        AIS is annealed importance sampling (partition.py). p_β is ∝ p_1^β · p_0^(1−β), where p_1 is
+        the DBM, and p_0 has independent units with their means on the data. A state holds the even
+        layers, and the result's `transition(state, β)` is `_gibbs_step`.
         """
         even, odd = self._block(EVEN), self._block(ODD)
         return BlockGibbs(even, odd, step=lambda x, beta: self._gibbs_step(x, beta, even, odd))

@@ -13,9 +13,14 @@ argument of the functions below supplies these parts (see gibbs.py). States have
     path.log_density(x, β)    log f_β(x)            path.sample_base(n)          n draws of x_0
     path.transition(x, β)     a draw from T_β       path.log_base_partition()    log Z_0
 
+The type `Moves` has the two methods on the left, and `AnnealingPath` all four.
+
 AIS estimates Z without bias, so its log Z is low on average, which flatters the model's likelihood.
-Reverse AIS (Burda, Grosse and Salakhutdinov 2015) errs the other way. Trust a figure when the two
-agree. A model's `log_partition` (inference.py) chooses the method and makes that comparison.
+Reverse AIS (Burda, Grosse and Salakhutdinov 2015) errs the other way, if it starts from samples of
+the model. The closer its starts are to those, the more it means that the two agree. A model's
+`log_partition` (inference.py) chooses the method and makes that comparison.
+
+An `Array` is a NumPy array or a `Tensor`. Given a tensor, NumPy's own functions are differentiated.
 """
 
 import functools
@@ -48,7 +53,7 @@ def annealed(
         log_ratio = path.log_density(x, after) - path.log_density(x, before)  # before x moves
         return path.transition(x, after), log_w + log_ratio
 
-    step = replayed(anneal, len(betas), jit)  # the same function, made faster by `mg.jit`
+    step = replayed(anneal, len(betas), jit)  # the same function, faster in a run of over 100 steps
     log_w: Array = np.zeros_like(x[:, 0], dtype=np.float64)  # (chains,)
     for before, after in shown(list(itertools.pairwise(betas)), label):  # `shown` draws the bar
         x, log_w = step(x, log_w, before, after)
@@ -64,8 +69,9 @@ def ais(
 ) -> "Estimate":
     """Annealed importance sampling: log Z ≈ log Z_0 + log mean(w), over `n_chains` chains.
 
-    `steps` is the number of annealing steps, or your own β's from 0 to 1. A path of your own runs
-    under `mg.jit` only with `jit=True`, as in `optim.train`.
+    `steps` is the number of annealing steps, or your own β's from 0 to 1. In a long run, a
+    built-in path's step is recorded once and replayed by `mg.jit`, which changes no number. A path
+    of your own is replayed only with `jit=True`, and none with `jit=False`.
     """
     check_counts(n_chains=n_chains)  # refuses anything but a positive integer
     betas, label = _betas(steps), "AIS" if progress else None
@@ -139,12 +145,14 @@ class Estimate(float):
 
     method:    "exact", "ais" or "reverse_ais".
     stderr:    the standard error, from the spread of the chains. It cannot see a missed mode.
-    low, high: 3 standard errors each way, formed before the logarithm, so one can be infinite.
+    low, high: 3 standard errors each way, formed before the logarithm, so they can be infinite.
     ess:       the effective number of chains, (Σw)² / Σw². Under about 10, use more steps.
     chains:    each chain's own value of log Z. In expectation these lie below log Z for AIS, and
                above it for reverse AIS from the model's samples.
     states:    where the chains of AIS ended. Weighted by exp(`chains`), they follow the model.
-    runs:      the AIS and the reverse AIS estimate, if this one is the mean of two that agreed.
+    runs:      the AIS and the reverse AIS estimate, if `log_partition` made this one as the mean of
+               two that agreed. `method`, `chains` and `ess` are then those of AIS, and the error
+               covers both runs and their difference.
     """
 
     method: str = "exact"

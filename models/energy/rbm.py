@@ -38,6 +38,8 @@ class RBMEquations(nn.Module):
         mean(a) = σ(a)                         log_normalizer(a) = Σ_j softplus(a_j)
         sample(a) ~ Bernoulli(σ(a))            log_measure(x) = 0
         input_for(p) = logit(p), the inverse of `mean`
+
+    `log_measure` is a term of −E that other types add, such as −½‖x‖² for Gaussian units.
     """
 
     weight: nn.Parameter  # W, (n_visible, n_hidden)
@@ -80,6 +82,7 @@ class RBMEquations(nn.Module):
 
         The negative particles are approximate samples of the model. `sampler` makes them by k
         calls of `_gibbs_step`, starting from the batch (CD) or from its previous particles (PCD).
+        `Hopping` is PCD in which each particle first tries a Metropolis move to near a row of data.
 
         The gradient of F(v) is the expectation of E's gradient under P(h | v) (Eq. 3.69), and the
         particles are constants. So this loss has the gradient of Eq. 3.70, the positive phase minus
@@ -95,7 +98,11 @@ class RBMEquations(nn.Module):
         )
 
     def _log_jacobian(self) -> Operand:
-        """0 for binary units. Gaussian ones rescale the data, which adds Σ log std to −log P."""
+        """0 for binary units. Gaussian ones rescale the data, which adds Σ log std to −log P.
+
+        Their `batch` arrives scaled, as a tensor that depends on std. So std is learned too, from
+        the positive phase alone.
+        """
         return 0.0 if self.scaler is None else self.scaler.log_volume()
 
     # ------------------------------------------ the machine at other temperatures (not in the text)
@@ -118,7 +125,7 @@ class RBMEquations(nn.Module):
         visible, hidden = self.units
         base_b = visible.input_for(mg.raw(self.offsets[0]))
         # With Gaussian v, h is instead uniform at β = 0, which favours no cluster of the data, and
-        # `squared` weights c by β² in place of β. `Block.tempered` says why.
+        # `squared` makes its tempered input β·vW + β²·c. `Block.tempered` says why.
         gaussian = self.scaler is not None
         base_c = np.zeros_like(c) if gaussian else hidden.input_for(mg.raw(self.offsets[1]))
         return (

@@ -9,7 +9,12 @@ Each training step calls `sampler(path, x)` once, and gets back the particles, (
 family p_β that runs from a simple distribution at inverse temperature β = 0 to the model at β = 1:
 
     path.transition(x, β)     one step of T for each row, which leaves p_β invariant
-    path.log_density(x, β)    log p_β(x) for each row, up to a constant; −energy at β = 1
+    path.log_density(x, β)    log p_β(x) for each row, up to a constant
+
+β is a number, or one for each row, and by default 1. A state holds only the units that a chain
+keeps, such as an RBM's visible ones. The others are summed out, so at β = 1 the log density is
+minus the free energy. The type `Moves` has those two methods. `Gibbs` adds what hopping needs: the
+kept `units`' type, the machine's size `n_units`, and `next_input`.
 
 Nothing here is differentiated. State that outlives a call is wrapped in a `Tensor`, so that it is
 saved with the model, and `mg.raw` unwraps it.
@@ -126,9 +131,10 @@ def _log_ratio(path: Moves, x: Array, old: Array, new: Array) -> Array:
 class Hopping(PCD):
     """PCD in which each chain first tries a `hop` to a state near the data. Not in the text.
 
-    The proposal has a component for each row of the batch: where one Gibbs step from that row
-    leads. So the chains reach the modes that hold data in the model's own proportions, even tight
-    clusters that tempering with a few β's cannot connect. It is the default sampler.
+    The proposal has a component for each row v of the batch: P(· | h), for one h ~ P(h | v). So the
+    chains reach the modes that hold data in the model's own proportions, even tight clusters that
+    tempering with a few β's cannot connect. It is the default sampler. In a machine of over 256
+    units, the chains take turns: a quarter of them try in each call.
     """
 
     def __call__(self, path: Moves, x: Array) -> Array:
@@ -140,7 +146,8 @@ class Hopping(PCD):
             chains = hop(path, chains, path.next_input(x))
         else:
             # Wide states accept few hops. To save time only the first quarter of the chains try,
-            # with a smaller proposal, and then go to the back of the queue.
+            # with a smaller proposal, and then go to the back of the queue. The sizes 256 and
+            # 25 are empirical.
             quarter = -(-len(chains) // 4)  # rounded up
             hopped = hop(path, chains[:quarter], path.next_input(x[: max(quarter, 25)]))
             chains = np.concatenate([chains[quarter:], hopped])
@@ -170,7 +177,10 @@ def hop(path: Gibbs, x: Array, inputs: Array, clamped: Array | None = None) -> A
     normalizers = units.log_normalizer(inputs)
 
     def log_weight(x: Array) -> Array:
-        """log p(x) − log q(x) for each row, up to a constant."""
+        """log p(x) − log q(x) for each row, up to a constant.
+
+        Conditioning would divide q by q(the clamped entries), which is the same for x and x′.
+        """
         log_q = mg.logsumexp(x @ inputs.T - normalizers, axis=1) + units.log_measure(x)
         return path.log_density(x) - log_q
 
@@ -201,8 +211,8 @@ def choose_sampler(
 ) -> CD:
     """The sampler for a `fit`: `method`, or a new one of that name, or else the model's `own`.
 
-    `k` and `n_chains` are set on it if they are given. A new persistent sampler has `batch_size`
-    chains by default, and takes over the chains of `own` if that is of the same class.
+    `k` is set on it if given, and so is `n_chains` on a persistent one. A new persistent sampler
+    has `batch_size` chains by default, and takes over the chains of `own` if that is of its class.
     """
     given = {name: n for name, n in {"k": k, "n_chains": n_chains}.items() if n is not None}
     check_counts(**given)

@@ -224,9 +224,7 @@ def test_filling_row_by_row_allocates_in_proportion_to_the_rows(derivative, monk
 
     x, copied, copy = np.full(500, 0.1), [], np.copy
     monkeypatch.setattr(np, "copy", lambda a, *order: copied.append(a.size) or copy(a, *order))
-    monkeypatch.setitem(
-        mg.core.IMPLEMENTATIONS, np.copy, mg.core.IMPLEMENTATIONS[copy]
-    )
+    monkeypatch.setitem(mg.core.IMPLEMENTATIONS, np.copy, mg.core.IMPLEMENTATIONS[copy])
     tracemalloc.start()
     derivative(f, x)
     peak = tracemalloc.get_traced_memory()[1]

@@ -46,5 +46,5 @@ class Opaque:
     def __call__(self, xs):
         return self.f(xs)
 
-    def _reach(self):
+    def _captured_state(self):
         return []
