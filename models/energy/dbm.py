@@ -13,10 +13,10 @@ phase, and persistent Gibbs chains the negative phase. One training step compute
 differentiates it, and moves every W_l and b_l against the gradient by SGD. The constructor,
 pre-training and `fit` are in dbm_fitting.py.
 
-Two defaults are in neither source. The sampler is `Hopping` (samplers.py): persistent chains that
-each try a Metropolis move to near a row of data before their Gibbs steps. And before the update,
-`fit` centres the gradient (gradients.py): it rewrites it as if each unit's mean were subtracted
-from the unit.
+Departures from both sources are marked below, but for two defaults. The sampler is `Hopping`
+(samplers.py): persistent chains that each try a Metropolis move to near a row of data before their
+Gibbs steps. And before the update, `fit` centres the gradient (gradients.py): it rewrites it as if
+each unit's mean were subtracted from the unit.
 
 Arrays have one row per example or chain. `mg.raw(x)` is x's plain array, which gets no gradient.
 
@@ -103,7 +103,7 @@ class DBMEquations(nn.Module):
 
         The negative particles are approximate samples of the model. `sampler` makes them by k
         calls of `_gibbs_step`, starting from a draw of the mean-field posterior (CD) or from its
-        previous particles (PCD).
+        previous particles (PCD). `Hopping` is PCD whose particles first try to jump near that draw.
 
         Means and particles are constants, so the gradient is the positive phase minus the negative
         phase (Eq. 3.70). The value is not the negative log-likelihood.
@@ -153,7 +153,8 @@ class DBMEquations(nn.Module):
 
         AIS is annealed importance sampling (partition.py). p_β is ∝ p_1^β · p_0^(1−β), where p_1 is
         the DBM, and p_0 has independent units with their means on the data. A state holds the even
-        layers, and the result's `transition(state, β)` is `_gibbs_step`.
+        layers, and the result's `transition(state, β)` is `_gibbs_step`. Its
+        `log_density(state, β)` sums the odd layers out, by the blocks' `coupling`.
         """
         even, odd = self._block(EVEN), self._block(ODD)
         return BlockGibbs(even, odd, step=lambda x, beta: self._gibbs_step(x, beta, even, odd))

@@ -17,8 +17,8 @@ The type `Moves` has the two methods on the left, and `AnnealingPath` all four.
 
 AIS estimates Z without bias, so its log Z is low on average, which flatters the model's likelihood.
 Reverse AIS (Burda, Grosse and Salakhutdinov 2015) errs the other way, if it starts from samples of
-the model. The closer its starts are to those, the more it means that the two agree. A model's
-`log_partition` (inference.py) chooses the method and makes that comparison.
+the model. So if its starting states are close to such samples, agreement with AIS is good evidence.
+A model's `log_partition` (inference.py) chooses the method and makes that comparison.
 
 An `Array` is a NumPy array or a `Tensor`. Given a tensor, NumPy's own functions are differentiated.
 """
@@ -71,7 +71,9 @@ def ais(
 
     `steps` is the number of annealing steps, or your own β's from 0 to 1. In a long run, a
     built-in path's step is recorded once and replayed by `mg.jit`, which changes no number. A path
-    of your own is replayed only with `jit=True`, and none with `jit=False`.
+    of your own is replayed only with `jit=True`, and none with `jit=False`. `replayed` tells them
+    apart by the code that the step runs. To be replayed, a path must draw from `mg.random`, and not
+    branch on values.
     """
     check_counts(n_chains=n_chains)  # refuses anything but a positive integer
     betas, label = _betas(steps), "AIS" if progress else None

@@ -10,7 +10,8 @@ lets h be summed out in closed form, and the code works with the resulting free 
 One training step computes `loss` on a batch, differentiates it, and moves W, b and c against the
 gradient by SGD. `RBM.fit(data, method="cd", k=1, gradient="plain")` is the text's CD-1. Not in the
 text: by default `fit` uses the `Hopping` sampler (samplers.py), and it centres the gradient and may
-add a prior to it (gradients.py). The constructor and input checks are in rbm_fitting.py.
+add a prior to it (gradients.py). Centring rewrites the gradient as if each unit's mean were
+subtracted from the unit. The constructor and input checks are in rbm_fitting.py.
 
 Arrays have one row per example or chain. `mg.raw(x)` is x's plain array, which gets no gradient.
 
@@ -71,7 +72,7 @@ class RBMEquations(nn.Module):
         """Draw h from P(h | v), then return a new v drawn from P(v | h) (Eqs. 3.71 and 3.72).
 
         β is the inverse temperature. CD, PCD and hopping use β = 1, where `tempered(a, β)` is just
-        a. Only parallel tempering and AIS lower it: see `path`.
+        a. Only parallel tempering and annealed importance sampling lower it: see `path`.
         """
         visible, hidden = self._blocks()
         h = hidden.units.sample(hidden.tempered(mg.raw(self._hidden_input(v)), beta))
@@ -108,10 +109,11 @@ class RBMEquations(nn.Module):
     # ------------------------------------------ the machine at other temperatures (not in the text)
 
     def path(self) -> BlockGibbs:
-        """The tempered distributions p_β, through which samplers and AIS use the machine.
+        """The tempered distributions p_β, for the samplers and for estimating log Z.
 
-        p_1 is the RBM, and p_0, the base distribution, has independent units. The result's
-        `transition(v, β)` is `_gibbs_step`, and its `log_density(v, 1)` is −F(v).
+        p_β(v, h) ∝ p_1^β · p_0^(1−β), where p_1 is the RBM and p_0, the base distribution, has
+        independent units. The result's `transition(v, β)` is `_gibbs_step`. Its `log_density(v, β)`
+        sums h out, by the blocks' `coupling`, and is −F(v) at β = 1.
         """
         return BlockGibbs(*self._blocks(), step=self._gibbs_step)
 
@@ -125,7 +127,8 @@ class RBMEquations(nn.Module):
         visible, hidden = self.units
         base_b = visible.input_for(mg.raw(self.offsets[0]))
         # With Gaussian v, h is instead uniform at β = 0, which favours no cluster of the data, and
-        # `squared` makes its tempered input β·vW + β²·c. `Block.tempered` says why.
+        # `squared` makes its tempered input β·vW + β²·c. Summing v out gives h a term ½β²‖hWᵀ‖², so
+        # the bias c that balances it must shrink as β² too, or distant modes vanish at middling β.
         gaussian = self.scaler is not None
         base_c = np.zeros_like(c) if gaussian else hidden.input_for(mg.raw(self.offsets[1]))
         return (

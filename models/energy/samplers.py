@@ -14,7 +14,7 @@ family p_β that runs from a simple distribution at inverse temperature β = 0 t
 β is a number, or one for each row, and by default 1. A state holds only the units that a chain
 keeps, such as an RBM's visible ones. The others are summed out, so at β = 1 the log density is
 minus the free energy. The type `Moves` has those two methods. `Gibbs` adds what hopping needs: the
-kept `units`' type, the machine's size `n_units`, and `next_input`.
+kept `units`' type, their number `n_units`, and `next_input`.
 
 Nothing here is differentiated. State that outlives a call is wrapped in a `Tensor`, so that it is
 saved with the model, and `mg.raw` unwraps it.
@@ -75,8 +75,7 @@ class ParallelTempering(PCD):
 
         min(1, p_β′(x)·p_β(x′) / (p_β(x)·p_β′(x′))).
 
-    The particles are the `n_chains` chains at β = 1, at about 2·`n_temperatures` times PCD's
-    cost.
+    The particles are the `n_chains` chains at β = 1. The cost grows with `n_temperatures`.
     """
 
     def __init__(self, k: int = 1, n_chains: int = 100, n_temperatures: int = 11):
@@ -133,7 +132,7 @@ class Hopping(PCD):
 
     The proposal has a component for each row v of the batch: P(· | h), for one h ~ P(h | v). So the
     chains reach the modes that hold data in the model's own proportions, even tight clusters that
-    tempering with a few β's cannot connect. It is the default sampler. In a machine of over 256
+    tempering with a few β's cannot connect. It is the default sampler. If a state has over 256
     units, the chains take turns: a quarter of them try in each call.
     """
 
@@ -168,7 +167,8 @@ def hop(path: Gibbs, x: Array, inputs: Array, clamped: Array | None = None) -> A
     # second term is 0, and the third is the sum of `unit_normalizers(a)` = softplus(a).
     rng, units = mg.random.current(), path.units
     if clamped is None:
-        proposal = units.sample(inputs[rng.integers(len(inputs), len(x), devices.device_of(x))])
+        chosen = rng.integers(high=len(inputs), shape=len(x), device=devices.device_of(x))
+        proposal = units.sample(inputs[chosen])
     else:  # draw the component, as a one-hot row, from its posterior given the clamped entries
         known = clamped.astype(x.dtype)
         log_likelihoods = (known * x) @ inputs.T - known @ units.unit_normalizers(inputs).T
@@ -212,7 +212,7 @@ def choose_sampler(
     """The sampler for a `fit`: `method`, or a new one of that name, or else the model's `own`.
 
     `k` is set on it if given, and so is `n_chains` on a persistent one. A new persistent sampler
-    has `batch_size` chains by default, and takes over the chains of `own` if that is of its class.
+    has `batch_size` chains by default, and takes over `own`'s, if class and count are the same.
     """
     given = {name: n for name, n in {"k": k, "n_chains": n_chains}.items() if n is not None}
     check_counts(**given)
