@@ -6,9 +6,10 @@ Both define a Markov chain that corrupts and denoises in turn (Bengio's GSN talk
 
 C is a fixed corruption process. P is learned, by maximising log P(x₀ | x̃ₜ) for a data row x₀. If P
 matches the true denoising distribution and the chain is ergodic, its stationary distribution is
-the data's (Theorem 1 and Corollary 2). As stated, that covers a DAE trained on one step. The talk
-also trains its GSN on later steps, and that chain carries hidden layers along with x. Training on
-later steps is called walkback (Bengio, Yao, Alain and Vincent 2013), and a DAE can use it too.
+the data's (Theorem 1). Corollary 2 lets the corruption be learned as well: its X̃ is then a GSN's
+noisy hidden layers. Both results are for training on one step of a chain whose only state is x. The
+talk's GSN goes further: its chain carries the hidden layers along, and it is trained on later steps
+too. That is called walkback (Bengio, Yao, Alain and Vincent 2013), and a DAE can also use it.
 
 A network maps x̃ to an output a, and P(x | x̃) is factorial: Bernoulli with mean σ(a), or Gaussian
 with mean a. x, x̃ and a are (rows, n_visible), and each row has its own chain. gsn_fitting.py has

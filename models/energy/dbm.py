@@ -13,10 +13,11 @@ phase, and persistent Gibbs chains the negative phase. One training step compute
 differentiates it, and moves every W_l and b_l against the gradient by SGD. The constructor,
 pre-training and `fit` are in dbm_fitting.py.
 
-Departures from both sources are marked below, but for two defaults. The sampler is `Hopping`
-(samplers.py): persistent chains that each try a Metropolis move to near a row of data before their
-Gibbs steps. And before the update, `fit` centres the gradient (gradients.py): it rewrites it as if
-each unit's mean were subtracted from the unit.
+Two defaults depart from both sources, and other departures are marked where they occur.
+- The sampler is `Hopping` (samplers.py). Before its Gibbs steps, each persistent chain tries a
+  Metropolis move of all its layers, to where one Gibbs step leads from a row of the batch.
+- `fit` centres the gradient before the update (gradients.py). For W_l, each x_l x_{l+1}ᵀ becomes
+  (x_l − o_l)(x_{l+1} − o_{l+1})ᵀ, with the `offsets` o. That changes the step's direction, not E.
 
 Arrays have one row per example or chain. `mg.raw(x)` is x's plain array, which gets no gradient.
 
@@ -103,14 +104,14 @@ class DBMEquations(nn.Module):
 
         The negative particles are approximate samples of the model. `sampler` makes them by k
         calls of `_gibbs_step`, starting from a draw of the mean-field posterior (CD) or from its
-        previous particles (PCD). `Hopping` is PCD whose particles first try to jump near that draw.
+        previous particles (PCD). `Hopping` is PCD that makes its proposals from that draw.
 
         Means and particles are constants, so the gradient is the positive phase minus the negative
         phase (Eq. 3.70). The value is not the negative log-likelihood.
         """
         means = self._mean_field(mg.raw(batch), self.inference_steps)
         particles = self._split(self.sampler(self.path(), self._sample_even(means)), EVEN)
-        # As for the RBM's hidden layer, the odd layers get their conditional means: less noise.
+        # The text does this for an RBM's h. We give all odd layers their means, for less noise.
         for level in range(ODD, len(self.sizes), 2):
             bias = mg.raw(self.biases[level])
             particles[level] = mg.sigmoid(bias + self._input(level, particles))
@@ -152,8 +153,8 @@ class DBMEquations(nn.Module):
         """The tempered distributions p_β, through which samplers and AIS use the machine.
 
         AIS is annealed importance sampling (partition.py). p_β is ∝ p_1^β · p_0^(1−β), where p_1 is
-        the DBM, and p_0 has independent units with their means on the data. A state holds the even
-        layers, and the result's `transition(state, β)` is `_gibbs_step`. Its
+        the DBM, and p_0 has independent units with their means on the data (our choice). A state
+        holds the even layers, and the result's `transition(state, β)` is `_gibbs_step`. Its
         `log_density(state, β)` sums the odd layers out, by the blocks' `coupling`.
         """
         even, odd = self._block(EVEN), self._block(ODD)

@@ -13,6 +13,7 @@ argument of the functions below supplies these parts (see gibbs.py). States have
     path.log_density(x, β)    log f_β(x)            path.sample_base(n)          n draws of x_0
     path.transition(x, β)     a draw from T_β       path.log_base_partition()    log Z_0
 
+For an RBM, x is the visible vector, and f(x) = Σ_h exp(−E(x, h)).
 The type `Moves` has the two methods on the left, and `AnnealingPath` all four.
 
 AIS estimates Z without bias, so its log Z is low on average, which flatters the model's likelihood.
@@ -71,9 +72,9 @@ def ais(
 
     `steps` is the number of annealing steps, or your own β's from 0 to 1. In a long run, a
     built-in path's step is recorded once and replayed by `mg.jit`, which changes no number. A path
-    of your own is replayed only with `jit=True`, and none with `jit=False`. `replayed` tells them
-    apart by the code that the step runs. To be replayed, a path must draw from `mg.random`, and not
-    branch on values.
+    of your own is replayed only with `jit=True`, and none with `jit=False`. A path counts as yours
+    if it runs any code from outside the library, such as an override. To be replayed, it must draw
+    from `mg.random`, and not branch on values.
     """
     check_counts(n_chains=n_chains)  # refuses anything but a positive integer
     betas, label = _betas(steps), "AIS" if progress else None

@@ -90,6 +90,7 @@ class RBMEquations(nn.Module):
         the negative phase. Its value is not the negative log-likelihood.
         """
         with mg.no_grad():
+            # CD and PCD use only `path().transition`, which is `_gibbs_step` at β = 1.
             particles = self.sampler(self.path(), mg.raw(batch))
             if self.training:  # not in the text: keep a running mean of P(h | v), for centring
                 self.offsets.update_hidden([self.units[1].mean(self._hidden_input(batch))])
@@ -102,7 +103,7 @@ class RBMEquations(nn.Module):
         """0 for binary units. Gaussian ones rescale the data, which adds Σ log std to −log P.
 
         Their `batch` arrives scaled, as a tensor that depends on std. So std is learned too, from
-        the positive phase alone.
+        the positive phase alone: Z is that of the scaled v, and does not depend on std.
         """
         return 0.0 if self.scaler is None else self.scaler.log_volume()
 
@@ -113,7 +114,8 @@ class RBMEquations(nn.Module):
 
         p_β(v, h) ∝ p_1^β · p_0^(1−β), where p_1 is the RBM and p_0, the base distribution, has
         independent units. The result's `transition(v, β)` is `_gibbs_step`. Its `log_density(v, β)`
-        sums h out, by the blocks' `coupling`, and is −F(v) at β = 1.
+        sums h out, by the blocks' `coupling`, and is −F(v) at β = 1. Gaussian units have a
+        slightly different path: see `_blocks`.
         """
         return BlockGibbs(*self._blocks(), step=self._gibbs_step)
 
@@ -126,9 +128,10 @@ class RBMEquations(nn.Module):
         w, b, c = map(mg.raw, (self.weight, self.visible_bias, self.hidden_bias))
         visible, hidden = self.units
         base_b = visible.input_for(mg.raw(self.offsets[0]))
-        # With Gaussian v, h is instead uniform at β = 0, which favours no cluster of the data, and
-        # `squared` makes its tempered input β·vW + β²·c. Summing v out gives h a term ½β²‖hWᵀ‖², so
-        # the bias c that balances it must shrink as β² too, or distant modes vanish at middling β.
+        # With Gaussian v, each state of h is a component of a mixture. h is uniform at β = 0, so as
+        # to favour none, and `squared` makes its tempered input β·vW + β²·c. Summing v out adds
+        # ½β²‖hWᵀ‖² to h's log density, which a trained c cancels at β = 1. Unless c shrinks as β²
+        # too, distant components vanish at middling β.
         gaussian = self.scaler is not None
         base_c = np.zeros_like(c) if gaussian else hidden.input_for(mg.raw(self.offsets[1]))
         return (

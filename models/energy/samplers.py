@@ -11,13 +11,14 @@ family p_β that runs from a simple distribution at inverse temperature β = 0 t
     path.transition(x, β)     one step of T for each row, which leaves p_β invariant
     path.log_density(x, β)    log p_β(x) for each row, up to a constant
 
+For an RBM, p_β(v, h) ∝ p_1^β · p_0^(1−β), where p_0 has independent units with the data's means.
 β is a number, or one for each row, and by default 1. A state holds only the units that a chain
 keeps, such as an RBM's visible ones. The others are summed out, so at β = 1 the log density is
 minus the free energy. The type `Moves` has those two methods. `Gibbs` adds what hopping needs: the
 kept `units`' type, their number `n_units`, and `next_input`.
 
 Nothing here is differentiated. State that outlives a call is wrapped in a `Tensor`, so that it is
-saved with the model, and `mg.raw` unwraps it.
+saved with the model, and `mg.raw` unwraps it. `mg.softmax` and its kin map arrays to arrays.
 """
 
 import numpy as np
@@ -94,7 +95,8 @@ class ParallelTempering(PCD):
         for _ in range(self.k):
             x = path.transition(x, betas.reshape(-1)).reshape(levels, self.n_chains, -1)
             rates = np.zeros_like(x, shape=levels - 1)
-            for first in range(min(2, levels - 1)):  # pairs (0, 1), (2, 3), …, then (1, 2), …
+            # The pairs (0, 1), (2, 3), …, and then, if there are any, (1, 2), (3, 4), …
+            for first in range(min(2, levels - 1)):
                 hot, cold = slice(first, -1, 2), slice(first + 1, None, 2)  # lower β, higher β
                 log_ratio = _log_ratio(path, x[hot], betas[hot], betas[cold])
                 log_ratio += _log_ratio(path, x[cold], betas[cold], betas[hot])
@@ -133,7 +135,8 @@ class Hopping(PCD):
     The proposal has a component for each row v of the batch: P(· | h), for one h ~ P(h | v). So the
     chains reach the modes that hold data in the model's own proportions, even tight clusters that
     tempering with a few β's cannot connect. It is the default sampler. If a state has over 256
-    units, the chains take turns: a quarter of them try in each call.
+    units, the chains take turns: a quarter of them try in each call. At MNIST's size hardly
+    any hop is accepted.
     """
 
     def __call__(self, path: Moves, x: Array) -> Array:
@@ -158,8 +161,9 @@ def hop(path: Gibbs, x: Array, inputs: Array, clamped: Array | None = None) -> A
     """An independence Metropolis–Hastings move of the chains `x`, from any mode to any other.
 
     The proposal q is an equal mixture of distributions with independent units, one for each row a
-    of `inputs`, (components, units). For binary units, a holds the logits. Each chain draws x′ from
-    q, and moves there with probability min(1, p(x′)·q(x) / (p(x)·q(x′))), where p is the model.
+    of `inputs`, (components, units). It holds their natural parameters: logits, for binary units.
+    Each chain draws x′ from q, and moves there with probability min(1, p(x′)·q(x) / (p(x)·q(x′))),
+    where p is the model.
 
     Imputation passes a boolean mask, `clamped`, of entries to keep. q is then conditioned on them.
     """
@@ -212,7 +216,8 @@ def choose_sampler(
     """The sampler for a `fit`: `method`, or a new one of that name, or else the model's `own`.
 
     `k` is set on it if given, and so is `n_chains` on a persistent one. A new persistent sampler
-    has `batch_size` chains by default, and takes over `own`'s, if class and count are the same.
+    has `batch_size` chains by default, and is handed the chains of an `own` of its class.
+    `_current_chains` starts them afresh if their number has changed.
     """
     given = {name: n for name, n in {"k": k, "n_chains": n_chains}.items() if n is not None}
     check_counts(**given)
