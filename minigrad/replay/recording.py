@@ -58,8 +58,11 @@ class Recording:
         self.rebound: list[Slot] = []
         # A user's implementation of a NumPy function is called through the dispatch table, so `f`
         # never names it. Watch those entries too.
-        table = IMPLEMENTATIONS
-        added = [Slot("item", table, key) for key, op in table.items() if not _is_ours(op)]
+        added = [
+            Slot("item", IMPLEMENTATIONS, key)
+            for key, op in IMPLEMENTATIONS.items()
+            if not _is_ours(op)
+        ]
         self.captured.enter([(f, "")], added)
         # Arguments and varying values may hold objects with state of their own, and that state may
         # vary too. Repeat until no new object turns up.
@@ -98,9 +101,7 @@ class Recording:
         Return whether a watched container has changed its length or keys.
         """
         findings, structures = self.findings, self._inputs(args, kwargs, [])[0]
-        findings.varying.update(
-            structure[0] for structure in structures if structure not in self.structure
-        )
+        findings.varying.update(named[0] for named in structures if named not in self.structure)
         resized = self.watch.resized()
         changed = [slot for container in resized for slot in self.captured.holders_of(container)]
         for slot, old, wired in zip(self.slots, self.values, self.is_wired, strict=True):
