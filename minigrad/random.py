@@ -113,9 +113,7 @@ class Generator(Saveable):
         self._chosen_seed = saved.get("seed")
 
     def _source(self) -> "np.random.Generator":
-        """The NumPy generator to draw from. Each open `Replay` first notes where this stream
-        stands.
-        """
+        """Return the NumPy generator to draw from, once each open `Replay` has saved its state."""
         for journal in _thread.journals:
             if self not in journal:
                 journal[self] = self.state
@@ -139,8 +137,7 @@ class Generator(Saveable):
         return self._draw(noise.normal, shape, np.dtype(dtype), device)
 
     def _draw(self, sample: Function, shape: Shape, option: object, device: str | None) -> Array:
-        """Draw by `sample`, a function of `arrays/noise.py`, in a way that `jit` and `vmap` can
-        follow.
+        """Draw by `sample`, a function of arrays/noise.py, so that `jit` and `vmap` see the draw.
 
         `option` is its dtype, or its upper bound for integers.
         """

@@ -98,7 +98,7 @@ def _parameters_from_out(function: Function) -> tuple[int, tuple[str, ...]]:
 
 
 def _derived(result: Any, source: Any, function: Function) -> Any:
-    """Correct the aliasing of `result`, computed from `source`: a scalar or a copied view.
+    """Correct the aliasing of `result`, computed from `source`, a scalar or a copied view.
 
     A view of a copied view is marked as part of it. A view of a scalar becomes a scalar or a copy.
     """

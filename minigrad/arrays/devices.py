@@ -259,7 +259,7 @@ def checked_shape(shape: Shape) -> tuple[int, ...]:
     return sizes
 
 
-# -------------------------------------------------------------------------------------------- cards
+# ------------------------------------------------------------------------- choosing a process's GPU
 # Which GPU an MPI process computes on, when its machine has several.
 
 

@@ -233,7 +233,7 @@ def add_at(total: Array, where: Plain, values: Array) -> None:
         for part in (np.real, np.imag):
             add_at(part(total), where, part(values))
         return
-    # NumPy's `add.at` is fast only in one dimension, so flatten whole rows, as an embedding picks.
+    # NumPy's `add.at` is fast only in one dimension, so flatten an index of rows (an embedding's).
     if _picks_rows(total, where):
         rows, width = where[0].astype(np.intp), math.prod(total.shape[1:])
         values = np.broadcast_to(values, rows.shape + total.shape[1:]).ravel()

@@ -2,7 +2,7 @@
 
 Tensors and the tracers of `jit` and `vmap` all inherit these. Each ends in one call,
 `self._apply(function, args, kwargs)`, with the NumPy function of the same meaning. So a subclass
-defines only `_apply`.
+gets them all by defining `_apply`.
 """
 
 import operator

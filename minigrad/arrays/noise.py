@@ -57,7 +57,7 @@ def integers(source: "Generator", on_gpu: bool, high: int, shape: tuple[int, ...
     return source.integers(0, high, shape)
 
 
-# ------------------------------------------------------------------------------------ counter noise
+# --------------------------------------------------------------------------------- noise on the GPU
 # Counter-based random numbers for the GPU: entry i of a draw is a hash of (key, i).
 #
 # CuPy's generators cannot be saved, and seeding one fills thousands of states on the card. Here the

@@ -27,12 +27,13 @@ def before_op(
 ) -> None:
     """Called before an op that is given keywords, or something other than tensors and numbers.
 
+    It is also called if an argument was cut from its graph, and while `alerts` has an entry.
     It may change `values` (the arguments as raw arrays), `parents` and `kwargs` in place.
     """
 
 
 def after_op(op: "Primitive", args: Arguments, result: "Tensor") -> "Tensor":
-    """Check and return the result of such an op, or any result but a NumPy array of floats."""
+    """Check and return an op's result: after `before_op`, or if it is no NumPy array of floats."""
     return result
 
 

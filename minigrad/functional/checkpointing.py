@@ -77,7 +77,7 @@ class _OutputGradient(Patch):
         return (total or {}) | {self.position: self.gradient}
 
 
-# A node has one result, so each output of a segment gets a node of this op, below the segment's.
+# A node has one result. So each output gets a node of this op, whose parent is the segment's node.
 _output = Primitive(lambda segment, position, value: value)
 _output.name, _output.needs_values = "checkpoint_output", False
 _output.vjp(lambda g, out, segment, position, value: _OutputGradient(position, g))

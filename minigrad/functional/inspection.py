@@ -13,9 +13,6 @@ from minigrad.functional.jacobians import vjp
 from minigrad.functional.trees import leaves, with_leaves
 from minigrad.random import Generator, Replay
 
-# ----------------------------------------------------------------------------------------- checking
-
-
 Flat = Callable[[list[Array]], list[Array]]  # a function from a list of arrays to another
 
 
@@ -125,7 +122,7 @@ def _inner(first: list[Array], second: list[Array]) -> float:
     return sum(float((a * b).sum()) for a, b in zip(first, second, strict=True))
 
 
-# ------------------------------------------------------------------------------------------ drawing
+# -------------------------------------------------------------------------------- drawing the graph
 
 
 _MOST_LINES_DRAWN = 2000  # laying out more would hold up a notebook for minutes

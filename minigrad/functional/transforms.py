@@ -40,7 +40,7 @@ from minigrad.guards.arguments import check_real_result, check_real_variable
 from minigrad.guards.leaks import CutFromGraph
 from minigrad.ops.creation import tensor
 
-# ----------------------------------------------------------------------------------------- wrapping
+# ------------------------------------------------------------- the functions that transforms return
 
 
 class Transformed:
@@ -77,7 +77,7 @@ def reduced(wrapper: object, arguments: tuple[object, ...]) -> str | tuple[objec
     return type(wrapper), arguments
 
 
-# ---------------------------------------------------------------------------------------- gradients
+# ---------------------------------------------------------------------------- gradients of a tensor
 
 
 def gradients(
@@ -118,7 +118,7 @@ def found_or_zeros(found: dict[Node, Tensor], x: Tensor) -> Tensor:
     return found[x.node] if x.node in found else Tensor(np.zeros_like(x._array))
 
 
-# --------------------------------------------------------------------------------------- transforms
+# -------------------------------------------------------------------------- gradients of a function
 
 
 Argnums = int | Sequence[int]

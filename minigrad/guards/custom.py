@@ -71,7 +71,7 @@ def _unshared(result: Any) -> object:
     return result.copy(order="K") if devices.is_array(result) else result
 
 
-# -------------------------------------------------------------------------------------- unsupported
+# ---------------------------------------------------------------------------- unsupported functions
 # What happens when a NumPy function, or one of its arguments, is not in `IMPLEMENTATIONS`.
 
 

@@ -1,8 +1,8 @@
 """The NaN guard: an entry that the result does not use gets gradient 0, whatever its slope.
 
-In `where(x > 0, sqrt(x), 0)`, the rule of sqrt multiplies a negative entry's incoming gradient g =
-0 by a slope of NaN, and 0·NaN is NaN. But a 0 in g does not show that an entry was ignored: cos √x
-has g = 0 and an infinite slope at 0, and its derivative is −½.
+In `where(x > 0, sqrt(x), 0)`, a negative entry brings the gradient g = 0 to the rule of sqrt, which
+multiplies it by a slope of NaN, and 0·NaN is NaN. But a 0 in g does not show that an entry was
+ignored: in cos √x at 0, sqrt gets g = 0 and has an infinite slope, yet the derivative is −½.
 
 So the guard works out which entries are *used*. Beside each gradient it sends a *marker* back
 through the same rules: an array of the same shape, with NaN for a used entry and 0 for an ignored
@@ -32,7 +32,7 @@ from minigrad.guards.anomaly import watched
 # An op that mixes entries, as a matrix product does, can spread an ignored NaN to used entries.
 # Such an op can register `rule(g, used, out, wanted, *args)` here, under its forward function.
 # `used` is a boolean mask of the result's shape.
-MASKED_RULES: dict[Function, Function] = {}  # by the op's forward function
+MASKED_RULES: dict[Function, Function] = {}
 
 
 @runtime_checkable

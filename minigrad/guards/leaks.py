@@ -172,7 +172,7 @@ def check_whole(nodes: Iterable[Node]) -> None:
             )
 
 
-# ------------------------------------------------------------------------------------------ callers
+# ------------------------------------------------------------------------ finding the call at fault
 # For error messages: which call tried to convert a tracked tensor, and what to write instead.
 #
 # NumPy tells a tensor only that it is being converted, so the call is read from Python's stack.

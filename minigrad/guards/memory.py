@@ -35,7 +35,7 @@ write_watchers: ContextVar[tuple[Callable[[Array], None], ...]] = ContextVar("wr
 
 
 class Volatile:
-    """The record of a block of volatile memory, kept in `hooks.alerts` until that is freed."""
+    """The record of a block of volatile memory, in `hooks.alerts` until the memory is freed."""
 
     def __init__(self, memory: Array):
         key, alerts = id(memory), hooks.alerts

@@ -13,8 +13,6 @@ from minigrad.guards import memory
 from minigrad.guards.custom import FALLBACKS
 from minigrad.guards.views import array_if_0d
 
-# ----------------------------------------------------------------------------------------- creation
-
 
 def tensor(
     values: ArrayLike,

@@ -101,7 +101,7 @@ def take(a: Array, indices: Any, axis: int | None = None, *, mode: str = "raise"
         a, axis = a.ravel(), 0
     axis = normalize_axis_index(axis, a.ndim)
     length = a.shape[axis]
-    # Leave indices on the host there: they can be checked without waiting for the GPU.
+    # Indices that are on the host stay there, so that checking them needs no wait for the GPU.
     indices = asarray(raw(indices), device_of(indices))
     if indices.size == 0 or indices.dtype == bool:  # here booleans are 0 and 1, not a mask
         indices = indices.astype(np.intp)

@@ -28,8 +28,6 @@ from minigrad.ops.indexing import gather, gather_along_axis
 from minigrad.ops.linalg import least_squares
 from minigrad.ops.shapes import moveaxis
 
-# --------------------------------------------------------------------------------------- statistics
-
 
 def _stable_order(a: Array, axis: int | None) -> Array:
     """A stable `argsort`. NumPy vectorises only the unstable one, which differs only at ties."""

@@ -264,8 +264,8 @@ class CapturedState:
             bases = [base for base in kind.__mro__ if code.is_trusted(base.__module__)]
             for name, member in vars(cls).items():
                 if code.is_own_member(name, member) and name not in skipped:
-                    # Special methods and overrides of library methods are called without being
-                    # named.
+                    # Python calls special methods, and the library calls overrides of its methods,
+                    # so these run even if the user's code never names them.
                     called = name.startswith("__") or any(name in vars(base) for base in bases)
                     likely_read = called or not hasattr(type(member), "__get__")
                     self._add(Slot("member", cls, name), f"{cls.__name__}.{name}", likely_read)

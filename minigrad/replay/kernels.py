@@ -270,7 +270,7 @@ def _put_keys(words: Words, streams: list[Any], first: Array) -> None:
     words.put(first, np.array([stream.random_raw() for stream in streams], np.uint64))
 
 
-# ------------------------------------------------------------------------------------------ capture
+# -------------------------------------------------------------------------------------- CUDA graphs
 # CUDA graphs: a run of kernels is handed to the card once, and then launched as one.
 #
 # Only the program's own kernels are captured. They neither allocate nor transfer, and all that

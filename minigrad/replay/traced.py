@@ -19,7 +19,7 @@ from minigrad.replay.program import Buffer, Call, StridedView, Unreplayable, ass
 
 
 class ValueRead(RuntimeError):
-    """Python code asked for a traced array's value. A replay skips that code, so could be wrong."""
+    """Python code read a traced array's value. A replay skips that code, and could be wrong."""
 
 
 def _reading(what: str, function: Function) -> Function:
@@ -174,7 +174,7 @@ class Tape:
         return Traced(self, array, _strided_view(array, buffer, owner), is_scalar)
 
     def constant(self, array: Array) -> StridedView:
-        """Return the view for an untraced array: of a snapshot, unless its memory is captured."""
+        """Return the view of an untraced array's copy, or of the array if it is captured state."""
         if id(kinds.memory_of(array)) in self.state:
             return self.of_state(array).strided_view
         copy = frozen(array)  # the function may go on to change it

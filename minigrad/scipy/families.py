@@ -17,7 +17,8 @@ quiet = np.errstate(divide="ignore", invalid="ignore")  # for formulas evaluated
 
 
 def as_float64(*values: ArrayLike) -> list[Array]:
-    """Convert to float64 arrays. Numbers go first, lest a float32 array round them to float32."""
+    """Convert the values to float64 arrays, and refuse complex ones."""
+    # Python numbers become float64 first. Beside a float32 array, `arrays` would round them.
     items = arrays(*[np.float64(cast(float, v)) if type(v) in (int, float) else v for v in values])
     for a in items:
         check_cast(a, float)

@@ -353,7 +353,7 @@ class BernoulliTrial(Family):
 
 
 class Poisson(Family):
-    """P(k) = muᵏ·exp(−mu) / k!, for k = 0, 1, …."""
+    """P(k) = μᵏ·exp(−μ) / k!, for whole numbers k ≥ 0, where μ is `mu`."""
 
     @quiet
     def logpmf(self, k: ArrayLike, mu: ArrayLike, loc: ArrayLike = 0) -> Array:
