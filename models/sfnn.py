@@ -31,10 +31,10 @@ Draw = Callable[[Array], Array]  # given a layer's logits a, it samples h ~ Bern
 
 
 class StochasticNetwork(nn.Module):
-    """The layers of an SFNN, and its loss. An `Array` is a tensor or a plain array.
+    """The layers of an SFNN, and its loss.
 
     A departure from the paper: each layer reads centred values, x − mean(x) or h − ½. The biases
-    can absorb that shift, so the family of models is the same, but it bears a higher learning rate.
+    can absorb that shift, so the family of models is the same. It allows a higher learning rate.
     """
 
     layers: nn.ModuleList  # an affine map into each hidden layer, and one into the output
@@ -57,7 +57,7 @@ class StochasticNetwork(nn.Module):
         """
 
         def log_p(draw: Draw) -> Array:
-            """log P(y | h_m) for each sample and row: (M, rows), or (rows,) for a single sample."""
+            """log P(y | h_m) for each sample and row: (M, rows), or (rows,) if none is drawn."""
             return self._log_prob(y, self._hidden(x, draw), known)
 
         if not any(self.n_stochastic):  # an ordinary MLP: nothing is drawn, and the loss is exact
@@ -105,6 +105,16 @@ class StochasticNetwork(nn.Module):
         """The distribution of y, whose logits or means are `_output(h)`."""
         if self.output == "gaussian":  # its argument is the log standard deviation, in y's units
             return Gaussian(self.deviation(self.log_std, h) + self.target_scaler.log_scale)
+        return self.distribution
+
+    @property
+    def distribution(self) -> Distribution:
+        """The distribution of y, whose logits or means the output layer gives.
+
+        A Gaussian's standard deviation depends on the last hidden layer h. This has that of h = ½.
+        """
+        if self.output == "gaussian":
+            return self._distribution_given(np.full_like(mg.raw(self.deviation.weight)[0], 0.5))
         return Categorical(self.groups) if self.output == "categorical" else Bernoulli()
 
 

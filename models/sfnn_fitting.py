@@ -16,7 +16,7 @@ from minigrad.arrays import Array, HostArray, devices
 from minigrad.data import check_counts, check_labels
 from minigrad.data.checks import as_numbers
 from minigrad.data.rows import column_statistics
-from minigrad.distributions import Bernoulli, Categorical, Distribution
+from minigrad.distributions import Bernoulli, Categorical
 from minigrad.models.model import FitOptions, Model, Recipe
 from minigrad.models.scalers import InputScaler, Standardizer
 from minigrad.models.sfnn import Deviation, Draw, StochasticNetwork
@@ -94,15 +94,6 @@ class SFNN(StochasticNetwork, Model):
             self.log_std = nn.Parameter(mg.zeros(sizes[-1], dtype, device))
             # Created last, since a checkpoint's optimiser identifies parameters by their position.
             self.deviation = Deviation(sizes[-2], sizes[-1], device, dtype)
-
-    @property
-    def distribution(self) -> Distribution:
-        """The distribution of y, whose logits or means `forward` gives.
-
-        A Gaussian's standard deviation depends on the last hidden layer h. This has that of h = ½.
-        """
-        half = mg.full(self.sizes[-2], 0.5, self.dtype, self.device)
-        return self._distribution_given(mg.raw(half))
 
     def forward(self, x: ArrayLike, draw: Draw = stochastic.bernoulli) -> Array:
         """One stochastic pass: the output's logits, or its Gaussian means, as (rows, outputs).

@@ -333,6 +333,15 @@ def test_a_checkpoint_of_format_1_keeps_the_estimator_that_it_had():
         assert type(model.estimator) is kept and model.n_stochastic == [4]
 
 
+def test_the_loss_uses_the_distribution_of_a_subclass():
+    class OneOfTwo(SFNN):
+        distribution = Categorical()
+
+    y, options = np.eye(2)[Y[:, 0]], {"sizes": [3, 4, 2], "seed": 0}
+    expected = SFNN(output="categorical", **options).loss(X, y)
+    assert OneOfTwo(**options).loss(X, y).item() == expected.item()
+
+
 def test_fitting_keeps_weights_that_were_loaded():
     model = tiny()
     before = model.state_dict()
