@@ -26,13 +26,6 @@ State: TypeAlias = dict[str, Any]  # an object's attributes, by name
 Stored: TypeAlias = Any  # an object of a class that this package cannot import
 Entry = TypeVar("Entry")
 
-_BOLTZMANN_MACHINES = (
-    "minigrad.models.RBM",
-    "minigrad.models.DBM",
-    "minigrad.models.BoltzmannMachine",
-)
-_CHAINS = ("minigrad.models.DAE", "minigrad.models.GSN")
-
 
 def _entries(table: Mapping[str, Entry], value: object) -> Iterator[Entry]:
     """The entries for the class of `value`, and then for its base classes."""
@@ -40,6 +33,7 @@ def _entries(table: Mapping[str, Entry], value: object) -> Iterator[Entry]:
 
 
 def _new(name: str, *args: object) -> Stored:
+    """Construct the class of that `name`, such as "models.Clusters", from `args`."""
     return names.find_class(f"minigrad.{name}")(*args)
 
 
@@ -79,7 +73,7 @@ def _without_head_start(tagger: Stored, state: State) -> State:
 
 
 def _straight_through_by_default(sfnn: Stored, state: State) -> State:
-    """A checkpoint does not name its estimator, and this was the default."""
+    """A checkpoint of format 1 does not name its estimator. The default was straight-through."""
     if not sfnn._estimator_was_given:
         sfnn.estimator = _new("stochastic.StraightThrough")
     return state
@@ -89,7 +83,7 @@ FORMAT_1: dict[str, Callable[[Stored, State], State]] = {
     "minigrad.random.Generator": _generator,
     "minigrad.nn.Module": _warn_of_private_layers,
     "minigrad.models.Model": _trained_if_it_has_a_history,
-    **dict.fromkeys(_BOLTZMANN_MACHINES, _offsets_by_layer),
+    "minigrad.models.EnergyModel": _offsets_by_layer,
     "minigrad.models.ParallelTempering": _without_rounds,
     "minigrad.models.Tagger": _without_head_start,
     "minigrad.models.SFNN": _straight_through_by_default,
@@ -123,7 +117,7 @@ def _parameters(module: object) -> Iterator[Tensor]:
 
 
 def _add_clusters(model: Stored) -> None:
-    """Empty ones, in the place among the attributes that gives a new model's state dict."""
+    """Give a model empty `clusters`, ordered among its attributes as its constructor would."""
     own: State = model.__dict__
     if "clusters" not in own:
         if (like := next(_parameters(model), None)) is None:
@@ -135,7 +129,7 @@ def _add_clusters(model: Stored) -> None:
 
 
 def _add_deviation(sfnn: Stored) -> None:
-    """One with weights of 0, which leaves a Gaussian's σ as it was."""
+    """Give a Gaussian SFNN a `deviation` with weights of 0, which leaves its σ as it was."""
     own: State = sfnn.__dict__
     if "log_std" in own and "deviation" not in own:
         like = _stored_tensor(sfnn, "log_std")
@@ -144,7 +138,7 @@ def _add_deviation(sfnn: Stored) -> None:
 
 
 def _add_season(nade: Stored) -> None:
-    """One with no waves."""
+    """Give a Gaussian NADE a `season` with no waves, and a `long_hole` of 0."""
     own: State = nade.__dict__
     if own.get("output") == "gaussian" and "season" not in own:
         if len(like := _stored_tensor(nade, "bias")) < own["n_visible"]:
@@ -154,6 +148,7 @@ def _add_season(nade: Stored) -> None:
 
 
 def _settings_as_buffers(tagger: Stored) -> None:
+    """Turn a Tagger's `head_start` and `mask_noise` into tensors, if stored as plain numbers."""
     own: State = tagger.__dict__
     for name in type(tagger)._setting_buffers:
         if isinstance(own[name], int | float | np.number):
@@ -163,7 +158,8 @@ def _settings_as_buffers(tagger: Stored) -> None:
 
 FORMAT_2: dict[str, Callable[[Stored], object]] = {
     "minigrad.models.Model": lambda model: model.__dict__.pop("starts_at_zero", None),
-    **dict.fromkeys((*_BOLTZMANN_MACHINES, *_CHAINS), _add_clusters),
+    "minigrad.models.EnergyModel": _add_clusters,
+    "minigrad.models.DenoisingModel": _add_clusters,
     "minigrad.models.SFNN": _add_deviation,
     "minigrad.models.BidirectionalNADE": _add_season,
     "minigrad.models.Tagger": _settings_as_buffers,
@@ -266,7 +262,10 @@ def freeze_new_deviation(sfnn: Stored, checkpoint: object) -> None:
 def copy_layer_checkpoint(
     name: str | os.PathLike[str], layer: int, path: Path, load: Callable[[Path], State]
 ) -> None:
-    """Put a stacked RBM's checkpoint at `path`. In format 1, its number replaced any suffix."""
+    """Copy a stacked RBM's checkpoint of format 1 to `path`, if no file is there yet.
+
+    Format 1 put the layer's number in place of any suffix: "a.5" gave "a.1.npz", not "a.5.1.npz".
+    """
     import shutil
 
     old = Path(name).with_suffix(f".{layer}.npz")

@@ -97,9 +97,7 @@ def _sequence_like(model: Any, items: list[Any]) -> Any:
 
 
 def _numbers(buffer: object) -> object:
-    """A 0-d or 1-d buffer as a Python number or list, so that a checkpoint compares it as a
-    setting.
-    """
+    """A 0-d or 1-d buffer as a number or a list, so that a checkpoint compares it as a setting."""
     if not isinstance(buffer, Tensor) or buffer.requires_grad:
         return buffer
     return list(buffer.numpy()) if buffer.ndim else buffer.numpy()[()]
