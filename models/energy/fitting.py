@@ -100,8 +100,10 @@ class EnergyModel(EnergyInference):
         first_k, last_k = k if isinstance(k, tuple | list) and len(k) == 2 else (k, k)
         check_counts(batch_size=batch_size, k=1 if k is None else last_k)
         gradient = self._choose_gradient(gradient, options.get("optimizer"))
-        resumed = checkpoint_to_resume(options.get("checkpoint"), options.get("resume", False))
-        current = migrations.sampler_to_resume(self.sampler, resumed if method is None else None)
+        current = self.sampler
+        if method is None:
+            resumed = checkpoint_to_resume(options.get("checkpoint"), options.get("resume", False))
+            current = migrations.sampler_to_resume(current, resumed)
         sampler = choose_sampler(current, method, None, None, batch_size)  # k and n_chains: below
 
         given = (weight_decay, options.get("lr"), options.get("optimizer"))
