@@ -126,7 +126,7 @@ class GSNNetwork(DenoisingChain):
 
     h₀ is x̃, and η is Gaussian noise. The hidden layers start at 0 and persist between steps. A step
     updates the odd layers given the even ones, and then the even layers given the odd ones. The
-    talk only draws this wiring: the formula is that of Bengio, Thibodeau-Laufer et al. (2014).
+    talk only draws this wiring: the formula is that of the authors' code.
     """
 
     layers: nn.ModuleList  # layers[l − 1](h) = h Wₗᵀ + bₗ, where Wₗ is (units of l, units of l − 1)

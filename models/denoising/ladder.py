@@ -64,9 +64,9 @@ class EncoderDecoder(nn.Module):
 
         `weights` is λ₀, ..., λ_L, not all 0: `Ladder` computes a purely supervised cost itself.
 
-        Two things follow the authors' code, and not §2.4. The labelled batch has a pass of its own,
-        so the encoder runs three times, and gradients flow through all. And a layer's error is a
-        mean over its units, not a sum.
+        Two things follow the authors' code, and not §2.4. The labelled batch is normalised apart
+        from x, so here the encoder runs three times, and gradients flow through all. And a layer's
+        error is a mean over its units, not a sum.
         """
         supervised = nn.cross_entropy(self.encode(labelled, labelled_noise).logits, labels)
         noisy, clean = self.encode(x, noise), self.encode(x)
@@ -128,8 +128,8 @@ class EncoderDecoder(nn.Module):
         """The clean layer that ẑₗ is compared with, before N: see `normalized_error`."""
         if layer and isinstance(self.encoder[layer - 1].up, ChannelMean):
             # A mean over the image is far smaller than z̃, so υ would have to be tiny. The authors'
-            # code scales the target, and not ẑ, by an empirical √3 × the image's width. The encoder
-            # can leave that factor out, since its N would cancel it.
+            # code multiplies that mean by √3 × the image's width. The encoder's N would cancel the
+            # factor, so here it is applied to the target alone.
             return clean.unnormalized[layer] * (math.sqrt(3) * self.shapes[layer - 1][-1])
         return clean.unnormalized[layer]
 

@@ -208,9 +208,8 @@ class Ladder(Model):
                 means = np.concatenate([a.mean(batch_axes(a)) for a in layers])
                 variances = np.concatenate([a.var(batch_axes(a), ddof=1) for a in layers])
                 statistics.append(np.stack([means, variances]))
-        self.unit_means.edit()[...], self.unit_variances.edit()[...] = np.stack(statistics).mean(
-            axis=0
-        )
+        averages = np.stack(statistics).mean(axis=0)
+        self.unit_means.edit()[...], self.unit_variances.edit()[...] = averages
 
     def forward(self, x: ArrayLike) -> Array:
         """The clean encoder's logits for x, of shape (rows, classes).

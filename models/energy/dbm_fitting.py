@@ -92,7 +92,7 @@ class DBM(DBMEquations, MeanFieldModel):
             check_counts(epochs=1 if epochs is None else epochs, batch_size=batch_size)
             first = is_first_rank(options)
             if not first or (path is not None and check_path(path, options.get("resume", False))):
-                self._fine_tunes = True  # they will come from MPI rank 0, or from the checkpoint
+                self._fine_tunes = True  # the weights will come from MPI rank 0 or the checkpoint
             else:
                 progress, jit = options.get("progress", False), options.get("jit")
                 self.pretrain(
@@ -172,8 +172,8 @@ class DBM(DBMEquations, MeanFieldModel):
     def _load_unfrozen(self, state: Mapping[str, ArrayLike]) -> Self:
         """Load the entries of `state`, except for frozen parameters and the `initialized` flag."""
         frozen = {name for name, p in self.named_parameters() if not p.requires_grad}
-        needed = {key: state[key] for key in state.keys() - frozen - {"initialized"}}
-        self.load_state_dict(needed, strict=False)
+        unfrozen = {key: state[key] for key in state.keys() - frozen - {"initialized"}}
+        self.load_state_dict(unfrozen, strict=False)
         return self
 
 

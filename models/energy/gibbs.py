@@ -75,9 +75,7 @@ class Block(NamedTuple):
     units: Units
     bias: Array
     base_bias: Array  # the units' input at β = 0
-    coupling: Callable[
-        [Array], Array
-    ]  # maps the other block's states to these units' input from it
+    coupling: Callable[[Array], Array]  # the input from the other block, given that block's states
     squared: bool = False  # weight the bias by β², as is needed if the other block is Gaussian
 
     def input(self, other: Array, beta: Operand = 1.0) -> Array:
@@ -118,9 +116,8 @@ class BlockGibbs:
     def log_density(self, x: Array, beta: Operand = 1.0) -> Array:
         """The unnormalised log p_β(x) for each row. At β = 1 it is minus the free energy."""
         kept = self.kept
-        kept_term = _temper(x @ kept.bias, _dot(x, kept.base_bias), beta) + kept.units.log_measure(
-            x
-        )
+        bias_term = _temper(x @ kept.bias, _dot(x, kept.base_bias), beta)
+        kept_term = bias_term + kept.units.log_measure(x)
         return kept_term + self.summed.units.log_normalizer(self.summed.input(x, beta))
 
     def transition(self, x: Array, beta: Operand = 1.0, clamped: Array | None = None) -> Array:

@@ -160,9 +160,7 @@ class EnergyInference(Model):
         def terms(x: Array) -> Array:
             return log_density(x.astype(dtype)).astype(np.float64)
 
-        width = (
-            self._total_units() * dtype.itemsize // 8
-        )  # the memory per state, counted in float64s
+        width = self._total_units() * dtype.itemsize // 8  # the memory per state, in float64s
         return partition.log_sum_over_states(terms, n_units, self.device, max(width, 1))
 
     def _log_z(self, given: float | None) -> float:

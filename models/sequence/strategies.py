@@ -56,7 +56,8 @@ class StepModel(Protocol):
     def __call__(self, x: Array, lengths: Array | None = None) -> Array:
         """The logits of each step of B sequences x (T, B, D), which have those `lengths` (B,).
 
-        NaN in x reaches the network as a missing-value token. The result is already `logits`.
+        NADE reads a step of NaN as a missing-value token. The result has already been through
+        `distribution.logits`.
         """
 
 
