@@ -14,7 +14,7 @@ from typing import cast
 import minigrad as mg
 from harness import Flags, Folder, Metrics, fill_in, flags, launch, load_images, non_negative
 from harness.binary import binarize
-from harness.boltzmann import add_stack_flags, load_rbm, score_stack
+from harness.boltzmann import add_stack_flags, load_rbm, log_partition, score_stack
 from harness.figures import save_curves, save_tiles
 from minigrad import models
 from minigrad.models.energy.dbn import train_stack
@@ -29,6 +29,8 @@ def main(args: Flags, out: Folder) -> Metrics:
         fill_in(args, pretrain_epochs=100, epochs=500)
     fill_in(args, hidden=[500, 1000] if large else [16, 10])
     fill_in(args, pretrain_epochs=10 if large else args.epochs)
+    if args.general and test.shape[1] + sum(args.hidden) > 200:
+        raise ValueError("--general samples one unit at a time, so it is for at most 200 units")
     dbm = models.DBM([test.shape[1], *args.hidden], seed=args.seed)
 
     if args.first_layer:
@@ -54,7 +56,13 @@ def main(args: Flags, out: Folder) -> Metrics:
     curves = {name: [epoch[name] for epoch in dbm.history] for name in spreads()}
     ylabel = "standard deviation of a unit's mean over images"
     save_curves(out.path("layers.png"), curves, ylabel, "How much each hidden layer responds")
-    return score_stack(dbm, images.train, test, args) | spreads()
+    metrics = score_stack(dbm, images.train, test, args) | spreads()
+    if args.general:  # §2.1.1: the same units, but any two of them may be joined
+        general = models.BoltzmannMachine(test.shape[1], sum(args.hidden), seed=args.seed)
+        general.fit(images.train, epochs=args.epochs, **out.training("general"))
+        log_z = log_partition(general, test, args)[0]
+        metrics["general_nll"] = -general.log_likelihood(test, log_z).mean()
+    return metrics
 
 
 if __name__ == "__main__":
@@ -66,4 +74,5 @@ if __name__ == "__main__":
     )
     add_stack_flags(parser)
     parser.add_argument("--pretrain-epochs", type=non_negative, help="for each RBM; 0 for none")
+    parser.add_argument("--general", action="store_true", help="also train a general machine")
     launch(main, parser)

@@ -1,8 +1,10 @@
 """Tuning noise and L2 penalties while the network trains, by T1-T2 (Berglund 2017, §3.5.2).
 
-Figure 3.4: from several starts, input noise and one L2 penalty follow their hypergradients across
-a map made by grid search. Figure 3.5: from random starts, each layer's noise and penalty are
-tuned, and the network is then trained afresh with the initial and with the tuned values.
+Figure 3.4: from several starts, two hyperparameters follow their hypergradients across a map made
+by grid search. They are the input noise, and one L2 penalty or the first hidden layer's noise.
+Figure 3.5: from random starts, each layer's noise and penalty are tuned, and the network is then
+trained afresh with the initial and with the tuned values. Last, on a linear classifier, the
+implicit and the unrolled hypergradient are set beside finite differences.
 
 Weights learn on T1, hyperparameters on T2, and every reported figure is on the test rows.
 Regularisation helps only a network that overfits, so of a large set T1 takes 4,000 rows.
@@ -10,6 +12,7 @@ Regularisation helps only a network that overfits, so of a large set T1 takes 4,
 
 import itertools
 import time
+from collections.abc import Sequence
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -78,8 +81,17 @@ class Result(NamedTuple):
     loss: float
     error: float
     seconds: float  # for an epoch
-    path: HostArray  # the first layer's noise and penalty, at the start and after each epoch
+    path: HostArray  # the input's noise, the first penalty and the last noise, after each epoch
     end: list[HostArray]  # all noise levels, and all penalties
+
+
+class Panel(NamedTuple):
+    """One half of Figure 3.4. The input noise runs across, and another hyperparameter up."""
+
+    name: str
+    values: HostArray
+    errors: list[float]  # of the grid search, row by row
+    paths: list[HostArray]
 
 
 def main(args: Flags, out: Folder) -> Metrics:
@@ -119,7 +131,8 @@ def main(args: Flags, out: Folder) -> Metrics:
         def watch() -> dict[str, float]:
             clock.append(time.process_time())
             noises, penalties = (tensor.numpy() for tensor in net.noise_and_penalty())
-            return {"noise": noises[0], "penalty": penalties[0], "seconds": clock[-1] - clock[-2]}
+            values = {"noise": noises[0], "penalty": penalties[0], "last_noise": noises[-1]}
+            return values | {"seconds": clock[-1] - clock[-2]}
 
         history = [watch()]
         history += optim.train(
@@ -137,7 +150,9 @@ def main(args: Flags, out: Folder) -> Metrics:
             loss=nn.cross_entropy(scores, test_labels).item(),
             error=float(np.mean(scores.argmax(axis=1) != test_labels)),
             seconds=float(np.median([epoch["seconds"] for epoch in history[1:]])),
-            path=np.array([(epoch["noise"], epoch["penalty"]) for epoch in history]),
+            path=np.array(
+                [(e["noise"], e["penalty"], e.get("last_noise", np.nan)) for e in history]
+            ),
             end=[tensor.numpy() for tensor in net.noise_and_penalty()],
         )
 
@@ -163,9 +178,15 @@ def main(args: Flags, out: Folder) -> Metrics:
         errors = [train(f"map-{i}", [noise], [penalty]).error for i, (penalty, noise) in cells]
         corners = enumerate(itertools.product((0.03, 0.8), (3e-6, 5e-3)))
         paths = [train(f"walk-{i}", [n], [p], tune=True).path for i, (n, p) in corners]
-        plot_map(out, noises, penalties, np.reshape(errors, (args.grid, -1)), paths)
+        left = Panel("the L2 penalty", penalties, errors, [path[:, :2] for path in paths])
+        cells = enumerate(itertools.product(noises, noises))
+        errors = [train(f"noises-{i}", [n, hidden], [1e-12]).error for i, (hidden, n) in cells]
+        corners = enumerate(itertools.product((0.03, 0.8), repeat=2))
+        paths = [train(f"noise-walk-{i}", pair, [1e-12], tune=True).path for i, pair in corners]
+        right = Panel("the hidden noise", noises, errors, [path[:, ::2] for path in paths])
+        plot_maps(out, noises, [left, right])
 
-    return {
+    return compare_hypergradients(t1, t2) | {
         "initial_loss": before[0].mean(),
         "tuned_loss": after[0].mean(),
         "unregularised_loss": plain.loss,
@@ -181,6 +202,47 @@ def main(args: Flags, out: Folder) -> Metrics:
     }
 
 
+def compare_hypergradients(t1: Sequence[HostArray], t2: Sequence[HostArray]) -> dict[str, float]:
+    """d(validation loss) / d(log penalty) for softmax regression on 200 rows, in three ways.
+
+    The loss is convex and training converges, so all three should agree.
+    """
+    x, valid_x = (mg.tensor(rows[:200], np.float64) for rows, _ in (t1, t2))
+    y, valid_y = t1[1][:200], t2[1][:200]
+    start = np.zeros((x.shape[1], 1 + max(t1[1].max(), t2[1].max())))
+    weight = nn.Parameter(mg.tensor(start))
+    log_penalty = mg.tensor(np.log(0.01), requires_grad=True)
+    # The curvature is at most half the rows' mean squared length, plus the penalty's.
+    steps, lr, momentum = 300, 1 / (np.square(x).sum(axis=1).mean().item() + 0.02), 0.9
+
+    def training_loss(step: int = 0) -> mg.Tensor:
+        return nn.cross_entropy(x @ weight, y) + np.exp(log_penalty) * (weight**2).sum()
+
+    def validation_loss() -> mg.Tensor:
+        return nn.cross_entropy(valid_x @ weight, valid_y)
+
+    def train_with(value: float) -> float:
+        """Train from the start, with this log penalty, and return the validation loss."""
+        weight.edit()[...], log_penalty.edit()[...] = 0, value
+        sgd = optim.SGD([weight], lr, momentum)
+        for _ in range(steps):
+            sgd.zero_grad()
+            training_loss().backward()
+            sgd.step()
+        return float(validation_loss().item())
+
+    losses, centre = (training_loss, validation_loss, [weight], [log_penalty]), log_penalty.item()
+    (unrolled,) = optim.unrolled_hypergradient(*losses, steps=steps, lr=lr, momentum=momentum)
+    difference = (train_with(centre + 0.01) - train_with(centre - 0.01)) / 0.02
+    train_with(centre)
+    (implicit,) = optim.implicit_hypergradient(*losses, iterations=500)
+    return {
+        "unrolled_hypergradient": unrolled.item(),
+        "implicit_hypergradient": implicit.item(),
+        "finite_difference": difference,
+    }
+
+
 def plot_scatter(out: Folder, initial: HostArray, tuned: HostArray, unregularised: float) -> None:
     with figure(out.path("before_after.png"), size=(5, 4.5), title="Retrained from scratch") as ax:
         ends = [0.9 * min(*initial, *tuned, unregularised), 1.1 * max(*initial, *tuned)]
@@ -191,19 +253,20 @@ def plot_scatter(out: Folder, initial: HostArray, tuned: HostArray, unregularise
         ax.legend()
 
 
-def plot_map(
-    out: Folder, noises: HostArray, penalties: HostArray, errors: HostArray, paths: list[HostArray]
-) -> None:
+def plot_maps(out: Folder, noises: HostArray, panels: list[Panel]) -> None:
     title = "T1-T2 from square to star, over a grid search"
-    with figure(out.path("trajectories.png"), size=(6, 4.5), title=title) as ax:
-        top = min(errors.max(), 2 * errors.min())
-        cells = ax.pcolormesh(np.log10(noises), np.log10(penalties), errors, vmax=top)
-        ax.figure.colorbar(cells, label="test error with fixed values", extend="max")
-        for path in np.log10(np.maximum(paths, [1e-3, 1e-8])):  # a raw value may reach 0
-            ax.plot(*path.T, color="tab:red")
-            ax.plot(*path[0], "s", color="white", markeredgecolor="tab:red")
-            ax.plot(*path[-1], "*", color="white", markeredgecolor="tab:red", markersize=15)
-        ax.set(xlabel="log10 of the input noise", ylabel="log10 of the L2 penalty")
+    with figure(out.path("trajectories.png"), 1, 2, size=(12, 4.5), title=title) as both:
+        for ax, panel in zip(both, panels, strict=True):
+            errors = np.reshape(panel.errors, (len(panel.values), -1))
+            top = min(errors.max(), 2 * errors.min())
+            cells = ax.pcolormesh(np.log10(noises), np.log10(panel.values), errors, vmax=top)
+            ax.figure.colorbar(cells, label="test error with fixed values", extend="max")
+            floor = [noises[0] / 20, panel.values[0] / 100]  # a raw value may reach 0
+            for path in np.log10(np.maximum(panel.paths, floor)):
+                ax.plot(*path.T, color="tab:red")
+                ax.plot(*path[0], "s", color="white", markeredgecolor="tab:red")
+                ax.plot(*path[-1], "*", color="white", markeredgecolor="tab:red", markersize=15)
+            ax.set(xlabel="log10 of the input noise", ylabel=f"log10 of {panel.name}")
 
 
 if __name__ == "__main__":

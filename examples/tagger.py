@@ -18,7 +18,13 @@ from harness import Flags, Folder, Metrics, fill_in, flags, launch, non_negative
 from harness.classifiers import convnet, logits
 from harness.figures import save_curves
 from harness.labels import keep_labels
-from harness.scenes import Scenes, fixed_partition_ami, load_scenes, save_groupings
+from harness.scenes import (
+    Scenes,
+    fixed_partition_ami,
+    load_scenes,
+    save_group_classes,
+    save_groupings,
+)
 from minigrad import models, nn, optim
 from minigrad.models.model import FitOptions
 
@@ -61,6 +67,10 @@ def main(args: Flags, out: Folder) -> Metrics:
     if test.groups.size:
         metrics |= {f"ami_iteration_{n}": ami(n) for n in range(1, 6)}
         metrics["ami"] = metrics[f"ami_iteration_{tagger.n_iterations}"]
+        if train.labels.shape[1:] == (2,):  # a perfect background alone would score about 0.8 above
+            digits = np.where(test.groups > 0, test.groups, -1)
+            scores = models.adjusted_mutual_information(digits, tagger.transform(test.images))
+            metrics["digit_pixels_ami"] = float(scores.mean())
         metrics["fixed_partition_ami"] = fixed_partition_ami(train, test)
     if args.class_epochs:
         metrics |= classify(args, out, tagger, train, test)
@@ -97,6 +107,7 @@ def classify(
         tagger = grouper.with_class_head(10)
     tagger.fit(train.images, labels, **options | out.training("classes"))
     scores = {"test_error": tagger.predict_proba(test.images)}
+    save_group_classes(out.path("classes.png"), tagger, test.images[:100])
 
     # The others take one label to a row, so a labelled image is listed once for each of its digits.
     known = labels[:, 0] >= 0

@@ -74,6 +74,15 @@ def test_the_default_run_learns_and_needs_no_tqdm(name, tmp_path, monkeypatch):
     assert found[smaller] < found[larger]
     assert not any(isinstance(value, list | dict) for value in found.values())
     assert list(tmp_path.glob("*.png"))
+    if name == "t1t2":
+        exact = pytest.approx(found["finite_difference"], rel=1e-3)
+        assert (found["implicit_hypergradient"], found["unrolled_hypergradient"]) == (exact, exact)
+
+
+def test_a_general_boltzmann_machine_beats_independent_pixels(tmp_path):
+    flags = "--general --hidden 2 2 --epochs 15 --ais-steps 200 --ais-chains 20"
+    found = metrics("dbm", tmp_path, *flags.split())
+    assert found["general_nll"] < found["independent_nll"] - 1
 
 
 @pytest.mark.parametrize("interruption", [signal.SIGINT, signal.SIGKILL])

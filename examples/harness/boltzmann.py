@@ -16,7 +16,7 @@ from minigrad.arrays import HostArray
 from minigrad.models.energy.inference import CHEAP_UNITS
 from minigrad.models.energy.partition import PUBLISHED_STEPS, Estimate
 
-Machine = models.RBM | models.DBM | models.DBN
+Machine = models.RBM | models.DBM | models.DBN | models.BoltzmannMachine
 
 
 def add_machine_flags(parser: argparse.ArgumentParser) -> None:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+import minigrad as mg
 from harness.datasets import load_images
 from harness.figures import figure, show_tiles
 from harness.flags import TABLE_FLAGS, Flags, refuse
@@ -89,3 +90,23 @@ def save_groupings(path: Path, images: HostArray, masks: HostArray, means: HostA
             tiles = values[0].swapaxes(0, 1).reshape(-1, width)
             show_tiles(panel, tiles, f"{name} of the first input", columns=steps)
             panel.set(xlabel=f"iteration 1 to {steps}", ylabel=f"{groups} groups")
+
+
+def save_group_classes(path: Path, tagger: models.Tagger, images: HostArray) -> None:
+    """Figure 2.7's classes: for six of a batch of images, each group's mask and what it names."""
+    rng, shape = mg.random.Generator(0), (tagger.n_groups, *images.shape)
+    with mg.no_grad():
+        noise, offset = rng.normal(shape), rng.normal((*shape[:2], 1))
+        first_masks = mg.softmax(tagger.mask_noise * noise + tagger.head_start * offset, 0)
+        noisy = tagger.scaler(tagger.as_input(images))
+        *_, last = tagger.iterate(noisy, first_masks, tagger.n_iterations)
+        masks, chances = (
+            mg.Tensor(mg.raw(x)).numpy() for x in (last.masks, mg.softmax(last.logits))
+        )
+    names = [*map(str, range(chances.shape[-1] - 1)), "no digit"]
+    shown = min(len(images), 6)
+    with figure(path, 1 + len(masks), shown, size=(1.5 * shown, 1.7 * (1 + len(masks)))) as axes:
+        for row, column in enumerate(np.reshape(axes, (-1, shown)).T):
+            show_tiles(column[0], images[[row]], "Input")
+            for panel, mask, chance in zip(column[1:], masks[:, row], chances[:, row], strict=True):
+                show_tiles(panel, mask[None], f"{names[chance.argmax()]}: {chance.max():.0%}")
