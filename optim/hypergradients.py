@@ -7,9 +7,9 @@ through θ: dL_valid/dλ = (∇_θ L_valid)ᵀ dθ/dλ (Eq. 3.48). The methods d
     implicit   −H⁻¹ ∂(∇_θ J)/∂λ     at a minimum of J, whose Hessian is H (Eq. 3.51)
     unrolled   by backpropagation   through every step of training (Eqs. 3.52, 3.53)
 
-No matrix is formed. For a constant vector u, uᵀ ∂(∇_θ J)/∂λ is the gradient by λ of the scalar ⟨∇_θ
-J, u⟩. `mg.gradients(y, xs)` gives ∂y/∂x for each x, and with `create_graph=True` its results can be
-differentiated again. `mg.raw(t)` is a tensor's plain array, and `t.edit()` that for writing.
+No matrix is formed. For a constant vector u, uᵀ ∂(∇_θ J)/∂λ is the gradient by λ of the scalar
+⟨∇_θ J, u⟩. `mg.gradients(y, xs)` gives ∂y/∂x for each x, and with `create_graph=True` its results
+can be differentiated again. `mg.raw(t)` is a tensor's plain array, and `t.edit()` that for writing.
 
 A hyperparameter is any tensor with `requires_grad=True` that J uses. The losses are functions that
 read the current tensors. Each of the three functions returns one gradient for each hyperparameter,

@@ -393,8 +393,9 @@ def _rows(lines: Iterable[str], separator: str) -> Iterator[Row]:
 
 
 def _decimal_mark(rows: Iterator[Row], separator: str) -> str:
-    """The decimal mark, from the first cell that settles it: "0,234" and "1,23" do, "1,234" does
-    not.
+    """The decimal mark, from the first cell that settles it.
+
+    "0,234" and "1,23" do, but "1,234" does not.
     """
     doubt = ""
     for row in rows:

@@ -250,7 +250,7 @@ def _copied(value: Any, copies: dict[int, Any]) -> Any:
     """
     if id(value) in copies:
         return copies[id(value)]
-    # Or its noise would repeat.
+    # A generator is shared: a copy would draw the same noise in every call.
     if isinstance(value, Saveable) and not isinstance(value, Generator):
         clone = copies[id(value)] = object.__new__(type(value))
         for name, item in attributes(value).items():

@@ -1,4 +1,9 @@
-"""Losses, as functions and as modules, with PyTorch's arguments (Berglund 2017, §3.2)."""
+"""Losses, as functions and as modules, with PyTorch's arguments (Berglund 2017, §3.2).
+
+Each is a negative log-likelihood, up to constants. `reduction` is "mean", "sum" or "none". A plain
+array given as a target or weight takes the dtype and device of the prediction. The loss of a
+float16 prediction is float32, since a sum in float16 soon overflows.
+"""
 
 import math
 from typing import ClassVar, cast

@@ -340,8 +340,8 @@ class RNN(_Layers[Tensor]):
 class GRU(_Layers[Tensor]):
     """Gated recurrent units: `output, h = gru(x, h)`.
 
-    With gates r and z, the candidate is n = tanh(x W_inᵀ + b_in + r·(h W_hnᵀ + b_hn)), and h ← z·h
-    + (1 − z)·n. Each gate is the sigmoid of an affine function of x and h.
+    h ← z·h + (1 − z)·n, with the candidate n = tanh(x W_inᵀ + b_in + r·(h W_hnᵀ + b_hn)). Each of
+    the gates r and z is the sigmoid of an affine function of x and h.
     """
 
     _n_gates, _kind = 3, "gru"

@@ -39,8 +39,8 @@ RESERVED = {"model", "optimizer", "rng", "setup", "began_with", "rebound", "hist
 _GENERATOR = "minigrad.random.Generator"
 
 # For each model and checkpoint path, the plain values as the last run in this process left them. A
-# run that resumes on the same objects has counters ahead of its file, which are no changed
-# settings.
+# run that resumes on the same objects has counters ahead of its file, and those must not be
+# taken for changed settings.
 _values_at_exit: WeakKeyDictionary[mg.Saveable, dict[str, Values]] = WeakKeyDictionary()
 
 

@@ -311,8 +311,8 @@ class Stepper:
     gradients, and return losses only if `every_loss`, so a replay has less to compute and copy out.
 
     `between` lists what else runs between steps, with None for what is absent. If none of it is a
-    user's code, nobody can look at `.grad` there, so most steps need not be whole. Nor need a
-    replay then check that the state which it captured is unchanged.
+    user's code, nobody can look at `.grad` there, so most steps need not be whole. If `jit` is
+    also None, the step is the library's own, and a replay need not recheck its captured state.
     """
 
     def __init__(
