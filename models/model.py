@@ -191,7 +191,7 @@ class Model(nn.Module):
     def trained(self) -> bool:
         """Whether `fit` will continue from the present parameters, without calling `initialize`.
 
-        `fit` sets it. A built-in model also notices when a loop of your own has trained it.
+        `fit` sets it. Most built-in models also notice when a loop of your own has trained them.
         """
         marker = self._zero_until_trained()
         return bool(self.initialized.item() or (marker is not None and marker.numpy().any()))
