@@ -181,7 +181,7 @@ def main(args: Flags, out: Folder) -> Metrics:
         left = Panel("the L2 penalty", penalties, errors, [path[:, :2] for path in paths])
         cells = enumerate(itertools.product(noises, noises))
         errors = [train(f"noises-{i}", [n, hidden], [1e-12]).error for i, (hidden, n) in cells]
-        corners = enumerate(itertools.product((0.03, 0.8), repeat=2))
+        corners = enumerate(itertools.product((0.03, 0.8), (0.03, 0.8)))
         paths = [train(f"noise-walk-{i}", pair, [1e-12], tune=True).path for i, pair in corners]
         right = Panel("the hidden noise", noises, errors, [path[:, ::2] for path in paths])
         plot_maps(out, noises, [left, right])

@@ -232,8 +232,9 @@ def nade_loss(
 ) -> Array:
     """The mean of −log P(x_t | the other steps that are not `hidden` by `draw_training_gaps`).
 
-    Table 2.6's "NADE" takes it over all steps, and "NADE masked" over the missing steps only:
-    those that are NaN in the network's input, whether `hidden` or holes of `seen`.
+    The mean is over all steps, or if `masked` over the missing steps only: those that are NaN in
+    the network's input, whether `hidden` or holes of `seen`. We take these to be Table 2.6's
+    "NADE" and "NADE masked", of which §2.6.1 says only that their training differs.
     """
     seen = np.where(hidden[..., None], np.nan, seen)
     logits, missing = model(Tensor(seen), Tensor(lengths)), np.isnan(seen.sum(axis=-1))
