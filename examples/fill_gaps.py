@@ -24,6 +24,8 @@ from minigrad import data, models, optim
 from minigrad.arrays import HostArray
 from minigrad.models.sequence.model import SequenceModel
 
+SIZES = 32, 16, 0.01  # the window's length, the batch size and the first learning rate
+
 # The Markov chains cost far more than the other strategies: (share of the gaps, chains, sweeps).
 # On text, half as many chains and sweeps make each look 0.4 nats worse.
 CHAINS = {
@@ -64,6 +66,42 @@ def size_of(model: mg.nn.Module) -> int:
     return sum(parameter.size for parameter in model.parameters())
 
 
+def train(
+    args: Flags, out: Folder, name: str, model: Any, splits: dict[str, list[HostArray]], quick: bool
+) -> None:
+    """Train until the validation loss stops falling, and again at two lower learning rates.
+
+    The quick run, --paper and --epochs have one stage instead, in which the rate falls to 0.
+    """
+    length, batch_size, lr = (250, 40, 5e-4) if args.paper else (24, 12, 0.02) if quick else SIZES
+    # The masked NADE learns only from the steps that it hides, a quarter of all. With four copies
+    # of the data and four times the batch, it scores as many steps in as many updates as the rest.
+    copies = 4 if name == "nade_masked" else 1
+    valid = random_gaps(splits["valid"], 100 if quick else 300)[0]
+
+    def evaluate() -> dict[str, float]:
+        model.rng.state = mg.random.Generator(0).state  # so that NADE hides the same steps again
+        loss = model.loss(valid).item()
+        return {"validation_loss": loss, "log_loss": np.log(loss)}
+
+    stages: dict[str, dict[str, Any]]
+    if args.epochs or args.paper or quick:
+        epochs = args.epochs or (100 if args.paper else 1)
+        stages, patience, min_delta = {name: {"epochs": epochs, "lr": lr}}, 4, 0.0
+    else:
+        stages = {
+            f"{name}-{n + 1}": {"epochs": 200, "lr": lr / 4**n, "schedule": None} for n in range(3)
+        }
+        # A stage ends when the loss has not fallen by 0.3% in 300,000 steps of data, or 5 epochs.
+        patience, min_delta = min(300_000 // sum(map(len, splits["train"])) + 1, 5), 0.003
+    for stage, options in stages.items():
+        best = optim.EarlyStopping(model, "log_loss", patience, min_delta)
+        options |= out.training(stage, evaluate) | {"length": length, "stop": best}
+        model.fit(splits["train"] * copies, batch_size=batch_size * copies, **options)
+        if model.history:  # the one-gram model only counts
+            best.restore_best()
+
+
 def complete(model: Any, alphabet: models.Alphabet, text: str) -> list[tuple[str, float]]:
     """The likeliest completions: candidates are drawn by `fill`, and then scored."""
     known, missing = alphabet.encode_gaps(text)
@@ -93,23 +131,8 @@ def main(args: Flags, out: Folder) -> Metrics:
 
     hidden = args.hidden or (684 if args.paper else {"quick": 40, "text": 96, "music": 64}[kind])
     trained = build(args, len(alphabet) if alphabet else 88, alphabet is not None, hidden)
-    n_steps = sum(map(len, splits["train"]))
-    epochs = args.epochs or (100 if args.paper else 1 if quick else min(10**6 // n_steps + 1, 20))
-    sizes = {"length": 250, "batch_size": 40, "lr": 5e-4} if args.paper else {}
-    if quick:
-        sizes = {"length": 24, "batch_size": 12, "lr": 0.02}
-    valid = random_gaps(splits["valid"], 100)[0]
-
-    def train(name: str, model: Any) -> None:
-        """Keep the epoch with the best validation loss, since a small set is soon memorised."""
-        best = optim.EarlyStopping(model, patience=4)
-        options = out.training(name, lambda: {"validation_loss": model.loss(valid)})
-        model.fit(splits["train"], epochs=epochs, stop=best, **sizes, **options)
-        if model.history:  # the one-gram model only counts
-            best.restore_best()
-
     for name, model in trained.items():
-        train(name, model)
+        train(args, out, name, model, splits, quick)
         mg.save({"model": model, "alphabet": alphabet}, out.path(f"{name}.npz"))
 
     def gap_losses(model: SequenceModel, strategy: str) -> HostArray:

@@ -1,7 +1,7 @@
 """Learn to split images into objects, with no labels (Berglund 2017, §2.5 and Figure 2.7).
 
   python examples/tagger.py                    Shapes: under a minute
-  python examples/tagger.py --data texture1    a textured digit on a textured background: minutes
+  python examples/tagger.py --data texture1    a textured digit on a textured background: 25 minutes
 
 --data is shapes, texture1, texture2 (two digits), or a file of your own rows or images. The
 grouping is scored by AMI, beside one fixed partition. On textures a class head then learns from a
@@ -85,8 +85,8 @@ def choose_sizes(args: Flags, train: Scenes, binary: bool) -> None:
             fill_in(args, widths=[2000, 1000, 500], epochs=100, lr=4e-4)
         fill_in(args, widths=[3000, 2000, 1000], epochs=150, lr=1e-3)
     if train.labels.size:  # a group for each digit, and one for the background
-        fill_in(args, groups=train.labels.shape[1] + 1, epochs=3, batch_size=32, lr=6e-3)
-        fill_in(args, labels=1000, class_epochs=50 if args.paper else 1)
+        fill_in(args, groups=train.labels.shape[1] + 1, widths=[512, 256], epochs=8, batch_size=32)
+        fill_in(args, labels=1000, class_epochs=50 if args.paper else 2)
     else:
         refuse(args, "labels", "class_epochs", because="only the textures have classes")
     fill_in(args, widths=[256, 128], groups=4, batch_size=16, lr=4e-3)
@@ -99,13 +99,14 @@ def classify(
 ) -> dict[str, float]:
     """Table 2.5: the errors of four networks that have the same few labels."""
     labels = keep_labels(train.labels, args.labels, args.seed)
-    options: FitOptions = {"epochs": args.class_epochs, "batch_size": args.batch_size, "lr": 2e-3}
+    options: FitOptions = {"epochs": args.class_epochs, "batch_size": args.batch_size, "lr": 1e-3}
     if args.paper:
-        tagger = grouper.with_class_head(10, [500, 250], noise=0.18, n_iterations=4)
+        tagger, weight = grouper.with_class_head(10, [500, 250], noise=0.18, n_iterations=4), 0.1
         options |= {"lr": 2e-4, "schedule": None}
-    else:
-        tagger = grouper.with_class_head(10)
-    tagger.fit(train.images, labels, **options | out.training("classes"))
+    else:  # the noise and the weight of the authors' released model
+        tagger = grouper.with_class_head(10, args.widths[-1:], noise=0.15, n_iterations=4)
+        weight = 0.05
+    tagger.fit(train.images, labels, class_weight=weight, **options | out.training("classes"))
     scores = {"test_error": tagger.predict_proba(test.images)}
     save_group_classes(out.path("classes.png"), tagger, test.images[:100])
 
@@ -113,8 +114,10 @@ def classify(
     known = labels[:, 0] >= 0
     rows = np.concatenate([train.images, *[train.images[known]] * (labels.shape[1] - 1)])
     single = np.concatenate([labels[:, 0], *labels[known, 1:].T])
-    for name, denoising in [("ladder", "full"), ("mlp", "supervised")]:
-        sizes = [784, *tagger.sizes[1:], 10]
+    sizes = [784, *tagger.sizes[1:], 10]
+    # A hundredth of MNIST's denoising weights, which on textures would swamp the labels.
+    cost_weights = [10, 0.1] + [0.001] * (len(sizes) - 2)
+    for name, denoising in [("ladder", cost_weights), ("mlp", [0.0] * len(sizes))]:
         ladder = models.Ladder(sizes, denoising=denoising, noise=0.2, seed=args.seed)
         epochs = args.epochs + args.class_epochs
         ladder.fit(rows, single, epochs=epochs, lr=0.002, **out.training(name))
@@ -125,7 +128,7 @@ def classify(
         lambda x, classes: nn.cross_entropy(net(x), classes),
         optim.Adam(net.parameters(), 2e-3),
         (rows[single >= 0], single[single >= 0]),
-        epochs=60,
+        epochs=min(60, math.ceil(250_000 / args.labels)),
         schedule=optim.linear_decay(),
         **out.training("convnet"),
     )
