@@ -74,5 +74,7 @@ if __name__ == "__main__":
     )
     add_stack_flags(parser)
     parser.add_argument("--pretrain-epochs", type=non_negative, help="for each RBM; 0 for none")
-    parser.add_argument("--general", action="store_true", help="also train a general machine")
+    parser.add_argument(
+        "--general", action="store_true", help="also fit a general machine, by its defaults"
+    )
     launch(main, parser)

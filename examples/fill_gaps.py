@@ -11,6 +11,7 @@ strategies of Table 2.6 on held-out gaps of five steps. By default the text is m
 
 import bisect
 from collections import Counter
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -82,24 +83,29 @@ def train(
     def evaluate() -> dict[str, float]:
         model.rng.state = mg.random.Generator(0).state  # so that NADE hides the same steps again
         loss = model.loss(valid).item()
-        return {"validation_loss": loss, "log_loss": np.log(loss)}
+        return {"validation_loss": loss, "log_validation_loss": np.log(loss)}
 
     stages: dict[str, dict[str, Any]]
     if args.epochs or args.paper or quick:
-        epochs = args.epochs or (100 if args.paper else 1)
-        stages, patience, min_delta = {name: {"epochs": epochs, "lr": lr}}, 4, 0.0
+        stages = {name: {"epochs": args.epochs or (100 if args.paper else 1), "lr": lr}}
+        stop = partial(optim.EarlyStopping, model, patience=4)
     else:
-        stages = {
-            f"{name}-{n + 1}": {"epochs": 200, "lr": lr / 4**n, "schedule": None} for n in range(3)
-        }
-        # A stage ends when the loss has not fallen by 0.3% in 300,000 steps of data, or 5 epochs.
-        patience, min_delta = min(300_000 // sum(map(len, splits["train"])) + 1, 5), 0.003
+        labels = enumerate([name, f"{name}-2", f"{name}-3"])
+        stages = {label: {"epochs": 200, "lr": lr / 4**n, "schedule": None} for n, label in labels}
+        # A stage ends when the loss has not fallen by 0.3%, or its logarithm by 0.003, in 300,000
+        # steps of data or in 5 epochs, whichever is shorter.
+        patience = min(300_000 // sum(map(len, splits["train"])) + 1, 5)
+        stop = partial(optim.EarlyStopping, model, "log_validation_loss", patience, 0.003)
+    results = []
     for stage, options in stages.items():
-        best = optim.EarlyStopping(model, "log_loss", patience, min_delta)
+        best = stop()
         options |= out.training(stage, evaluate) | {"length": length, "stop": best}
         model.fit(splits["train"] * copies, batch_size=batch_size * copies, **options)
-        if model.history:  # the one-gram model only counts
-            best.restore_best()
+        if not model.history:  # the one-gram model only counts
+            return
+        best.restore_best()
+        results.append((model.history[best.best_epoch - 1]["validation_loss"], best))
+    min(results, key=lambda result: result[0])[1].restore_best()  # a later stage may only overfit
 
 
 def complete(model: Any, alphabet: models.Alphabet, text: str) -> list[tuple[str, float]]:

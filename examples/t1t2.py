@@ -205,7 +205,8 @@ def main(args: Flags, out: Folder) -> Metrics:
 def compare_hypergradients(t1: Sequence[HostArray], t2: Sequence[HostArray]) -> dict[str, float]:
     """d(validation loss) / d(log penalty) for softmax regression on 200 rows, in three ways.
 
-    The loss is convex and training converges, so all three should agree.
+    The unrolled one must equal the finite difference. The implicit one assumes that training has
+    converged, so its distance from them shows how far that holds.
     """
     x, valid_x = (mg.tensor(rows[:200], np.float64) for rows, _ in (t1, t2))
     y, valid_y = t1[1][:200], t2[1][:200]

@@ -67,7 +67,7 @@ def main(args: Flags, out: Folder) -> Metrics:
     if test.groups.size:
         metrics |= {f"ami_iteration_{n}": ami(n) for n in range(1, 6)}
         metrics["ami"] = metrics[f"ami_iteration_{tagger.n_iterations}"]
-        if train.labels.shape[1:] == (2,):  # a perfect background alone would score about 0.8 above
+        if train.labels.shape[1:] == (2,):  # `ami` is about 0.8 even if the digits are merged
             digits = np.where(test.groups > 0, test.groups, -1)
             scores = models.adjusted_mutual_information(digits, tagger.transform(test.images))
             metrics["digit_pixels_ami"] = float(scores.mean())

@@ -93,7 +93,7 @@ def save_groupings(path: Path, images: HostArray, masks: HostArray, means: HostA
 
 
 def save_group_classes(path: Path, tagger: models.Tagger, images: HostArray) -> None:
-    """Figure 2.7's classes: for six of a batch of images, each group's mask and what it names."""
+    """Figure 2.7's classes: for six of a batch of images, each group's mask and its class."""
     rng, shape = mg.random.Generator(0), (tagger.n_groups, *images.shape)
     with mg.no_grad():
         noise, offset = rng.normal(shape), rng.normal((*shape[:2], 1))
