@@ -31,7 +31,7 @@ SIZES = 32, 16, 0.01  # the window's length, the batch size and the first learni
 # On text, half as many chains and sweeps make each look 0.4 nats worse.
 CHAINS = {
     "quick": {"gsn": (1, 100, 10), "bayesian_mcmc": (1 / 4, 24, 2)},
-    "text": {"gsn": (1 / 5, 300, 16), "bayesian_mcmc": (1 / 40, 64, 4)},
+    "text": {"gsn": (1 / 5, 300, 16), "bayesian_mcmc": (1 / 5, 64, 4)},
     "music": {"gsn": (1 / 8, 100, 4)},
 }
 
