@@ -28,11 +28,11 @@ from minigrad.models.sequence.model import SequenceModel
 SIZES = 32, 16, 0.01  # the window's length, the batch size and the first learning rate
 
 # The Markov chains cost far more than the other strategies: (share of the gaps, chains, sweeps).
-# On text, half as many chains and sweeps make each look 0.4 nats worse.
+# Fewer chains or sweeps make a strategy look worse than it is, and most of all on music.
 CHAINS = {
     "quick": {"gsn": (1, 100, 10), "bayesian_mcmc": (1 / 4, 24, 2)},
     "text": {"gsn": (1 / 5, 300, 16), "bayesian_mcmc": (1 / 5, 64, 4)},
-    "music": {"gsn": (1 / 8, 100, 4)},
+    "music": {"gsn": (1 / 8, 400, 16)},
 }
 
 
