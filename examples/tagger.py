@@ -1,7 +1,7 @@
 """Learn to split images into objects, with no labels (Berglund 2017, §2.5 and Figure 2.7).
 
   python examples/tagger.py                    Shapes: under a minute
-  python examples/tagger.py --data texture1    a textured digit on a textured background: 25 minutes
+  python examples/tagger.py --data texture1    a textured digit on a textured background: 15 minutes
 
 --data is shapes, texture1, texture2 (two digits), or a file of your own rows or images. The
 grouping is scored by AMI, beside one fixed partition. On textures a class head then learns from a
