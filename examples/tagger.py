@@ -88,7 +88,8 @@ def choose_sizes(args: Flags, train: Scenes, binary: bool) -> None:
         fill_in(args, groups=train.labels.shape[1] + 1, widths=[512, 256], epochs=8, batch_size=32)
         fill_in(args, labels=1000, class_epochs=50 if args.paper else 2)
     else:
-        refuse(args, "labels", "class_epochs", because="only the textures have classes")
+        with_classes = "labels", "class_epochs", "ladder_widths", "ladder_epochs"
+        refuse(args, *with_classes, because="only the textures have classes")
     fill_in(args, widths=[256, 128], groups=4, batch_size=16, lr=4e-3)
     thousand_steps = math.ceil(1000 * args.batch_size / len(train.images))
     fill_in(args, epochs=2 if train.groups.size else thousand_steps)
@@ -114,14 +115,19 @@ def classify(
     known = labels[:, 0] >= 0
     rows = np.concatenate([train.images, *[train.images[known]] * (labels.shape[1] - 1)])
     single = np.concatenate([labels[:, 0], *labels[known, 1:].T])
-    sizes = [784, *tagger.sizes[1:], 10]
-    # A hundredth of MNIST's denoising weights, which on textures would swamp the labels.
-    cost_weights = [10, 0.1] + [0.001] * (len(sizes) - 2)
-    for name, denoising in [("ladder", cost_weights), ("mlp", [0.0] * len(sizes))]:
-        ladder = models.Ladder(sizes, denoising=denoising, noise=0.2, seed=args.seed)
-        epochs = args.epochs + args.class_epochs
-        ladder.fit(rows, single, epochs=epochs, lr=0.002, **out.training(name))
+
+    def fit_ladder(name: str, widths: list[int], weight: float, epochs: int, lr: float) -> None:
+        """`weight` is that of the input's denoising cost. With 0, the Ladder is a noisy MLP."""
+        denoising = [weight] + [0.01 if weight else 0.0] * (len(widths) + 1)
+        ladder = models.Ladder([784, *widths, 10], denoising=denoising, noise=0.2, seed=args.seed)
+        ladder.fit(rows, single, epochs=epochs, lr=lr, **out.training(name))
         scores[f"{name}_error"] = ladder.predict_proba(test.images)
+
+    widths, epochs = tagger.sizes[1:], args.epochs + args.class_epochs
+    fit_ladder("mlp", widths, 0.0, epochs, lr=0.002)
+    # The weight that suits 1,000 labels would swamp 50,000, so it falls as they rise.
+    weight = min(1e6 / args.labels, 1000)
+    fit_ladder("ladder", args.ladder_widths or widths, weight, args.ladder_epochs or epochs, 0.004)
     net = convnet(784, 10)
     optim.train(
         net,
@@ -144,7 +150,7 @@ if __name__ == "__main__":
         "under the variance, and the three other classifiers' sizes",
     )
     add = parser.add_argument
-    add("--widths", type=positive, nargs="+", help="the Ladder's, from the bottom up")
+    add("--widths", type=positive, nargs="+", help="Tagger's layers, from the bottom up")
     add("--groups", type=positive, help="default: 4, or on textures one more than the digits")
     add("--foreground", action=argparse.BooleanOptionalAction, help="see help(models.Tagger)")
     add("--mask-noise", type=float, default=1.0, help="in the first masks (default: 1)")
@@ -153,4 +159,6 @@ if __name__ == "__main__":
     add("--lr", type=float)
     add("--labels", type=positive, help="on textures: the labelled images (default: 1000)")
     add("--class-epochs", type=non_negative, help="on textures: epochs with labels, or 0 for none")
+    add("--ladder-widths", type=positive, nargs="+", help="of the baseline (default: Tagger's)")
+    add("--ladder-epochs", type=positive, help="of the baseline (default: Tagger's, in all)")
     launch(main, parser)
