@@ -5,7 +5,8 @@
 
 --data is shapes, texture1, texture2 (two digits), or a file of your own rows or images. The
 grouping is scored by AMI, beside one fixed partition. On textures a class head then learns from a
-few labels, beside the three other networks of Table 2.5. Errors are in percent.
+few labels, beside the three other networks of Table 2.5. Errors are in percent. At Tagger's size the
+Ladder is no better than the MLP: it needs --ladder-widths 3000 500 --ladder-epochs 60.
 """
 
 import argparse
@@ -90,6 +91,8 @@ def choose_sizes(args: Flags, train: Scenes, binary: bool) -> None:
     else:
         with_classes = "labels", "class_epochs", "ladder_widths", "ladder_epochs"
         refuse(args, *with_classes, because="only the textures have classes")
+    if not args.class_epochs:
+        refuse(args, "ladder_widths", "ladder_epochs", because="--class-epochs is 0")
     fill_in(args, widths=[256, 128], groups=4, batch_size=16, lr=4e-3)
     thousand_steps = math.ceil(1000 * args.batch_size / len(train.images))
     fill_in(args, epochs=2 if train.groups.size else thousand_steps)

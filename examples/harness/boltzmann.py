@@ -91,9 +91,10 @@ def score_stack(
 ) -> dict[str, float]:
     """A deep model's negative log-likelihood and its bound, in nats, beside the baseline's."""
     log_z, reverse_log_z = log_partition(model, test, args)
-    bound = -model.lower_bound(test, log_z).mean()
+    nll, bound = -model.log_likelihood(test, log_z).mean(), -model.lower_bound(test, log_z).mean()
     return {
-        "test_nll": -model.log_likelihood(test, log_z).mean(),
+        "test_nll": nll,
+        "reverse_test_nll": nll + reverse_log_z - log_z,
         "independent_nll": -independent_log_likelihood(train, test),
         "bound_nll": bound,
         "reverse_bound_nll": bound + reverse_log_z - log_z,
