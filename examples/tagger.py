@@ -5,8 +5,8 @@
 
 --data is shapes, texture1, texture2 (two digits), or a file of your own rows or images. The
 grouping is scored by AMI, beside one fixed partition. On textures a class head then learns from a
-few labels, beside the three other networks of Table 2.5. Errors are in percent. At Tagger's size the
-Ladder is no better than the MLP: it needs --ladder-widths 3000 500 --ladder-epochs 60.
+few labels, beside the three other networks of Table 2.5. Errors are in percent. At Tagger's size
+the Ladder is no better than the MLP: it needs --ladder-widths 3000 500 --ladder-epochs 60.
 """
 
 import argparse
