@@ -131,7 +131,7 @@ def classify(
     # The weight that suits 1,000 labels would swamp 50,000, so it falls as they rise.
     weight = min(1e6 / args.labels, 1000)
     fit_ladder("ladder", args.ladder_widths or widths, weight, args.ladder_epochs or epochs, 0.004)
-    net = convnet(784, 10)
+    net = convnet(784, 10, batch_norm=True)  # without it, 50,000 labels leave the net at chance
     optim.train(
         net,
         lambda x, classes: nn.cross_entropy(net(x), classes),

@@ -15,19 +15,17 @@ def perceptron(width: int, classes: int) -> nn.Sequential:
     return nn.Sequential(*first, *second, nn.Dropout(0.2), nn.Linear(500, classes))
 
 
-def convnet(width: int, classes: int) -> nn.Sequential:
+def convnet(width: int, classes: int, batch_norm: bool = False) -> nn.Sequential:
     side = math.isqrt(width)
     if side * side != width or side < 4:
         raise ValueError(f"a ConvNet needs square images of 4×4 or more, not {width} values")
     padding = "same" if side < 20 else "valid"  # a small image has no border to spare
-    features = nn.Sequential(
-        nn.Unflatten(1, (1, side, side)),
-        *(nn.Conv2d(1, 32, 5, padding=padding), nn.MaxPool2d(2), nn.ReLU()),
-        *(nn.Conv2d(32, 64, 3, padding=padding), nn.MaxPool2d(2), nn.ReLU()),
-        nn.Flatten(),
-    )
-    n_features = features(np.zeros((1, width))).size
-    return features.extend([nn.Dropout(0.4), nn.Linear(n_features, classes)])
+    features = nn.Sequential(nn.Unflatten(1, (1, side, side)))
+    for below, channels, kernel in (1, 32, 5), (32, 64, 3):
+        features.extend([nn.Conv2d(below, channels, kernel, padding=padding), nn.MaxPool2d(2)])
+        features.extend([nn.BatchNorm2d(channels), nn.ReLU()] if batch_norm else [nn.ReLU()])
+    n_features = features.eval()(np.zeros((1, width))).size  # eval: the statistics must not move
+    return features.extend([nn.Flatten(), nn.Dropout(0.4), nn.Linear(n_features, classes)]).train()
 
 
 def logits(net: nn.Module, rows: HostArray) -> HostArray:
