@@ -4,7 +4,7 @@
   python examples/dbm.py --data mnist    layers 784-500-1000, likelihood by AIS
 
 `test_nll` is exact for a small machine. For a large one it is by AIS with the image clamped, and
-`bound_nll` is the variational bound.
+`bound_nll` is the variational bound. Their `reverse_` twins take log Z from reverse AIS.
 A layer is in use if its units' means vary from image to image: `layer_N_spread` is how much.
 """
 

@@ -114,6 +114,7 @@ def test_a_saved_rbm_becomes_the_first_layer_of_a_stack(tmp_path):
     flags = ["--first-layer", first, "--hidden", "16", "8", "4", "--pretrain-epochs", "20"]
     found = metrics("dbm", tmp_path, *flags, "--epochs", "1", "--lr", "0")
     assert np.array_equal(mg.load(tmp_path / "dbm.npz").weights[0], mg.load(first).weight)
+    assert found["reverse_test_nll"] == pytest.approx(found["test_nll"])  # log Z is exact here
     assert found["layer_2_spread"] > 0.05  # a layer with no RBM of its own has under 0.01
 
 
