@@ -71,7 +71,7 @@ def test_half_a_season_is_filled_whether_or_not_training_had_holes(training, dev
     model = nade().fit([training], epochs=10)
     assert rms((model.impute(holed(SERIES), means=True)[:, 0] - SERIES)[GAP]) < 0.7
     first = GAP & (T < 190)
-    filled = model.fill(SERIES[:, None], first, n_samples=20, context=20)[..., 0]
+    filled = model.fill(SERIES[:, None], first, n_samples=300, context=20)[..., 0]
     assert rms((filled.mean(axis=0) - SERIES)[first]) < 0.8
 
 
