@@ -91,7 +91,8 @@ def score_stack(
 ) -> dict[str, float]:
     """A deep model's negative log-likelihood and its bound, in nats, beside the baseline's."""
     log_z, reverse_log_z = log_partition(model, test, args)
-    nll, bound = -model.log_likelihood(test, log_z).mean(), -model.lower_bound(test, log_z).mean()
+    bound = -model.lower_bound(test, log_z).mean()
+    nll = -model.log_likelihood(test, log_z).mean()
     return {
         "test_nll": nll,
         "reverse_test_nll": nll + reverse_log_z - log_z,
