@@ -11,6 +11,7 @@ the Ladder is no better than the MLP: it needs --ladder-widths 3000 500 --ladder
 
 import argparse
 import math
+from functools import partial
 
 import numpy as np
 
@@ -39,6 +40,7 @@ def main(args: Flags, out: Folder) -> Metrics:
         [train.images.shape[1], *args.widths],
         output="bernoulli" if binary else "gaussian",
         n_groups=args.groups,
+        n_iterations=args.iterations,
         norm="batch" if args.paper or train.labels.size else "layer",
         foreground=args.foreground,
         head_start=0 if args.paper else None,
@@ -66,8 +68,9 @@ def main(args: Flags, out: Folder) -> Metrics:
     shown = test.images[:100]  # a whole batch, for its statistics
     save_groupings(out.path("iterations.png"), shown, *tagger.group(shown, n_iterations=5))
     if test.groups.size:
-        metrics |= {f"ami_iteration_{n}": ami(n) for n in range(1, 6)}
-        metrics["ami"] = metrics[f"ami_iteration_{tagger.n_iterations}"]
+        counts = range(1, 1 + max(5, args.iterations))
+        metrics |= {f"ami_iteration_{n}": ami(n) for n in counts}
+        metrics["ami"] = metrics[f"ami_iteration_{args.iterations}"]
         if train.labels.shape[1:] == (2,):  # `ami` is about 0.8 even if the digits are merged
             digits = np.where(test.groups > 0, test.groups, -1)
             scores = models.adjusted_mutual_information(digits, tagger.transform(test.images))
@@ -93,7 +96,7 @@ def choose_sizes(args: Flags, train: Scenes, binary: bool) -> None:
         refuse(args, *with_classes, because="only the textures have classes")
     if not args.class_epochs:
         refuse(args, "ladder_widths", "ladder_epochs", because="--class-epochs is 0")
-    fill_in(args, widths=[256, 128], groups=4, batch_size=16, lr=4e-3)
+    fill_in(args, widths=[256, 128], groups=4, iterations=3, batch_size=16, lr=4e-3)
     thousand_steps = math.ceil(1000 * args.batch_size / len(train.images))
     fill_in(args, epochs=2 if train.groups.size else thousand_steps)
 
@@ -104,12 +107,12 @@ def classify(
     """Table 2.5: the errors of four networks that have the same few labels."""
     labels = keep_labels(train.labels, args.labels, args.seed)
     options: FitOptions = {"epochs": args.class_epochs, "batch_size": args.batch_size, "lr": 1e-3}
+    with_head = partial(grouper.with_class_head, 10, n_iterations=max(4, args.iterations))
     if args.paper:
-        tagger, weight = grouper.with_class_head(10, [500, 250], noise=0.18, n_iterations=4), 0.1
+        tagger, weight = with_head([500, 250], noise=0.18), 0.1
         options |= {"lr": 2e-4, "schedule": None}
     else:  # the noise and the weight of the authors' released model
-        tagger = grouper.with_class_head(10, args.widths[-1:], noise=0.15, n_iterations=4)
-        weight = 0.05
+        tagger, weight = with_head(args.widths[-1:], noise=0.15), 0.05
     tagger.fit(train.images, labels, class_weight=weight, **options | out.training("classes"))
     scores = {"test_error": tagger.predict_proba(test.images)}
     save_group_classes(out.path("classes.png"), tagger, test.images[:100])
@@ -126,7 +129,8 @@ def classify(
         ladder.fit(rows, single, epochs=epochs, lr=lr, **out.training(name))
         scores[f"{name}_error"] = ladder.predict_proba(test.images)
 
-    widths, epochs = tagger.sizes[1:], args.epochs + args.class_epochs
+    # Tagger's layers, the widest first: a narrow bottom layer would only handicap these.
+    widths, epochs = sorted(tagger.sizes[1:], reverse=True), args.epochs + args.class_epochs
     fit_ladder("mlp", widths, 0.0, epochs, lr=0.002)
     # The weight that suits 1,000 labels would swamp 50,000, so it falls as they rise.
     weight = min(1e6 / args.labels, 1000)
@@ -155,6 +159,7 @@ if __name__ == "__main__":
     add = parser.add_argument
     add("--widths", type=positive, nargs="+", help="Tagger's layers, from the bottom up")
     add("--groups", type=positive, help="default: 4, or on textures one more than the digits")
+    add("--iterations", type=positive, help="in training (default: 3)")
     add("--foreground", action=argparse.BooleanOptionalAction, help="see help(models.Tagger)")
     add("--mask-noise", type=float, default=1.0, help="in the first masks (default: 1)")
     add("--rows", type=positive, help="train and test on at most so many images")

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import minigrad as mg
+from minigrad import data
 
 pytestmark = pytest.mark.slow
 
@@ -83,6 +84,32 @@ def test_a_general_boltzmann_machine_beats_independent_pixels(tmp_path):
     flags = "--general --hidden 2 2 --epochs 15 --ais-steps 200 --ais-chains 20"
     found = metrics("dbm", tmp_path, *flags.split())
     assert found["general_nll"] < found["independent_nll"] - 1
+
+
+@pytest.fixture
+def small_mnist(tmp_path):
+    """A folder in MNIST's format, with 300 enlarged 8×8 digits in each split."""
+    images, labels = data.digits()
+    enlarged = np.kron(images.reshape(-1, 8, 8) * 255, np.ones((1, 3, 3)))
+    pictures = np.pad(enlarged, [(0, 0), (2, 2), (2, 2)])
+    for split, rows in [("train", slice(300)), ("t10k", slice(300, 600))]:
+        for kind, array in [("images", pictures[rows]), ("labels", labels[rows])]:
+            header = np.array([0x800 + array.ndim, *array.shape], ">u4").tobytes()
+            file = tmp_path / f"{split}-{kind}-idx{array.ndim}-ubyte"
+            file.write_bytes(header + array.astype(np.uint8).tobytes())
+    return tmp_path
+
+
+def test_tagger_scores_four_classifiers_on_two_textured_digits(small_mnist):
+    out, textures = small_mnist / "out", ["--data", "texture2", "--data-dir", small_mnist]
+    flags = "--rows 100 --labels 20 --widths 8 16 --iterations 6 --epochs 1 --class-epochs 1"
+    found = metrics("tagger", out, *textures, *flags.split())
+    assert mg.load(out / "tagger.npz").n_iterations == 6
+    assert found["ami"] == found["ami_iteration_6"] and found["digit_pixels_ami"] < 0.5
+    assert all(0 < found[f"{name}_error"] <= 100 for name in ("test", "mlp", "ladder", "convnet"))
+    assert (out / "classes.png").exists()
+    refused = run("tagger", out, *textures, "--class-epochs", "0", "--ladder-epochs", "2")
+    assert refused.stderr.startswith("error: --ladder-epochs does not apply")
 
 
 @pytest.mark.parametrize("interruption", [signal.SIGINT, signal.SIGKILL])
