@@ -2,11 +2,12 @@
 
   python examples/tagger.py                    Shapes: under a minute
   python examples/tagger.py --data texture1    a textured digit on a textured background: 15 minutes
+  python examples/tagger.py --data texture2    two such digits, which overlap: 50 minutes
 
---data is shapes, texture1, texture2 (two digits), or a file of your own rows or images. The
-grouping is scored by AMI, beside one fixed partition. On textures a class head then learns from a
-few labels, beside the three other networks of Table 2.5. Errors are in percent. At Tagger's size
-the Ladder is no better than the MLP: it needs --ladder-widths 3000 500 --ladder-epochs 60.
+--data is shapes, texture1, texture2, or a file of your own rows or images. The grouping is scored
+by AMI, beside one fixed partition. On textures a class head then learns from a few labels, beside
+the three other networks of Table 2.5. Errors are in percent. At Tagger's size the Ladder is no
+better than the MLP: it needs --ladder-widths 3000 500 --ladder-epochs 60.
 """
 
 import argparse
@@ -84,10 +85,14 @@ def main(args: Flags, out: Folder) -> Metrics:
 def choose_sizes(args: Flags, train: Scenes, binary: bool) -> None:
     """Fill in the flags that were not given: the published values, or ones that suit a CPU."""
     if args.paper:
-        fill_in(args, foreground=False, groups=4, batch_size=100)
+        fill_in(args, foreground=False, groups=4, iterations=3, batch_size=100)
         if binary:
             fill_in(args, widths=[2000, 1000, 500], epochs=100, lr=4e-4)
         fill_in(args, widths=[3000, 2000, 1000], epochs=150, lr=1e-3)
+    if train.labels.shape[1:] == (2,):
+        # A wide bottom layer lets the groups copy the digits' pixels, each a share of them. Through
+        # a narrow one only a texture fits, so it pays to give each digit a group.
+        fill_in(args, widths=[96, 512, 256], iterations=5, epochs=24, lr=0.006)
     if train.labels.size:  # a group for each digit, and one for the background
         fill_in(args, groups=train.labels.shape[1] + 1, widths=[512, 256], epochs=8, batch_size=32)
         fill_in(args, labels=1000, class_epochs=50 if args.paper else 2)
@@ -159,7 +164,7 @@ if __name__ == "__main__":
     add = parser.add_argument
     add("--widths", type=positive, nargs="+", help="Tagger's layers, from the bottom up")
     add("--groups", type=positive, help="default: 4, or on textures one more than the digits")
-    add("--iterations", type=positive, help="in training (default: 3)")
+    add("--iterations", type=positive, help="in training (default: 3, or 5 on two digits)")
     add("--foreground", action=argparse.BooleanOptionalAction, help="see help(models.Tagger)")
     add("--mask-noise", type=float, default=1.0, help="in the first masks (default: 1)")
     add("--rows", type=positive, help="train and test on at most so many images")
