@@ -67,10 +67,10 @@ def main(args: Flags, out: Folder) -> Metrics:
     losses = [epoch["loss"] for epoch in tagger.history]
     save_curves(out.path("learning_curve.png"), {"training": losses}, "denoising cost per pixel")
     shown = test.images[:100]  # a whole batch, for its statistics
-    save_groupings(out.path("iterations.png"), shown, *tagger.group(shown, n_iterations=5))
+    most = max(5, args.iterations)
+    save_groupings(out.path("iterations.png"), shown, *tagger.group(shown, n_iterations=most))
     if test.groups.size:
-        counts = range(1, 1 + max(5, args.iterations))
-        metrics |= {f"ami_iteration_{n}": ami(n) for n in counts}
+        metrics |= {f"ami_iteration_{n}": ami(n) for n in range(1, most + 1)}
         metrics["ami"] = metrics[f"ami_iteration_{args.iterations}"]
         if train.labels.shape[1:] == (2,):  # `ami` is about 0.8 even if the digits are merged
             digits = np.where(test.groups > 0, test.groups, -1)
@@ -90,8 +90,8 @@ def choose_sizes(args: Flags, train: Scenes, binary: bool) -> None:
             fill_in(args, widths=[2000, 1000, 500], epochs=100, lr=4e-4)
         fill_in(args, widths=[3000, 2000, 1000], epochs=150, lr=1e-3)
     if train.labels.shape[1:] == (2,):
-        # A wide bottom layer lets the groups copy the digits' pixels, each a share of them. Through
-        # a narrow one only a texture fits, so it pays to give each digit a group.
+        # With a wide bottom layer the groups share out the digits' pixels by position. A narrow one
+        # has room for a texture but not for a copy of the input, so each digit gets a group.
         fill_in(args, widths=[96, 512, 256], iterations=5, epochs=24, lr=0.006)
     if train.labels.size:  # a group for each digit, and one for the background
         fill_in(args, groups=train.labels.shape[1] + 1, widths=[512, 256], epochs=8, batch_size=32)
@@ -164,7 +164,7 @@ if __name__ == "__main__":
     add = parser.add_argument
     add("--widths", type=positive, nargs="+", help="Tagger's layers, from the bottom up")
     add("--groups", type=positive, help="default: 4, or on textures one more than the digits")
-    add("--iterations", type=positive, help="in training (default: 3, or 5 on two digits)")
+    add("--iterations", type=positive, help="default: 3, or 5 on two digits; 4+ with labels")
     add("--foreground", action=argparse.BooleanOptionalAction, help="see help(models.Tagger)")
     add("--mask-noise", type=float, default=1.0, help="in the first masks (default: 1)")
     add("--rows", type=positive, help="train and test on at most so many images")
@@ -172,6 +172,6 @@ if __name__ == "__main__":
     add("--lr", type=float)
     add("--labels", type=positive, help="on textures: the labelled images (default: 1000)")
     add("--class-epochs", type=non_negative, help="on textures: epochs with labels, or 0 for none")
-    add("--ladder-widths", type=positive, nargs="+", help="of the baseline (default: Tagger's)")
+    add("--ladder-widths", type=positive, nargs="+", help="default: Tagger's, the widest first")
     add("--ladder-epochs", type=positive, help="of the baseline (default: Tagger's, in all)")
     launch(main, parser)
