@@ -83,7 +83,7 @@ class EnergyInference(Model):
         n_chains: int = 100,
         steps: Schedule | None = None,
         start: ArrayLike | None = None,
-        base: str = "modes",
+        base: str | None = None,
         progress: bool = False,
     ) -> Estimate:
         """log Z, as a float that also carries its error bar (see `Estimate`).
@@ -98,6 +98,7 @@ class EnergyInference(Model):
                   held-out data. By default, samples of the model.
         base:     where annealing starts: at a mixture that covers the machine's "modes", or as
                   published, at "independent" units with the data's means, which can miss a mode.
+                  By default a single run takes "modes", and "auto" tries both, in that order.
         progress: show a progress bar (needs tqdm).
         """
         path = self.path()
@@ -106,7 +107,7 @@ class EnergyInference(Model):
             raise ValueError(
                 f'unknown method {method!r}: use "auto", "exact", "ais", "reverse_ais"'
             )
-        if base not in ("modes", "independent"):
+        if base not in (None, "modes", "independent"):
             raise ValueError(f'unknown base {base!r}: use "modes" or "independent"')
         if start is not None and method != "reverse_ais":
             raise ValueError('only method="reverse_ais" starts from given rows')
@@ -123,7 +124,7 @@ class EnergyInference(Model):
         # for modes, so that one may find what the other missed.
         n_fitted = 2 * modes.N_SCOUTS  # the number of samples to which a mixture is fitted
 
-        def forwards(steps: Schedule, n: int, earlier: Estimate | None) -> Estimate:
+        def forwards(base: str, steps: Schedule, n: int, earlier: Estimate | None) -> Estimate:
             if base == "independent":
                 return partition.ais(path, n, steps, progress)
             scouts, settled = self._explore(n_fitted, steps, None)
@@ -131,7 +132,7 @@ class EnergyInference(Model):
             mixture = modes.MixturePath(path, np.concatenate([scouts, *[settled, resampled] * 4]))
             return partition.ais(mixture, n, steps, progress)
 
-        def backwards(steps: Schedule, n: int, earlier: Estimate | None) -> Estimate:
+        def backwards(base: str, steps: Schedule, n: int, earlier: Estimate | None) -> Estimate:
             samples = self._explore(n_fitted + n, steps, earlier)[1]
             x = (
                 samples[n_fitted:]
@@ -143,15 +144,18 @@ class EnergyInference(Model):
             mixture = modes.MixturePath(path, samples[:n_fitted])
             return partition.reverse_ais(mixture, mixture.with_components(x), steps, progress)
 
+        bases = [base] if base else ["modes", "independent"]
         with self._inference():
             if method == "exact" or (method == "auto" and n_units <= CHEAP_UNITS):
                 return Estimate(float(self._log_sum(log_density, int(n_units))))
             if method == "auto":
                 rising = [(length, n_chains * more) for length, more in modes.RISING_EFFORTS]
                 efforts = rising if steps is None else [(steps, n_chains)]
-                return modes.confirmed(forwards, backwards, efforts)
+                return modes.confirmed(forwards, backwards, efforts, bases)
             run = forwards if method == "ais" else backwards
-            return run(partition.PUBLISHED_STEPS if steps is None else steps, n_chains, None)
+            return run(
+                bases[0], partition.PUBLISHED_STEPS if steps is None else steps, n_chains, None
+            )
 
     def _log_sum(self, log_density: Callable[[Array], Array], n_units: int) -> Array:
         """The exact log Z. Terms are computed in the model's dtype, and summed in float64."""

@@ -6,9 +6,11 @@ starting in the data's clusters and from noise (`scout`). Then other chains `hop
 states by Metropolis–Hastings, which gives each mode its probability under the model (`settle`).
 
 For log Z, AIS starts from a mixture that covers those modes (`MixturePath`), and its result is
-checked against reverse AIS (`confirmed`).
+checked against reverse AIS (`confirmed`). If they disagree, independent units are tried as well. A
+machine of MNIST has one broad mode, over which chains spread far better from those.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Sequence, Sized
 from typing import TypeAlias
@@ -120,26 +122,33 @@ class MixturePath:
         return np.hstack([x, mg.random.current().categorical(uniform)])
 
 
-Run: TypeAlias = Callable[[Schedule, int, Estimate | None], Estimate]
+Run: TypeAlias = Callable[[str, Schedule, int, Estimate | None], Estimate]
 
 
-def confirmed(forwards: Run, backwards: Run, efforts: Sequence[tuple[Schedule, int]]) -> Estimate:
+def confirmed(
+    forwards: Run, backwards: Run, efforts: Sequence[tuple[Schedule, int]], bases: Sequence[str]
+) -> Estimate:
     """Run AIS and reverse AIS at each of the `efforts` until they agree, and return their mean.
 
-    An effort is a pair (steps, n_chains). `forwards(steps, n_chains, earlier)` runs AIS, and
-    `backwards` runs reverse AIS. `earlier` is the latest AIS estimate or None, and a run may start
-    from its final states.
+    An effort is a pair (steps, n_chains), and is tried from each of the `bases` in turn.
+    `forwards(base, steps, n_chains, guide)` runs AIS, and `backwards` runs reverse AIS. `guide` is
+    the latest AIS estimate from the first base or None, and a run may start from its final states.
 
     Each run must have 20 effective chains (or half of `n_chains` if that is fewer, but at least 5),
     and the two must agree to half a nat. They err in opposite directions, so the result is halfway
     between them. If no effort is enough, it raises a RuntimeError.
     """
-    forward = None
-    for steps, n_chains in efforts:
-        forward, reverse = forwards(steps, n_chains, forward), backwards(steps, n_chains, forward)
+    guide = None
+    for (steps, n_chains), base in itertools.product(efforts, bases):
+        forward = forwards(base, steps, n_chains, guide)
+        if guide is None or base == bases[0]:
+            guide = forward
+        reverse = backwards(base, steps, n_chains, guide)
         gap = abs(forward - reverse)
         least = min(_LEAST_EFFECTIVE_CHAINS, max(n_chains / 2, 5))
-        if min(forward.ess, reverse.ess) >= least and gap <= _LARGEST_GAP:
+        # AIS errs low, so a guide that lies far above these two has found a mode that they missed.
+        agree = gap <= _LARGEST_GAP and guide - reverse <= _LARGEST_GAP
+        if agree and min(forward.ess, reverse.ess) >= least:
             middle = Estimate((forward + reverse) / 2)
             middle.method, middle.runs = "ais", (forward, reverse)
             middle.chains, middle.ess = forward.chains, forward.ess
@@ -147,8 +156,9 @@ def confirmed(forwards: Run, backwards: Run, efforts: Sequence[tuple[Schedule, i
             middle.low, middle.high = min(forward.low, reverse.low), max(forward.high, reverse.high)
             return middle
     n_steps = len(steps) - 1 if isinstance(steps, Sized) else steps
+    also = "" if guide is forward else f", and from the base {bases[0]!r}, {guide!r}"
     raise RuntimeError(
         f"log Z cannot be trusted: after {n_steps} steps the estimates are "
-        f"{forward!r} and {reverse!r}. Call log_partition with more steps or n_chains, or with "
-        'method="ais" for an unchecked figure, and pass the result as log_z='
+        f"{forward!r} and {reverse!r}{also}. Call log_partition with more steps or n_chains, or "
+        'with method="ais" for an unchecked figure, and pass the result as log_z='
     )

@@ -238,16 +238,29 @@ def estimates(forward, reverse, spread=0.0):
     return tuple(Estimate.from_chains(chains + value, method) for value, method in pairs)
 
 
-def confirmed(both_ways, efforts):
-    """`both_ways(steps)` gives the pair of estimates."""
+def confirmed(both_ways, efforts, bases=("modes",)):
+    """`both_ways(base, steps, n_chains, guide)` gives the pair of estimates."""
     runs = [lambda *args, way=way: both_ways(*args)[way] for way in (0, 1)]
-    return modes.confirmed(*runs, efforts)
+    return modes.confirmed(*runs, efforts, bases)
 
 
 def test_the_first_schedule_at_which_both_ways_agree_is_taken():
     runs = {10: estimates(5, 6), 20: estimates(5.5, 5.7), 30: None}
-    found = confirmed(lambda steps, *_: runs[steps], [(steps, 100) for steps in runs])
+    found = confirmed(lambda _, steps, *__: runs[steps], [(steps, 100) for steps in runs])
     assert (found, *found.runs, found.stderr) == pytest.approx((5.6, 5.5, 5.7, 0.1))
+
+
+def test_a_second_base_is_tried_before_a_longer_schedule():
+    runs = {("modes", 10): estimates(3, 7), ("independent", 10): estimates(5.5, 5.7)}
+    efforts, bases = [(10, 100), (20, 100)], ["modes", "independent"]
+    found = confirmed(lambda base, steps, *_: runs[base, steps], efforts, bases)
+    assert found.runs == runs["independent", 10]
+
+
+def test_a_second_base_that_misses_a_mode_of_the_first_is_an_error():
+    runs = {"modes": estimates(6.3, 9), "independent": estimates(5.5, 5.7)}
+    with pytest.raises(RuntimeError, match=r"5\.500 .* 5\.700 .* 'modes', 6\.300"):
+        confirmed(lambda base, *_: runs[base], [(10, 100)], list(runs))
 
 
 @pytest.mark.parametrize("gap", [0.6, -0.6])
