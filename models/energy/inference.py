@@ -98,7 +98,7 @@ class EnergyInference(Model):
                   held-out data. By default, samples of the model.
         base:     where annealing starts: at a mixture that covers the machine's "modes", or as
                   published, at "independent" units with the data's means, which can miss a mode.
-                  By default a single run takes "modes", and "auto" tries both, in that order.
+                  The default is "modes", and "auto" also tries the other where that fails.
         progress: show a progress bar (needs tqdm).
         """
         path = self.path()

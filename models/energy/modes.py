@@ -6,8 +6,8 @@ starting in the data's clusters and from noise (`scout`). Then other chains `hop
 states by Metropolis–Hastings, which gives each mode its probability under the model (`settle`).
 
 For log Z, AIS starts from a mixture that covers those modes (`MixturePath`), and its result is
-checked against reverse AIS (`confirmed`). If they disagree, independent units are tried as well. A
-machine of MNIST has one broad mode, over which chains spread far better from those.
+checked against reverse AIS (`confirmed`). If that check fails, independent units are tried as well.
+They suit a machine with one broad mode, such as one of MNIST, far better.
 """
 
 import itertools
@@ -31,6 +31,7 @@ _MOST_COMPONENTS = 32  # of a `MixturePath`
 RISING_EFFORTS = ((1000, 1), (4000, 1), (4000, 4), (PUBLISHED_STEPS, 4))
 _LEAST_EFFECTIVE_CHAINS = 20
 _LARGEST_GAP = 0.5  # in nats, between the forward and the reverse estimate
+_LARGEST_GAP_OF_MEANS = 2.0  # between their chains' mean values; on MNIST it is about 1
 
 
 def scout(path: Gibbs, starts: Array, steps: int) -> Array:
@@ -130,25 +131,27 @@ def confirmed(
 ) -> Estimate:
     """Run AIS and reverse AIS at each of the `efforts` until they agree, and return their mean.
 
-    An effort is a pair (steps, n_chains), and is tried from each of the `bases` in turn.
-    `forwards(base, steps, n_chains, guide)` runs AIS, and `backwards` runs reverse AIS. `guide` is
-    the latest AIS estimate from the first base or None, and a run may start from its final states.
+    An effort is a pair (steps, n_chains). `forwards(base, steps, n_chains, earlier)` runs AIS, and
+    `backwards` runs reverse AIS. `earlier` is the latest AIS estimate from the first of the `bases`
+    or None, and a run may start from its final states.
 
     Each run must have 20 effective chains (or half of `n_chains` if that is fewer, but at least 5),
     and the two must agree to half a nat. They err in opposite directions, so the result is halfway
-    between them. If no effort is enough, it raises a RuntimeError.
+    between them. Where the first base fails, a second is tried at the same effort, and accepted
+    only if there is no sign that it `_misses_a_mode`. If nothing is enough, it raises a
+    RuntimeError.
     """
-    guide = None
+    earlier, latest = None, {}
     for (steps, n_chains), base in itertools.product(efforts, bases):
-        forward = forwards(base, steps, n_chains, guide)
-        if guide is None or base == bases[0]:
-            guide = forward
-        reverse = backwards(base, steps, n_chains, guide)
+        forward, reverse = (run(base, steps, n_chains, earlier) for run in (forwards, backwards))
+        latest[base] = f"{forward!r} and {reverse!r} from base={base!r}"
+        if earlier is None or base == bases[0]:
+            earlier = forward
+        elif _misses_a_mode(forward, reverse, earlier):
+            continue
         gap = abs(forward - reverse)
         least = min(_LEAST_EFFECTIVE_CHAINS, max(n_chains / 2, 5))
-        # AIS errs low, so a guide that lies far above these two has found a mode that they missed.
-        agree = gap <= _LARGEST_GAP and guide - reverse <= _LARGEST_GAP
-        if agree and min(forward.ess, reverse.ess) >= least:
+        if min(forward.ess, reverse.ess) >= least and gap <= _LARGEST_GAP:
             middle = Estimate((forward + reverse) / 2)
             middle.method, middle.runs = "ais", (forward, reverse)
             middle.chains, middle.ess = forward.chains, forward.ess
@@ -156,9 +159,20 @@ def confirmed(
             middle.low, middle.high = min(forward.low, reverse.low), max(forward.high, reverse.high)
             return middle
     n_steps = len(steps) - 1 if isinstance(steps, Sized) else steps
-    also = "" if guide is forward else f", and from the base {bases[0]!r}, {guide!r}"
     raise RuntimeError(
         f"log Z cannot be trusted: after {n_steps} steps the estimates are "
-        f"{forward!r} and {reverse!r}{also}. Call log_partition with more steps or n_chains, or "
+        f"{', and '.join(latest.values())}. Call log_partition with more steps or n_chains, or "
         'with method="ais" for an unchecked figure, and pass the result as log_z='
     )
+
+
+def _misses_a_mode(forward: Estimate, reverse: Estimate, other_forward: Estimate) -> bool:
+    """Whether two runs from one base may have left a mode out, even if they agree.
+
+    AIS errs low, so a run from another base that lies far above them has found more. And a reverse
+    chain that starts in a mode which this base cannot reach gives a log Z that is far too high. It
+    has no weight in the estimate, but it does raise the plain mean of the chains' values.
+    """
+    assert forward.chains is not None and reverse.chains is not None
+    gap_of_means = float(reverse.chains.mean() - forward.chains.mean())
+    return other_forward - reverse > _LARGEST_GAP or gap_of_means > _LARGEST_GAP_OF_MEANS

@@ -12,7 +12,7 @@ from scipy.special import logsumexp, softmax
 import minigrad as mg
 from minigrad import models
 from minigrad.distributions import Categorical
-from minigrad.models.energy import modes
+from minigrad.models.energy import modes, partition
 from minigrad.models.energy.partition import Estimate
 from minigrad.models.energy.samplers import hop
 from tests.models.energy import oracle
@@ -239,7 +239,7 @@ def estimates(forward, reverse, spread=0.0):
 
 
 def confirmed(both_ways, efforts, bases=("modes",)):
-    """`both_ways(base, steps, n_chains, guide)` gives the pair of estimates."""
+    """`both_ways(base, steps, n_chains, earlier)` gives the pair of estimates."""
     runs = [lambda *args, way=way: both_ways(*args)[way] for way in (0, 1)]
     return modes.confirmed(*runs, efforts, bases)
 
@@ -259,7 +259,15 @@ def test_a_second_base_is_tried_before_a_longer_schedule():
 
 def test_a_second_base_that_misses_a_mode_of_the_first_is_an_error():
     runs = {"modes": estimates(6.3, 9), "independent": estimates(5.5, 5.7)}
-    with pytest.raises(RuntimeError, match=r"5\.500 .* 5\.700 .* 'modes', 6\.300"):
+    with pytest.raises(RuntimeError, match=r"6\.300 .* 9\.000 .*'modes'.* 5\.500 .* 5\.700 .*"):
+        confirmed(lambda base, *_: runs[base], [(10, 100)], list(runs))
+
+
+def test_a_second_base_that_strands_some_reverse_chains_is_an_error():
+    """A quarter of them have no weight, which moves the estimate by only log(4/3) = 0.29."""
+    stranded = Estimate.from_chains(np.repeat([5.5, 25.5], [75, 25]), "reverse_ais")
+    runs = {"modes": estimates(3, 7), "independent": (estimates(5.5, 0)[0], stranded)}
+    with pytest.raises(RuntimeError, match=r"5\.500 .* 5\.788 .*'independent'"):
         confirmed(lambda base, *_: runs[base], [(10, 100)], list(runs))
 
 
@@ -278,8 +286,17 @@ def test_estimates_that_agree_on_few_effective_chains_are_an_error(uneven):
         confirmed(lambda *_: pair, [(10, 100)])
 
 
-def test_a_default_log_z_is_confirmed_or_refused():
+@pytest.mark.parametrize("poor_mixture", [False, True])
+def test_a_default_log_z_is_confirmed_or_refused(monkeypatch, poor_mixture):
     """Three machines side by side, so that log Z is a sum. 0.15 is 5 standard errors: 10⁻⁶."""
+    if poor_mixture:  # its runs have one effective chain, so independent units must serve
+        annealed = partition.annealed
+
+        def uneven(path, *args):
+            x, log_w = annealed(path, *args)
+            return x, log_w - 10 * np.arange(len(log_w)) * isinstance(path, modes.MixturePath)
+
+        monkeypatch.setattr(partition, "annealed", uneven)
     part = tiny("rbm", [8, 8], scale=1)
     values = {name: np.tile(value, 3) for name, value in oracle.parameters(part).items()}
     whole = models.RBM(24, 24, seed=0)
