@@ -1,7 +1,7 @@
 """The host's time for a GPU step, with no card: python -m tests.nocard benchmarks/host_time.py
 
 It is the real CuPy's time with launches and products doing nothing, which a driver would add to.
-A step on a card cannot take less. Each figure is the median over the replayed steps of one `fit`.
+A step on a card cannot take less. Each figure is the median over the replayed steps of one run.
 """
 
 import contextlib
@@ -10,16 +10,32 @@ import time
 import numpy as np
 
 import minigrad as mg
-from minigrad import models
+from minigrad import models, nn
 from minigrad.replay.jit import Jitted
 from tests.nocard import kernels, products
 
 ROWS = np.random.default_rng(0).random((20_000, 784), np.float32)
 BITS = ROWS[:, :64] > 0.5
+
+
+def lstm():
+    """Forward and backward through 100 steps of 32 rows, as in workloads/recurrent.py."""
+    layer, sequences = nn.LSTM(88, 128), mg.random.uniform((100, 32, 88))
+
+    def step():
+        layer.zero_grad()
+        layer(sequences)[0].sum().backward()
+
+    replayed = mg.jit(step, strict=True)
+    for _ in range(100):
+        replayed()
+
+
 FITS = {
     "RBM 64×16, PCD": lambda: models.RBM(64, 16).fit(BITS, epochs=1, method="pcd"),
     "RBM 64×16, hopping": lambda: models.RBM(64, 16).fit(BITS, epochs=1),
     "Ladder": lambda: models.Ladder("mlp").fit(ROWS[:6000], np.arange(6000) % 10, epochs=1),
+    "LSTM": lstm,
 }
 LAUNCH, MULTIPLY = kernels.Module.launch, products.multiply
 
