@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from minigrad.arrays import Array, devices
+from minigrad.arrays.batched import Batched
 from minigrad.arrays.numerics import unbroadcast
 from minigrad.arrays.reading import Readable
 from minigrad.core import hooks
@@ -94,5 +95,8 @@ class GradientSums:
         """Convert a rule's result to a tensor if the pass is recorded, and else to a raw array."""
         if isinstance(grad, Readable):
             return grad if self.are_tensors else grad._array
-        array = devices.asarray(grad, devices.device_of(arg))
+        device = devices.device_of(arg)
+        if type(grad) is Batched and not self.are_tensors and devices.device_of(grad) == device:
+            return grad  # `asarray` would spend an op on making a scalar a 0-d array
+        array = devices.asarray(grad, device)
         return self.kind(array) if self.are_tensors else array

@@ -98,7 +98,7 @@ class EnergyInference(Model):
                   held-out data. By default, samples of the model.
         base:     where annealing starts: at a mixture that covers the machine's "modes", or as
                   published, at "independent" units with the data's means, which can miss a mode.
-                  The default is "modes", and "auto" also tries the other where that fails.
+                  None means "modes", with "independent" as a second try for "auto".
         progress: show a progress bar (needs tqdm).
         """
         path = self.path()

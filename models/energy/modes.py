@@ -148,6 +148,7 @@ def confirmed(
         if earlier is None or base == bases[0]:
             earlier = forward
         elif _misses_a_mode(forward, reverse, earlier):
+            latest[base] += ", which seems to miss a mode"
             continue
         gap = abs(forward - reverse)
         least = min(_LEAST_EFFECTIVE_CHAINS, max(n_chains / 2, 5))
