@@ -5,12 +5,14 @@ A step on a card cannot take less. Each figure is the median over the replayed s
 """
 
 import contextlib
+import functools
 import time
 
 import numpy as np
+from workloads import recurrent
 
 import minigrad as mg
-from minigrad import models, nn
+from minigrad import models
 from minigrad.replay.jit import Jitted
 from tests.nocard import kernels, products
 
@@ -19,16 +21,9 @@ BITS = ROWS[:, :64] > 0.5
 
 
 def lstm():
-    """Forward and backward through 100 steps of 32 rows, as in workloads/recurrent.py."""
-    layer, sequences = nn.LSTM(88, 128), mg.random.uniform((100, 32, 88))
-
-    def step():
-        layer.zero_grad()
-        layer(sequences)[0].sum().backward()
-
-    replayed = mg.jit(step, strict=True)
+    step = recurrent.with_minigrad("lstm", "gpu")
     for _ in range(100):
-        replayed()
+        step.run()
 
 
 FITS = {
@@ -57,7 +52,7 @@ def microseconds(fit):
                 raise Finished
             return result
 
-    mg.jit = Timed
+    mg.jit = functools.partial(Timed, strict=True)
     with contextlib.suppress(Finished):
         fit()
     kernels.Module.launch, products.multiply = LAUNCH, MULTIPLY
