@@ -31,7 +31,7 @@ _MOST_COMPONENTS = 32  # of a `MixturePath`
 RISING_EFFORTS = ((1000, 1), (4000, 1), (4000, 4), (PUBLISHED_STEPS, 4))
 _LEAST_EFFECTIVE_CHAINS = 20
 _LARGEST_GAP = 0.5  # in nats, between the forward and the reverse estimate
-_LARGEST_GAP_OF_MEANS = 2.0  # between their chains' mean values; on MNIST it is about 1
+_LARGEST_GAP_OF_MEANS = 2.0  # between their chains' mean values; on MNIST it is 0.8 to 1.5
 
 
 def scout(path: Gibbs, starts: Array, steps: int) -> Array:

@@ -267,8 +267,33 @@ def test_a_second_base_that_strands_some_reverse_chains_is_an_error():
     """A quarter of them have no weight, which moves the estimate by only log(4/3) = 0.29."""
     stranded = Estimate.from_chains(np.repeat([5.5, 25.5], [75, 25]), "reverse_ais")
     runs = {"modes": estimates(3, 7), "independent": (estimates(5.5, 0)[0], stranded)}
-    with pytest.raises(RuntimeError, match=r"5\.500 .* 5\.788 .*'independent'"):
+    with pytest.raises(RuntimeError, match=r"5\.500 .* 5\.788 .*'independent', which seems to"):
         confirmed(lambda base, *_: runs[base], [(10, 100)], list(runs))
+
+
+@pytest.mark.parametrize(("gap_of_means", "steps_taken"), [(1.9, 10), (2.1, 20)])
+def test_a_refused_second_base_leads_to_the_next_effort(gap_of_means, steps_taken):
+    """One reverse chain in ten is stranded, so far off that the mean rises by `gap_of_means`."""
+    chains = np.repeat([5.5, 5.5 + 10 * gap_of_means], [90, 10])
+    doubtful = estimates(5.5, 0)[0], Estimate.from_chains(chains, "reverse_ais")
+    runs = {10: {"modes": estimates(3, 7), "independent": doubtful}, 20: {"modes": estimates(6, 6)}}
+    efforts, bases = [(10, 100), (20, 100)], ["modes", "independent"]
+    found = confirmed(lambda base, steps, *_: runs[steps][base], efforts, bases)
+    assert found.runs == (doubtful if steps_taken == 10 else runs[20]["modes"])
+
+
+def test_runs_start_from_the_latest_forward_run_of_the_first_base():
+    """The second base's final states may lack a mode, so nothing starts from them."""
+    forward = {("modes", 10): 1, ("independent", 10): 2, ("modes", 20): 3, ("independent", 20): 4}
+    given_earlier = {}
+
+    def disagreeing(base, steps, n_chains, earlier):
+        given_earlier[base, steps] = earlier
+        return estimates(forward[base, steps], forward[base, steps] + 1)
+
+    with pytest.raises(RuntimeError):
+        confirmed(disagreeing, [(10, 100), (20, 100)], ["modes", "independent"])
+    assert list(given_earlier.values()) == pytest.approx([None, 1, 1, 3])
 
 
 @pytest.mark.parametrize("gap", [0.6, -0.6])
