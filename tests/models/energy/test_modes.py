@@ -282,18 +282,20 @@ def test_a_refused_second_base_leads_to_the_next_effort(gap_of_means, steps_take
     assert found.runs == (doubtful if steps_taken == 10 else runs[20]["modes"])
 
 
-def test_runs_start_from_the_latest_forward_run_of_the_first_base():
+@pytest.mark.parametrize("refused", [False, True])
+def test_runs_start_from_the_latest_forward_run_of_the_first_base(refused):
     """The second base's final states may lack a mode, so nothing starts from them."""
-    forward = {("modes", 10): 1, ("independent", 10): 2, ("modes", 20): 3, ("independent", 20): 4}
-    given_earlier = {}
+    given_earlier = []
 
     def disagreeing(base, steps, n_chains, earlier):
-        given_earlier[base, steps] = earlier
-        return estimates(forward[base, steps], forward[base, steps] + 1)
+        given_earlier.append(earlier)
+        forward = steps if base == "modes" else steps + (-3 if refused else 3)
+        return estimates(forward, forward + 1)
 
-    with pytest.raises(RuntimeError):
+    with pytest.raises(RuntimeError) as raised:
         confirmed(disagreeing, [(10, 100), (20, 100)], ["modes", "independent"])
-    assert list(given_earlier.values()) == pytest.approx([None, 1, 1, 3])
+    assert given_earlier == pytest.approx([None, None, 10, 10, 10, 10, 20, 20])
+    assert ("seems to miss a mode" in str(raised.value)) == refused
 
 
 @pytest.mark.parametrize("gap", [0.6, -0.6])
